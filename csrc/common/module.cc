@@ -1,0 +1,23 @@
+// The Python face of one back end. The build names it through NDSPARSE_MODULE.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+
+#include "common/handler.h"
+
+namespace nb = nanobind;
+
+// The extra level expands `name` before NB_MODULE pastes it.
+#define NDSPARSE_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
+
+NDSPARSE_DEFINE_MODULE(NDSPARSE_MODULE, module) {
+  module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.def("build_info", &ndsparse::BuildInfo);
+  module.def("handlers", [] {
+    nb::dict capsules;
+    for (const auto& [name, handler] : ndsparse::Handlers()) {
+      capsules[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
+    }
+    return capsules;
+  });
+}

@@ -1,0 +1,1 @@
+"""Primitives over plain arrays, each with a portable rule and native lowerings."""

@@ -1,0 +1,36 @@
+"""Small pieces of coordinate arithmetic, shared by the portable rules and the operations."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+Extents = tuple[int, ...]
+
+
+def in_range(indices: jax.Array, extents: Sequence[int]) -> jax.Array:
+    """Which rows of `indices (..., d)` are entries rather than padding."""
+    return ((indices >= 0) & (indices < jnp.asarray(extents, indices.dtype))).all(-1)
+
+
+def pad_unless(keep: jax.Array, indices: jax.Array, extents: Sequence[int]) -> jax.Array:
+    return jnp.where(keep[..., None], indices, jnp.asarray(extents, indices.dtype))
+
+
+def precedes(left: jax.Array, right: jax.Array) -> jax.Array:
+    """Row-major comparison of coordinates along the last axis."""
+    less = jnp.zeros(jnp.broadcast_shapes(left.shape, right.shape)[:-1], bool)
+    for axis in reversed(range(left.shape[-1])):
+        a, b = left[..., axis], right[..., axis]
+        less = (a < b) | ((a == b) & less)
+    return less
+
+
+def gather_or(values: jax.Array, positions: jax.Array, absent: jax.typing.ArrayLike) -> jax.Array:
+    """`values[positions]`, with `absent` for positions that are negative or too large."""
+    missing = jnp.asarray(absent, values.dtype)
+    if values.shape[0] == 0:
+        return jnp.broadcast_to(missing, (*positions.shape, *values.shape[1:]))
+    found = (positions >= 0) & (positions < values.shape[0])
+    gathered = values.at[positions].get(mode="clip", wrap_negative_indices=False)
+    return jnp.where(found.reshape(found.shape + (1,) * (values.ndim - 1)), gathered, missing)

@@ -1,0 +1,164 @@
+"""The one way to declare a primitive: typing, vmap, sharding and lowering come from here."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from ndsparse import _compat
+from ndsparse._kernels import native
+from ndsparse._kernels.backend import Backend, current_backend
+
+Spec = jax.ShapeDtypeStruct
+# rule(platform, result_specs, *operands, n_batch, backend, **params) gives the results, or None to
+# leave the work to the portable rule.
+NativeRule = Callable[..., Sequence[jax.Array] | None]
+
+
+class Kernel:
+    """A primitive whose operands all start with `n_batch` broadcasting batch axes.
+
+    Args:
+        name: the primitive and its FFI target are both called `ndsparse_<name>`.
+        portable: the rule in plain JAX for one batch element; returns a tuple of results.
+        result_types: from one element's operand specs and the parameters, its result specs.
+        native_rules: by platform, where the default does not fit. The default passes operands,
+            `n_batch` and parameters to the handler `name`, if that platform's module has one.
+
+    Native rules never see an empty operand or result.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        portable: Callable[..., Sequence[jax.Array]],
+        result_types: Callable[..., Sequence[Spec]],
+        native_rules: Mapping[str, NativeRule] | None = None,
+    ) -> None:
+        self.name = name
+        self._portable = portable
+        self._result_types = result_types
+        self.primitive = primitive = Primitive(f"ndsparse_{name}")
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.primitive_batchers[primitive] = self._batch
+        mlir.register_lowering(primitive, functools.partial(self._lower, None))
+        for platform in native.PLATFORMS:
+            rule = functools.partial(
+                (native_rules or {}).get(platform, self.call_handler), platform
+            )
+            mlir.register_lowering(primitive, functools.partial(self._lower, rule), platform)
+
+    def __call__(
+        self, *operands: Any, n_batch: int, backend: Backend | None = None, **params: Any
+    ) -> Sequence[jax.Array]:
+        backend = backend or current_backend()
+        alike = _compat.vary_alike([jnp.asarray(x) for x in operands])
+        return self.primitive.bind(*alike, n_batch=n_batch, backend=backend, **params)
+
+    def define_jvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        ad.primitive_jvps[self.primitive] = rule
+        return rule
+
+    def define_transpose(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """`rule(cotangent, *operands, **params)`, for a kernel with one result."""
+
+        def transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
+            if isinstance(cotangents[0], ad.Zero):
+                return [None] * len(operands)
+            return rule(cotangents[0], *operands, **params)
+
+        ad.primitive_transposes[self.primitive] = transpose
+        return rule
+
+    def call_handler(
+        self,
+        platform: str,
+        results: Sequence[Spec],
+        *operands: Any,
+        backend: Backend,
+        **params: Any,
+    ) -> Sequence[jax.Array] | None:
+        """The default native rule."""
+        if not native.has_handler(platform, self.name):
+            return None
+        return native.call(self.name, results, *operands, **params)
+
+    def _abstract_eval(self, *avals: Any, n_batch: int, backend: Backend, **params: Any) -> Any:
+        batch = np.broadcast_shapes(*(aval.shape[:n_batch] for aval in avals))
+        elements = [Spec(aval.shape[n_batch:], aval.dtype) for aval in avals]
+        # Deriving results from an operand keeps its mesh and its varying axes.
+        model = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
+        batch_spec = [
+            next(filter(None, (aval.sharding.spec[axis] for aval in avals)), None)
+            for axis in range(n_batch)
+        ]
+        return [
+            model.update(
+                shape=(*batch, *result.shape),
+                dtype=result.dtype,
+                weak_type=False,
+                sharding=model.sharding.update(spec=jax.P(*batch_spec, *[None] * result.ndim)),
+            )
+            for result in self._result_types(*elements, **params)
+        ]
+
+    def _batch(self, operands: Any, axes: Any, *, n_batch: int, **params: Any) -> Any:
+        leading = [
+            jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
+            for x, axis in zip(operands, axes, strict=True)
+        ]
+        results = self(*leading, n_batch=n_batch + 1, **params)
+        return results, [0] * len(results)
+
+    def _lower(
+        self, rule: Any, ctx: Any, *values: Any, n_batch: int, backend: Backend, **params: Any
+    ) -> Any:
+        specs = [Spec(aval.shape, aval.dtype) for aval in ctx.avals_out]
+        use_native = (
+            rule is not None
+            and backend.name != "portable"
+            and not _compat.is_partitioned(ctx)
+            and all(aval.size for aval in (*ctx.avals_in, *ctx.avals_out))
+        )
+
+        def compute(*operands: jax.Array) -> Sequence[jax.Array]:
+            if not any(spec.size for spec in specs):
+                return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
+            if use_native:
+                results = rule(specs, *operands, n_batch=n_batch, backend=backend, **params)
+                if results is not None:
+                    return results
+            return map_batch(functools.partial(self._portable, **params), n_batch)(*operands)
+
+        return _compat.lower_on_plain_types(compute, ctx, *values)
+
+
+def map_batch(function: Callable[..., Any], n_batch: int) -> Callable[..., Any]:
+    """vmap over `n_batch` leading axes, without copying operands along their axes of size 1."""
+    if n_batch == 0:
+        return function
+
+    def mapped(*operands: jax.Array) -> Any:
+        size = np.broadcast_shapes(*(x.shape[:1] for x in operands))[0]
+        axes = [0 if x.shape[0] == size else None for x in operands]
+        squeezed = [x if axis == 0 else x[0] for x, axis in zip(operands, axes, strict=True)]
+        return jax.vmap(map_batch(function, n_batch - 1), tuple(axes))(*squeezed)
+
+    return mapped
+
+
+def sum_to_operand(cotangent: jax.Array, operand: Any, n_batch: int) -> jax.Array:
+    """Sum a cotangent over the batch axes along which the undefined `operand` was shared."""
+    shared = [axis for axis in range(n_batch) if operand.aval.shape[axis] != cotangent.shape[axis]]
+    return cotangent.sum(shared, keepdims=True) if shared else cotangent
+
+
+def accumulator_dtype(dtype: Any) -> np.dtype:
+    return np.dtype(np.float32 if dtype in (jnp.float16, jnp.bfloat16) else dtype)

@@ -1,0 +1,91 @@
+"""Reducing runs of neighbouring values."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, sum_to_operand
+from ndsparse._kernels.take import take_entries
+
+_SCATTERS = {
+    "sum": jax.ops.segment_sum,
+    "prod": jax.ops.segment_prod,
+    "max": jax.ops.segment_max,
+    "min": jax.ops.segment_min,
+}
+_SUM_BLOCK = 1024
+
+
+def _portable(values: jax.Array, ids: jax.Array, *, segments: int, op: str) -> Sequence[jax.Array]:
+    wide = values.astype(accumulator_dtype(values.dtype))
+    size = ids.shape[0]
+    if op == "sum" and size > _SUM_BLOCK and jnp.issubdtype(wide.dtype, jnp.inexact):
+        # Summing blocks first keeps the rounding error of a long run small.
+        starts = (jnp.arange(size) % _SUM_BLOCK == 0) | (ids != jnp.roll(ids, 1))
+        block = jnp.cumsum(starts, dtype=ids.dtype) - 1
+        wide = jax.ops.segment_sum(wide, block, size)
+        ids = jnp.full_like(ids, segments).at[block].set(ids)
+    return (_SCATTERS[op](wide, ids, segments).astype(values.dtype),)
+
+
+def _result_types(values: Spec, ids: Spec, *, segments: int, op: str) -> list[Spec]:
+    return [Spec((segments, values.shape[1]), values.dtype)]
+
+
+_segment = Kernel("segment_reduce", _portable, _result_types)
+
+
+def _product_of_others(values: jax.Array, ids: jax.Array) -> jax.Array:
+    """For each value, the product of the rest of its run. No division, so zeros are no trouble."""
+
+    def before(values: jax.Array, ids: jax.Array) -> jax.Array:
+        def combine(left: Any, right: Any) -> Any:
+            return jnp.where(left[1] == right[1], left[0] * right[0], right[0]), right[1]
+
+        running, _ = lax.associative_scan(combine, (values, ids))
+        continues = (ids == jnp.roll(ids, 1, 0)).at[:1].set(False)
+        return jnp.where(continues, jnp.roll(running, 1, 0), 1)
+
+    ids = ids[:, None]
+    return before(values, ids) * before(values[::-1], ids[::-1])[::-1]
+
+
+@_segment.define_jvp
+def _jvp(primals: Any, tangents: Any, *, op: str, **params: Any) -> Any:
+    (values, ids), tangent = primals, tangents[0]
+    (result,) = _segment(values, ids, op=op, **params)
+    total = lambda terms: _segment(terms, ids, op="sum", **params)[0]
+    if op == "sum":
+        return [result], [total(tangent)]
+    if op == "prod":
+        others = map_batch(_product_of_others, params["n_batch"])(values, ids)
+        return [result], [total(tangent * others)]
+    # Ties share the derivative equally, as in jnp.max.
+    wins = values == take_entries(result, ids)
+    ties = jnp.maximum(total(wins.astype(values.dtype)), 1)
+    return [result], [total(jnp.where(wins, tangent, 0)) / ties]
+
+
+@_segment.define_transpose
+def _transpose(cotangent: jax.Array, values: Any, ids: jax.Array, *, n_batch: int, **_: Any) -> Any:
+    return sum_to_operand(take_entries(cotangent, ids), values, n_batch), None
+
+
+def segment_reduce(values: jax.Array, ids: jax.Array, segments: int, op: str = "sum") -> jax.Array:
+    """Reduce `values (*batch, n, *rest)` to `(*batch, segments, *rest)` by `ids (*batch, n)`.
+
+    `ids` ascend, but for a tail that is out of range and is ignored. `op` is "sum", "prod", "max"
+    or "min". An empty segment gets the identity, and NaN propagates.
+    """
+    if values.dtype == bool:
+        as_bytes = values.astype(jnp.uint8)
+        return segment_reduce(as_bytes, ids, segments, "max" if op in ("sum", "max") else "min") > 0
+    n_batch = ids.ndim - 1
+    lead, rest = values.shape[: n_batch + 1], values.shape[n_batch + 1 :]
+    flat = values.reshape(*lead, math.prod(rest))
+    (reduced,) = _segment(flat, ids, n_batch=n_batch, segments=segments, op=op)
+    return reduced.reshape(*reduced.shape[:-1], *rest)

@@ -1,0 +1,47 @@
+"""Gathering values along the entry axis."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ndsparse._kernels.coordinates import gather_or
+from ndsparse._kernels.kernel import Kernel, Spec, map_batch, sum_to_operand
+
+
+def _portable(values: jax.Array, source: jax.Array) -> Sequence[jax.Array]:
+    return (gather_or(values, source, 0),)
+
+
+def _result_types(values: Spec, source: Spec) -> list[Spec]:
+    return [Spec((*source.shape, values.shape[1]), values.dtype)]
+
+
+_take = Kernel("take", _portable, _result_types)
+
+
+@_take.define_jvp
+def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    values, source = primals
+    return _take(values, source, **params), _take(tangents[0], source, **params)
+
+
+@_take.define_transpose
+def _transpose(
+    cotangent: jax.Array, values: Any, source: jax.Array, *, n_batch: int, **_: Any
+) -> Any:
+    def scatter(updates: jax.Array, targets: jax.Array) -> jax.Array:
+        zeros = jnp.zeros(values.aval.shape[n_batch:], updates.dtype)
+        return zeros.at[targets].add(updates, mode="drop", wrap_negative_indices=False)
+
+    return sum_to_operand(map_batch(scatter, n_batch)(cotangent, source), values, n_batch), None
+
+
+def take_entries(values: jax.Array, source: jax.Array) -> jax.Array:
+    """`values (*batch, n, *rest)` at `source (*batch, m)`; zero where that is out of range."""
+    n_batch = source.ndim - 1
+    lead, rest = values.shape[: n_batch + 1], values.shape[n_batch + 1 :]
+    (taken,) = _take(values.reshape(*lead, math.prod(rest)), source, n_batch=n_batch)
+    return taken.reshape(*taken.shape[:-1], *rest)
