@@ -1,1 +1,68 @@
 # The CUDA and ROCm modules.
+
+# Skips a module under AUTO, and stops the build under ON.
+function(ndsparse_cannot_build option reason)
+  string(TOUPPER "${${option}}" choice)
+  if(NOT choice STREQUAL "AUTO")
+    message(FATAL_ERROR "${option}=${${option}}, but ${reason}. Set it to AUTO or OFF to do without.")
+  endif()
+  message(STATUS "ndsparse: ${option} is off because ${reason}")
+endfunction()
+
+# The .cc files only call the vendor's libraries, so the host compiler builds them for either one.
+file(GLOB gpu_host_sources CONFIGURE_DEPENDS csrc/gpu/*.cc)
+file(GLOB gpu_kernel_sources CONFIGURE_DEPENDS csrc/gpu/*.cu)
+
+if(NDSPARSE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+      set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    endif()
+    enable_language(CUDA)
+    ndsparse_package_dir(nvidia_packages nvidia)
+    string(REGEX MATCH "^[0-9]+" cuda_major "${CMAKE_CUDA_COMPILER_VERSION}")
+    find_path(CUSPARSE_INCLUDE_DIR cusparse.h
+              HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${nvidia_packages}
+              PATH_SUFFIXES cu${cuda_major}/include cusparse/include)
+  endif()
+
+  if(NOT CMAKE_CUDA_COMPILER)
+    ndsparse_cannot_build(NDSPARSE_CUDA "nvcc was not found")
+  elseif(NOT CUSPARSE_INCLUDE_DIR)
+    ndsparse_cannot_build(NDSPARSE_CUDA "neither the toolkit nor nvidia-cusparse gave cusparse.h")
+  else()
+    find_package(CUDAToolkit REQUIRED)
+    add_library(cuda_handlers OBJECT ${gpu_host_sources} ${gpu_kernel_sources})
+    set_target_properties(cuda_handlers PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+    target_compile_options(cuda_handlers PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+    target_include_directories(cuda_handlers SYSTEM PRIVATE
+                               ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} "${CUSPARSE_INCLUDE_DIR}")
+    target_link_libraries(cuda_handlers PUBLIC ndsparse_common CUDA::cudart_static ${CMAKE_DL_LIBS})
+    ndsparse_add_module(_cuda cuda_handlers)
+    # cuSPARSE is opened on first use (csrc/gpu/vendor.h): NVIDIA's wheels first, then the toolkit.
+    set_target_properties(_cuda PROPERTIES INSTALL_RPATH
+      "$ORIGIN/../../nvidia/cu${cuda_major}/lib;$ORIGIN/../../nvidia/cusparse/lib;${CUDAToolkit_LIBRARY_DIR}")
+  endif()
+endif()
+
+if(NDSPARSE_ROCM)
+  set(rocm_roots $ENV{ROCM_PATH} /opt/rocm)
+  find_path(HIP_INCLUDE_DIR hip/hip_runtime_api.h HINTS ${rocm_roots} PATH_SUFFIXES include)
+  find_path(HIPSPARSE_INCLUDE_DIR hipsparse/hipsparse.h HINTS ${rocm_roots} PATH_SUFFIXES include)
+  find_library(HIP_LIBRARY amdhip64 HINTS ${rocm_roots} PATH_SUFFIXES lib)
+  find_library(HIPSPARSE_LIBRARY hipsparse HINTS ${rocm_roots} PATH_SUFFIXES lib)
+
+  if(NOT (HIP_INCLUDE_DIR AND HIPSPARSE_INCLUDE_DIR AND HIP_LIBRARY AND HIPSPARSE_LIBRARY))
+    ndsparse_cannot_build(NDSPARSE_ROCM "HIP or hipSPARSE was not found (set ROCM_PATH)")
+  else()
+    add_library(rocm_handlers OBJECT ${gpu_host_sources})
+    target_compile_definitions(rocm_handlers PRIVATE __HIP_PLATFORM_AMD__)
+    target_include_directories(rocm_handlers SYSTEM PRIVATE
+                               "${HIP_INCLUDE_DIR}" "${HIPSPARSE_INCLUDE_DIR}")
+    target_link_libraries(rocm_handlers PUBLIC ndsparse_common "${HIPSPARSE_LIBRARY}" "${HIP_LIBRARY}")
+    ndsparse_add_module(_rocm rocm_handlers)
+    set_target_properties(_rocm PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  endif()
+endif()

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "common/handler.h"
+#include "common/limit.h"
 
 namespace ndsparse::cpu {
 namespace {
@@ -16,18 +17,13 @@ int64_t CopyAndFindLargest(const ffi::AnyBuffer& counts, ffi::AnyBuffer& checked
   return begin == end ? 0 : *std::max_element(begin, end);
 }
 
-// counts, checked: (*batch). "{}" in `message` stands for the largest count.
+// counts, checked: (*batch).
 void Check(ffi::AnyBuffer counts, ffi::Result<ffi::AnyBuffer> checked, int64_t limit,
            std::string_view message) {
   const int64_t largest = counts.element_type() == ffi::DataType::S32
                               ? CopyAndFindLargest<int32_t>(counts, *checked)
                               : CopyAndFindLargest<int64_t>(counts, *checked);
-  if (largest <= limit) return;
-  std::string text(message);
-  if (const size_t at = text.find("{}"); at != std::string::npos) {
-    text.replace(at, 2, std::to_string(largest));
-  }
-  throw std::invalid_argument(text);
+  RequireWithinLimit(largest, limit, message);
 }
 
 NDSPARSE_HANDLER(check, Check,

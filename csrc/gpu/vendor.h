@@ -1,0 +1,37 @@
+// The GPU runtime under one set of names: NDSPARSE_GPU(Malloc) is cudaMalloc or hipMalloc.
+// vendor_sparse.h does the same for the sparse library.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "common/handler.h"
+
+#ifdef __HIP_PLATFORM_AMD__
+#include <hip/hip_runtime_api.h>
+#define NDSPARSE_GPU(name) hip##name
+#else
+#include <cuda_runtime_api.h>
+#define NDSPARSE_GPU(name) cuda##name
+#endif
+
+namespace ndsparse::gpu {
+
+using Stream = NDSPARSE_GPU(Stream_t);
+
+inline void ThrowIfFailed(NDSPARSE_GPU(Error_t) status) {
+  if (status != NDSPARSE_GPU(Success)) {
+    throw std::runtime_error(std::string("GPU error: ") + NDSPARSE_GPU(GetErrorString)(status));
+  }
+}
+
+// Call after launching kernels. It does not wait for them.
+inline void ThrowIfLaunchFailed() { ThrowIfFailed(NDSPARSE_GPU(GetLastError)()); }
+
+// The start of every GPU binding: the handler's first parameter is XLA's stream.
+inline auto BindStream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Stream>>(); }
+
+// For handlers that only enqueue work, the same on every call, on their operands and results.
+inline constexpr ffi::Traits kGraphCompatible = ffi::Traits::kCmdBufferCompatible;
+
+}  // namespace ndsparse::gpu
