@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse._kernels.coordinates import Extents, gather_or, in_range
-from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.index_kernel import IndexKernel
+from ndsparse._kernels.kernel import Spec
 
 
 def _portable(
@@ -25,7 +26,7 @@ def _result_types(indices: Spec, **_: object) -> list[Spec]:
     return [indices, Spec(indices.shape[:1], indices.dtype)]
 
 
-_compact = Kernel("compact", _portable, _result_types)
+_compact = IndexKernel("compact", _portable, _result_types)
 
 
 def compact_entries(

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse._kernels.coordinates import Extents, gather_or, in_range
-from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.index_kernel import IndexKernel
+from ndsparse._kernels.kernel import Spec
 from ndsparse._kernels.search import portable_search
 
 
@@ -47,7 +48,7 @@ def _result_types(a: Spec, b: Spec, *, extents: Extents, intersect: bool) -> lis
     return [Spec((nse, len(extents)), a.dtype), Spec((nse,), a.dtype), Spec((nse,), a.dtype)]
 
 
-_merge = Kernel("merge", _portable, _result_types)
+_merge = IndexKernel("merge", _portable, _result_types)
 
 
 def merge_entries(

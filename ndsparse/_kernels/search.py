@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ndsparse._kernels.coordinates import Extents, in_range, precedes
-from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.index_kernel import IndexKernel
+from ndsparse._kernels.kernel import Spec
 
 
 def portable_search(
@@ -31,7 +32,7 @@ def _result_types(indices: Spec, queries: Spec, **_: object) -> list[Spec]:
     return [Spec(queries.shape[:1], indices.dtype)]
 
 
-_search = Kernel("search", portable_search, _result_types)
+_search = IndexKernel("search", portable_search, _result_types)
 
 
 def count_preceding(indices: jax.Array, queries: jax.Array, extents: Extents) -> jax.Array:

@@ -6,8 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from ndsparse._kernels import native
+from ndsparse._kernels.index_kernel import is_native_index
 from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, sum_to_operand
 from ndsparse._kernels.take import take_entries
 
@@ -36,7 +39,49 @@ def _result_types(values: Spec, ids: Spec, *, segments: int, op: str) -> list[Sp
     return [Spec((segments, values.shape[1]), values.dtype)]
 
 
-_segment = Kernel("segment_reduce", _portable, _result_types)
+def _handler_dtype(dtype: np.dtype, op: str) -> np.dtype | None:
+    """The type in which a handler can reduce `dtype` exactly, if there is one."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return accumulator_dtype(dtype) if dtype.itemsize > 1 else None
+    if dtype.kind in "iu" and dtype.itemsize < 4:
+        return np.dtype(np.int32)
+    if dtype.kind == "i" or (dtype.kind == "u" and op in ("sum", "prod")):
+        return np.dtype(f"i{dtype.itemsize}")
+    return None
+
+
+def _native(
+    platform: str,
+    results: Sequence[Spec],
+    values: jax.Array,
+    ids: jax.Array,
+    *,
+    n_batch: int,
+    op: str,
+    **_: Any,
+) -> Sequence[jax.Array] | None:
+    if not (native.has_handler(platform, "segment_reduce") and is_native_index(ids)):
+        return None
+
+    def reduce(values: jax.Array) -> jax.Array:
+        spec = Spec(results[0].shape, values.dtype)
+        return native.call("segment_reduce", [spec], values, ids, n_batch=n_batch, op=op)[0]
+
+    if values.dtype.kind == "c" and op == "sum":
+        return [lax.complex(reduce(values.real), reduce(values.imag))]
+    dtype = _handler_dtype(values.dtype, op)
+    if dtype is None:
+        return None
+    reduced = reduce(values.astype(dtype))
+    if op in ("max", "min") and dtype.kind == "i" and dtype != values.dtype:
+        # Empty segments hold the identity of the wider type.
+        reduced = reduced.clip(np.iinfo(values.dtype).min, np.iinfo(values.dtype).max)
+    return [reduced.astype(values.dtype)]
+
+
+_segment = Kernel(
+    "segment_reduce", _portable, _result_types, dict.fromkeys(native.PLATFORMS, _native)
+)
 
 
 def _product_of_others(values: jax.Array, ids: jax.Array) -> jax.Array:

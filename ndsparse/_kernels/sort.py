@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ndsparse._kernels.coordinates import Extents, gather_or, in_range, pad_unless
-from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.index_kernel import IndexKernel
+from ndsparse._kernels.kernel import Spec
 
 
 def _portable_sort(
@@ -45,8 +46,8 @@ def _group_types(indices: Spec, *, axes: tuple[int, ...], **_: object) -> list[S
     return [ordered, source, source]
 
 
-_sort = Kernel("sort", _portable_sort, _sort_types)
-_group = Kernel("group", _portable_group, _group_types)
+_sort = IndexKernel("sort", _portable_sort, _sort_types)
+_group = IndexKernel("group", _portable_group, _group_types)
 
 
 def sort_entries(

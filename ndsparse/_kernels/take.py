@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse._kernels.coordinates import gather_or
+from ndsparse._kernels.index_kernel import is_native_index
 from ndsparse._kernels.kernel import Kernel, Spec, map_batch, sum_to_operand
 
 
@@ -19,7 +20,16 @@ def _result_types(values: Spec, source: Spec) -> list[Spec]:
     return [Spec((*source.shape, values.shape[1]), values.dtype)]
 
 
-_take = Kernel("take", _portable, _result_types)
+def _native(
+    platform: str, results: Sequence[Spec], values: jax.Array, source: jax.Array, **params: Any
+) -> Sequence[jax.Array] | None:
+    has_whole_bytes = values.dtype.kind in "biufc" or values.dtype == jnp.bfloat16
+    if not (has_whole_bytes and is_native_index(source)):
+        return None
+    return _take.call_handler(platform, results, values, source, **params)
+
+
+_take = Kernel("take", _portable, _result_types, {"cpu": _native})
 
 
 @_take.define_jvp

@@ -1,0 +1,214 @@
+// The union or intersection of two canonical patterns.
+//
+// The merged order is cut into tiles that fit the first-level cache. One pass merges each tile into
+// steps, which also gives its size; a second writes the results where they belong.
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "cpu/merge_steps.h"
+#include "cpu/rows.h"
+#include "cpu/team.h"
+
+namespace ndsparse::cpu {
+namespace {
+
+constexpr int64_t kTile = 1024;
+// A tile may take one more row, to keep a matching pair together.
+constexpr int64_t kTileRoom = kTile + 2;
+
+template <typename Index>
+struct MergePlan {
+  Index nse_a, nse_b, nse;
+  bool intersect, keys_fit;
+  std::vector<Index> extents;
+  std::vector<KeyField> fields;
+};
+
+template <typename Index>
+class Merger {
+ public:
+  Merger(const MergePlan<Index>& plan, const Team& team)
+      : plan_(plan),
+        team_(team),
+        rank_{static_cast<int>(plan.extents.size())},
+        steps_(
+            Workspace<MergeStep>(DivideUp(int64_t{plan.nse_a} + plan.nse_b, kTile) * kTileRoom)) {}
+
+  void Merge(const Index* a, const Index* b, Index* merged, Index* source_a, Index* source_b) {
+    a_ = a;
+    b_ = b;
+    const int64_t tiles = CutIntoTiles();
+    offsets_.assign(tiles + 1, 0);
+    team_.Split(tiles, [&](Share share) {
+      plan_.intersect ? FindSteps<true>(share) : FindSteps<false>(share);
+    });
+    const int64_t used = CountsToOffsets(offsets_);
+    team_.Split(tiles, [&](Share share) {
+      WithRank<Index>(rank_, [&](auto rank) {
+        for (int64_t tile = share.begin; tile < share.end; ++tile) {
+          WriteTile(tile, rank, merged, source_a, source_b);
+        }
+      });
+    });
+    team_.Split(plan_.nse - used, [&](Share share) {
+      const int64_t begin = used + share.begin, end = used + share.end;
+      PadRows(merged, begin, end, plan_.extents);
+      std::fill(source_a + begin, source_a + end, plan_.nse_a);
+      std::fill(source_b + begin, source_b + end, plan_.nse_b);
+    });
+  }
+
+ private:
+  struct Cut {
+    int64_t a, b;
+  };
+
+  // Each cut is searched for within a tile of the last, so even unsorted input gives valid tiles.
+  int64_t CutIntoTiles() {
+    const int64_t count_a = CountEntries(a_, plan_.nse_a, plan_.extents);
+    const int64_t count_b = CountEntries(b_, plan_.nse_b, plan_.extents);
+    cuts_.assign(1, {0, 0});
+    for (Cut cut{0, 0}; cut.a < count_a || cut.b < count_b; cuts_.push_back(cut)) {
+      const int64_t sum = std::min(cut.a + cut.b + kTile, count_a + count_b);
+      cut.a = PartitionPoint(
+          std::max(cut.a, sum - count_b), std::min(count_a, sum - cut.b),
+          [&](int64_t i) { return !Precedes(b_ + (sum - i - 1) * rank_, a_ + i * rank_, rank_); });
+      cut.b = sum - cut.a;
+      cut.b += cut.a > 0 && cut.b < count_b &&
+               !Precedes(a_ + (cut.a - 1) * rank_, b_ + cut.b * rank_, rank_);
+    }
+    return cuts_.size() - 1;
+  }
+
+  MergeStep* StepsOf(int64_t tile) const { return steps_.get() + tile * kTileRoom; }
+
+  template <bool kIntersect>
+  void FindSteps(Share tiles) {
+    if (!plan_.keys_fit) {
+      for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) CompareRows<kIntersect>(tile);
+      return;
+    }
+    uint64_t keys[2][kTileRoom + 2];
+    for (int64_t tile = tiles.begin; tile < tiles.end; tile += 2) {
+      const bool is_pair = tile + 1 < tiles.end;
+      auto first = PackTile<kIntersect>(tile, keys[0]);
+      auto second = is_pair ? PackTile<kIntersect>(tile + 1, keys[1])
+                            : MergeCursor<kIntersect>{&kEndOfKeys, &kEndOfKeys, nullptr};
+      MergeBoth(first, second);
+      offsets_[tile] = first.next - StepsOf(tile);
+      if (is_pair) offsets_[tile + 1] = second.next - StepsOf(tile + 1);
+    }
+  }
+
+  template <bool kIntersect>
+  MergeCursor<kIntersect> PackTile(int64_t tile, uint64_t* keys_a) const {
+    const Cut from = cuts_[tile], to = cuts_[tile + 1];
+    uint64_t* keys_b = keys_a + (to.a - from.a) + 1;
+    PackKeys(a_ + from.a * rank_, to.a - from.a, keys_a);
+    PackKeys(b_ + from.b * rank_, to.b - from.b, keys_b);
+    return {keys_a, keys_b, StepsOf(tile)};
+  }
+
+  void PackKeys(const Index* rows, int64_t count, uint64_t* keys) const {
+    WithRank<Index>(rank_, [&](auto rank) {
+      const auto fields = PerAxis(plan_.fields, rank);
+      for (int64_t i = 0; i < count; ++i) keys[i] = PackKey(rows + i * rank, fields, rank);
+    });
+    keys[count] = kEndOfKeys;
+  }
+
+  template <bool kIntersect>
+  void CompareRows(int64_t tile) {
+    const Cut from = cuts_[tile], to = cuts_[tile + 1];
+    MergeCursor<kIntersect> cursor{nullptr, nullptr, StepsOf(tile)};
+    for (Cut at = from; at.a < to.a || at.b < to.b; at = {from.a + cursor.a, from.b + cursor.b}) {
+      const Index *a = a_ + at.a * rank_, *b = b_ + at.b * rank_;
+      if (at.a == to.a || at.b == to.b) {
+        cursor.Advance(at.a < to.a, at.b < to.b);
+      } else {
+        cursor.Advance(!Precedes(b, a, rank_), !Precedes(a, b, rank_));
+      }
+    }
+    offsets_[tile] = cursor.next - StepsOf(tile);
+  }
+
+  template <int kRank>
+  void WriteTile(int64_t tile, Rank<kRank> rank, Index* merged, Index* source_a,
+                 Index* source_b) const {
+    const int64_t first = offsets_[tile], count = offsets_[tile + 1] - first;
+    const MergeStep* steps = StepsOf(tile);
+    const Index from_a = cuts_[tile].a, from_b = cuts_[tile].b;
+    const Index absent_a = plan_.nse_a, absent_b = plan_.nse_b;
+    for (int64_t i = 0; i < count; ++i) {
+      source_a[first + i] = steps[i].a < 0 ? absent_a : from_a + steps[i].a;
+      source_b[first + i] = steps[i].b < 0 ? absent_b : from_b + steps[i].b;
+    }
+    const Index* const rows[2] = {a_ + int64_t{from_a} * rank, b_ + int64_t{from_b} * rank};
+    Index* out = merged + first * rank;
+    for (int64_t i = 0; i < count; ++i, out += rank) {
+      const int a = steps[i].a, b = steps[i].b, only_b = a < 0;
+      const Index* row = rows[only_b] + (a & (b | (only_b - 1))) * rank;
+      std::memcpy(out, row, rank * sizeof(Index));
+    }
+  }
+
+  const MergePlan<Index>& plan_;
+  const Team& team_;
+  const Rank<0> rank_;
+  std::unique_ptr<MergeStep[]> steps_;
+  std::vector<Cut> cuts_;
+  std::vector<int64_t> offsets_;
+  const Index *a_ = nullptr, *b_ = nullptr;
+};
+
+// a: (*batch, nse_a, d). b: (*batch, nse_b, d). merged: (*batch, nse, d). sources: (*batch, nse).
+void Merge(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
+           ffi::Result<ffi::AnyBuffer> merged, ffi::Result<ffi::AnyBuffer> source_a,
+           ffi::Result<ffi::AnyBuffer> source_b, int64_t n_batch, Integers extents,
+           bool intersect) {
+  const int64_t rank = extents.size();
+  Require(TrailingDim(a, 1) == rank && TrailingDim(b, 1) == rank,
+          "each coordinate needs an extent");
+  Require(a.element_type() == b.element_type(), "merged indices need one type");
+  const BatchMap map_a(a, *merged, n_batch), map_b(b, *merged, n_batch);
+  const KeyLayout layout(extents);
+  WithIndexType(a, [&](auto zero) {
+    using Index = decltype(zero);
+    const MergePlan<Index> plan{AsIndex<Index>(TrailingDim(a, 2)),
+                                AsIndex<Index>(TrailingDim(b, 2)),
+                                AsIndex<Index>(TrailingDim(*merged, 2)),
+                                intersect,
+                                layout.bits() <= 63,
+                                AsIndices<Index>(extents),
+                                layout.Window(0, 63, 0)};
+    Index* rows = OutputOf<Index>(merged);
+    Index *sources_a = OutputOf<Index>(source_a), *sources_b = OutputOf<Index>(source_b);
+    const int64_t work = int64_t{plan.nse_a} + plan.nse_b;
+    ForElements(pool, BatchSize(*merged, n_batch), work,
+                [&](const Team& team, int64_t first, int64_t last) {
+                  Merger<Index> merger(plan, team);
+                  for (int64_t element = first; element < last; ++element) {
+                    const int64_t at = element * plan.nse;
+                    merger.Merge(DataOf<Index>(a) + map_a(element) * plan.nse_a * rank,
+                                 DataOf<Index>(b) + map_b(element) * plan.nse_b * rank,
+                                 rows + at * rank, sources_a + at, sources_b + at);
+                  }
+                });
+  });
+}
+
+NDSPARSE_HANDLER(merge, Merge,
+                 ffi::Ffi::Bind()
+                     .Ctx<ffi::ThreadPool>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Attr<int64_t>("n_batch")
+                     .Attr<Integers>("extents")
+                     .Attr<bool>("intersect"));
+
+}  // namespace
+}  // namespace ndsparse::cpu

@@ -1,0 +1,277 @@
+// Sorting entries, and grouping equal ones.
+//
+// An entry travels as one 64-bit item: its position in the low bits, its key above. When all the
+// coordinates fit, the item is complete and the input is read only once. Otherwise the key is
+// sorted one window at a time, from its least significant end, and coordinates are fetched by
+// position.
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "cpu/radix.h"
+#include "cpu/rows.h"
+#include "cpu/team.h"
+
+namespace ndsparse::cpu {
+namespace {
+
+// The fields that pack a round's items, and the bits by which it sorts them.
+struct Round {
+  std::vector<KeyField> fields;
+  int low, high;
+};
+
+// What all batch elements have in common.
+template <typename Index>
+struct SortPlan {
+  SortPlan(int64_t capacity, Integers all_extents, Integers kept_axes, int64_t n_keys)
+      : nse(AsIndex<Index>(capacity)),
+        position_bits(BitsFor(capacity)),
+        n_keys(n_keys),
+        extents(AsIndices<Index>(all_extents)),
+        axes(kept_axes.begin(), kept_axes.end()) {
+    const KeyLayout whole(all_extents, kept_axes, axes.size()), key(all_extents, kept_axes, n_keys);
+    const int room = 64 - position_bits;
+    is_complete = whole.bits() <= room;
+    if (is_complete) {
+      const int high = position_bits + whole.bits();
+      rounds.push_back({whole.Window(0, room, position_bits), high - key.bits(), high});
+    }
+    for (int low = 0; !is_complete && (low == 0 || low < key.bits()); low += room) {
+      const int bits = std::min(room, key.bits() - low);
+      rounds.push_back(
+          {key.Window(low, low + bits, position_bits), position_bits, position_bits + bits});
+    }
+    for (const int axis : axes) {
+      padding.push_back(extents[axis]);
+      kept_fields.push_back(rounds[0].fields[axis]);
+    }
+  }
+
+  Index nse;
+  int position_bits, n_keys;
+  bool is_complete;
+  std::vector<Index> extents, padding;
+  std::vector<int> axes;
+  std::vector<Round> rounds;
+  std::vector<KeyField> kept_fields;
+};
+
+// Sorts one element after another in the same workspace.
+template <typename Index>
+class Sorter {
+ public:
+  Sorter(const SortPlan<Index>& plan, const Team& team)
+      : plan_(plan), team_(team), radix_(team, plan.nse), counts_(team.parts()) {}
+
+  void Sort(const Index* rows, Index* sorted, Index* source) {
+    const int64_t count = Order(rows);
+    team_.Split(count, [&](Share share) {
+      WriteSources(share, source);
+      WriteRows(radix_.items() + share.begin, share.end - share.begin,
+                sorted + share.begin * plan_.axes.size());
+    });
+    Pad(sorted, count, {source}, count);
+  }
+
+  void Group(const Index* rows, Index* unique, Index* source, Index* slot) {
+    const int64_t count = Order(rows);
+    team_.Split(count, [&](Share share) {
+      WriteSources(share, source);
+      counts_[share.part] = MarkGroupStarts(share, slot);
+    });
+    const int64_t groups = CountsToOffsets(counts_);
+    team_.Split(count, [&](Share share) {
+      const int64_t first = counts_[share.part];
+      uint64_t* items = radix_.items() + share.begin;
+      int64_t found = 0;
+      for (int64_t i = share.begin; i < share.end; ++i) {
+        items[found] = items[i - share.begin];
+        found += slot[i];
+        slot[i] = first + found - 1;
+      }
+      WriteRows(items, found, unique + first * plan_.axes.size());
+    });
+    Pad(unique, groups, {source, slot}, count);
+  }
+
+ private:
+  // Leaves one item per entry in the radix sorter, in order, and returns their number.
+  int64_t Order(const Index* rows) {
+    rows_ = rows;
+    team_.Split(plan_.nse, [&](Share share) { counts_[share.part] = PackEntries(share); });
+    int64_t count = counts_[0];
+    for (int64_t part = 1; part < team_.parts(); count += counts_[part++]) {
+      const uint64_t* packed = radix_.items() + team_.Boundary(plan_.nse, part);
+      uint64_t* target = radix_.items() + count;
+      if (target != packed) std::memmove(target, packed, counts_[part] * sizeof(uint64_t));
+    }
+    if (plan_.rounds.size() > 1 && IsInOrder(count)) return count;
+    for (const Round& round : plan_.rounds) {
+      if (&round != &plan_.rounds[0]) team_.Split(count, [&](Share s) { Repack(s, round); });
+      radix_.Sort(count, round.low, round.high);
+    }
+    return count;
+  }
+
+  const Index* RowOf(uint64_t item) const {
+    return rows_ + (item & LowBits(plan_.position_bits)) * plan_.extents.size();
+  }
+
+  int64_t PackEntries(Share share) const {
+    int64_t count = 0;
+    WithRank<Index>(plan_.extents.size(), [&](auto rank) {
+      const auto extents = PerAxis(plan_.extents, rank);
+      const auto fields = PerAxis(plan_.rounds[0].fields, rank);
+      uint64_t* const first = radix_.items() + share.begin;
+      uint64_t* next = first;
+      const Index* row = rows_ + share.begin * rank;
+      for (int64_t i = share.begin, end = share.end; i < end; ++i, row += rank) {
+        *next = PackKey(row, fields, rank) | i;
+        next += IsEntry(row, extents, rank);
+      }
+      count = next - first;
+    });
+    return count;
+  }
+
+  void Repack(Share share, const Round& round) const {
+    const Rank<0> rank{static_cast<int>(plan_.extents.size())};
+    uint64_t* items = radix_.items();
+    for (int64_t i = share.begin; i < share.end; ++i) {
+      const uint64_t position = items[i] & LowBits(plan_.position_bits);
+      items[i] = PackKey(RowOf(position), round.fields, rank) | position;
+    }
+  }
+
+  bool IsInOrder(int64_t count) const {
+    return std::is_sorted(radix_.items(), radix_.items() + count, [&](uint64_t a, uint64_t b) {
+      for (int key = 0; key < plan_.n_keys; ++key) {
+        const Index left = RowOf(a)[plan_.axes[key]], right = RowOf(b)[plan_.axes[key]];
+        if (left != right) return left < right;
+      }
+      return false;
+    });
+  }
+
+  int64_t MarkGroupStarts(Share share, Index* starts) const {
+    const uint64_t* items = radix_.items();
+    const auto mark = [&](auto differ) {
+      int64_t count = 0;
+      for (int64_t i = share.begin, end = share.end; i < end; ++i) {
+        count += starts[i] = i == 0 || differ(items[i - 1], items[i]);
+      }
+      return count;
+    };
+    if (plan_.is_complete) {
+      return mark(
+          [bits = plan_.position_bits](uint64_t a, uint64_t b) { return (a ^ b) >> bits != 0; });
+    }
+    return mark([&](uint64_t a, uint64_t b) {
+      return std::any_of(plan_.axes.begin(), plan_.axes.end(),
+                         [&](int axis) { return RowOf(a)[axis] != RowOf(b)[axis]; });
+    });
+  }
+
+  void WriteSources(Share share, Index* source) const {
+    const uint64_t *items = radix_.items(), mask = LowBits(plan_.position_bits);
+    for (int64_t i = share.begin; i < share.end; ++i) source[i] = items[i] & mask;
+  }
+
+  void WriteRows(const uint64_t* items, int64_t count, Index* out) const {
+    if (!plan_.is_complete) {
+      for (int64_t i = 0; i < count; ++i) {
+        for (const int axis : plan_.axes) *out++ = RowOf(items[i])[axis];
+      }
+      return;
+    }
+    WithRank<Index>(plan_.axes.size(), [&](auto rank) {
+      const auto fields = PerAxis(plan_.kept_fields, rank);
+      for (int64_t i = 0; i < count; ++i) {
+        for (int axis = 0; axis < rank; ++axis)
+          out[i * rank + axis] = fields[axis].Unpack(items[i]);
+      }
+    });
+  }
+
+  void Pad(Index* rows, int64_t used_rows, std::initializer_list<Index*> lists,
+           int64_t used) const {
+    if (used_rows == plan_.nse) return;
+    team_.Split(plan_.nse - used_rows, [&](Share share) {
+      const int64_t begin = used_rows + share.begin, end = used_rows + share.end;
+      PadRows(rows, begin, end, plan_.padding);
+      if (used >= end) return;
+      for (Index* list : lists) std::fill(list + std::max(begin, used), list + end, plan_.nse);
+    });
+  }
+
+  const SortPlan<Index>& plan_;
+  const Team& team_;
+  RadixSorter radix_;
+  std::vector<int64_t> counts_;
+  const Index* rows_ = nullptr;
+};
+
+// indices: (*batch, nse, d). kept: (*batch, nse, len(axes)). source, slot: (*batch, nse).
+void SortOrGroup(ffi::ThreadPool& pool, ffi::AnyBuffer indices, ffi::Result<ffi::AnyBuffer>& kept,
+                 ffi::Result<ffi::AnyBuffer>& source, ffi::Result<ffi::AnyBuffer>* slot,
+                 int64_t n_batch, Integers extents, Integers axes, int64_t n_keys) {
+  const int64_t nse = TrailingDim(indices, 2), rank = TrailingDim(indices, 1);
+  Require(rank == static_cast<int64_t>(extents.size()), "each coordinate needs an extent");
+  WithIndexType(indices, [&](auto zero) {
+    using Index = decltype(zero);
+    const SortPlan<Index> plan(nse, extents, axes, n_keys);
+    Index *all_kept = OutputOf<Index>(kept), *sources = OutputOf<Index>(source);
+    Index* slots = slot ? OutputOf<Index>(*slot) : nullptr;
+    ForElements(pool, BatchSize(indices, n_batch), nse,
+                [&](const Team& team, int64_t first, int64_t last) {
+                  Sorter<Index> sorter(plan, team);
+                  for (int64_t at = first * nse; at < last * nse; at += nse) {
+                    const Index* rows = DataOf<Index>(indices) + at * rank;
+                    if (slots) {
+                      sorter.Group(rows, all_kept + at * axes.size(), sources + at, slots + at);
+                    } else {
+                      sorter.Sort(rows, all_kept + at * axes.size(), sources + at);
+                    }
+                  }
+                });
+  });
+}
+
+void Sort(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::Result<ffi::AnyBuffer> sorted,
+          ffi::Result<ffi::AnyBuffer> source, int64_t n_batch, Integers extents, Integers axes,
+          int64_t n_keys) {
+  SortOrGroup(pool, indices, sorted, source, nullptr, n_batch, extents, axes, n_keys);
+}
+
+void Group(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::Result<ffi::AnyBuffer> unique,
+           ffi::Result<ffi::AnyBuffer> source, ffi::Result<ffi::AnyBuffer> slot, int64_t n_batch,
+           Integers extents, Integers axes, int64_t n_keys) {
+  SortOrGroup(pool, indices, unique, source, &slot, n_batch, extents, axes, n_keys);
+}
+
+NDSPARSE_HANDLER(sort, Sort,
+                 ffi::Ffi::Bind()
+                     .Ctx<ffi::ThreadPool>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Attr<int64_t>("n_batch")
+                     .Attr<Integers>("extents")
+                     .Attr<Integers>("axes")
+                     .Attr<int64_t>("n_keys"));
+
+NDSPARSE_HANDLER(group, Group,
+                 ffi::Ffi::Bind()
+                     .Ctx<ffi::ThreadPool>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Attr<int64_t>("n_batch")
+                     .Attr<Integers>("extents")
+                     .Attr<Integers>("axes")
+                     .Attr<int64_t>("n_keys"));
+
+}  // namespace
+}  // namespace ndsparse::cpu
