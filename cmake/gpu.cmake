@@ -11,7 +11,7 @@ endfunction()
 
 # The .cc files only call the vendor's libraries, so the host compiler builds them for either one.
 file(GLOB gpu_host_sources CONFIGURE_DEPENDS csrc/gpu/*.cc)
-file(GLOB gpu_kernel_sources CONFIGURE_DEPENDS csrc/gpu/*.cu)
+file(GLOB gpu_kernel_sources CONFIGURE_DEPENDS csrc/gpu/*.cu csrc/gpu/products/*.cu csrc/gpu/products/*.cc)
 
 if(NDSPARSE_CUDA)
   include(CheckLanguage)

@@ -4,13 +4,8 @@
 
 #include <cstdint>
 
+#include "common/batch_map.h"
 #include "common/handler.h"
-
-#if defined(__CUDACC__) || defined(__HIPCC__)
-#define NDSPARSE_HOST_DEVICE __host__ __device__
-#else
-#define NDSPARSE_HOST_DEVICE
-#endif
 
 namespace ndsparse {
 
@@ -19,56 +14,5 @@ inline int64_t BatchSize(const ffi::AnyBuffer& buffer, int64_t n_batch) {
   for (int64_t axis = 0; axis < n_batch; ++axis) size *= buffer.dimensions()[axis];
   return size;
 }
-
-// Maps a flat batch element of the result to the flat batch element of one operand.
-class BatchMap {
- public:
-  BatchMap() = default;
-
-  BatchMap(const ffi::AnyBuffer& operand, const ffi::AnyBuffer& result, int64_t n_batch) {
-    const auto own = operand.dimensions(), full = result.dimensions();
-    Require(static_cast<int64_t>(own.size()) >= n_batch, "an operand lacks batch axes");
-    int64_t inner = 1;
-    bool in_run = false;
-    for (int64_t axis = n_batch - 1; axis >= 0; inner *= full[axis--]) {
-      Require(own[axis] == full[axis] || own[axis] == 1, "batch axes do not broadcast");
-      if (full[axis] == 1) continue;
-      if (own[axis] == 1) {
-        in_run = is_identity_ = false;
-      } else if (in_run) {
-        runs_[n_runs_ - 1].extent *= full[axis];
-      } else {
-        Require(n_runs_ < kMaxRuns, "batch axes alternate too often between shared and own");
-        runs_[n_runs_++] = {inner, full[axis]};
-        in_run = true;
-      }
-    }
-  }
-
-  // The operand has its own copy for every element of the result.
-  NDSPARSE_HOST_DEVICE bool is_identity() const { return is_identity_; }
-  // One copy serves the whole batch.
-  NDSPARSE_HOST_DEVICE bool is_shared() const { return n_runs_ == 0; }
-
-  NDSPARSE_HOST_DEVICE int64_t operator()(int64_t element) const {
-    if (is_identity_) return element;
-    int64_t mapped = 0, stride = 1;
-    for (int run = 0; run < kMaxRuns && run < n_runs_; ++run) {
-      mapped += element / runs_[run].inner % runs_[run].extent * stride;
-      stride *= runs_[run].extent;
-    }
-    return mapped;
-  }
-
- private:
-  static constexpr int kMaxRuns = 4;
-  // Neighbouring axes that are not shared, and the number of result elements inside one step.
-  struct Run {
-    int64_t inner, extent;
-  };
-  Run runs_[kMaxRuns] = {};
-  int n_runs_ = 0;
-  bool is_identity_ = true;
-};
 
 }  // namespace ndsparse

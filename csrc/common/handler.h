@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "common/require.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ndsparse {
@@ -20,10 +21,6 @@ inline std::map<std::string, XLA_FFI_Handler*>& Handlers() {
 
 // What show_config() prints about this module. Each back end defines it once.
 std::map<std::string, std::string> BuildInfo();
-
-inline void Require(bool holds, const char* requirement) {
-  if (!holds) throw std::invalid_argument(requirement);
-}
 
 // Kernels report failure by throwing; an exception that reached XLA would abort the process.
 template <typename Body>
