@@ -1,5 +1,23 @@
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cc)
 add_library(cpu_handlers OBJECT ${cpu_sources})
 target_link_libraries(cpu_handlers PUBLIC ndsparse_common)
+set(cpu_libraries cpu_handlers)
 
-ndsparse_add_module(_cpu cpu_handlers)
+# One more copy of the products' inner loops, compiled with the given flags.
+macro(ndsparse_add_isa isa)
+  add_library(cpu_${isa} OBJECT csrc/cpu/simd/kernels.cc)
+  target_include_directories(cpu_${isa} PRIVATE csrc)
+  target_compile_definitions(cpu_${isa} PRIVATE NDSPARSE_ISA=${isa})
+  target_compile_options(cpu_${isa} PRIVATE -ffp-contract=fast ${ARGN})
+  list(APPEND cpu_libraries cpu_${isa})
+endmacro()
+
+ndsparse_add_isa(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2_flags -mavx2 -mfma -mf16c -mpopcnt)
+  ndsparse_add_isa(avx2 ${avx2_flags} -mtune=haswell)
+  ndsparse_add_isa(avx512 ${avx2_flags} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
+  target_compile_definitions(cpu_handlers PRIVATE NDSPARSE_HAS_AVX)
+endif()
+
+ndsparse_add_module(_cpu ${cpu_libraries})

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <new>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -19,6 +21,20 @@ inline void PreferHugePages([[maybe_unused]] void* start, [[maybe_unused]] size_
   const uintptr_t end = (address + bytes) & ~(kHugePage - 1);
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
+}
+
+constexpr std::align_val_t kScratchAlignment{64};
+
+struct FreeScratch {
+  void operator()(char* data) const { ::operator delete(data, kScratchAlignment); }
+};
+using Scratch = std::unique_ptr<char, FreeScratch>;
+
+// Uninitialised, and aligned to a cache line.
+inline Scratch AllocateScratch(size_t bytes) {
+  Scratch scratch(static_cast<char*>(::operator new(bytes, kScratchAlignment)));
+  PreferHugePages(scratch.get(), bytes);
+  return scratch;
 }
 
 }  // namespace ndsparse::cpu
