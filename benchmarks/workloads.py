@@ -1,0 +1,83 @@
+"""Seeded sparse patterns, and matrices from files. `scale` multiplies the entry count."""
+
+from pathlib import Path
+
+import numpy as np
+import scipy.io
+import scipy.sparse as sp
+
+
+def with_random_values(rows, cols, shape, rng):
+    m = sp.coo_array((np.ones(len(rows), np.float32), (rows, cols)), shape=shape).tocsr()
+    m.data = rng.uniform(0.5, 1.5, m.nnz).astype(np.float32)
+    m.indices, m.indptr = m.indices.astype(np.int32), m.indptr.astype(np.int32)
+    return m
+
+
+def uniform(scale, seed=0, degree=16):
+    rng, n = np.random.default_rng(seed), int(65536 * scale)
+    rows, cols = rng.integers(0, n, n * degree), rng.integers(0, n, n * degree)
+    return with_random_values(rows, cols, (n, n), rng)
+
+
+def powerlaw(scale, seed=0):
+    """R-MAT with the Graph500 probabilities, vertices shuffled."""
+    rng = np.random.default_rng(seed)
+    bits = round(np.log2(65536 * scale))
+    n = 1 << bits
+    rows, cols = np.zeros((2, n * 16), np.int32)
+    for _ in range(bits):
+        u = rng.random(n * 16, dtype=np.float32)
+        rows = rows * 2 + (u >= 0.76)
+        cols = cols * 2 + (((u >= 0.57) & (u < 0.76)) | (u >= 0.95))
+    order = rng.permutation(n)
+    return with_random_values(order[rows], order[cols], (n, n), rng)
+
+
+def stencil(scale, seed=0):
+    """The 7-point pattern on a cube."""
+    side = round((150000 * scale) ** (1 / 3))
+    line = sp.diags_array([1.0, 1.0, 1.0], offsets=[-1, 0, 1], shape=(side, side))
+    m = sp.kronsum(sp.kronsum(line, line), line).tocoo()
+    return with_random_values(m.row, m.col, m.shape, np.random.default_rng(seed))
+
+
+def graph_batch(scale, seed=0, nodes=256, degree=8):
+    """Sorted columns and values, both (batch, nodes, degree): each graph its own pattern."""
+    rng, batch, band = np.random.default_rng(seed), int(512 * scale), nodes // degree
+    cols = rng.integers(0, band, (batch, nodes, degree)) + np.arange(degree) * band
+    return cols.astype(np.int32), rng.uniform(0.5, 1.5, cols.shape).astype(np.float32)
+
+
+def events(scale, seed=0, frame=(32, 128, 128), count=16384):
+    """Sorted unique (t, y, x) per clip: shape, indices (batch, count, 3), values."""
+    rng, batch = np.random.default_rng(seed), int(64 * scale)
+    flat = [np.sort(rng.choice(np.prod(frame), count, replace=False)) for _ in range(batch)]
+    indices = np.stack(np.unravel_index(np.stack(flat), frame), -1).astype(np.int32)
+    return (batch, *frame), indices, rng.uniform(0.5, 1.5, (batch, count)).astype(np.float32)
+
+
+SYNTHETIC = {"uniform": uniform, "powerlaw": powerlaw, "stencil": stencil}
+
+
+def matrix_files(paths):
+    """Matrix Market and triplet files by name, from paths of files or of folders."""
+    files = []
+    for path in map(Path, paths):
+        inside = sorted([*path.glob("*.mtx*"), *path.glob("*.triplet*")])
+        files += inside if path.is_dir() else [path]
+    return {file.name.split(".")[0]: file for file in files}
+
+
+def from_file(path, seed=0):
+    """A file's pattern with random values. A triplet file has 0-based `row column value` lines,
+    and stands for a symmetric matrix if they all lie in the lower triangle."""
+    if ".triplet" in path.suffixes:
+        rows, cols = np.loadtxt(path, usecols=(0, 1), dtype=np.int64, unpack=True)
+        if (rows >= cols).all():
+            rows, cols = np.concatenate([rows, cols]), np.concatenate([cols, rows])
+        shape = (rows.max() + 1, cols.max() + 1)
+    else:
+        m = sp.coo_array(scipy.io.mmread(path))
+        rows, cols, shape = m.row, m.col, m.shape
+    return with_random_values(rows, cols, shape, np.random.default_rng(seed))
