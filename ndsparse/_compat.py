@@ -22,6 +22,19 @@ def is_concrete(*trees: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def at_trace_time(function: Callable[..., Any], *args: Any, **static: Any) -> Any:
+    """Call `function`; if `args` are concrete the results are too, even inside a trace."""
+    if not is_concrete(args):
+        return function(*args, **static)
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(_concrete_context_mesh()):
+        return function(*args, **static)
+
+
+def _concrete_context_mesh() -> jax.sharding.AbstractMesh:
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.sharding.AbstractMesh((), ()) if mesh.manual_axes else mesh
+
+
 def trace_state() -> Any:
     """A token that compares equal only within one trace."""
     return extend_core.get_opaque_trace_state()

@@ -1,0 +1,1 @@
+"""The array classes, patterns, and the checks on what goes into them."""

@@ -1,0 +1,266 @@
+"""The NumPy face that BCOO and BCSR share. Every method delegates to an operation."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from ndsparse._core.storage import Storage
+
+Axes = int | Sequence[int] | None
+
+
+@functools.cache
+def _api() -> Any:
+    # The one late import: operations are built on these classes.
+    import ndsparse._ops.methods
+
+    return ndsparse._ops.methods
+
+
+def _operator(name: str, reflected: bool = False) -> Any:
+    def method(self: "SparseArray", other: Any) -> Any:
+        other = _api().as_operand(other)
+        if other is NotImplemented:
+            return NotImplemented
+        function = getattr(_api(), name)
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+def _method(name: str) -> Any:
+    def method(self: "SparseArray", *args: Any, **kwargs: Any) -> Any:
+        return getattr(_api(), name)(self, *args, **kwargs)
+
+    method.__doc__ = f"`ndsparse.{name}` of this array."
+    return method
+
+
+class SparseArray(Storage):
+    """The base class of `BCOO` and `BCSR`."""
+
+    __array_priority__ = 1000
+    __hash__ = None  # type: ignore[assignment]
+
+    @classmethod
+    def fromdense(
+        cls,
+        mat: Any,
+        *,
+        nse: int | None = None,
+        index_dtype: Any = np.int32,
+        n_dense: int = 0,
+        n_batch: int = 0,
+    ) -> Self:
+        """Store the non-zero entries of `mat`. Too small an `nse` raises.
+
+        >>> import ndsparse
+        >>> ndsparse.BCOO.fromdense(np.eye(3)).nse
+        3
+        """
+        return _api().fromdense(mat, cls.format, nse, index_dtype, n_batch, n_dense)
+
+    @classmethod
+    def from_scipy_sparse(
+        cls, mat: Any, *, index_dtype: Any = None, n_dense: int = 0, n_batch: int = 0
+    ) -> Self:
+        """Copy a SciPy sparse array or matrix of any format, summing its duplicates."""
+        return _api().from_scipy(mat, cls.format, index_dtype, n_batch, n_dense)
+
+    def todense(self) -> jax.Array:
+        """Every cell, as a JAX array."""
+        return _api().todense(self)
+
+    def to_bcoo(self) -> Any:
+        return _api().to_bcoo(self)
+
+    def to_bcsr(self) -> Any:
+        """The same array as BCSR; it must have two sparse axes."""
+        return _api().to_bcsr(self)
+
+    def update_layout(
+        self,
+        *,
+        n_batch: int | None = None,
+        n_dense: int | None = None,
+        on_inefficient: str | None = "error",
+        nse: int | None = None,
+    ) -> Any:
+        """The same array with another split; BCOO unless two sparse axes remain.
+
+        Args:
+            n_batch: the new number of batch axes.
+            n_dense: the new number of dense axes.
+            on_inefficient: "error", "warn" or None, for a change that multiplies the storage:
+                more dense axes, or more batch axes while tracing without `nse`.
+            nse: the capacity of the result.
+        """
+        return _api().update_layout(self, n_batch, n_dense, on_inefficient, nse)
+
+    def sum_duplicates(self, nse: int | None = None, remove_zeros: bool = True) -> Self:
+        """Drop stored zeros and spare capacity. Duplicates were summed on construction."""
+        return _api().compact(self, nse=nse, remove_zeros=remove_zeros)
+
+    def sort_indices(self) -> Self:
+        """This array: its entries are always sorted."""
+        return self
+
+    def prepare(self) -> Self:
+        """This matrix with its transpose planned, for `A.T @ X` and for the gradient of `A @ X`.
+
+        The plan is as large as the matrix, and `with_data` keeps it.
+        """
+        return _api().prepare(self)
+
+    @property
+    def pattern(self) -> Any:
+        """The structure without the values."""
+        return _api().Pattern.of(self)
+
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        """`ndsparse.reshape` of this array."""
+        return _api().reshape(self, shape[0] if len(shape) == 1 else shape, order=order)
+
+    def transpose(self, *order: Any, axes: Axes = None) -> Any:
+        """`ndsparse.transpose` of this array."""
+        return _api().transpose(self, order[0] if len(order) == 1 else order or axes)
+
+    @property
+    def T(self) -> Any:
+        """All axes reversed. Products use a transposed matrix without sorting it."""
+        return _api().transpose(self)
+
+    @property
+    def mT(self) -> Any:
+        """The last two axes swapped."""
+        return _api().matrix_transpose(self)
+
+    @property
+    def real(self) -> Any:
+        return _api().real(self)
+
+    @property
+    def imag(self) -> Any:
+        return _api().imag(self)
+
+    @property
+    def at(self) -> Any:
+        """Functional updates: `A.at[key].set(v)`, `add`, `multiply`, `min`, `max` and `get`."""
+        return _api().At(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _api().getitem(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError("sparse arrays are immutable: use A = A.at[key].set(value)")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of an array without axes")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def item(self) -> Any:
+        """The value of an array of one cell, as a Python scalar."""
+        if self.size != 1:
+            raise ValueError(f"an array of shape {self.shape} is no scalar: use any() or all()")
+        return self.todense().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        raise TypeError("a sparse array is never made dense implicitly: call A.todense()")
+
+    def __repr__(self) -> str:
+        name = self.format.upper()
+        try:
+            split = f"n_batch={self.n_batch}, n_dense={self.n_dense}"
+            return f"{name}({self.dtype}{list(self.shape)}, nse={self.nse}, {split})"
+        except (AttributeError, TypeError, ValueError):
+            return f"{name}({self._held})"
+
+    all = _method("all")
+    any = _method("any")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+    astype = _method("astype")
+    clip = _method("clip")
+    compact = _method("compact")
+    conj = _method("conj")
+    conjugate = _method("conjugate")
+    count_stored = _method("count_stored")
+    cumsum = _method("cumsum")
+    diagonal = _method("diagonal")
+    dot = _method("dot")
+    map_values = _method("map_values")
+    max = _method("max")
+    mean = _method("mean")
+    min = _method("min")
+    nonzero = _method("nonzero")
+    prod = _method("prod")
+    ravel = _method("ravel")
+    repeat = _method("repeat")
+    round = _method("round")
+    sort = _method("sort")
+    squeeze = _method("squeeze")
+    std = _method("std")
+    sum = _method("sum")
+    swapaxes = _method("swapaxes")
+    take = _method("take")
+    trace = _method("trace")
+    var = _method("var")
+    flatten = _method("ravel")
+
+    __neg__ = _method("negative")
+    __pos__ = _method("positive")
+    __abs__ = _method("abs")
+    __invert__ = _method("invert")
+    __eq__ = _operator("equal")
+    __ne__ = _operator("not_equal")
+    __lt__ = _operator("less")
+    __le__ = _operator("less_equal")
+    __gt__ = _operator("greater")
+    __ge__ = _operator("greater_equal")
+    __add__ = _operator("add")
+    __radd__ = _operator("add", reflected=True)
+    __sub__ = _operator("subtract")
+    __rsub__ = _operator("subtract", reflected=True)
+    __mul__ = _operator("multiply")
+    __rmul__ = _operator("multiply", reflected=True)
+    __truediv__ = _operator("divide")
+    __rtruediv__ = _operator("divide", reflected=True)
+    __floordiv__ = _operator("floor_divide")
+    __rfloordiv__ = _operator("floor_divide", reflected=True)
+    __mod__ = _operator("remainder")
+    __rmod__ = _operator("remainder", reflected=True)
+    __divmod__ = _operator("divmod")
+    __rdivmod__ = _operator("divmod", reflected=True)
+    __pow__ = _operator("power")
+    __rpow__ = _operator("power", reflected=True)
+    __matmul__ = _operator("matmul")
+    __rmatmul__ = _operator("matmul", reflected=True)
+    __and__ = _operator("bitwise_and")
+    __rand__ = _operator("bitwise_and", reflected=True)
+    __or__ = _operator("bitwise_or")
+    __ror__ = _operator("bitwise_or", reflected=True)
+    __xor__ = _operator("bitwise_xor")
+    __rxor__ = _operator("bitwise_xor", reflected=True)
+    __lshift__ = _operator("left_shift")
+    __rlshift__ = _operator("left_shift", reflected=True)
+    __rshift__ = _operator("right_shift")
+    __rrshift__ = _operator("right_shift", reflected=True)

@@ -1,0 +1,87 @@
+"""The batched coordinate format."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core import canonical, validation
+from ndsparse._core.array import SparseArray
+from ndsparse._core.storage import Buffers, register_format
+
+
+class BCOO(SparseArray):
+    """A sparse array that stores the coordinates of each entry.
+
+    Entries are sorted and duplicates summed, so `A.data` need not be in the order given; use
+    `Pattern` to keep your own order. The capacity `nse` does not change.
+
+    Args:
+        args: `(data, indices)`, shaped `(*batch, nse, *dense)` and `(*batch, nse, n_sparse)`.
+            A negative index counts from the end, and one that is too large marks padding. A batch
+            axis of size 1 in `indices` shares one pattern along that axis.
+        shape: the shape of the whole array.
+        indices_sorted: with `unique_indices`, a promise that spares traced indices the sort.
+        unique_indices: see `indices_sorted`.
+
+    >>> BCOO(([1.0, 2.0, 3.0], [[1, 0], [0, 1], [1, 0]]), shape=(2, 2)).todense().tolist()
+    [[0.0, 2.0], [4.0, 0.0]]
+    """
+
+    format = "bcoo"
+    _index_rank = 2
+
+    def __new__(
+        cls,
+        args: Sequence[Any],
+        *,
+        shape: Sequence[int],
+        indices_sorted: bool = False,
+        unique_indices: bool = False,
+    ) -> "BCOO":
+        data, indices = args
+        indices, batch, extents, dense = checked_coordinates(indices, shape)
+        data = checked_data(data, batch, indices.shape[-2], dense)
+        promised = indices_sorted and unique_indices and not _compat.is_concrete(indices)
+        if not (promised and extents):
+            data, indices = canonical.canonicalize(data, indices, extents)
+        return coo(canonical.to_device(data), canonical.to_device(indices), extents)
+
+
+class _SharedBCOO(BCOO):
+    """A BCOO whose indices have size 1 along some batch axis."""
+
+
+register_format(BCOO, _SharedBCOO)
+
+
+def coo(data: Any, indices: Any, extents: Sequence[int], fill: Any = None) -> BCOO:
+    """A BCOO from canonical buffers, unchecked."""
+    return BCOO._wrap(Buffers(data, indices, fill=fill), tuple(extents))
+
+
+def checked_coordinates(indices: Any, shape: Any) -> tuple[Any, Any, Any, Any]:
+    """Indices of a kernel dtype with negative ones wrapped; the batch, sparse and dense shapes."""
+    shape, indices = validation.as_shape(shape), validation.as_buffer(indices)
+    if indices.ndim < 2 or indices.ndim - 2 + indices.shape[-1] > len(shape):
+        raise ValueError(
+            f"indices of shape {indices.shape} do not fit an array of shape {shape}: they must be "
+            "(*batch, nse, n_sparse), one row of coordinates for each entry"
+        )
+    n_batch, (nse, n_sparse) = indices.ndim - 2, indices.shape[-2:]
+    batch, extents = shape[:n_batch], shape[n_batch : n_batch + n_sparse]
+    validation.check_buffer_shape("indices", indices.shape, batch, (nse, n_sparse))
+    dtype = validation.index_dtype_for((*extents, nse), indices.dtype if indices.size else np.int32)
+    indices = validation.as_indices(indices, dtype)
+    if _compat.is_concrete(indices):
+        validation.check_coordinates(np.asarray(indices), extents)
+    return canonical.wrap_negative(indices, extents), batch, extents, shape[n_batch + n_sparse :]
+
+
+def checked_data(data: Any, batch: tuple[int, ...], nse: int, dense: tuple[int, ...]) -> Any:
+    data = validation.as_values(data)
+    validation.check_buffer_shape("data", data.shape, batch, (nse, *dense))
+    full = (*batch, nse, *dense)
+    return data if data.shape == full else jnp.broadcast_to(data, full)

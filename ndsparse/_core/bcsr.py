@@ -1,0 +1,103 @@
+"""The batched compressed-row format."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core import canonical, validation
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import checked_data
+from ndsparse._core.storage import Buffers, register_format
+
+
+class BCSR(SparseArray):
+    """A sparse array with two sparse axes, stored row by row.
+
+    The columns of each row are sorted and duplicates summed. The capacity `nse` does not change.
+
+    Args:
+        args: `(data, indices, indptr)`, shaped `(*batch, nse, *dense)`, `(*batch, nse)` and
+            `(*batch, rows + 1)`. Entries past `indptr[..., -1]` are padding. A batch axis of size 1
+            in `indices` and `indptr` shares one pattern along that axis.
+        shape: the shape of the whole array.
+        indices_sorted: with `unique_indices`, a promise that spares traced indices the sort.
+        unique_indices: see `indices_sorted`.
+
+    >>> BCSR(([2.0, 4.0], [1, 0], [0, 1, 2]), shape=(2, 2)).todense().tolist()
+    [[0.0, 2.0], [4.0, 0.0]]
+    """
+
+    format = "bcsr"
+    _index_rank = 1
+
+    def __new__(
+        cls,
+        args: Sequence[Any],
+        *,
+        shape: Sequence[int],
+        indices_sorted: bool = False,
+        unique_indices: bool = False,
+    ) -> "BCSR":
+        data, indices, indptr = args
+        shape = validation.as_shape(shape)
+        indices, indptr = _checked_structure(indices, indptr, shape)
+        n_batch = indptr.ndim - 1
+        extents = shape[n_batch : n_batch + 2]
+        data = checked_data(data, shape[:n_batch], indices.shape[-1], shape[n_batch + 2 :])
+        in_order = indices_sorted and unique_indices
+        if _compat.is_concrete(indices, indptr):
+            host = np.asarray(indices), np.asarray(indptr)
+            validation.check_compressed(*host, extents[1])
+            in_order = canonical.rows_are_canonical(*host)
+        if not in_order:
+            pairs = _compat.at_trace_time(canonical.decompress, indices, indptr, extents=extents)
+            data, pairs = canonical.canonicalize(data, pairs, extents)
+            indices, indptr = _compat.at_trace_time(canonical.compress, pairs, extents=extents)
+        return cls._wrap(Buffers(*map(canonical.to_device, (data, indices, indptr))), extents)
+
+    @property
+    def indptr(self) -> jax.Array:
+        """Where each row starts, and the last one ends: `(*batch, rows + 1)`."""
+        return self._buffers.indptr
+
+    @classmethod
+    def from_bcoo(cls, arr: SparseArray) -> "BCSR":
+        """Convert a BCOO that has two sparse axes."""
+        return arr.to_bcsr()
+
+
+class _SharedBCSR(BCSR):
+    """A BCSR whose indices and indptr have size 1 along some batch axis."""
+
+
+register_format(BCSR, _SharedBCSR)
+
+
+def _checked_structure(indices: Any, indptr: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    indices, indptr = validation.as_buffer(indices), validation.as_buffer(indptr)
+    n_batch = indptr.ndim - 1
+    if not (0 <= n_batch <= len(shape) - 2 and indices.ndim == indptr.ndim):
+        raise ValueError(
+            f"indices of shape {indices.shape} and indptr of shape {indptr.shape} do not fit an "
+            f"array of shape {shape}: they must be (*batch, nse) and (*batch, rows + 1)"
+        )
+    batch, nse = shape[:n_batch], indices.shape[-1]
+    validation.check_buffer_shape("indices", indices.shape, batch, (nse,))
+    validation.check_buffer_shape("indptr", indptr.shape, batch, (shape[n_batch] + 1,))
+    sizes = (*shape[n_batch : n_batch + 2], nse)
+    dtype = max(
+        validation.index_dtype_for(sizes, x.dtype)
+        for x in (indices, indptr)
+        if x.size or x is indptr
+    )
+    indices = validation.as_indices(indices, dtype, "column index")
+    indptr = validation.as_indices(indptr, dtype, "indptr value")
+    if indices.shape[:-1] != indptr.shape[:-1]:
+        own = np.broadcast_shapes(indices.shape[:-1], indptr.shape[:-1])
+        spread = lambda x: _compat.at_trace_time(jnp.broadcast_to, x, shape=(*own, x.shape[-1]))
+        indices, indptr = spread(indices), spread(indptr)
+    return indices, indptr

@@ -1,0 +1,122 @@
+"""Bringing plain buffers into canonical form: row-major order, no duplicates, padding last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core.staging import staged
+from ndsparse._kernels.coordinates import Extents
+from ndsparse._kernels.expand import expand_indptr
+from ndsparse._kernels.search import count_preceding
+from ndsparse._kernels.segment import segment_reduce
+from ndsparse._kernels.sort import group_entries
+from ndsparse._kernels.take import take_entries
+
+# Up to here NumPy sorts faster than XLA compiles, which matters for many small graphs.
+_HOST_SORT_LIMIT = 2**14
+
+
+def wrap_negative(indices: Any, extents: Extents) -> Any:
+    if not _compat.is_concrete(indices):
+        return jnp.where(indices < 0, indices + np.asarray(extents, indices.dtype), indices)
+    host = np.asarray(indices)
+    if host.min(initial=0) >= 0:
+        return indices
+    return np.where(host < 0, host + np.asarray(extents, host.dtype), host)
+
+
+def is_canonical(indices: np.ndarray, extents: Extents) -> bool:
+    if indices.shape[-2] > 1024 and not is_canonical(indices[..., :1024, :], extents):
+        return False
+    valid = np.ones(indices.shape[:-1], bool)
+    ascends = np.zeros_like(valid[..., 1:])
+    for axis in reversed(range(len(extents))):
+        column = indices[..., axis]
+        valid &= (column >= 0) & (column < extents[axis])
+        before, after = column[..., :-1], column[..., 1:]
+        ascends = (before < after) | ((before == after) & ascends)
+    return bool((~valid[..., 1:] | (valid[..., :-1] & ascends)).all())
+
+
+def rows_are_canonical(indices: np.ndarray, indptr: np.ndarray) -> bool:
+    nse = indices.shape[-1]
+    starts_row = np.arange(nse + 1) >= indptr[..., -1:]
+    np.put_along_axis(starts_row, indptr, True, axis=-1)
+    return bool(((indices[..., 1:] > indices[..., :-1]) | starts_row[..., 1:nse]).all())
+
+
+@staged
+def decompress(indices: jax.Array, indptr: jax.Array, *, extents: Extents) -> jax.Array:
+    """BCSR's buffers as coordinates."""
+    rows = expand_indptr(indptr, indices.shape[-1])
+    columns = jnp.where(rows < extents[0], indices, extents[1])
+    return jnp.stack([rows, columns], -1)
+
+
+@staged
+def compress(coordinates: jax.Array, *, extents: Extents) -> tuple[jax.Array, jax.Array]:
+    """Canonical coordinates as BCSR's `indices` and `indptr`."""
+    rows = jnp.arange(extents[0] + 1, dtype=coordinates.dtype)
+    queries = rows.reshape((1,) * (coordinates.ndim - 2) + (-1, 1))
+    return coordinates[..., 1], count_preceding(coordinates, queries, extents)
+
+
+@staged
+def plan_assembly(indices: jax.Array, *, extents: Extents) -> Sequence[jax.Array]:
+    """Canonical coordinates for `indices`, with the `source` and `slot` that `assemble` takes."""
+    if extents:
+        return group_entries(indices, extents, tuple(range(len(extents))), len(extents))
+    # Without sparse axes there is one cell, which is always stored.
+    *batch, nse, _ = indices.shape
+    source = jnp.broadcast_to(jnp.arange(nse, dtype=indices.dtype), (*batch, nse))
+    return jnp.zeros((*batch, 1, 0), indices.dtype), source, jnp.zeros_like(source)
+
+
+@staged
+def assemble(
+    values: jax.Array, source: jax.Array, slot: jax.Array, *, nse: int, reduce: str = "sum"
+) -> jax.Array:
+    """Values in the caller's order as canonical data; `reduce` combines duplicates."""
+    if reduce == "sum":
+        return segment_reduce(take_entries(values, source), slot, nse)
+    if reduce == "last":
+        return take_entries(
+            values, segment_reduce(source, jnp.where(slot < nse, slot, nse), nse, "max")
+        )
+    reduced = segment_reduce(take_entries(values, source), slot, nse, reduce)
+    used = jnp.where(source < source.shape[-1], slot + 1, 0).max(-1, keepdims=True, initial=0)
+    return zero_unless(jnp.arange(nse) < used, reduced)
+
+
+def zero_unless(keep: jax.Array, data: jax.Array) -> jax.Array:
+    """Mask `data (*batch, nse, *dense)` by `keep (*batch, nse)`."""
+    return jnp.where(along_entries(keep, data.ndim), data, jnp.zeros((), data.dtype))
+
+
+def along_entries(x: jax.Array, ndim: int) -> jax.Array:
+    return x.reshape(x.shape + (1,) * (ndim - x.ndim))
+
+
+def canonicalize(data: Any, indices: Any, extents: Extents, reduce: str = "sum") -> tuple[Any, Any]:
+    """Sort and combine; duplicates become padding. Concrete indices are sorted at trace time."""
+    if extents and _compat.is_concrete(indices):
+        host = np.asarray(indices)
+        if is_canonical(host, extents):
+            return data, indices
+        if host.ndim == 2 and len(host) <= _HOST_SORT_LIMIT and _compat.is_concrete(data):
+            order = np.lexsort(host.T[::-1])
+            if is_canonical(host[order], extents):
+                return np.asarray(data)[order], host[order]
+    unique, source, slot = _compat.at_trace_time(plan_assembly, indices, extents=extents)
+    return assemble(data, source, slot, nse=unique.shape[-2], reduce=reduce), unique
+
+
+def to_device(buffer: Any) -> jax.Array:
+    """A JAX array that is still concrete inside a trace, and that its owner can no longer change."""
+    if isinstance(buffer, jax.Array):
+        return buffer
+    return _compat.at_trace_time(jax.device_put, np.array(buffer, order="C"))

@@ -1,0 +1,72 @@
+"""Choosing the static number of entries of a result, and never exceeding it silently."""
+
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core.errors import CapacityError
+from ndsparse._kernels.check import within_limit
+
+# A traced result may always reserve this many entries, however small its inputs are.
+_AFFORDABLE_ENTRIES = 2**22
+_AFFORDABLE_GROWTH = 4
+
+
+def as_capacity(nse: Any) -> int:
+    if isinstance(nse, jax.core.Tracer):
+        raise TypeError(
+            "nse sets a buffer's size, so it must be a Python integer, not a traced one"
+        )
+    if operator.index(nse) < 0:
+        raise ValueError(f"nse must not be negative, got {nse}")
+    return operator.index(nse)
+
+
+def affordable(bound: int, input_entries: int) -> bool:
+    return bound <= max(_AFFORDABLE_ENTRIES, _AFFORDABLE_GROWTH * input_entries)
+
+
+def choose_capacity(
+    counts: Any, nse: int | None, *, bound: int, what: str, ask: str | None = None
+) -> tuple[int, Any]:
+    """The capacity for a result that holds `counts` entries in each batch element.
+
+    Args:
+        counts: concrete counts size the result exactly.
+        nse: the capacity that the user asked for.
+        bound: a capacity that cannot overflow.
+        what: the operation, for messages.
+        ask: if `bound` is too wasteful to fall back on, how the user can pass `nse`.
+
+    Returns:
+        The capacity, and a flag that the result must depend on: computing it raises on overflow.
+    """
+    nse = None if nse is None else as_capacity(nse)
+    if nse is not None and nse >= bound:
+        return nse, True
+    message = f"{what} needs {{}} entries, but nse={nse}: pass a larger nse"
+    if _compat.is_concrete(counts):
+        needed = int(np.asarray(counts).max(initial=0))
+        if nse is not None and needed > nse:
+            raise CapacityError(message.format(needed))
+        return needed if nse is None else nse, True
+    if nse is not None:
+        return nse, within_limit(counts, nse, message)
+    if ask:
+        raise CapacityError(
+            f"the number of entries of {what} is unknown while tracing, and could be as high as "
+            f"{bound}: {ask}"
+        )
+    return bound, True
+
+
+def require(holds: Any, message: str) -> Any:
+    """Raise now, or when the program runs. The result must depend on the flag returned."""
+    if not _compat.is_concrete(holds):
+        return within_limit((~holds).astype(np.int32), 0, message)
+    if not np.all(np.asarray(holds)):
+        raise ValueError(message)
+    return True

@@ -1,0 +1,164 @@
+"""Structure without values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core import canonical, validation
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import BCOO, checked_coordinates
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.staging import staged
+from ndsparse._core.storage import Buffers
+from ndsparse._kernels.kernel import map_batch
+from ndsparse._kernels.take import take_entries
+
+FORMATS: dict[str, type[SparseArray]] = {"bcoo": BCOO, "bcsr": BCSR}
+
+
+def class_of(format: str, n_sparse: int) -> type[SparseArray]:
+    if format not in FORMATS:
+        raise ValueError(f"unknown format {format!r}: choose one of {tuple(FORMATS)}")
+    if format == "bcsr" and n_sparse != 2:
+        raise ValueError(
+            f"BCSR has exactly two sparse axes, not {n_sparse}: change n_batch or n_dense, or use BCOO"
+        )
+    return FORMATS[format]
+
+
+@jax.tree_util.register_pytree_node_class
+class Pattern:
+    """Where entries lie, and the order in which the caller listed them.
+
+    The sort happens once, here. `with_data` then costs one gather, so edge weights can be learnt in
+    the order of an edge list. A pattern is a pytree of integer arrays.
+
+    Args:
+        indices: coordinates `(*batch, n, n_sparse)` in any order, as for `BCOO`.
+        shape: the shape of the arrays to be made.
+        format: "bcoo" or "bcsr".
+
+    >>> edges = Pattern([[1, 0], [0, 1]], shape=(2, 2))
+    >>> edges.with_data(jnp.array([5.0, 7.0])).todense().tolist()
+    [[0.0, 7.0], [5.0, 0.0]]
+    """
+
+    # `_source` is None if the caller's order is canonical, and `_slot` if no entry repeats.
+    _structure: Buffers
+    _source: Any
+    _slot: Any
+    _static: tuple[str, tuple[int, ...], tuple[int, ...]]
+
+    def __init__(self, indices: Any, shape: Sequence[int], *, format: str = "bcoo") -> None:
+        indices, _, extents, dense = checked_coordinates(indices, shape)
+        class_of(format, len(extents))
+        unique, source, slot = _compat.at_trace_time(
+            canonical.plan_assembly, indices, extents=extents
+        )
+        if extents and _compat.is_concrete(slot):
+            host = np.asarray(slot)
+            repeats = (host[..., 1:] == host[..., :-1]) & (host[..., 1:] < host.shape[-1])
+            slot = slot if repeats.any() else None
+        structure = (unique,)
+        if format == "bcsr":
+            structure = _compat.at_trace_time(canonical.compress, unique, extents=extents)
+        self._structure, self._source, self._slot = Buffers(None, *structure), source, slot
+        self._static = (format, extents, dense)
+
+    @classmethod
+    def of(cls, array: SparseArray) -> "Pattern":
+        """The pattern of an array, in the order of `array.data`."""
+        static = (array.format, array._sparse_shape, array._dense_shape)
+        return cls.tree_unflatten(
+            static, (array._buffers._replace(data=None, fill=None), None, None)
+        )
+
+    def tree_flatten(self) -> Any:
+        return (self._structure, self._source, self._slot), self._static
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> "Pattern":
+        self = object.__new__(cls)
+        (self._structure, self._source, self._slot), self._static = children, static
+        return self
+
+    @property
+    def format(self) -> str:
+        return self._static[0]
+
+    @property
+    def n_batch(self) -> int:
+        return self._structure.indices.ndim - FORMATS[self.format]._index_rank
+
+    @property
+    def nse(self) -> int:
+        return self._structure.indices.shape[self.n_batch]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """With size 1 along the batch axes that share the pattern."""
+        return (*self._structure.indices.shape[: self.n_batch], *self._static[1], *self._static[2])
+
+    def __repr__(self) -> str:
+        return f"Pattern(shape={self.shape}, nse={self.nse}, format={self.format!r})"
+
+    def ones(self, dtype: Any = bool) -> SparseArray:
+        """An array that holds one at every entry."""
+        format, extents, dense = self._static
+        data = jnp.ones((*self.shape[: self.n_batch], self.nse, *dense), dtype)
+        return FORMATS[format]._wrap(self._structure._replace(data=data), extents)
+
+    def with_data(self, data: Any, *, n_dense: int | None = None) -> SparseArray:
+        """An array from values `(*batch, n, *dense)` in the caller's order; duplicates are summed.
+
+        Along new leading axes of `data` the pattern is shared.
+        """
+        n_dense = len(self._static[2]) if n_dense is None else n_dense
+        if self._source is not None:
+            data = jnp.asarray(validation.as_values(data))
+            n_batch, listed = data.ndim - n_dense - 1, self._source.shape[-1]
+            if n_batch < self.n_batch or data.shape[n_batch] != listed:
+                raise ValueError(
+                    f"data has shape {data.shape}, but this pattern takes one value for each of its "
+                    f"{listed} coordinates, after {self.n_batch} batch axes"
+                )
+            data = _in_canonical_order(
+                data, self._source, self._slot, n_batch=n_batch, nse=self.nse
+            )
+        return self.ones().with_data(data, n_dense=n_dense)
+
+    def values_of(self, array: SparseArray) -> jax.Array:
+        """The values of an array made from this pattern, such as a gradient, in the caller's order."""
+        if array.nse != self.nse or array._sparse_shape != self._static[1]:
+            raise ValueError(f"{array} was not made from {self}")
+        if self._source is None:
+            return array.data
+        return _in_callers_order(array.data, self._source, self._slot, n_batch=array.n_batch)
+
+
+def _with_batch_axes(positions: jax.Array, n_batch: int) -> jax.Array:
+    return positions.reshape((1,) * (n_batch + 1 - positions.ndim) + positions.shape)
+
+
+@staged
+def _in_canonical_order(data: Any, source: Any, slot: Any, *, n_batch: int, nse: int) -> jax.Array:
+    source = _with_batch_axes(source, n_batch)
+    if slot is None:
+        return take_entries(data, source)
+    return canonical.assemble(data, source, _with_batch_axes(slot, n_batch), nse=nse)
+
+
+@staged
+def _in_callers_order(data: Any, source: Any, slot: Any, *, n_batch: int) -> jax.Array:
+    def invert(source: jax.Array, slot: jax.Array) -> jax.Array:
+        return jnp.full_like(source, len(source)).at[source].set(slot, mode="drop")
+
+    if slot is None:
+        slot = jnp.broadcast_to(jnp.arange(source.shape[-1], dtype=source.dtype), source.shape)
+    return take_entries(
+        data, _with_batch_axes(map_batch(invert, source.ndim - 1)(source, slot), n_batch)
+    )

@@ -1,0 +1,301 @@
+"""What BCOO and BCSR store, and how JAX's transformations see it."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core import validation
+
+
+class Buffers(NamedTuple):
+    """The pytree children."""
+
+    data: Any
+    indices: Any
+    indptr: Any = None
+    # Has the batch shape. Without it, absent entries are structural zeros.
+    fill: Any = None
+    # The indices, indptr and source positions of a prepared transpose.
+    plan: tuple[Any, ...] = ()
+
+    def map_structure(self, function: Callable[[Any], Any]) -> "Buffers":
+        indptr = None if self.indptr is None else function(self.indptr)
+        plan = tuple(map(function, self.plan))
+        return self._replace(indices=function(self.indices), indptr=indptr, plan=plan)
+
+    def map_values(self, function: Callable[[Any], Any]) -> "Buffers":
+        fill = None if self.fill is None else function(self.fill)
+        return self._replace(data=function(self.data), fill=fill)
+
+
+class View(NamedTuple):
+    """A transpose that is not computed until its buffers are needed."""
+
+    source: Any
+    axes: tuple[int, ...]
+    compute: Callable[[], Buffers]
+    trace: Any
+
+
+class Storage:
+    """Buffers plus a static part. The batch and dense shapes come from the buffers."""
+
+    format: ClassVar[str]
+    _plain: ClassVar[Any]
+    _shared: ClassVar[Any]
+    # Axes of `indices` after its batch axes.
+    _index_rank: ClassVar[int]
+
+    _held: Buffers | None
+    _static: tuple[tuple[int, ...], int, int]
+    _view: View | None = None
+
+    @classmethod
+    def _wrap(cls, buffers: Buffers, sparse_shape: tuple[int, ...]) -> Self:
+        """An array from buffers that are known to be canonical."""
+        n_batch = buffers.indices.ndim - cls._index_rank
+        shares = buffers.indices.shape[:n_batch] != buffers.data.shape[:n_batch]
+        static = (sparse_shape, buffers.data.ndim - n_batch - 1, buffers.data.shape[n_batch])
+        return (cls._shared if shares else cls._plain).tree_unflatten(static, buffers)
+
+    def _replace(self, **changes: Any) -> Self:
+        return self._wrap(self._buffers._replace(**changes), self._sparse_shape)
+
+    @property
+    def _buffers(self) -> Buffers:
+        if self._held is not None:
+            return self._held
+        assert self._view is not None
+        buffers = self._view.compute()
+        # A tracer from a later trace would leak if we kept it.
+        if _compat.is_concrete(buffers) or self._view.trace == _compat.trace_state():
+            self.__dict__["_held"] = buffers
+        return buffers
+
+    def tree_flatten(self) -> tuple[Buffers, Any]:
+        return self._buffers, self._static
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> Self:
+        # JAX also passes specs, None and other placeholders, so checks wait for the first use.
+        self = object.__new__(cls)
+        self.__dict__.update(_static=static, _held=Buffers(*children))
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(
+            f"cannot set {name!r}: sparse arrays are immutable; use A.with_data(values) or A.at[...]"
+        )
+
+    def __reduce__(self) -> Any:
+        return type(self).tree_unflatten, (self._static, tuple(self._buffers))
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Batch axes, then sparse axes, then dense axes."""
+        if self._view is not None:
+            return tuple(self._view.source.shape[axis] for axis in self._view.axes)
+        data, indices, indptr, *_ = self._buffers
+        sparse_shape, n_dense, nse = self._static
+        n_batch = data.ndim - n_dense - 1
+        tails = [(indices, (nse, len(sparse_shape))[: self._index_rank])]
+        tails += [] if indptr is None else [(indptr, (sparse_shape[0] + 1,))]
+        if (
+            n_batch < 0
+            or data.shape[n_batch] != nse
+            or any(x.shape[n_batch:] != tail for x, tail in tails)
+        ):
+            raise ValueError(
+                f"data of shape {data.shape} and indices of shape {indices.shape} do not hold "
+                f"nse={nse} entries: vmap, scan, tree.map and shard_map can only map batch axes; "
+                "make the axis one with update_layout(n_batch=...)"
+            )
+        return (*data.shape[:n_batch], *sparse_shape, *data.shape[n_batch + 1 :])
+
+    @property
+    def data(self) -> jax.Array:
+        """The stored values, `(*batch, nse, *dense)`, in row-major order with padding last."""
+        return self._buffers.data
+
+    @property
+    def indices(self) -> jax.Array:
+        """Coordinates `(*batch, nse, n_sparse)` for BCOO; columns `(*batch, nse)` for BCSR."""
+        return self._buffers.indices
+
+    @property
+    def fill_value(self) -> Any:
+        """The value of absent entries: zero, or an array of the batch shape."""
+        return np.zeros((), self.dtype) if self._fill is None else self._fill
+
+    @property
+    def dtype(self) -> np.dtype:
+        return (self._view.source if self._view else self.data).dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of cells, stored or not."""
+        return math.prod(self.shape)
+
+    @property
+    def nse(self) -> int:
+        """The capacity: stored entries plus padding, in each batch element."""
+        return self._static[2]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the buffers take."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def n_batch(self) -> int:
+        return self.ndim - self.n_sparse - self.n_dense
+
+    @property
+    def n_sparse(self) -> int:
+        return len(self._static[0])
+
+    @property
+    def n_dense(self) -> int:
+        return self._static[1]
+
+    @property
+    def indices_sorted(self) -> bool:
+        """Always true."""
+        return True
+
+    @property
+    def unique_indices(self) -> bool:
+        """Always true."""
+        return True
+
+    @property
+    def _fill(self) -> Any:
+        return self._buffers.fill
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.shape[: self.n_batch]
+
+    @property
+    def _sparse_shape(self) -> tuple[int, ...]:
+        return self._static[0]
+
+    @property
+    def _dense_shape(self) -> tuple[int, ...]:
+        return self.shape[self.ndim - self.n_dense :]
+
+    @property
+    def _shares_pattern(self) -> bool:
+        return self.indices.shape[: self.n_batch] != self._batch_shape
+
+    def _has_pattern_of(self, other: "Storage") -> bool:
+        """A shortcut only: false does not mean that the patterns differ."""
+        own, theirs = self._buffers, other._buffers
+        same = own.indices is theirs.indices and own.indptr is theirs.indptr
+        return same and self._static == other._static
+
+    def with_data(self, data: Any, *, n_dense: int | None = None) -> Self:
+        """The same pattern with other values, given in the order of `self.data`.
+
+        Args:
+            data: `(*batch, nse, *dense)`. Along new or longer batch axes the pattern is shared.
+            n_dense: the number of dense axes of `data`, if it differs from this array's.
+
+        >>> import ndsparse
+        >>> a = ndsparse.BCOO.fromdense(jnp.eye(2))
+        >>> a.with_data(jnp.ones((5, 2))).shape
+        (5, 2, 2)
+        """
+        data = jnp.asarray(validation.as_values(data))
+        n_batch = data.ndim - 1 - (self.n_dense if n_dense is None else n_dense)
+        if not self.n_batch <= n_batch < data.ndim or data.shape[n_batch] != self.nse:
+            raise ValueError(
+                f"data has shape {data.shape}, but this pattern takes values shaped like "
+                f"{(*self._batch_shape, self.nse, *self._dense_shape)}, after any new batch axes"
+            )
+        buffers = self._buffers
+        if added := n_batch - self.n_batch:
+            buffers = buffers.map_structure(lambda x: x.reshape((1,) * added + x.shape))
+        batch = np.broadcast_shapes(data.shape[:n_batch], buffers.indices.shape[:n_batch])
+        data = jnp.broadcast_to(data, batch + data.shape[n_batch:])
+        fill = (
+            None if self._fill is None else jnp.broadcast_to(self._fill, batch).astype(data.dtype)
+        )
+        return self._wrap(buffers._replace(data=data, fill=fill), self._sparse_shape)
+
+    def with_fill(self, fill_value: Any) -> Self:
+        """The same entries, with absent ones reading `fill_value`; None makes them structural zeros.
+
+        `with_fill(0)` gives a loop carry the tree structure of an array that has a fill value.
+        """
+        if fill_value is None:
+            return self._replace(fill=None)
+        fill = jnp.asarray(fill_value, self.dtype)
+        return self._replace(fill=jnp.broadcast_to(fill, self._batch_shape))
+
+    def unshare(self) -> Self:
+        """Copy a shared pattern to every batch element, as `scan` and `lax.map` need."""
+        if not self._shares_pattern:
+            return self
+        spread = lambda x: jnp.broadcast_to(x, self._batch_shape + x.shape[self.n_batch :])
+        return self._wrap(self._buffers.map_structure(spread), self._sparse_shape)
+
+    def partition_specs(self, spec: jax.P) -> Self:
+        """Specs for `shard_map` that split the batch axes by `spec` and keep shared indices whole."""
+        if any(tuple(spec)[self.n_batch :]):
+            raise ValueError(f"{spec} splits more than the {self.n_batch} batch axes of this array")
+        names = tuple(spec)[: self.n_batch]
+
+        def for_leaf(leaf: jax.Array) -> jax.P:
+            sizes = zip(names, leaf.shape, self.shape, strict=False)
+            return jax.P(*(name if own == full else None for name, own, full in sizes))
+
+        return jax.tree.map(for_leaf, self)
+
+    def block_until_ready(self) -> Self:
+        jax.block_until_ready(self._buffers)
+        return self
+
+
+def _to_element(map_leaf: Any, _: Any, array: Storage, axis: int | None) -> Storage:
+    if axis is None:
+        return array
+    position = axis + array.ndim if axis < 0 else axis
+    if not 0 <= position < array.n_batch:
+        raise ValueError(f"vmap can only map batch axes: got axis {axis}, n_batch={array.n_batch}")
+
+    def map_unless_shared(x: jax.Array) -> jax.Array:
+        shared = x.shape[position] != array.shape[position]
+        return x.squeeze(position) if shared else map_leaf(x, position)
+
+    buffers = array._buffers.map_values(lambda x: map_leaf(x, position))
+    return array._wrap(buffers.map_structure(map_unless_shared), array._sparse_shape)
+
+
+def _from_element(stack_leaf: Any, size: int, array: Storage, axis: int | None) -> Storage:
+    if axis is not None and not 0 <= axis <= array.n_batch:
+        raise ValueError(f"vmap can only add batch axes: got axis {axis}, n_batch={array.n_batch}")
+    buffers = jax.tree.map(lambda x: stack_leaf(size, x, axis), array._buffers)
+    return array._wrap(buffers, array._sparse_shape)
+
+
+def register_format(plain: type[Storage], shared: type[Storage]) -> None:
+    """Make both classes pytrees. Only `shared` needs help under vmap, for its axes of size 1."""
+    plain._plain, plain._shared = plain, shared
+    keys = [jax.tree_util.GetAttrKey(name) for name in Buffers._fields]
+    with_keys = lambda array: (list(zip(keys, array._buffers, strict=True)), array._static)
+    for cls in (plain, shared):
+        jax.tree_util.register_pytree_with_keys(
+            cls, with_keys, cls.tree_unflatten, cls.tree_flatten
+        )
+    _compat.register_vmappable(shared, _to_element, _from_element)

@@ -1,0 +1,125 @@
+"""Checks on the buffers and arguments that users hand in."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+
+_ENABLE_X64 = "turn on 64-bit mode with jax.config.update('jax_enable_x64', True)"
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"shape {sizes} has a negative size")
+    return sizes
+
+
+def index_dtype_for(sizes: Iterable[int], at_least: Any = np.int32) -> np.dtype:
+    """int32 or int64: wide enough for `at_least`, and for padding equal to each size."""
+    if not jnp.issubdtype(at_least, jnp.integer):
+        raise TypeError(f"indices must be integers, got {np.dtype(at_least)}: cast them to int32")
+    largest = max(sizes, default=0)
+    widest = np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
+    if largest > np.iinfo(widest).max:
+        remedy = _ENABLE_X64 if largest < 2**63 else "split it over several axes"
+        raise ValueError(f"a size of {largest} does not fit {widest} indices: {remedy}")
+    needs_64 = largest > np.iinfo(np.int32).max or np.dtype(at_least).itemsize == 8
+    return widest if needs_64 else np.dtype(np.int32)
+
+
+def as_buffer(x: Any) -> Any:
+    """A JAX or NumPy array. Host data stays on the host, at full width, until it is checked."""
+    if isinstance(x, jax.Array):
+        return x
+    return np.asarray(x) if _compat.is_concrete(x) else jnp.asarray(x)
+
+
+def as_values(data: Any) -> Any:
+    data = as_buffer(data)
+    if not (jnp.issubdtype(data.dtype, jnp.number) or data.dtype == bool):
+        raise TypeError(f"values must be numbers or booleans, got dtype {data.dtype}")
+    dtype = jax.dtypes.canonicalize_dtype(data.dtype)
+    if dtype != data.dtype and data.dtype.kind in "iu":
+        _require_fit(np.asarray(data), dtype, "value")
+    return data if dtype == data.dtype else data.astype(dtype)
+
+
+def as_indices(indices: Any, dtype: np.dtype, name: str = "index") -> Any:
+    if indices.dtype == dtype:
+        return indices
+    if _compat.is_concrete(indices):
+        _require_fit(np.asarray(indices), dtype, name)
+        return np.asarray(indices).astype(dtype)
+    if indices.dtype.kind == "u" and indices.dtype.itemsize >= dtype.itemsize:
+        indices = jnp.minimum(indices, jnp.asarray(np.iinfo(dtype).max, indices.dtype))
+    return indices.astype(dtype)
+
+
+def _require_fit(values: np.ndarray, dtype: Any, name: str) -> None:
+    limits = np.iinfo(dtype)
+    for extreme in (values.min(initial=0), values.max(initial=0)):
+        if not limits.min <= int(extreme) <= limits.max:
+            raise ValueError(f"{name} {extreme} does not fit {np.dtype(dtype)}: {_ENABLE_X64}")
+
+
+def check_split(ndim: int, n_batch: int, n_dense: int) -> None:
+    if n_batch < 0 or n_dense < 0 or n_batch + n_dense > ndim:
+        raise ValueError(
+            f"n_batch={n_batch} and n_dense={n_dense} do not fit {ndim} axes: both must be at "
+            "least 0, and their sum at most the number of axes"
+        )
+
+
+def check_buffer_shape(
+    name: str, actual: Sequence[int], batch: Sequence[int], rest: Sequence[int]
+) -> None:
+    """`actual` must be `(*batch, *rest)`, where any batch axis may have size 1."""
+    lead, tail = actual[: len(batch)], tuple(actual[len(batch) :])
+    if len(actual) != len(batch) + len(rest) or not (
+        tail == tuple(rest) and all(own in (1, full) for own, full in zip(lead, batch, strict=True))
+    ):
+        raise ValueError(
+            f"{name} has shape {tuple(actual)}, but the array's shape and its other buffers call "
+            f"for {(*batch, *rest)}"
+        )
+
+
+def check_coordinates(indices: np.ndarray, extents: Sequence[int]) -> None:
+    """Too large an index is padding, and a negative one counts from the end; less is a mistake."""
+    if indices.min(initial=0) >= 0:
+        return
+    for axis, extent in enumerate(extents):
+        if (lowest := indices[..., axis].min()) < -extent:
+            raise ValueError(
+                f"index {lowest} is out of range for sparse axis {axis} of size {extent}: use an "
+                f"index from {-extent} to {extent - 1}, or {extent} to mark padding"
+            )
+
+
+def check_compressed(indices: np.ndarray, indptr: np.ndarray, columns: int) -> None:
+    nse = indices.shape[-1]
+    if (first := indptr[..., 0]).any():
+        raise ValueError(
+            f"indptr must start at 0, got {first[first != 0].flat[0]}: subtract the index base"
+        )
+    if (falls := indptr[..., 1:] < indptr[..., :-1]).any():
+        *element, row = np.argwhere(falls)[0].tolist()
+        raise ValueError(
+            f"indptr must not decrease, but falls from {indptr[(*element, row)]} to "
+            f"{indptr[(*element, row + 1)]} at row {row}: pass the running sum of the row lengths"
+        )
+    if (used := indptr.max(initial=0)) > nse:
+        raise ValueError(f"indptr ends at {used}, past the {nse} entries: pass all {used} of them")
+    if indices.min(initial=0) < 0 or indices.max(initial=0) >= columns:
+        bad = ((indices < 0) | (indices >= columns)) & (np.arange(nse) < indptr[..., -1:])
+        if bad.any():
+            raise ValueError(
+                f"column index {np.broadcast_to(indices, bad.shape)[bad][0]} is out of range for "
+                f"{columns} columns: use indices from 0 to {columns - 1}, or a wider shape"
+            )

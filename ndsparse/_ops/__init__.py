@@ -1,0 +1,1 @@
+"""Operations on sparse arrays, each written once for both formats."""

@@ -1,0 +1,220 @@
+"""Matrix products in the calling conventions of NumPy, lax and BLAS."""
+
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse._core.array import SparseArray
+from ndsparse._core.pattern import Pattern
+from ndsparse._core.staging import staged
+from ndsparse._kernels import products
+from ndsparse._ops import entries, product
+from ndsparse._ops.axes import as_axes
+from ndsparse._ops.fill import without_fill
+from ndsparse._ops.layout import make_sparse
+from ndsparse._ops.operands import array_operand
+from ndsparse._ops.product import Labels
+from ndsparse._ops.reshape import with_rank
+
+Shape = tuple[int, ...]
+
+
+def contract_pair(a: Any, b: Any, labels: tuple[Labels, Labels, Labels], dtype: Any = None) -> Any:
+    """Contract two arrays, at least one of them sparse, as `product.contract` describes."""
+    if not isinstance(b, SparseArray):
+        return product.contract(a, b, labels, dtype)
+    if not isinstance(a, SparseArray):
+        return product.contract(b, a, (labels[1], labels[0], labels[2]), dtype)
+    raise NotImplementedError("a product of two sparse arrays: call todense() on one of them")
+
+
+@functools.lru_cache(maxsize=1024)
+def _matmul_labels(a: Shape, b: Shape, n_batch: int) -> tuple[Labels, Labels, Labels]:
+    """Both shapes have the same number of stacking axes, of which `n_batch` can broadcast."""
+    left, right, out = [], [], []
+    for axis in range(max(len(a), len(b)) - 2):
+        sizes = [shape[axis] if len(shape) > 2 else None for shape in (a, b)]
+        together = sizes[0] == sizes[1] or None in sizes or axis < n_batch
+        left.append(axis if together or sizes[0] != 1 else ("left", axis))
+        right.append(axis if together or sizes[1] != 1 else ("right", axis))
+        out.append(axis)
+    rows, columns = ("row",)[: len(a) - 1], ("column",)[: len(b) - 1]
+    return (
+        (*left[: max(len(a) - 2, 0)], *rows, "inner"),
+        (*right[: max(len(b) - 2, 0)], "inner", *columns),
+        (*out, *rows, *columns),
+    )
+
+
+def _check_matmul_shapes(a: Shape, b: Shape) -> None:
+    stacks = zip(a[-3::-1], b[-3::-1], strict=False)
+    if not a or not b or a[-1] != b[-2:][0] or any(m != n and 1 not in (m, n) for m, n in stacks):
+        raise ValueError(
+            f"cannot multiply shapes {a} and {b}: the inner sizes must agree, and the axes before "
+            "the last two must broadcast"
+        )
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """`a @ b` as in NumPy. With one dense operand the result is dense.
+
+    Absent entries are structural zeros: they contribute nothing, even beside NaN or inf.
+
+    >>> import ndsparse
+    >>> matmul(ndsparse.BCSR.fromdense(2 * jnp.eye(2)), jnp.ones(2)).tolist()
+    [2.0, 2.0]
+    """
+    a, b = array_operand(a), array_operand(b)
+    if not isinstance(a, SparseArray) and not isinstance(b, SparseArray):
+        return jnp.matmul(a, b)
+    _check_matmul_shapes(a.shape, b.shape)
+    n_batch = 0
+    if (ndim := max(a.ndim, b.ndim)) > 2:
+        a, b = (x if x.ndim == 1 else _with_rank_lazily(x, ndim) for x in (a, b))
+        n_batch = min(x.n_batch for x in (a, b) if isinstance(x, SparseArray))
+    return contract_pair(a, b, _matmul_labels(a.shape, b.shape, n_batch))
+
+
+def _with_rank_lazily(x: Any, ndim: int) -> Any:
+    """`with_rank`, without forcing a pending transpose."""
+    if x.ndim == ndim or getattr(x, "_view", None) is None:
+        return with_rank(x, ndim)
+    added = ndim - x.ndim
+    axes = (*range(added), *(axis + added for axis in x._view.axes))
+    return with_rank(x._view.source, ndim).transpose(axes)
+
+
+def dot_general_labels(
+    lhs: Shape, rhs: Shape, dimension_numbers: Any
+) -> tuple[Labels, Labels, Labels]:
+    (left_inner, right_inner), (left_batch, right_batch) = dimension_numbers
+    left = as_axes([*left_batch, *left_inner], len(lhs))
+    right = as_axes([*right_batch, *right_inner], len(rhs))
+    if len(left_batch) != len(right_batch) or [lhs[i] for i in left] != [rhs[i] for i in right]:
+        raise ValueError(
+            f"dimension numbers {dimension_numbers} pair axes of different sizes in shapes {lhs} "
+            f"and {rhs}"
+        )
+    paired = dict(zip(right, left, strict=True))
+    labels = tuple(paired.get(axis, len(lhs) + axis) for axis in range(len(rhs)))
+    free = [label for label in (*range(len(lhs)), *labels) if label not in left]
+    return tuple(range(len(lhs))), labels, (*left[: len(left_batch)], *free)
+
+
+def dot_general(
+    lhs: Any,
+    rhs: Any,
+    dimension_numbers: Sequence[Any],
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Any:
+    """`lax.dot_general` with a sparse operand, over any of its axes.
+
+    Products always run at full precision, so `precision` changes nothing.
+
+    >>> import ndsparse
+    >>> dot_general(ndsparse.eye(3), jnp.ones((3, 2)), (((0,), (0,)), ((), ()))).shape
+    (3, 2)
+    """
+    lhs, rhs = array_operand(lhs), array_operand(rhs)
+    if not entries.is_sparse(lhs) and not entries.is_sparse(rhs):
+        return jax.lax.dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type)  # type: ignore[arg-type]
+    dtype = preferred_element_type and jax.dtypes.canonicalize_dtype(preferred_element_type)
+    return contract_pair(
+        lhs, rhs, dot_general_labels(lhs.shape, rhs.shape, dimension_numbers), dtype
+    )
+
+
+@staged
+def _addmm(
+    c: Any, a: SparseArray, b: Any, *, transposed: bool, alpha: Any, beta: Any, dtype: Any
+) -> jax.Array:
+    wide, is_vector = product.kernel_dtype(dtype), b.ndim == 1
+    b, c = (b[:, None], jnp.asarray(c)[..., None]) if is_vector else (b, c)
+    ndim = max(a.ndim, b.ndim, jnp.ndim(c))
+    a, b = with_rank(a, ndim), with_rank(b, ndim)
+    product_shape = (*a._batch_shape, a._sparse_shape[transposed], b.shape[-1])
+    c = jnp.broadcast_to(c, np.broadcast_shapes(jnp.shape(c), product_shape, (*b.shape[:-2], 1, 1)))
+    operands = (x.astype(wide) for x in (c, a.data, b))
+    y = products.addmm(*operands, product.matrix_of(a), a._sparse_shape, transposed, alpha, beta)  # type: ignore[call-arg]
+    return (y[..., 0] if is_vector else y).astype(dtype)
+
+
+def addmm(c: Any, a: Any, b: Any, *, alpha: Any = 1, beta: Any = 1) -> jax.Array:
+    """`alpha * (a @ b) + beta * c`, for dense `c`.
+
+    With a sparse matrix `a` and constant factors this is one kernel, which writes over `c` when
+    the compiler can spare it. As in BLAS, a constant `beta=0` ignores `c`, NaN included.
+
+    >>> import ndsparse
+    >>> addmm(jnp.ones(2), ndsparse.eye(2), jnp.ones(2), alpha=2, beta=3).tolist()
+    [5.0, 5.0]
+    """
+    c, a, b = array_operand(c), array_operand(a), array_operand(b)
+    _check_matmul_shapes(a.shape, b.shape)
+    dtype = jnp.result_type(c.dtype, a.dtype, b.dtype, alpha, beta)
+    constant = all(isinstance(x, numbers.Number) and abs(x) <= 2**53 for x in (alpha, beta))  # type: ignore[arg-type, operator]
+    if constant and entries.is_sparse(a) and not entries.is_sparse(b):
+        a = without_fill(a, "a product")
+        swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
+        transposed = a._view is not None and a._view.axes == swap
+        core = (a.shape[-2:-1] + b.shape[-1:])[: 1 + (b.ndim > 1)]
+        fits = all(m in (1, n) for m, n in zip(c.shape[::-1], core[::-1], strict=False))
+        if a.n_sparse == 2 and a.n_dense == 0 and fits:
+            a = a._view.source if transposed else a
+            return _addmm(c, a, b, transposed=transposed, alpha=alpha, beta=beta, dtype=dtype)
+    scaled = alpha * matmul(a, b)
+    ignored = isinstance(beta, numbers.Number) and beta == 0
+    return (scaled + (jnp.zeros_like(c) if ignored else beta * c)).astype(dtype)
+
+
+@staged
+def _sample_product(x: jax.Array, y: jax.Array, a: SparseArray) -> jax.Array:
+    dtype = jnp.result_type(x, y)
+    matrix = product.matrix_of(a)
+    operands = [with_rank(z, a.ndim).astype(product.kernel_dtype(dtype)) for z in (x, y.mT)]
+    if a.n_sparse > 2:
+        # Stacking axes that are sparse join the rows of `x` and of `y.mT`, where those have them.
+        stacking = range(a.n_sparse - 2)
+        axes = [[i for i in stacking if z.shape[a.n_batch + i] != 1] for z in operands]
+        # The kernels want sorted rows, so `x` takes every stacking axis.
+        full = (*operands[0].shape[: a.n_batch], *a._sparse_shape[:-1], x.shape[-1])
+        operands[0] = jnp.broadcast_to(operands[0], full)
+        pairs, shape = product.flatten_to_pairs(
+            a, range(a.n_sparse - 1), [*axes[1], a.n_sparse - 1]
+        )
+        matrix = product.coordinate_matrix(pairs)
+        operands = [
+            z.reshape(*z.shape[: a.n_batch], rows, x.shape[-1])
+            for z, rows in zip(operands, shape, strict=True)
+        ]
+    return products.sddmm(operands[0], operands[1], matrix).astype(dtype)
+
+
+def sampled_matmul(x: Any, y: Any, *, pattern: SparseArray | Pattern) -> SparseArray:
+    """`x @ y`, computed only at the entries of `pattern`, whose values play no part.
+
+    `x` is `(..., m, k)` and `y` is `(..., k, n)`. Along batch axes that only they have, such as
+    attention heads, the result shares the pattern.
+
+    >>> import ndsparse
+    >>> sampled_matmul(jnp.ones((2, 3)), jnp.ones((3, 2)), pattern=ndsparse.eye(2)).data.tolist()
+    [3.0, 3.0]
+    """
+    x, y = jnp.asarray(x), jnp.asarray(y)
+    a = pattern.ones() if isinstance(pattern, Pattern) else pattern
+    _check_matmul_shapes(x.shape, y.shape)
+    if min(x.ndim, y.ndim, a.ndim) < 2 or (x.shape[-2], y.shape[-1]) != a.shape[-2:]:
+        raise ValueError(f"the product of {x.shape} and {y.shape} does not have shape {a.shape}")
+    a = with_rank(a, max(a.ndim, x.ndim, y.ndim))
+    a = make_sparse(a, [a.ndim - 2, a.ndim - 1])
+    stack = np.broadcast_shapes(a.shape[:-2], x.shape[:-2], y.shape[:-2])
+    if stack[a.n_batch :] != a.shape[a.n_batch : -2]:
+        raise ValueError(f"the sparse axes of pattern {a.shape} cannot grow to {stack}")
+    data = _sample_product(x, y, a)
+    return a._replace(data=jnp.broadcast_to(data, (*stack[: a.n_batch], a.nse)), fill=None)

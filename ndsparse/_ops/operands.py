@@ -1,0 +1,35 @@
+"""What may stand beside a sparse array in an expression."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from ndsparse._core.array import SparseArray
+from ndsparse._ops.convert import from_scipy
+
+_READY = (SparseArray, np.ndarray, jax.Array, np.generic, numbers.Number)
+
+
+def as_operand(x: Any) -> Any:
+    """A sparse array, a dense array or a scalar; NotImplemented if `x` is none of them."""
+    if isinstance(x, _READY):
+        return x
+    if scipy.sparse.issparse(x):
+        return from_scipy(x, "bcsr" if x.format == "csr" and x.ndim == 2 else "bcoo")
+    return jnp.asarray(x) if isinstance(x, list | tuple) or hasattr(x, "aval") else NotImplemented
+
+
+def operand(x: Any) -> Any:
+    if (result := as_operand(x)) is NotImplemented:
+        raise TypeError(f"expected an array or a number, got {type(x).__name__}")
+    return result
+
+
+def array_operand(x: Any) -> Any:
+    """Like `operand`, but a scalar becomes an array without axes."""
+    x = operand(x)
+    return x if hasattr(x, "shape") else jnp.asarray(x)

@@ -1,0 +1,1 @@
+"""Transformations that know about sparse arrays."""

@@ -1,0 +1,142 @@
+"""grad and its relatives, for pytrees that hold sparse arrays."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ndsparse._core import canonical
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
+from ndsparse._core.capacity import require
+from ndsparse._ops import entries
+from ndsparse._ops.entries import is_sparse
+from ndsparse._ops.fill import depending_on
+
+Argnums = int | Sequence[int]
+Function = Callable[..., Any]
+
+
+def _map(function: Function, tree: Any, *rest: Any) -> Any:
+    return jax.tree.map(function, tree, *rest, is_leaf=is_sparse)
+
+
+def _values(tree: Any) -> Any:
+    return _map(lambda x: x.data if is_sparse(x) else x, tree)
+
+
+def _of_values(fun: Function, argnums: Argnums, args: Any, kwargs: Any) -> tuple[Function, Any]:
+    """`fun` as a function of the values in the chosen arguments, and those arguments."""
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    if any(not -len(args) <= position < len(args) for position in positions):
+        raise TypeError(f"argnums={argnums}, but the call has {len(args)} positional arguments")
+    chosen = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in positions)
+
+    def call(values: Any) -> Any:
+        rebuilt = _map(lambda x, v: x._replace(data=v) if is_sparse(x) else v, chosen, values)
+        updates = [rebuilt] if isinstance(argnums, int) else rebuilt
+        full = list(args)
+        for position, update in zip(positions, updates, strict=True):
+            full[position] = update
+        return fun(*full, **kwargs)
+
+    return call, chosen
+
+
+def _on_pattern(a: Any, derivative: jax.Array) -> Any:
+    """A derivative `(*outputs, *a.data.shape)` as an array `(*outputs, *a.shape)`."""
+    if not is_sparse(a):
+        return derivative
+    result = a.with_data(derivative)
+    # A zero fill keeps the tree structure of `a`, as optimisers need.
+    fill = None if a._fill is None else jnp.zeros_like(result._fill)
+    return result._replace(data=entries.clean_data(result), fill=fill)
+
+
+def value_and_grad(
+    fun: Function, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any
+) -> Function:
+    """Like `jax.value_and_grad`; see `grad`."""
+
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **fun_kwargs: Any) -> Any:
+        call, chosen = _of_values(fun, argnums, args, fun_kwargs)
+        value, gradient = jax.value_and_grad(call, has_aux=has_aux, **kwargs)(_values(chosen))
+        return value, _map(_on_pattern, chosen, gradient)
+
+    return wrapped
+
+
+def grad(fun: Function, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Function:
+    """Like `jax.grad`. The gradient for a sparse array has its pattern, and zeros in the padding.
+
+    >>> import ndsparse
+    >>> grad(lambda a: (a @ jnp.arange(2.0)).sum())(ndsparse.eye(2)).todense().tolist()
+    [[0.0, 0.0], [0.0, 1.0]]
+    """
+    both = value_and_grad(fun, argnums, has_aux, **kwargs)
+
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **fun_kwargs: Any) -> Any:
+        value, gradient = both(*args, **fun_kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return wrapped
+
+
+def _cell_coordinates(a: SparseArray) -> jax.Array:
+    """The coordinates along every axis of each number in `a.data`; out of range in the padding."""
+    iota = lambda axis: jax.lax.broadcasted_iota(a.indices.dtype, a.data.shape, axis)
+    sparse = [canonical.along_entries(x, a.data.ndim) for x in entries.coordinates(a)]
+    columns = [*map(iota, range(a.n_batch)), *sparse, *map(iota, range(a.n_batch + 1, a.data.ndim))]
+    return entries.pack(columns, jnp.ones(a.data.shape, bool), a.shape).reshape(a.data.size, a.ndim)
+
+
+def _jacobian_block(output: Any, a: Any, derivative: Any) -> Any:
+    if not is_sparse(output):
+        return _on_pattern(a, derivative)
+    if not is_sparse(a):
+        block = output._replace(data=derivative, fill=None)
+        return block._replace(data=entries.clean_data(block))
+    rows, columns = _cell_coordinates(output), _cell_coordinates(a)
+    pairs = [jnp.repeat(rows, len(columns), 0), jnp.tile(columns, (len(rows), 1))]
+    shape = output.shape + a.shape
+    flat = derivative.reshape(math.prod(derivative.shape))
+    return coo(*canonical.canonicalize(flat, jnp.concatenate(pairs, 1), shape), shape)
+
+
+def _jacobian(
+    transform: Any, fun: Function, argnums: Argnums, has_aux: bool, kwargs: Any
+) -> Function:
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **fun_kwargs: Any) -> Any:
+        call, chosen = _of_values(fun, argnums, args, fun_kwargs)
+
+        def with_outputs(values: Any) -> Any:
+            outputs, aux = call(values) if has_aux else (call(values), None)
+            fills = [x._fill for x in jax.tree.leaves(outputs, is_leaf=is_sparse) if is_sparse(x)]
+            return (_values(outputs), fills), (outputs, aux)
+
+        differentiate = transform(with_outputs, has_aux=True, **kwargs)
+        (derivatives, of_fills), (outputs, aux) = differentiate(_values(chosen))
+        for of_fill in jax.tree.leaves(of_fills):
+            ok = require(of_fill == 0, "the Jacobian of a fill value is dense: return A.todense()")
+            derivatives = jax.tree.map(functools.partial(depending_on, ok), derivatives)
+        blocks = lambda output, row: _map(functools.partial(_jacobian_block, output), chosen, row)
+        jacobian = _map(blocks, outputs, derivatives)
+        return (jacobian, aux) if has_aux else jacobian
+
+    return wrapped
+
+
+def jacfwd(fun: Function, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Function:
+    """Like `jax.jacfwd`. A block is sparse, `output.shape + input.shape`, if either of them is."""
+    return _jacobian(jax.jacfwd, fun, argnums, has_aux, kwargs)
+
+
+def jacrev(fun: Function, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Function:
+    """Like `jax.jacrev`; see `jacfwd`."""
+    return _jacobian(jax.jacrev, fun, argnums, has_aux, kwargs)

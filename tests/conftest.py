@@ -1,0 +1,43 @@
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+import ndsparse
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")
+# Compiling dominates these tests, and their arrays are too small to need optimised code.
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+
+_SEEDED = {
+    "deadline": None,
+    "derandomize": True,
+    "database": None,
+    "suppress_health_check": list(hypothesis.HealthCheck),
+}
+hypothesis.settings.register_profile("quick", max_examples=25, **_SEEDED)
+hypothesis.settings.register_profile(
+    "long", max_examples=int(os.environ.get("NDSPARSE_EXAMPLES", 2000)), **_SEEDED
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(params=["auto", "portable"])
+def backend(request):
+    with ndsparse.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=[ndsparse.BCOO, ndsparse.BCSR], ids=["bcoo", "bcsr"])
+def cls(request):
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
