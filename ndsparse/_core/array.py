@@ -15,9 +15,9 @@ Axes = int | Sequence[int] | None
 @functools.cache
 def _api() -> Any:
     # The one late import: operations are built on these classes.
-    import ndsparse._ops.methods
+    import ndsparse._methods
 
-    return ndsparse._ops.methods
+    return ndsparse._methods
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
