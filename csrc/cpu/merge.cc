@@ -6,6 +6,7 @@
 #include <cstring>
 #include <vector>
 
+#include "common/keys.h"
 #include "cpu/merge_steps.h"
 #include "cpu/rows.h"
 #include "cpu/team.h"
@@ -179,9 +180,9 @@ void Merge(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
                                 AsIndex<Index>(TrailingDim(b, 2)),
                                 AsIndex<Index>(TrailingDim(*merged, 2)),
                                 intersect,
-                                layout.bits() <= 63,
+                                layout.fits_word(),
                                 AsIndices<Index>(extents),
-                                layout.Window(0, 63, 0)};
+                                layout.Fields()};
     Index* rows = OutputOf<Index>(merged);
     Index *sources_a = OutputOf<Index>(source_a), *sources_b = OutputOf<Index>(source_b);
     const int64_t work = int64_t{plan.nse_a} + plan.nse_b;

@@ -1,13 +1,9 @@
 // Sorting entries, and grouping equal ones.
-//
-// An entry travels as one 64-bit item: its position in the low bits, its key above. When all the
-// coordinates fit, the item is complete and the input is read only once. Otherwise the key is
-// sorted one window at a time, from its least significant end, and coordinates are fetched by
-// position.
 #include <algorithm>
 #include <cstring>
 #include <vector>
 
+#include "common/keys.h"
 #include "cpu/radix.h"
 #include "cpu/rows.h"
 #include "cpu/team.h"
@@ -30,17 +26,11 @@ struct SortPlan {
         n_keys(n_keys),
         extents(AsIndices<Index>(all_extents)),
         axes(kept_axes.begin(), kept_axes.end()) {
-    const KeyLayout whole(all_extents, kept_axes, axes.size()), key(all_extents, kept_axes, n_keys);
-    const int room = 64 - position_bits;
-    is_complete = whole.bits() <= room;
-    if (is_complete) {
-      const int high = position_bits + whole.bits();
-      rounds.push_back({whole.Window(0, room, position_bits), high - key.bits(), high});
-    }
-    for (int low = 0; !is_complete && (low == 0 || low < key.bits()); low += room) {
-      const int bits = std::min(room, key.bits() - low);
-      rounds.push_back(
-          {key.Window(low, low + bits, position_bits), position_bits, position_bits + bits});
+    const auto [spans, key] = PlanSort(all_extents, kept_axes, n_keys, capacity, 64);
+    is_complete = key.is_complete;
+    for (int round = 0; round < key.rounds; ++round) {
+      rounds.push_back({{}, key.LowBit(), key.HighBit(round)});
+      for (const KeySpan span : spans) rounds.back().fields.push_back(key.Field(span, round));
     }
     for (const int axis : axes) {
       padding.push_back(extents[axis]);

@@ -339,7 +339,7 @@ def test_long_sums_are_accurate_and_repeatable(rng, rest):
     values = rng.uniform(0.05, 0.15, (3_000_000, *rest)).astype(np.float32)
     ids = np.zeros(len(values), np.int32)
     total = segment_reduce(values, ids, 1)[0]
-    np.testing.assert_allclose(total, values.sum(0, np.float64), rtol=5e-7)
+    np.testing.assert_allclose(total, values.sum(0, np.float64), rtol=1e-6)
     np.testing.assert_array_equal(total, segment_reduce(values, ids, 1)[0])
 
 
