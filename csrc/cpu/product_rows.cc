@@ -91,7 +91,7 @@ class RowSummer {
   const int64_t staged_rows_;
   Scratch staging_;
   Matrix matrix_;
-  Values values_;
+  Stream values_;
   const char* x_;
   char* result_;
   RowBlock block_;

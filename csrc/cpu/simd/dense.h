@@ -11,8 +11,8 @@ template <typename Number, typename Step>
 NDSPARSE_INLINE void ForEachVector(int64_t count, Step step) {
   constexpr int L = kLanes<typename Number::Sum>, kParts = Number::kParts;
   int64_t at = 0;
-  for (; at + L <= count * kParts; at += L) step(std::integral_constant<int, L>{}, at);
-  for (; at < count * kParts; at += kParts) step(std::integral_constant<int, kParts>{}, at);
+  for (; at + L <= count * kParts; at += L) step(Constant<L>{}, at);
+  for (; at < count * kParts; at += kParts) step(Constant<kParts>{}, at);
 }
 
 template <typename Number>

@@ -9,29 +9,51 @@ namespace ndsparse::cpu::NDSPARSE_ISA {
 
 constexpr int kTileVectors = 8;
 
-// `scalars` columns of the result, summed in N registers. Where they do not fill the last register,
-// it overlaps the one before and computes some columns twice, so no width needs a mask.
-template <typename Number, int L, int N>
-void GatherTile(const RowBlock& block, const typename Number::Stored* x, int64_t stride,
-                int64_t scalars, typename Number::Sum* sums) {
+// Calls body(vectors) with a compile-time constant. A row that WithLanes gave short vectors needs
+// two at most.
+template <typename Number, int L,
+          int N = L == kLanes<typename Number::Sum> ? kTileVectors
+                  : L == Number::kParts             ? 1
+                                                    : 2,
+          typename Body>
+NDSPARSE_INLINE void WithVectors(int64_t vectors, Body body) {
+  if constexpr (N > 1) {
+    if (vectors < N) return WithVectors<Number, L, N - 1>(vectors, body);
+  }
+  body(Constant<N>{});
+}
+
+// Sums each row in tiles of N registers. Where the width does not fill the last tile, or a single
+// tile's last register, it overlaps the one before and computes some columns twice: no masks.
+template <typename Number, int L, int N, bool kPrefetches>
+void GatherTiles(const RowBlock& block, const typename Number::Stored* x, int64_t stride,
+                 typename Number::Sum* sums) {
   using Stored = typename Number::Stored;
   constexpr int kTileBytes = N * L * sizeof(Stored), kAhead = EntriesAhead(kTileBytes);
+  // Narrower tiles are only ever chosen to cover a row alone.
+  constexpr bool kRepeats = N > kTileVectors / 2;
+  if constexpr (N == 1) stride = L;
   const auto* values = static_cast<const Stored*>(block.values);
   const uint32_t* columns = block.columns;
-  const int64_t last = N == 1 ? 0 : scalars - L;
-  const auto offset = [last](int i) { return i == N - 1 ? last : i * L; };
-  const bool prefetches = OutgrowsCache(block.column_span, stride * sizeof(Stored));
+  const Stream indices = block.indices;
+  const int64_t scalars = Min<int64_t>(stride, N * L), last_tile = stride - scalars;
+  const auto offset = [scalars](int i) { return i == N - 1 ? scalars - L : i * L; };
   const bool straddles = StraddlesLines(stride * sizeof(Stored));
-  int64_t entry = 0;
-  for (int row = 0, n_rows = block.n_rows; row < n_rows; ++row, sums += stride) {
+  // Near the diagonal, or in a batch of small matrices, these rows of x are needed next.
+  const bool streams_x = !kPrefetches && block.diagonal >= 0;
+  const Stored* upcoming =
+      x + (block.diagonal + block.column_span.end - block.column_span.begin) * stride;
+
+  const auto sum_tile = [&](Range entries, const Stored* tile,
+                            auto* totals_out) __attribute__((always_inline)) {
     Vec<typename Number::Sum, L> totals[N] = {};
-    for (const int64_t end = block.bounds[row + 1]; entry < end; ++entry) {
-      if (prefetches) {
-        const Stored* ahead = x + columns[entry + kAhead] * stride;
+    for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
+      if constexpr (kPrefetches) {
+        const Stored* ahead = tile + columns[entry + kAhead] * stride;
         Prefetch(ahead, kTileBytes);
-        if (straddles) __builtin_prefetch(ahead + scalars - 1);
+        if (N > 1 && straddles) __builtin_prefetch(ahead + scalars - 1);
       }
-      const Stored* source = x + columns[entry] * stride;
+      const Stored* source = tile + columns[entry] * stride;
       const Factor<Number, L> value(values + entry * Number::kParts);
       NDSPARSE_UNROLL
       for (int i = 0; i < N; ++i) {
@@ -39,16 +61,20 @@ void GatherTile(const RowBlock& block, const typename Number::Stored* x, int64_t
       }
     }
     NDSPARSE_UNROLL
-    for (int i = 0; i < N; ++i) Write(sums + offset(i), totals[i]);
-  }
-}
+    for (int i = 0; i < N; ++i) Write(totals_out + offset(i), totals[i]);
+  };
 
-template <typename Number, int L, int N, typename... Arguments>
-NDSPARSE_INLINE void GatherTileOf(int64_t vectors, const Arguments&... arguments) {
-  if constexpr (N > 1) {
-    if (vectors < N) return GatherTileOf<Number, L, N - 1>(vectors, arguments...);
+  for (int64_t row = 0, n_rows = block.n_rows; row < n_rows; ++row, sums += stride) {
+    const Range entries{block.bounds[row], block.bounds[row + 1]};
+    PrefetchStream(indices, entries.begin);
+    PrefetchStream(indices, entries.begin + 8);
+    for (int64_t next = 0;; next += N * L) {
+      const int64_t tile = kRepeats ? Min(next, last_tile) : 0;
+      if (streams_x) Prefetch<2>(upcoming + row * stride + tile, kTileBytes);
+      sum_tile(entries, x + tile, sums + tile);
+      if (!kRepeats || tile == last_tile) break;
+    }
   }
-  GatherTile<Number, L, N>(arguments...);
 }
 
 // Sums each row's terms. The first N vectors are masked rather than counted, so that rows of uneven
@@ -76,7 +102,25 @@ void SumRows(const RowBlock& block, const T* terms, T* sums) {
     SumLanesOfFour<T, L>({sum_row(row), sum_row(row + 1), sum_row(row + 2), sum_row(row + 3)},
                          sums + row);
   }
-  for (; row < n_rows; ++row) sums[row] = FoldTo<T, 1, L>(sum_row(row));
+  for (; row < n_rows; ++row) sums[row] = SumTo<1>(sum_row(row));
+}
+
+// {x[columns[0]], x[columns[1]], ...}
+template <typename Number, int L>
+NDSPARSE_INLINE auto LoadEach(const typename Number::Stored* x, const uint32_t* columns) {
+#ifdef __AVX2__
+  // Broadcasts and blends are quick on every processor; gather instructions are not.
+  if constexpr (sizeof *x == 4) {
+    const auto pair = [&](int lane) {
+      const auto both = Read<uint64_t>(columns + lane);
+      return _mm256_blend_ps(_mm256_set1_ps(Read<float>(x + uint32_t(both))),
+                             _mm256_set1_ps(Read<float>(x + (both >> 32))), 0xaa);
+    };
+    return BitCast<Vec<typename Number::Sum, L>>(_mm256_blend_ps(
+        _mm256_blend_ps(pair(0), pair(2), 0xcc), _mm256_blend_ps(pair(4), pair(6), 0xcc), 0xf0));
+  }
+#endif
+  return Generate<L>([&](int lane) { return Number::template Load<1>(x + columns[lane]); });
 }
 
 // With one real column there is nothing to vectorise across, so vectors run along the entries.
@@ -87,16 +131,20 @@ void GatherVector(const RowBlock& block, const typename Number::Stored* x,
   constexpr int L = kLanes<Sum> < 8 ? kLanes<Sum> : 8;
   const auto* values = static_cast<const typename Number::Stored*>(block.values);
   const uint32_t* columns = block.columns;
-  const auto element = [&](int64_t entry) { return Number::template Load<1>(x + columns[entry]); };
+
   const int64_t count = block.n_entries;
+  const Stream indices = block.indices;
   alignas(64) Sum terms[kBlockEntries + kBlockSlack];
   int64_t entry = 0;
   for (; entry + L <= count; entry += L) {
-    const auto elements = Generate<L>([&](int lane) { return element(entry + lane); });
+    PrefetchStream(indices, entry);
+    PrefetchStream({reinterpret_cast<const char*>(values), sizeof *values}, entry);
+    const auto elements = LoadEach<Number, L>(x, columns + entry);
     Write(terms + entry, Number::template Load<L>(values + entry) * elements);
   }
   for (; entry < count; ++entry)
-    terms[entry] = Number::template Load<1>(values + entry) * element(entry);
+    terms[entry] =
+        Number::template Load<1>(values + entry) * Number::template Load<1>(x + columns[entry]);
   if (count < int64_t{L} * block.n_rows) return SumRows<Sum, L, 1>(block, terms, sums);
   SumRows<Sum, L, 3>(block, terms, sums);
 }
@@ -111,15 +159,13 @@ void Gather(const RowBlock& block, const void* dense, int64_t width, void* resul
     if constexpr (L == 1) {
       GatherVector<Number>(block, x, sums);
     } else {
-      constexpr int kMost = L == kLanes<typename Number::Sum> ? kTileVectors : 2;
-      // Tiles are of nearly equal size, so the last always has room for its overlap.
-      int64_t vectors = (stride + L - 1) / L, done = 0;
-      for (int64_t tiles = (vectors + kMost - 1) / kMost; tiles > 0; --tiles) {
-        const int64_t taken = vectors / tiles, scalars = Min(taken * L, stride - done);
-        GatherTileOf<Number, L, kMost>(taken, block, x + done, stride, scalars, sums + done);
-        vectors -= taken;
-        done += scalars;
-      }
+      const int64_t vectors = (stride + L - 1) / L,
+                    tiles = (vectors + kTileVectors - 1) / kTileVectors;
+      const bool prefetches = OutgrowsCache(block.column_span, stride * sizeof *x);
+      WithVectors<Number, L>((vectors + tiles - 1) / tiles, [&](auto tile) {
+        (prefetches ? GatherTiles<Number, L, tile, true>
+                    : GatherTiles<Number, L, tile, false>)(block, x, stride, sums);
+      });
     }
   });
 }

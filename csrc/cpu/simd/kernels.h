@@ -34,12 +34,21 @@ struct Cut {
   bool splits_row;
 };
 
+// One of the matrix's own buffers, from some entry on.
+struct Stream {
+  const char* data;
+  int64_t item_bytes;
+};
+
 // Consecutive whole rows. Row i has the entries from bounds[i] up to bounds[i + 1].
 struct RowBlock {
   int n_rows, n_entries;
   const uint32_t* columns;
   const void* values;
+  Stream indices;
   Range column_span;
+  // The column where the first row meets the diagonal, or -1 unless the matrix is square.
+  int64_t diagonal;
   alignas(64) uint32_t bounds[kBlockRows + kBlockSlack];
   alignas(64) uint32_t column_storage[kBlockEntries + kBlockSlack];
   alignas(64) char value_storage[kBlockEntries * kLargestValueBytes];
@@ -50,15 +59,11 @@ struct EntryBlock {
   int n_entries, n_picks;
   bool is_whole;
   const uint32_t* columns;
+  Stream indices;
   Range column_span;
   alignas(64) uint32_t rows[kBlockEntries + kBlockSlack];
   alignas(64) uint32_t picks[kBlockEntries + kBlockSlack];
   alignas(64) uint32_t column_storage[kBlockEntries + kBlockSlack];
-};
-
-struct Values {
-  const char* data;
-  int64_t item_bytes;
 };
 
 // Whatever the buffers hold, these stay inside them and give coordinates inside the matrix.
@@ -71,9 +76,9 @@ struct Reader {
   int64_t (*row_end)(const Matrix&, int64_t row, Range entries);
   // As many of `rows` as fit a block, which is none if the first is too long. Returns the next
   // entry.
-  int64_t (*read_rows)(const Matrix&, Values, Range rows, Range entries, RowBlock&);
+  int64_t (*read_rows)(const Matrix&, Stream values, Range rows, Range entries, RowBlock&);
   // At most a block of entries, as a single row.
-  void (*read_run)(const Matrix&, Values, Range entries, RowBlock&);
+  void (*read_run)(const Matrix&, Stream values, Range entries, RowBlock&);
   // At most a block of entries, picking those inside `columns`. `row_hint` starts at 0 and follows.
   void (*read_entries)(const Matrix&, Range entries, Range columns, int64_t& row_hint, EntryBlock&);
   int64_t (*column)(const Matrix&, int64_t entry);

@@ -1,10 +1,16 @@
-// When, and how far ahead, to prefetch the dense rows that columns point at.
+// When, and how far ahead, to prefetch.
 #pragma once
 
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/vector.h"
 
 namespace ndsparse::cpu::NDSPARSE_ISA {
+
+// Readers take a block in one burst, which would leave arithmetic waiting for memory and memory
+// waiting for arithmetic. So each loop over a block fetches the indices of a later one.
+NDSPARSE_INLINE void PrefetchStream(Stream stream, int64_t entry) {
+  __builtin_prefetch(stream.data + (entry + 2 * kBlockEntries) * stream.item_bytes, 0, 2);
+}
 
 // Below the size of a typical L2 cache, prefetches only take up load slots.
 NDSPARSE_INLINE bool OutgrowsCache(Range rows, int64_t row_bytes) {

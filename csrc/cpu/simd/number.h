@@ -142,7 +142,7 @@ NDSPARSE_INLINE void WithLanes(int64_t scalars, Body body) {
   if constexpr (L > Number::kParts) {
     if (scalars < L) return WithLanes<Number, L / 2>(scalars, body);
   }
-  body(std::integral_constant<int, L>{});
+  body(Constant<L>{});
 }
 
 }  // namespace ndsparse::cpu::NDSPARSE_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/kernels.h"
+#include "cpu/simd/lookahead.h"
 #include "cpu/simd/select.h"
 
 namespace ndsparse::cpu::NDSPARSE_ISA {
@@ -20,20 +21,32 @@ NDSPARSE_INLINE uint32_t Narrow(int32_t index) { return index; }
 NDSPARSE_INLINE uint32_t Narrow(int64_t index) { return uint64_t(index) >> 32 ? ~0u : index; }
 
 inline Range SpanOf(const uint32_t* indices, int count) {
-  uint32_t low = ~0u, high = 0;
-  for (int i = 0; i < count; ++i) low = Min(low, indices[i]), high = Max(high, indices[i]);
+  constexpr int L = kLanes<uint32_t>;
+  using V = Vec<uint32_t, L>;
+  V lows = ~V{}, highs{};
+  int i = 0;
+  for (; i + 4 * L <= count; i += 4 * L) {
+    const V a = Read<V>(indices + i), b = Read<V>(indices + i + L),
+            c = Read<V>(indices + i + 2 * L), d = Read<V>(indices + i + 3 * L);
+    lows = Min(lows, Min(Min(a, b), Min(c, d)));
+    highs = Max(highs, Max(Max(a, b), Max(c, d)));
+  }
+  uint32_t low = MinTo<1>(lows), high = MaxTo<1>(highs);
+  for (; i < count; ++i) low = Min(low, indices[i]), high = Max(high, indices[i]);
   return count ? Range{low, int64_t{high} + 1} : Range{0, 0};
 }
 
-NDSPARSE_INLINE void ClearSlack(uint32_t* end) {
-  __builtin_memset(end, 0, kBlockSlack * sizeof *end);
+NDSPARSE_INLINE void FillSlack(uint32_t* end, uint32_t value = 0) {
+  constexpr int L = kLanes<uint32_t>;
+  NDSPARSE_UNROLL
+  for (int i = 0; i < kBlockSlack; i += L) Write(end + i, Broadcast<L>(value));
 }
 
-// Completes a block whose bounds and columns are read, by dropping columns outside the matrix.
-inline void AttachValues(const Matrix& matrix, Values values, int64_t first, RowBlock& block) {
+// Completes a block whose bounds, columns and span are read, by dropping columns outside the
+// matrix.
+inline void AttachValues(const Matrix& matrix, Stream values, int64_t first, RowBlock& block) {
   const char* source = values.data + first * values.item_bytes;
   block.values = source;
-  block.column_span = SpanOf(block.columns, block.n_entries);
   if (block.column_span.end <= matrix.columns) return;
   uint32_t entry = 0, kept = 0;
   for (int row = 1; row <= block.n_rows; block.bounds[row++] = kept) {
@@ -44,15 +57,15 @@ inline void AttachValues(const Matrix& matrix, Values values, int64_t first, Row
       block.column_storage[kept++] = block.columns[entry];
     }
   }
-  ClearSlack(block.column_storage + kept);
+  FillSlack(block.column_storage + kept);
   block.n_entries = kept;
   block.columns = block.column_storage;
   block.values = block.value_storage;
 }
 
-// Completes a block whose columns are read.
+// Completes a block whose columns and span are read.
 inline void PickColumns(Range wanted, EntryBlock& block) {
-  const Range span = SpanOf(block.columns, block.n_entries);
+  const Range span = block.column_span;
   block.column_span = {Max(span.begin, wanted.begin), Min(span.end, wanted.end)};
   block.is_whole = wanted.begin <= span.begin && span.end <= wanted.end;
   if (block.is_whole || block.column_span.begin >= block.column_span.end) {
@@ -63,6 +76,27 @@ inline void PickColumns(Range wanted, EntryBlock& block) {
   block.n_picks = Select(block.n_entries, block.picks, [=, columns = block.columns](int i) {
     return Read<SelectVector>(columns + i) - first < size;
   });
+}
+
+// Numbers the entries of rows given by their bounds, which it may overwrite past their end. Every
+// row writes kAlways numbers for the next to overwrite, so few need a loop that would mispredict.
+template <int kAlways>
+void RepeatRows(uint32_t* bounds, int n_rows, uint32_t first_row, uint32_t* rows) {
+  constexpr int L = kLanes<uint32_t>, kGroup = 4;
+  for (int i = 1; i < kGroup; ++i) bounds[n_rows + i] = bounds[n_rows];
+  auto number = Broadcast<L>(first_row);
+  for (int row = 0; row < n_rows; row += kGroup) {
+    int64_t starts[kGroup + 1];
+    NDSPARSE_UNROLL
+    for (int i = 0; i <= kGroup; ++i) starts[i] = bounds[row + i];
+    NDSPARSE_UNROLL
+    for (int i = 0; i < kGroup; ++i, number += 1) {
+      NDSPARSE_UNROLL
+      for (int at = 0; at < kAlways; at += L) Write(rows + starts[i] + at, number);
+      for (int64_t at = starts[i] + (kAlways + L - 1) / L * L; at < starts[i + 1]; at += L)
+        Write(rows + at, number);
+    }
+  }
 }
 
 template <typename Index>
@@ -87,17 +121,22 @@ struct Csr {
     return entry - start < kBlockEntries ? Cut{row, start, false} : Cut{row, entry, true};
   }
 
-  static const uint32_t* ReadColumns(const Matrix& m, int64_t first, int count, uint32_t* storage) {
-    const Index* source = static_cast<const Index*>(m.indices) + first;
-    if (sizeof(Index) == 4 && first + count + kBlockSlack <= m.capacity) {
-      return reinterpret_cast<const uint32_t*>(source);
+  template <typename Block>
+  static void ReadColumns(const Matrix& m, Range entries, Block& block) {
+    const Index* source = static_cast<const Index*>(m.indices) + entries.begin;
+    const int count = block.n_entries = entries.end - entries.begin;
+    block.indices = {reinterpret_cast<const char*>(source), sizeof(Index)};
+    if (sizeof(Index) == 4 && entries.end + kBlockSlack <= m.capacity) {
+      block.columns = reinterpret_cast<const uint32_t*>(source);
+    } else {
+      for (int i = 0; i < count; ++i) block.column_storage[i] = Narrow(source[i]);
+      FillSlack(block.column_storage + count);
+      block.columns = block.column_storage;
     }
-    for (int i = 0; i < count; ++i) storage[i] = Narrow(source[i]);
-    ClearSlack(storage + count);
-    return storage;
+    block.column_span = SpanOf(block.columns, count);
   }
 
-  static int64_t ReadRows(const Matrix& m, Values values, Range rows, Range entries,
+  static int64_t ReadRows(const Matrix& m, Stream values, Range rows, Range entries,
                           RowBlock& block) {
     const Index* ends = Indptr(m) + rows.begin + 1;
     const Index first = entries.begin, last = Min(entries.end, entries.begin + kBlockEntries);
@@ -107,39 +146,37 @@ struct Csr {
     block.bounds[0] = 0;
     for (int i = 0; i < n_rows; ++i) block.bounds[i + 1] = Clamp(ends[i], first, end) - first;
     block.n_rows = n_rows;
-    block.n_entries = end - first;
-    block.columns = ReadColumns(m, first, block.n_entries, block.column_storage);
+    block.diagonal = m.rows == m.columns ? rows.begin : -1;
+    Prefetch(ends + 2 * kBlockRows, n_rows * sizeof(Index));
+    ReadColumns(m, {first, end}, block);
     AttachValues(m, values, first, block);
     return end;
   }
 
-  // Most rows fit the stores that are made regardless, which spares a mispredicted branch each.
-  static void ExpandRows(const Matrix& m, Range entries, int64_t& row_hint, uint32_t* rows) {
-    constexpr int L = kLanes<uint32_t>, kAlwaysWritten = L == 16 ? 32 : 24;
+  static void ExpandRows(const Matrix& m, Range entries, int64_t& row, uint32_t* rows) {
     const Index* ends = Indptr(m) + 1;
-    const int64_t count = entries.end - entries.begin, last_row = m.rows - 1;
-    int64_t row = row_hint;
-    for (int64_t filled = 0; filled < count;) {
-      const auto is_past = [&](int64_t r) { return ends[r] <= entries.begin + filled; };
-      if (is_past(row)) row = PartitionPoint({row, last_row}, is_past);
-      // Searching again now and then skips long stretches of empty rows.
-      for (const int64_t stop = Min(last_row, row + kBlockEntries);; ++row) {
-        const int64_t end = Clamp<int64_t>(ends[row], entries.begin, entries.end) - entries.begin;
-        const auto copies = Broadcast<L>(uint32_t(row));
-        NDSPARSE_UNROLL
-        for (int i = 0; i < kAlwaysWritten; i += L) Write(rows + filled + i, copies);
-        for (int64_t i = filled + kAlwaysWritten; i < end; i += L) Write(rows + i, copies);
-        filled = Max(filled, end);
-        if (filled == count || row == stop) break;
-      }
+    const Index first = entries.begin, last = entries.end;
+    for (Index next = first;; ++row) {
+      const auto is_past = [&](int64_t r) { return ends[r] <= next; };
+      if (is_past(row)) row = PartitionPoint({row, m.rows - 1}, is_past);
+      const int n_rows = 1 - row +
+                         PartitionPoint({row, Min(row + kBlockRows, m.rows) - 1},
+                                        [&](int64_t r) { return ends[r] < last; });
+      alignas(64) uint32_t bounds[kBlockRows + kBlockSlack];
+      bounds[0] = next - first;
+      for (int i = 0; i < n_rows; ++i) bounds[i + 1] = Clamp(ends[row + i], next, last) - first;
+      Prefetch(ends + row + 2 * kBlockRows, n_rows * sizeof(Index));
+      const bool are_short = bounds[n_rows] - bounds[0] < uint32_t(n_rows) * 8;
+      (are_short ? RepeatRows<8> : RepeatRows<24>)(bounds, n_rows, row, rows);
+      row += n_rows - 1;
+      next = first + bounds[n_rows];
+      if (next == last) return;
     }
-    row_hint = row;
   }
 
   static void ReadEntries(const Matrix& m, Range entries, Range columns, int64_t& row_hint,
                           EntryBlock& block) {
-    block.n_entries = entries.end - entries.begin;
-    block.columns = ReadColumns(m, entries.begin, block.n_entries, block.column_storage);
+    ReadColumns(m, entries, block);
     PickColumns(columns, block);
     if (block.n_picks) ExpandRows(m, entries, row_hint, block.rows);
   }
@@ -171,24 +208,48 @@ struct Coo {
     return entry - start < kBlockEntries ? Cut{row, start, false} : Cut{row, entry, true};
   }
 
-  static void Unzip(const Matrix& m, int64_t first, int count, uint32_t* __restrict rows,
-                    uint32_t* __restrict columns) {
-    const Index* pairs = Pair(m, first);
-    for (int i = 0; i < count; ++i) {
-      rows[i] = Narrow(pairs[2 * i]);
-      columns[i] = Narrow(pairs[2 * i + 1]);
+  // Returns the highest row.
+  template <typename Block>
+  static uint32_t Unzip(const Matrix& m, Range entries, uint32_t* rows, Block& block) {
+    constexpr int L = kLanes<uint32_t>;
+    using V = Vec<uint32_t, L>;
+    const Index* pairs = Pair(m, entries.begin);
+    const int count = block.n_entries = entries.end - entries.begin;
+    uint32_t* columns = block.column_storage;
+    // Even lanes follow the rows, and odd lanes the columns.
+    V low = ~V{}, high{};
+    int i = 0;
+    for (; sizeof(Index) == 4 && i + L <= count; i += L) {
+      const V a = Read<V>(pairs + 2 * i), b = Read<V>(pairs + 2 * i + L);
+      Write(rows + i, EveryOther<0>(a, b, LaneNumbers<L>{}));
+      Write(columns + i, EveryOther<1>(a, b, LaneNumbers<L>{}));
+      low = Min(low, Min(a, b));
+      high = Max(high, Max(a, b));
     }
-    ClearSlack(rows + count);
-    ClearSlack(columns + count);
+    const auto lowest = MinTo<2>(low);
+    const auto highest = MaxTo<2>(high);
+    uint32_t low_column = lowest[1], high_column = highest[1], high_row = highest[0];
+    for (; i < count; ++i) {
+      const uint32_t row = rows[i] = Narrow(pairs[2 * i]);
+      const uint32_t column = columns[i] = Narrow(pairs[2 * i + 1]);
+      high_row = Max(high_row, row);
+      low_column = Min(low_column, column);
+      high_column = Max(high_column, column);
+    }
+
+    FillSlack(columns + count);
+    block.columns = columns;
+    block.column_span = count ? Range{low_column, int64_t{high_column} + 1} : Range{0, 0};
+    block.indices = {reinterpret_cast<const char*>(pairs), 2 * sizeof(Index)};
+    return high_row;
   }
 
-  static const uint32_t* ReadColumns(const Matrix& m, int64_t first, int count, uint32_t* storage) {
+  static void ReadColumns(const Matrix& m, Range entries, RowBlock& block) {
     alignas(64) uint32_t rows[kBlockEntries + kBlockSlack];
-    Unzip(m, first, count, rows, storage);
-    return storage;
+    Unzip(m, entries, rows, block);
   }
 
-  static int64_t ReadRows(const Matrix& m, Values values, Range rows, Range entries,
+  static int64_t ReadRows(const Matrix& m, Stream values, Range rows, Range entries,
                           RowBlock& block) {
     const int64_t last = Min(entries.end, entries.begin + kBlockEntries);
     rows.end = Min(rows.end, rows.begin + kBlockRows);
@@ -198,8 +259,8 @@ struct Coo {
     const int count = RowEnd(m, rows.end - 1, {entries.begin, last}) - entries.begin;
 
     alignas(64) uint32_t row_of[kBlockEntries + kBlockSlack], lasts[kBlockEntries + kBlockSlack];
-    Unzip(m, entries.begin, count, row_of, block.column_storage);
-    row_of[count] = rows.end;
+    Unzip(m, {entries.begin, entries.begin + count}, row_of, block);
+    FillSlack(row_of + count, rows.end);
     const int n_filled = Select(count, lasts, [&](int i) {
       return Read<SelectVector>(row_of + i) != Read<SelectVector>(row_of + i + 1);
     });
@@ -214,32 +275,30 @@ struct Coo {
       for (uint32_t i = 0, end = 0; i < uint32_t(n_rows); ++i) ends[i] = end = Max(end, ends[i]);
     }
     block.bounds[0] = 0;
-    block.n_entries = count;
-    block.columns = block.column_storage;
+    block.diagonal = m.rows == m.columns ? rows.begin : -1;
     AttachValues(m, values, entries.begin, block);
     return entries.begin + count;
   }
 
   static void ReadEntries(const Matrix& m, Range entries, Range columns, int64_t&,
                           EntryBlock& block) {
-    const int count = block.n_entries = entries.end - entries.begin;
-    Unzip(m, entries.begin, count, block.rows, block.column_storage);
-    if (SpanOf(block.rows, count).end > m.rows) {
-      for (int i = 0; i < count; ++i) {
+    if (Unzip(m, entries, block.rows, block) >= m.rows) {
+      for (int i = 0; i < block.n_entries; ++i) {
         if (block.rows[i] >= m.rows) block.column_storage[i] = ~0u;
       }
+      block.column_span = SpanOf(block.columns, block.n_entries);
     }
-    block.columns = block.column_storage;
     PickColumns(columns, block);
   }
 };
 
 template <typename Format>
-void ReadRun(const Matrix& m, Values values, Range entries, RowBlock& block) {
+void ReadRun(const Matrix& m, Stream values, Range entries, RowBlock& block) {
   block.n_rows = 1;
   block.bounds[0] = 0;
-  block.bounds[1] = block.n_entries = entries.end - entries.begin;
-  block.columns = Format::ReadColumns(m, entries.begin, block.n_entries, block.column_storage);
+  block.bounds[1] = entries.end - entries.begin;
+  block.diagonal = -1;
+  Format::ReadColumns(m, entries, block);
   AttachValues(m, values, entries.begin, block);
 }
 

@@ -12,6 +12,7 @@ struct Coordinates {
   const uint32_t* rows;
   const uint32_t* columns;
   int64_t count;
+  Stream indices;
 };
 
 // Four real sums at a time: those of four entries, or both parts of two complex ones.
@@ -32,6 +33,7 @@ void SampleEntries(Coordinates at, const typename Number::Stored* x,
       right[i] = y + at.columns[entry] * stride;
       upcoming[i] = y + at.columns[first + i + ahead] * stride;
     }
+    PrefetchStream(at.indices, first);
     V totals[4] = {};
     const auto accumulate = [&](int64_t column, auto keep) __attribute__((always_inline)) {
       NDSPARSE_UNROLL
@@ -82,7 +84,7 @@ void Sample(const EntryBlock& block, const void* x, const void* y, int64_t width
     });
   };
   if (block.is_whole) {
-    compute({block.rows, block.columns, block.n_entries});
+    compute({block.rows, block.columns, block.n_entries, block.indices});
     return Round<Number>(dots, block.n_entries, result);
   }
   uint32_t rows[kBlockEntries], columns[kBlockEntries + kBlockSlack] = {};
@@ -90,7 +92,7 @@ void Sample(const EntryBlock& block, const void* x, const void* y, int64_t width
     rows[i] = block.rows[block.picks[i]];
     columns[i] = block.columns[block.picks[i]];
   }
-  compute({rows, columns, block.n_picks});
+  compute({rows, columns, block.n_picks, block.indices});
   __builtin_memset(result, 0, block.n_entries * kParts * sizeof(Stored));
   for (int i = 0; i < block.n_picks; ++i) {
     Round<Number>(dots + i * kParts, 1, static_cast<Stored*>(result) + block.picks[i] * kParts);

@@ -7,52 +7,68 @@
 
 namespace ndsparse::cpu::NDSPARSE_ISA {
 
-// `position(i)` is the i-th entry to use.
+// target += value * source, fetching the row `upcoming` along the way.
+template <typename Number, int L, bool kPrefetches>
+NDSPARSE_INLINE void AddScaledRow(const typename Number::Stored* value,
+                                  const typename Number::Stored* source, int64_t scalars,
+                                  typename Number::Sum* target,
+                                  const typename Number::Sum* upcoming) {
+  using V = Vec<typename Number::Sum, L>;
+  const Factor<Number, L> factor(value);
+  const auto updated = [&](int64_t at) __attribute__((always_inline)) {
+    return factor.TimesPlus(Number::template Load<L>(source + at), Read<V>(target + at));
+  };
+  // The last vector may overlap the one before, so it is read first and written last.
+  const int64_t last = scalars - L;
+  const V tail = updated(last);
+  int64_t at = 0;
+  if constexpr (L == kLanes<typename Number::Sum>) {
+    for (; at + L < last; at += 2 * L) {
+      if (kPrefetches) Prefetch(upcoming + at, 2 * sizeof(V));
+      Write(target + at, updated(at));
+      Write(target + at + L, updated(at + L));
+    }
+  }
+  if (at < last) {
+    if (kPrefetches) __builtin_prefetch(upcoming + at);
+    Write(target + at, updated(at));
+  }
+  if (kPrefetches) __builtin_prefetch(upcoming + scalars - 1);
+  Write(target + last, tail);
+}
+
+// `position(i)` is the i-th entry to use. Rows of one vector are so little work that they unroll.
 template <typename Number, int L, bool kIsOneVector, typename Position>
 void ScatterEntries(const EntryBlock& block, Position position,
                     const typename Number::Stored* values, const typename Number::Stored* x,
                     int64_t scalars, int64_t first_column, typename Number::Sum* sums) {
-  using Sum = typename Number::Sum;
-  using V = Vec<Sum, L>;
-  const int64_t stride = kIsOneVector ? L : scalars, last = stride - L;
-  const int64_t row_bytes = stride * sizeof(Sum), count = block.n_picks;
-  const int64_t ahead = EntriesAhead(row_bytes);
-  const int64_t prefetched = OutgrowsCache(block.column_span, row_bytes) ? count - ahead : 0;
+  constexpr int kGroup = kIsOneVector ? 4 : 1;
+  if constexpr (kIsOneVector) scalars = L;
+  const int64_t row_bytes = scalars * sizeof *sums, ahead = EntriesAhead(row_bytes),
+                count = block.n_picks;
   const uint32_t* columns = block.columns;
-  const auto target_of = [&](int64_t entry) {
-    return sums + (columns[entry] - first_column) * stride;
-  };
-  const auto add = [&](int64_t entry, Sum* upcoming) __attribute__((always_inline)) {
-    const Factor<Number, L> value(values + entry * Number::kParts);
-    const auto* source = x + block.rows[entry] * stride;
-    Sum* target = target_of(entry);
-    const auto updated = [&](int64_t at) __attribute__((always_inline)) {
-      return value.TimesPlus(Number::template Load<L>(source + at), Read<V>(target + at));
-    };
-    // The last vector may overlap the one before, so it is read first and written last.
-    const V tail = updated(last);
-    int64_t at = 0;
-    for (; at + L < last; at += 2 * L) {
-      if (upcoming) Prefetch(upcoming + at, 2 * sizeof(V));
-      Write(target + at, updated(at));
-      Write(target + at + L, updated(at + L));
-    }
-    if (at < last) {
-      if (upcoming) __builtin_prefetch(upcoming + at);
-      Write(target + at, updated(at));
-    }
-    if (upcoming) __builtin_prefetch(upcoming + stride - 1);
-    Write(target + last, tail);
+  const Stream indices = block.indices;
+  const auto target = [&](int64_t i) {
+    return sums + (columns[position(i)] - first_column) * scalars;
   };
   int64_t i = 0;
-  if constexpr (L > 1) {
-    for (; i < prefetched; ++i) {
-      Sum* upcoming = target_of(position(i + ahead));
-      if (!upcoming) __builtin_unreachable();
-      add(position(i), upcoming);
+  const auto add_up_to = [&](int64_t end, auto group,
+                             auto prefetches) __attribute__((always_inline)) {
+    for (; i + group <= end; i += group) {
+      PrefetchStream(indices, position(i));
+      NDSPARSE_UNROLL
+      for (int j = 0; j < group.value; ++j) {
+        const int64_t entry = position(i + j);
+        AddScaledRow<Number, L, prefetches>(values + entry * Number::kParts,
+                                            x + block.rows[entry] * scalars, scalars, target(i + j),
+                                            prefetches ? target(i + j + ahead) : nullptr);
+      }
     }
-  }
-  for (; i < count; ++i) add(position(i), nullptr);
+  };
+  if (L > 1 && OutgrowsCache(block.column_span, row_bytes))
+    add_up_to(count - ahead, Constant<kGroup>{}, std::true_type{});
+  if constexpr (kGroup > 1) add_up_to(count, Constant<kGroup>{}, std::false_type{});
+  add_up_to(count, Constant<1>{}, std::false_type{});
 }
 
 template <typename Number>

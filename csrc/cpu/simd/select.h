@@ -12,7 +12,16 @@ constexpr int kSelectLanes = 1;
 #endif
 using SelectVector = Vec<uint32_t, kSelectLanes>;
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
+// LaneBits has a bit for each lane of a comparison. SetLanes starts with the numbers of those set.
+#if defined(__AVX512F__)
+NDSPARSE_INLINE unsigned LaneBits(Vec<int32_t, 16> passed) {
+  return _mm512_movepi32_mask(BitCast<__m512i>(passed));
+}
+NDSPARSE_INLINE SelectVector SetLanes(unsigned bits) {
+  const auto lanes = BitCast<__m512i>(Generate<16>([](int lane) { return lane; }));
+  return BitCast<SelectVector>(_mm512_maskz_compress_epi32(bits, lanes));
+}
+#elif defined(__AVX2__)
 // For each byte, the numbers of its set bits.
 struct SetBitTable {
   uint8_t bits[256][8] = {};
@@ -25,6 +34,16 @@ struct SetBitTable {
   }
 };
 inline constexpr SetBitTable kSetBits;
+
+NDSPARSE_INLINE unsigned LaneBits(Vec<int32_t, 8> passed) {
+  return _mm256_movemask_ps(BitCast<__m256>(passed));
+}
+NDSPARSE_INLINE SelectVector SetLanes(unsigned bits) {
+  return BitCast<SelectVector>(_mm256_cvtepu8_epi32(_mm_loadu_si64(kSetBits.bits[bits])));
+}
+#else
+NDSPARSE_INLINE unsigned LaneBits(bool passed) { return passed; }
+NDSPARSE_INLINE SelectVector SetLanes(unsigned) { return 0; }
 #endif
 
 // `test(i)` compares SelectVectors that start at position i. Both it and `picks` overrun `count` by
@@ -33,21 +52,11 @@ template <typename Test>
 NDSPARSE_INLINE int Select(int count, uint32_t* picks, Test test) {
   int64_t found = 0;
   SelectVector first{};
+#pragma GCC unroll 4
   for (int i = 0; i < count; i += kSelectLanes, first += kSelectLanes) {
-#if defined(__AVX512F__)
-    const __mmask16 passed = _mm512_movepi32_mask(BitCast<__m512i>(test(i)));
-    const auto positions = first + Generate<16>([](int lane) { return uint32_t(lane); });
-    Write(picks + found, _mm512_maskz_compress_epi32(passed, BitCast<__m512i>(positions)));
-    found += __builtin_popcount(passed);
-#elif defined(__AVX2__)
-    const unsigned passed = _mm256_movemask_ps(BitCast<__m256>(test(i)));
-    const __m256i lanes = _mm256_cvtepu8_epi32(_mm_loadu_si64(kSetBits.bits[passed]));
-    Write(picks + found, first + BitCast<SelectVector>(lanes));
-    found += __builtin_popcount(passed);
-#else
-    picks[found] = first;
-    found += test(i);
-#endif
+    const unsigned passed = LaneBits(test(i));
+    Write(picks + found, first + SetLanes(passed));
+    found += kSelectLanes == 1 ? passed : __builtin_popcount(passed);
   }
   while (found > 0 && picks[found - 1] >= uint32_t(count)) --found;
   return found;

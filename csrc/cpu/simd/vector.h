@@ -16,6 +16,8 @@
 
 namespace ndsparse::cpu::NDSPARSE_ISA {
 
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "indices are read in pairs");
+
 #if defined(__AVX512F__)
 constexpr int kVectorBytes = 64;
 #elif defined(__AVX2__)
@@ -41,6 +43,8 @@ using Vec = typename VectorOf<T, L>::Type;
 
 template <typename T>
 using BitsOf = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+template <int N>
+using Constant = std::integral_constant<int, N>;
 template <int L>
 using LaneNumbers = std::make_integer_sequence<int, L>;
 
@@ -130,15 +134,45 @@ NDSPARSE_INLINE Vec<T, L> KeepFirst(Vec<T, L> v, int64_t count) {
   return BitCast<Vec<T, L>>(BitCast<Bits>(v) & mask);
 }
 
-template <typename T, int kTarget, int L>
-NDSPARSE_INLINE Vec<T, kTarget> FoldTo(Vec<T, L> v) {
-  if constexpr (L == kTarget) {
+template <int kFirst, typename V, int... I>
+NDSPARSE_INLINE V EveryOther(V a, V b, std::integer_sequence<int, I...>) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Half the cost of the general permutations that GCC would choose.
+  const __m256 mixed =
+      _mm256_shuffle_ps(BitCast<__m256>(a), BitCast<__m256>(b), kFirst ? 0xdd : 0x88);
+  return BitCast<V>(_mm256_permute4x64_pd(_mm256_castps_pd(mixed), 0xd8));
+#else
+  return Shuffle<(kFirst + 2 * I)...>(a, b);
+#endif
+}
+
+// Combines the halves of a vector until it has `kTarget` lanes.
+template <int kTarget, typename V, typename Combine>
+NDSPARSE_INLINE auto Reduce(V v, Combine combine) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return v;
+  } else if constexpr (sizeof v == kTarget * sizeof v[0]) {
     return v;
   } else {
-    using Half = Vec<T, L / 2>;
+    using Half = Vec<decltype(+v[0]), sizeof v / sizeof v[0] / 2>;
     const Half high = Read<Half>(reinterpret_cast<const char*>(&v) + sizeof(Half));
-    return FoldTo<T, kTarget, L / 2>(Read<Half>(&v) + high);
+    return Reduce<kTarget>(combine(Read<Half>(&v), high), combine);
   }
+}
+
+template <int kTarget, typename V>
+NDSPARSE_INLINE auto SumTo(V v) {
+  return Reduce<kTarget>(v, [](auto a, auto b) { return a + b; });
+}
+
+template <int kTarget, typename V>
+NDSPARSE_INLINE auto MinTo(V v) {
+  return Reduce<kTarget>(v, [](auto a, auto b) { return Min(a, b); });
+}
+
+template <int kTarget, typename V>
+NDSPARSE_INLINE auto MaxTo(V v) {
+  return Reduce<kTarget>(v, [](auto a, auto b) { return Max(a, b); });
 }
 
 // totals[i] = the sum of the lanes of v[i]. Four at once share their shuffles.
@@ -146,19 +180,21 @@ template <typename T, int L>
 NDSPARSE_INLINE void SumLanesOfFour(const Vec<T, L> (&v)[4], T* totals) {
   if constexpr (L < 4) {
     NDSPARSE_UNROLL
-    for (int i = 0; i < 4; ++i) totals[i] = FoldTo<T, 1, L>(v[i]);
+    for (int i = 0; i < 4; ++i) totals[i] = SumTo<1>(v[i]);
   } else {
-    const auto a = FoldTo<T, 4, L>(v[0]), b = FoldTo<T, 4, L>(v[1]);
-    const auto c = FoldTo<T, 4, L>(v[2]), d = FoldTo<T, 4, L>(v[3]);
+    const auto a = SumTo<4>(v[0]), b = SumTo<4>(v[1]);
+    const auto c = SumTo<4>(v[2]), d = SumTo<4>(v[3]);
     const auto ab = Shuffle<0, 4, 1, 5>(a, b) + Shuffle<2, 6, 3, 7>(a, b);
     const auto cd = Shuffle<0, 4, 1, 5>(c, d) + Shuffle<2, 6, 3, 7>(c, d);
     Write(totals, Shuffle<0, 1, 4, 5>(ab, cd) + Shuffle<2, 3, 6, 7>(ab, cd));
   }
 }
 
+// Locality 3 is for the L1 cache, and 2 for the L2.
+template <int kLocality = 3>
 NDSPARSE_INLINE void Prefetch(const void* start, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += kCacheLine) {
-    __builtin_prefetch(static_cast<const char*>(start) + at);
+    __builtin_prefetch(static_cast<const char*>(start) + at, 0, kLocality);
   }
 }
 
