@@ -23,7 +23,7 @@ struct MergePlan {
   Index nse_a, nse_b, nse;
   bool intersect, keys_fit;
   std::vector<Index> extents;
-  std::vector<KeyField> fields;
+  std::vector<uint64_t> weights;
 };
 
 template <typename Index>
@@ -94,11 +94,10 @@ class Merger {
     for (int64_t tile = tiles.begin; tile < tiles.end; tile += 2) {
       const bool is_pair = tile + 1 < tiles.end;
       auto first = PackTile<kIntersect>(tile, keys[0]);
-      auto second = is_pair ? PackTile<kIntersect>(tile + 1, keys[1])
-                            : MergeCursor<kIntersect>{&kEndOfKeys, &kEndOfKeys, nullptr};
+      auto second = is_pair ? PackTile<kIntersect>(tile + 1, keys[1]) : MergeCursor<kIntersect>{};
       MergeBoth(first, second);
-      offsets_[tile] = first.next - StepsOf(tile);
-      if (is_pair) offsets_[tile + 1] = second.next - StepsOf(tile + 1);
+      offsets_[tile] = first.Finish();
+      if (is_pair) offsets_[tile + 1] = second.Finish();
     }
   }
 
@@ -108,13 +107,16 @@ class Merger {
     uint64_t* keys_b = keys_a + (to.a - from.a) + 1;
     PackKeys(a_ + from.a * rank_, to.a - from.a, keys_a);
     PackKeys(b_ + from.b * rank_, to.b - from.b, keys_b);
-    return {keys_a, keys_b, StepsOf(tile)};
+    return {keys_a, keys_b, to.a - from.a, to.b - from.b, StepsOf(tile)};
   }
 
   void PackKeys(const Index* rows, int64_t count, uint64_t* keys) const {
     WithRank<Index>(rank_, [&](auto rank) {
-      const auto fields = PerAxis(plan_.fields, rank);
-      for (int64_t i = 0; i < count; ++i) keys[i] = PackKey(rows + i * rank, fields, rank);
+      const auto weights = PerAxis(plan_.weights, rank);
+      for (int64_t i = 0, end = count; i < end; ++i) {
+        // Even the keys of corrupt rows must stay below the end mark.
+        keys[i] = std::min(WeightedSum(rows + i * rank, weights, rank), kEndOfKeys - 1);
+      }
     });
     keys[count] = kEndOfKeys;
   }
@@ -122,16 +124,15 @@ class Merger {
   template <bool kIntersect>
   void CompareRows(int64_t tile) {
     const Cut from = cuts_[tile], to = cuts_[tile + 1];
-    MergeCursor<kIntersect> cursor{nullptr, nullptr, StepsOf(tile)};
-    for (Cut at = from; at.a < to.a || at.b < to.b; at = {from.a + cursor.a, from.b + cursor.b}) {
-      const Index *a = a_ + at.a * rank_, *b = b_ + at.b * rank_;
-      if (at.a == to.a || at.b == to.b) {
-        cursor.Advance(at.a < to.a, at.b < to.b);
-      } else {
-        cursor.Advance(!Precedes(b, a, rank_), !Precedes(a, b, rank_));
-      }
+    MergeCursor<kIntersect> cursor{nullptr, nullptr, to.a - from.a, to.b - from.b, StepsOf(tile)};
+    while (cursor.SafeSteps()) {
+      const Index *a = a_ + (from.a + cursor.a) * rank_, *b = b_ + (from.b + cursor.b) * rank_;
+      const bool has_a = cursor.a < cursor.count_a, has_b = cursor.b < cursor.count_b;
+      const bool from_a = has_a && (!has_b || !Precedes(b, a, rank_));
+      const bool from_b = has_b && (!has_a || !Precedes(a, b, rank_));
+      cursor.Advance(from_a, from_b, from_a && from_b);
     }
-    offsets_[tile] = cursor.next - StepsOf(tile);
+    offsets_[tile] = cursor.Finish();
   }
 
   template <int kRank>
@@ -182,7 +183,7 @@ void Merge(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
                                 intersect,
                                 layout.fits_word(),
                                 AsIndices<Index>(extents),
-                                layout.Fields()};
+                                WeightsOf(layout.Fields())};
     Index* rows = OutputOf<Index>(merged);
     Index *sources_a = OutputOf<Index>(source_a), *sources_b = OutputOf<Index>(source_b);
     const int64_t work = int64_t{plan.nse_a} + plan.nse_b;

@@ -1,6 +1,7 @@
 // Merging two short ascending lists into a record of where each result comes from.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace ndsparse::cpu {
@@ -13,42 +14,58 @@ struct MergeStep {
 // Ends each list of keys. Real keys are smaller.
 constexpr uint64_t kEndOfKeys = ~uint64_t{0};
 
-// One merge in progress. It may write one step past those that it counts.
+// One merge in progress. It writes one step past those that it counts.
 template <bool kIntersect>
 struct MergeCursor {
   const uint64_t *keys_a, *keys_b;
-  MergeStep* next;
+  int64_t count_a, count_b;
+  MergeStep *first, *next = first;
   int64_t a = 0, b = 0;
 
-  bool IsDone() const {
-    return kIntersect ? (keys_a[a] | keys_b[b]) >> 63 : (keys_a[a] & keys_b[b]) >> 63;
+  // So many steps can follow without a look at the ends of the lists.
+  int64_t SafeSteps() const {
+    return kIntersect && (a == count_a || b == count_b) ? 0 : std::max(count_a - a, count_b - b);
   }
 
-  void Advance() { Advance(keys_a[a] <= keys_b[b], keys_b[b] <= keys_a[a]); }
+  void Advance() {
+    const uint64_t key_a = keys_a[a], key_b = keys_b[b];
+    Advance(key_a <= key_b, key_b <= key_a, key_a == key_b);
+  }
 
   // Which list goes next is unpredictable, so nothing here branches.
-  void Advance(int64_t from_a, int64_t from_b) {
-    if constexpr (kIntersect) {
-      *next = {static_cast<int16_t>(a), static_cast<int16_t>(b)};
-      next += from_a & from_b;
-    } else {
-      *next++ = {static_cast<int16_t>(a | (from_a - 1)), static_cast<int16_t>(b | (from_b - 1))};
-    }
+  void Advance(bool from_a, bool from_b, bool from_both) {
+    next->a = a;
+    next->b = b;
+    next += !kIntersect || from_both;
     a += from_a;
     b += from_b;
+  }
+
+  // Returns the number of steps. A list that did not advance lacked the item.
+  int64_t Finish() {
+    const int64_t count = next - first;
+    next->a = a;
+    next->b = b;
+    for (int64_t i = 0; !kIntersect && i < count; ++i) {
+      first[i].a |= -(first[i].a == first[i + 1].a);
+      first[i].b |= -(first[i].b == first[i + 1].b);
+    }
+    return count;
   }
 };
 
 // Each step waits for the loads of the one before, so two merges take little longer than one.
 template <bool kIntersect>
-void MergeBoth(MergeCursor<kIntersect>& first, MergeCursor<kIntersect>& second) {
+[[gnu::noinline]] void MergeBoth(MergeCursor<kIntersect>& first, MergeCursor<kIntersect>& second) {
   MergeCursor<kIntersect> x = first, y = second;
-  while (!x.IsDone() && !y.IsDone()) {
-    x.Advance();
-    y.Advance();
+  while (int64_t steps = std::min(x.SafeSteps(), y.SafeSteps())) {
+    for (; steps > 0; --steps) {
+      x.Advance();
+      y.Advance();
+    }
   }
-  while (!x.IsDone()) x.Advance();
-  while (!y.IsDone()) y.Advance();
+  while (x.SafeSteps()) x.Advance();
+  while (y.SafeSteps()) y.Advance();
   first = x;
   second = y;
 }

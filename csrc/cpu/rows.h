@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "common/coordinates.h"
+#include "common/keys.h"
 
 namespace ndsparse::cpu {
 
@@ -20,6 +20,23 @@ auto PerAxis(const std::vector<T>& values, Rank<kRank>) {
     std::copy_n(values.begin(), kRank, copy.begin());
     return copy;
   }
+}
+
+// Where fields hold whole coordinates, a key is their weighted sum: far fewer instructions than
+// shifts by variable amounts.
+inline std::vector<uint64_t> WeightsOf(const std::vector<KeyField>& fields) {
+  std::vector<uint64_t> weights;
+  for (const KeyField& field : fields) weights.push_back(field.Pack(1));
+  return weights;
+}
+
+template <typename Index, typename Weights, int kRank>
+uint64_t WeightedSum(const Index* row, const Weights& weights, Rank<kRank> rank) {
+  uint64_t sum = 0;
+  for (int axis = 0; axis < rank; ++axis) {
+    sum += static_cast<std::make_unsigned_t<Index>>(row[axis]) * weights[axis];
+  }
+  return sum;
 }
 
 // The number of entries in a canonical pattern, whose padding comes last.

@@ -11,7 +11,7 @@
 namespace ndsparse::cpu {
 namespace {
 
-// The fields that pack a round's items, and the bits by which it sorts them.
+// The fields that pack a round's words, and the bits by which it sorts them.
 struct Round {
   std::vector<KeyField> fields;
   int low, high;
@@ -32,6 +32,7 @@ struct SortPlan {
       rounds.push_back({{}, key.LowBit(), key.HighBit(round)});
       for (const KeySpan span : spans) rounds.back().fields.push_back(key.Field(span, round));
     }
+    weights = key.rounds == 1 ? WeightsOf(rounds[0].fields) : std::vector<uint64_t>(spans.size());
     for (const int axis : axes) {
       padding.push_back(extents[axis]);
       kept_fields.push_back(rounds[0].fields[axis]);
@@ -45,6 +46,8 @@ struct SortPlan {
   std::vector<int> axes;
   std::vector<Round> rounds;
   std::vector<KeyField> kept_fields;
+  // Keys of several rounds cut through coordinates, so their words start without one.
+  std::vector<uint64_t> weights;
 };
 
 // Sorts one element after another in the same workspace.
@@ -58,7 +61,7 @@ class Sorter {
     const int64_t count = Order(rows);
     team_.Split(count, [&](Share share) {
       WriteSources(share, source);
-      WriteRows(radix_.items() + share.begin, share.end - share.begin,
+      WriteRows(radix_.words() + share.begin, share.end - share.begin,
                 sorted + share.begin * plan_.axes.size());
     });
     Pad(sorted, count, {source}, count);
@@ -73,51 +76,51 @@ class Sorter {
     const int64_t groups = CountsToOffsets(counts_);
     team_.Split(count, [&](Share share) {
       const int64_t first = counts_[share.part];
-      uint64_t* items = radix_.items() + share.begin;
+      uint64_t* words = radix_.words() + share.begin;
       int64_t found = 0;
       for (int64_t i = share.begin; i < share.end; ++i) {
-        items[found] = items[i - share.begin];
+        words[found] = words[i - share.begin];
         found += slot[i];
         slot[i] = first + found - 1;
       }
-      WriteRows(items, found, unique + first * plan_.axes.size());
+      WriteRows(words, found, unique + first * plan_.axes.size());
     });
     Pad(unique, groups, {source, slot}, count);
   }
 
  private:
-  // Leaves one item per entry in the radix sorter, in order, and returns their number.
+  // Leaves one word per entry in the radix sorter, in order, and returns their number.
   int64_t Order(const Index* rows) {
     rows_ = rows;
     team_.Split(plan_.nse, [&](Share share) { counts_[share.part] = PackEntries(share); });
     int64_t count = counts_[0];
     for (int64_t part = 1; part < team_.parts(); count += counts_[part++]) {
-      const uint64_t* packed = radix_.items() + team_.Boundary(plan_.nse, part);
-      uint64_t* target = radix_.items() + count;
+      const uint64_t* packed = radix_.words() + team_.Boundary(plan_.nse, part);
+      uint64_t* target = radix_.words() + count;
       if (target != packed) std::memmove(target, packed, counts_[part] * sizeof(uint64_t));
     }
     if (plan_.rounds.size() > 1 && IsInOrder(count)) return count;
     for (const Round& round : plan_.rounds) {
-      if (&round != &plan_.rounds[0]) team_.Split(count, [&](Share s) { Repack(s, round); });
+      if (plan_.rounds.size() > 1) team_.Split(count, [&](Share s) { Repack(s, round); });
       radix_.Sort(count, round.low, round.high);
     }
     return count;
   }
 
-  const Index* RowOf(uint64_t item) const {
-    return rows_ + (item & LowBits(plan_.position_bits)) * plan_.extents.size();
+  const Index* RowOf(uint64_t word) const {
+    return rows_ + (word & LowBits(plan_.position_bits)) * plan_.extents.size();
   }
 
   int64_t PackEntries(Share share) const {
     int64_t count = 0;
     WithRank<Index>(plan_.extents.size(), [&](auto rank) {
       const auto extents = PerAxis(plan_.extents, rank);
-      const auto fields = PerAxis(plan_.rounds[0].fields, rank);
-      uint64_t* const first = radix_.items() + share.begin;
+      const auto weights = PerAxis(plan_.weights, rank);
+      uint64_t* const first = radix_.words() + share.begin;
       uint64_t* next = first;
       const Index* row = rows_ + share.begin * rank;
       for (int64_t i = share.begin, end = share.end; i < end; ++i, row += rank) {
-        *next = PackKey(row, fields, rank) | i;
+        *next = WeightedSum(row, weights, rank) + i;
         next += IsEntry(row, extents, rank);
       }
       count = next - first;
@@ -127,15 +130,15 @@ class Sorter {
 
   void Repack(Share share, const Round& round) const {
     const Rank<0> rank{static_cast<int>(plan_.extents.size())};
-    uint64_t* items = radix_.items();
+    uint64_t* words = radix_.words();
     for (int64_t i = share.begin; i < share.end; ++i) {
-      const uint64_t position = items[i] & LowBits(plan_.position_bits);
-      items[i] = PackKey(RowOf(position), round.fields, rank) | position;
+      const uint64_t position = words[i] & LowBits(plan_.position_bits);
+      words[i] = PackKey(RowOf(position), round.fields, rank) | position;
     }
   }
 
   bool IsInOrder(int64_t count) const {
-    return std::is_sorted(radix_.items(), radix_.items() + count, [&](uint64_t a, uint64_t b) {
+    return std::is_sorted(radix_.words(), radix_.words() + count, [&](uint64_t a, uint64_t b) {
       for (int key = 0; key < plan_.n_keys; ++key) {
         const Index left = RowOf(a)[plan_.axes[key]], right = RowOf(b)[plan_.axes[key]];
         if (left != right) return left < right;
@@ -145,11 +148,11 @@ class Sorter {
   }
 
   int64_t MarkGroupStarts(Share share, Index* starts) const {
-    const uint64_t* items = radix_.items();
+    const uint64_t* words = radix_.words();
     const auto mark = [&](auto differ) {
       int64_t count = 0;
       for (int64_t i = share.begin, end = share.end; i < end; ++i) {
-        count += starts[i] = i == 0 || differ(items[i - 1], items[i]);
+        count += starts[i] = i == 0 || differ(words[i - 1], words[i]);
       }
       return count;
     };
@@ -164,14 +167,14 @@ class Sorter {
   }
 
   void WriteSources(Share share, Index* source) const {
-    const uint64_t *items = radix_.items(), mask = LowBits(plan_.position_bits);
-    for (int64_t i = share.begin; i < share.end; ++i) source[i] = items[i] & mask;
+    const uint64_t *words = radix_.words(), mask = LowBits(plan_.position_bits);
+    for (int64_t i = share.begin; i < share.end; ++i) source[i] = words[i] & mask;
   }
 
-  void WriteRows(const uint64_t* items, int64_t count, Index* out) const {
+  void WriteRows(const uint64_t* words, int64_t count, Index* out) const {
     if (!plan_.is_complete) {
       for (int64_t i = 0; i < count; ++i) {
-        for (const int axis : plan_.axes) *out++ = RowOf(items[i])[axis];
+        for (const int axis : plan_.axes) *out++ = RowOf(words[i])[axis];
       }
       return;
     }
@@ -179,7 +182,7 @@ class Sorter {
       const auto fields = PerAxis(plan_.kept_fields, rank);
       for (int64_t i = 0; i < count; ++i) {
         for (int axis = 0; axis < rank; ++axis)
-          out[i * rank + axis] = fields[axis].Unpack(items[i]);
+          out[i * rank + axis] = fields[axis].Unpack(words[i]);
       }
     });
   }

@@ -1,6 +1,7 @@
 // Sharing out a batch whose elements may be many and small, or few and large.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -23,6 +24,7 @@ class Team {
   Team(ffi::ThreadPool& pool, int64_t parts) : pool_(pool), parts_(parts) {}
 
   int64_t parts() const { return parts_; }
+  Team AtMost(int64_t parts) const { return Team(pool_, std::min(parts, parts_)); }
   int64_t Boundary(int64_t count, int64_t part) const { return count * part / parts_; }
 
   // Calls body(Share) for each part of [0, count), and waits for all.

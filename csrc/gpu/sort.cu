@@ -93,7 +93,7 @@ template <typename Index>
 __global__ void __launch_bounds__(kRadixThreads)
     CheckOrderKernel(const __grid_constant__ SortProblem<Index> problem, RadixState state,
                      const uint64_t* words) {
-  if (*static_cast<volatile int*>(state.is_unsorted)) return;
+  if (__syncthreads_or(threadIdx.x == 0 && *static_cast<volatile int*>(state.is_unsorted))) return;
   const Tile tile = state.tiling[blockIdx.x];
   const SortElement<uint64_t, Index> element(problem, tile.element);
   const uint64_t* own = words + state.StartOf(tile);
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kRadixThreads)
        i += kRadixThreads) {
     found |= element.AreOutOfOrder(own[i - 1], own[i]);
   }
-  if (found) *state.is_unsorted = 1;
+  if (__syncthreads_or(found) && threadIdx.x == 0) *state.is_unsorted = 1;
 }
 
 template <typename Index>

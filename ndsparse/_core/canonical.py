@@ -9,9 +9,8 @@ import numpy as np
 
 from ndsparse import _compat
 from ndsparse._core.staging import staged
+from ndsparse._kernels import compressed
 from ndsparse._kernels.coordinates import Extents
-from ndsparse._kernels.expand import expand_indptr
-from ndsparse._kernels.search import count_preceding
 from ndsparse._kernels.segment import segment_reduce
 from ndsparse._kernels.sort import group_entries
 from ndsparse._kernels.take import take_entries
@@ -49,20 +48,8 @@ def rows_are_canonical(indices: np.ndarray, indptr: np.ndarray) -> bool:
     return bool(((indices[..., 1:] > indices[..., :-1]) | starts_row[..., 1:nse]).all())
 
 
-@staged
-def decompress(indices: jax.Array, indptr: jax.Array, *, extents: Extents) -> jax.Array:
-    """BCSR's buffers as coordinates."""
-    rows = expand_indptr(indptr, indices.shape[-1])
-    columns = jnp.where(rows < extents[0], indices, extents[1])
-    return jnp.stack([rows, columns], -1)
-
-
-@staged
-def compress(coordinates: jax.Array, *, extents: Extents) -> tuple[jax.Array, jax.Array]:
-    """Canonical coordinates as BCSR's `indices` and `indptr`."""
-    rows = jnp.arange(extents[0] + 1, dtype=coordinates.dtype)
-    queries = rows.reshape((1,) * (coordinates.ndim - 2) + (-1, 1))
-    return coordinates[..., 1], count_preceding(coordinates, queries, extents)
+decompress = staged(compressed.decompress)
+compress = staged(compressed.compress)
 
 
 @staged

@@ -28,7 +28,7 @@ def _call_handler(platform: str, results: Any, count: jax.Array, **params: Any) 
 
 
 class _Check(Kernel):
-    def _batch(self, operands: Any, axes: Any, **params: Any) -> Any:
+    def _batch(self, operands: Any, axes: Any, /, **params: Any) -> Any:
         # A batched `cond` would run the failing branch on valid input too.
         return self(operands[0].max(initial=0), **params), [None]
 

@@ -31,11 +31,12 @@ _compact = IndexKernel("compact", _portable, _result_types)
 
 def compact_entries(
     indices: jax.Array, extents: Extents, origin: tuple[int, ...] | None = None
-) -> Sequence[jax.Array]:
+) -> tuple[jax.Array, jax.Array]:
     """Keep the rows of `indices - origin` that lie inside `extents`; `origin` is not negative.
 
     Returns:
         Coordinates and `source`, as `sort_entries` does.
     """
     origin = origin or (0,) * len(extents)
-    return _compact(indices, n_batch=indices.ndim - 2, extents=extents, origin=origin)
+    kept, source = _compact(indices, n_batch=indices.ndim - 2, extents=extents, origin=origin)
+    return kept, source

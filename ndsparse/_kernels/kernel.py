@@ -109,7 +109,7 @@ class Kernel:
             for result in self._result_types(*elements, **params)
         ]
 
-    def _batch(self, operands: Any, axes: Any, *, n_batch: int, **params: Any) -> Any:
+    def _batch(self, operands: Any, axes: Any, /, *, n_batch: int, **params: Any) -> Any:
         leading = [
             jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
             for x, axis in zip(operands, axes, strict=True)

@@ -11,7 +11,7 @@ from ndsparse._kernels.kernel import Spec
 from ndsparse._kernels.search import portable_search
 
 
-def _capacity(nse_a: int, nse_b: int, intersect: bool) -> int:
+def merged_capacity(nse_a: int, nse_b: int, intersect: bool) -> int:
     return min(nse_a, nse_b) if intersect else nse_a + nse_b
 
 
@@ -19,7 +19,7 @@ def _portable(
     a: jax.Array, b: jax.Array, *, extents: Extents, intersect: bool
 ) -> Sequence[jax.Array]:
     nse_a, nse_b = a.shape[0], b.shape[0]
-    nse = _capacity(nse_a, nse_b, intersect)
+    nse = merged_capacity(nse_a, nse_b, intersect)
     own_a, own_b = jnp.arange(nse_a, dtype=a.dtype), jnp.arange(nse_b, dtype=a.dtype)
     valid_a = in_range(a, extents)
     (b_before,) = portable_search(b, a, extents=extents)
@@ -44,7 +44,7 @@ def _portable(
 
 
 def _result_types(a: Spec, b: Spec, *, extents: Extents, intersect: bool) -> list[Spec]:
-    nse = _capacity(a.shape[0], b.shape[0], intersect)
+    nse = merged_capacity(a.shape[0], b.shape[0], intersect)
     return [Spec((nse, len(extents)), a.dtype), Spec((nse,), a.dtype), Spec((nse,), a.dtype)]
 
 

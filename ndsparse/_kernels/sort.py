@@ -52,7 +52,7 @@ _group = IndexKernel("group", _portable_group, _group_types)
 
 def sort_entries(
     indices: jax.Array, extents: Extents, axes: tuple[int, ...], n_keys: int
-) -> Sequence[jax.Array]:
+) -> tuple[jax.Array, jax.Array]:
     """Stably sort `indices[..., axes]` by its first `n_keys` coordinates, padding last.
 
     `indices (*batch, nse, d)` may hold padding anywhere: a row with any coordinate outside
@@ -62,7 +62,10 @@ def sort_entries(
         The sorted coordinates `(*batch, nse, len(axes))`, equal to their extents in the padding,
         and `source (*batch, nse)`: where each came from, or `nse` in the padding.
     """
-    return _sort(indices, n_batch=indices.ndim - 2, extents=extents, axes=axes, n_keys=n_keys)
+    ordered, source = _sort(
+        indices, n_batch=indices.ndim - 2, extents=extents, axes=axes, n_keys=n_keys
+    )
+    return ordered, source
 
 
 def group_entries(

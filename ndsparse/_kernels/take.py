@@ -11,6 +11,9 @@ from ndsparse._kernels.coordinates import gather_or
 from ndsparse._kernels.index_kernel import is_native_index
 from ndsparse._kernels.kernel import Kernel, Spec, map_batch, sum_to_operand
 
+# XLA gathers narrower rows as quickly as the handler, and can fuse that with what follows.
+_WIDE_ROW_BYTES = 64
+
 
 def _portable(values: jax.Array, source: jax.Array) -> Sequence[jax.Array]:
     return (gather_or(values, source, 0),)
@@ -24,7 +27,8 @@ def _native(
     platform: str, results: Sequence[Spec], values: jax.Array, source: jax.Array, **params: Any
 ) -> Sequence[jax.Array] | None:
     has_whole_bytes = values.dtype.kind in "biufc" or values.dtype == jnp.bfloat16
-    if not (has_whole_bytes and is_native_index(source)):
+    is_wide = values.shape[-1] * values.dtype.itemsize >= _WIDE_ROW_BYTES
+    if not (has_whole_bytes and is_wide and is_native_index(source)):
         return None
     return _take.call_handler(platform, results, values, source, **params)
 

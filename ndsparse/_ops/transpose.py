@@ -12,6 +12,7 @@ from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers, View
+from ndsparse._kernels.compressed import transpose_rows
 from ndsparse._kernels.sort import sort_entries
 from ndsparse._kernels.take import take_entries
 from ndsparse._ops import entries
@@ -35,7 +36,11 @@ def _permute_batch_and_dense(a: SparseArray, axes: Sequence[int]) -> SparseArray
 @staged
 def plan_transpose(structure: SparseArray, *, axes: tuple[int, ...]) -> tuple[Buffers, Any]:
     """The structure with its sparse axes permuted by `axes`, and the source of each entry."""
-    indices, extents = entries.to_bcoo(structure).indices, structure._sparse_shape
+    extents = structure._sparse_shape
+    if isinstance(structure, BCSR) and entries.keeps_bcsr(structure, extents[::-1]):
+        indices, indptr, source = transpose_rows(structure.indices, structure.indptr, extents[1])
+        return Buffers(None, indices, indptr), source
+    indices = entries.to_bcoo(structure).indices
     indices, source = sort_entries(indices, extents, axes, entries.sort_keys_for(axes))
     permuted = coo(source, indices, [extents[axis] for axis in axes])
     return entries.like(structure, permuted)._buffers._replace(data=None), source

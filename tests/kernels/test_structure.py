@@ -10,6 +10,7 @@ from jax.test_util import check_grads
 
 import ndsparse
 from ndsparse._kernels.compact import compact_entries
+from ndsparse._kernels.compressed import merge_rows, transpose_rows
 from ndsparse._kernels.expand import expand_indptr
 from ndsparse._kernels.merge import merge_entries
 from ndsparse._kernels.search import count_preceding
@@ -154,6 +155,11 @@ def test_sort_notices_one_swapped_pair(swap_at):
     check_sort_and_group(rows, (300, 300), (0, 1), 2)
 
 
+def test_sort_of_keys_that_crowd_into_one_corner(rng):
+    rows = (rng.random((3 * LONG, 2)) ** 12 * 2**20).astype(np.int32)
+    check_sort_and_group(rows, (2**20, 2**20), (0, 1), 2)
+
+
 @patterns
 def test_compact(rng, batch, nse, extents, dtype):
     origin = tuple(n // 4 for n in extents)
@@ -236,6 +242,52 @@ def test_expand(rng, batch, rows, nse, dtype):
     check(lambda p: expand_indptr(p, nse), [indptr], per_element(reference, batch, indptr))
 
 
+def compress(pairs, extents):
+    indptr = lambda pairs: [np.searchsorted(pairs[:, 0], np.arange(extents[0] + 1))]
+    return pairs[..., 1], per_element(indptr, pairs.shape[:-2], pairs)[0].astype(pairs.dtype)
+
+
+def random_matrix(rng, batch, nse, extents, dtype):
+    """Canonical pairs whose rows differ widely in length, and their compressed form."""
+    pairs = canonical((rng.random((*batch, nse, 2)) ** [4, 1] * extents).astype(dtype), extents)
+    indices, indptr = compress(pairs, extents)
+    # Only indptr tells padding from entries.
+    return pairs, (indices % extents[1], indptr)
+
+
+matrices = pytest.mark.parametrize(
+    ("batch", "nse", "extents", "dtype"),
+    [
+        ((), 1, (1, 1), np.int32),
+        ((5, 3), 200, (30, 20), np.int32),
+        ((), LONG, (3000, 500), np.int32),
+        ((3,), LONG // 2, (2, 2 * LONG), np.int64),
+    ],
+)
+
+
+@matrices
+def test_transpose_rows(rng, batch, nse, extents, dtype):
+    pairs, buffers = random_matrix(rng, batch, nse, extents, dtype)
+    reference = functools.partial(sort_reference, extents=extents, axes=(1, 0), n_keys=2)
+    ordered, _, source, _ = per_element(reference, batch, pairs)
+    expected = [*compress(ordered, extents[::-1]), source]
+    check(lambda *x: transpose_rows(*x, extents[1]), buffers, expected, portable=nse == 200)
+
+
+@matrices
+@pytest.mark.parametrize("intersect", [False, True])
+def test_merge_rows(rng, batch, nse, extents, dtype, intersect):
+    a = random_matrix(rng, batch, nse, extents, dtype)
+    b = random_matrix(rng, (*batch[:-1], 1) if batch else (), nse // 2 + 1, extents, dtype)
+    reference = functools.partial(merge_reference, extents=extents, intersect=intersect)
+    kernel = lambda *operands: merge_rows(*operands, extents[1], intersect=intersect)
+    for left, right in [(a, b), (b, a)]:
+        merged, *sources = per_element(reference, batch, left[0], right[0])
+        expected = [*compress(merged, extents), *sources]
+        check(kernel, [left[1], right[1]], expected, portable=nse == 200 and left is a)
+
+
 def random_values(rng, shape, dtype):
     if jnp.issubdtype(dtype, jnp.inexact):
         values = np.exp(rng.normal(0, 0.01, shape))
@@ -248,14 +300,13 @@ def random_values(rng, shape, dtype):
 @pytest.mark.parametrize(
     ("dtype", "rest", "m", "index_type"),
     [
-        (bool, (), 50, np.int32),
-        (jnp.bfloat16, (), 50, np.int64),
-        (np.float32, (), LONG, np.int32),
-        (np.float32, (2,), 50, np.int16),
-        (np.float64, (), 50, np.int32),
-        (np.complex128, (), 50, np.int32),
-        (np.int8, (3, 7), LONG, np.int32),
-        (jnp.int4, (), 50, np.int32),
+        (bool, (70,), 50, np.int32),
+        (jnp.bfloat16, (33,), 50, np.int64),
+        (np.float32, (), 50, np.int32),
+        (np.float32, (16,), 50, np.int16),
+        (np.complex128, (4,), 50, np.int32),
+        (np.int8, (3, 23), LONG, np.int32),
+        (jnp.int4, (64,), 50, np.int32),
     ],
 )
 def test_take(rng, dtype, rest, m, index_type):
@@ -348,7 +399,7 @@ def test_batch_axes_broadcast(rng):
     a = canonical(scattered(rng, left, 30, extents, np.int32), extents)
     b = canonical(scattered(rng, right, 20, extents, np.int32), extents)
     values, ids = (
-        random_values(rng, (*left, 20, 2), np.float32),
+        random_values(rng, (*left, 20, 16), np.float32),
         ascending_ids(rng, (*right, 20), 7),
     )
     check_merge(a, b, extents, intersect=False)
@@ -357,6 +408,12 @@ def test_batch_axes_broadcast(rng):
     for kernel, operands in [(search, [a, b]), (take_entries, [values, ids])]:
         alone = lambda *element, kernel=kernel: [np.asarray(kernel(*element))]
         check(kernel, operands, per_element(alone, batch, *operands))
+
+
+def test_vmap_adds_a_batch_axis(rng):
+    rows = scattered(rng, (3,), 30, (9, 9), np.int32)
+    group = lambda rows: group_entries(rows, (9, 9), (1, 0), 2)
+    check(jax.vmap(group, 1), [rows.swapaxes(0, 1)], group(rows), portable=False)
 
 
 @pytest.mark.parametrize(("dtype", "rank"), [(np.int16, 2), (np.int32, 17)])
@@ -382,6 +439,12 @@ def test_corrupt_input_gives_positions_in_range(rng, shape, extent):
     assert within(count_preceding(a, canonical(b, extents), extents), nse)
     for junk in (a[..., 0], rng.integers(-2, nse + 2, shape, np.int32)):
         assert within(expand_indptr(junk, nse), nse - 1)
+        indptr = np.concatenate([junk[..., :-1], np.full_like(junk[..., :1], nse)], -1)
+        assert within(transpose_rows(junk, indptr, 40)[1], nse)
+        assert within(transpose_rows(junk, indptr, 40)[2], nse)
+        for intersect in (False, True):
+            _, _, *sources = merge_rows((junk, indptr), (junk, junk), 40, intersect=intersect)
+            assert within(sources, nse)
         for rest in ((), (3,)):
             assert within(segment_reduce(np.ones(shape + rest, np.float32), junk, nse), nse)
 

@@ -1,0 +1,254 @@
+// Transposing and merging compressed rows directly, without a detour through coordinates.
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "cpu/team.h"
+
+namespace ndsparse::cpu {
+namespace {
+
+// The rows of one batch element. Whatever indptr holds, reading stays inside `columns`.
+template <typename Index>
+struct Rows {
+  const Index *columns, *indptr;
+  int64_t rows, nse;
+
+  int64_t Start(int64_t row, int64_t low, int64_t high) const {
+    return std::clamp<int64_t>(indptr[row], low, high);
+  }
+  int64_t used() const { return rows ? Start(rows, 0, nse) : 0; }
+};
+
+// A counting sort by column, in which each part has its own counters.
+template <typename Index>
+void TransposeElement(const Team& team, Rows<Index> matrix, int64_t width, Index* counters,
+                      Index* indices, Index* indptr, Index* source) {
+  const int64_t parts = team.parts(), used = matrix.used();
+  team.Split(used, [&](Share share) {
+    Index* own = counters + share.part * width;
+    std::fill_n(own, width, 0);
+    for (int64_t i = share.begin; i < share.end; ++i) {
+      if (IsBelow(matrix.columns[i], width)) ++own[matrix.columns[i]];
+    }
+  });
+  Index total = indptr[0] = 0;
+  for (int64_t column = 0; column < width; indptr[++column] = total) {
+    for (int64_t part = 0; part < parts; ++part) {
+      total += std::exchange(counters[part * width + column], total);
+    }
+  }
+  team.Split(used, [&](Share share) {
+    // Every store misses the cache, and the processor overlaps few of those by itself.
+    constexpr int64_t kAhead = 16;
+    Index* next = counters + share.part * width;
+    const Index* columns = matrix.columns;
+    int64_t row = PartitionPoint<int64_t>(
+        0, matrix.rows - 1, [&](int64_t r) { return matrix.indptr[r + 1] <= share.begin; });
+    for (int64_t i = share.begin; i < share.end; ++row) {
+      for (const int64_t end = matrix.Start(row + 1, i, share.end); i < end; ++i) {
+        if (i + kAhead < used && IsBelow(columns[i + kAhead], width)) {
+          const Index later = next[columns[i + kAhead]];
+          __builtin_prefetch(indices + later, 1);
+          __builtin_prefetch(source + later, 1);
+        }
+        if (!IsBelow(columns[i], width)) continue;
+        const Index at = next[columns[i]]++;
+        indices[at] = row;
+        source[at] = i;
+      }
+    }
+  });
+  team.Split(matrix.nse - total, [&](Share share) {
+    std::fill(indices + total + share.begin, indices + total + share.end, matrix.rows);
+    std::fill(source + total + share.begin, source + total + share.end, matrix.nse);
+  });
+}
+
+// indices, new_indices, source: (*batch, nse). indptr: (*batch, rows + 1).
+// new_indptr: (*batch, columns + 1).
+void TransposeRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
+                   ffi::Result<ffi::AnyBuffer> new_indices, ffi::Result<ffi::AnyBuffer> new_indptr,
+                   ffi::Result<ffi::AnyBuffer> source, int64_t n_batch, int64_t width) {
+  Require(indices.element_type() == indptr.element_type(), "indices and indptr need one type");
+  const BatchMap map_indices(indices, *source, n_batch), map_indptr(indptr, *source, n_batch);
+  WithIndexType(indices, [&](auto zero) {
+    using Index = decltype(zero);
+    const int64_t nse = AsIndex<Index>(TrailingDim(indices, 1));
+    const int64_t rows = AsIndex<Index>(TrailingDim(indptr, 1) - 1);
+    Index *all_indices = OutputOf<Index>(new_indices), *all_indptr = OutputOf<Index>(new_indptr);
+    Index* sources = OutputOf<Index>(source);
+    ForElements(pool, BatchSize(*source, n_batch), nse + width,
+                [&](const Team& whole, int64_t first, int64_t last) {
+                  // All the counters together are no larger than the result.
+                  const Team team = whole.AtMost(1 + nse / (width + 1));
+                  const auto counters = Workspace<Index>(team.parts() * width);
+                  for (int64_t element = first; element < last; ++element) {
+                    const Rows<Index> matrix{
+                        DataOf<Index>(indices) + map_indices(element) * nse,
+                        DataOf<Index>(indptr) + map_indptr(element) * (rows + 1), rows, nse};
+                    TransposeElement(team, matrix, width, counters.get(),
+                                     all_indices + element * nse,
+                                     all_indptr + element * (width + 1), sources + element * nse);
+                  }
+                });
+  });
+}
+
+template <typename Index>
+struct Merged {
+  Index *columns, *indptr, *source_a, *source_b;
+  int64_t nse;
+};
+
+// Where a part starts: at a row, and at positions in both operands and in the result.
+struct Cut {
+  int64_t row, a, b, out;
+};
+
+template <bool kIntersect, typename Index>
+void MergeBetween(Cut from, Cut to, Rows<Index> a, Rows<Index> b, Merged<Index> merged) {
+  int64_t i = from.a, j = from.b, out = from.out;
+  const auto write = [&](Index column, Index source_a, Index source_b) {
+    merged.columns[out] = column;
+    merged.source_a[out] = source_a;
+    merged.source_b[out] = source_b;
+  };
+  const Index absent_a = a.nse, absent_b = b.nse;
+  for (int64_t row = from.row; row < to.row; merged.indptr[++row] = out) {
+    const int64_t end_a = a.Start(row + 1, i, to.a), end_b = b.Start(row + 1, j, to.b);
+    while (i < end_a && j < end_b) {
+      const Index x = a.columns[i], y = b.columns[j];
+      const Index lacks_a = -Index{y < x}, lacks_b = -Index{x < y};
+      if constexpr (kIntersect) {
+        write(x, i, j);
+      } else {
+        write(std::min(x, y), i ^ ((i ^ absent_a) & lacks_a), j ^ ((j ^ absent_b) & lacks_b));
+      }
+      out += !kIntersect || x == y;
+      i += x <= y;
+      j += y <= x;
+    }
+    if constexpr (kIntersect) i = end_a, j = end_b;
+    for (; i < end_a; ++i, ++out) write(a.columns[i], i, absent_b);
+    for (; j < end_b; ++j, ++out) write(b.columns[j], absent_a, j);
+  }
+}
+
+// Each part writes where it would if no earlier one fell short of its bound. Closing the gaps
+// afterwards costs less than merging twice.
+template <typename Index>
+void MergeElement(const Team& team, Rows<Index> a, Rows<Index> b, bool intersect, Index width,
+                  Merged<Index> merged, std::vector<Cut>& cuts) {
+  const int64_t parts = team.parts();
+  cuts[0] = {};
+  for (int64_t part = 1; part <= parts; ++part) {
+    const Cut last = cuts[part - 1];
+    const int64_t work = team.Boundary(a.used() + b.used() + a.rows, part);
+    const int64_t row = part == parts ? a.rows : PartitionPoint(last.row, a.rows, [&](int64_t r) {
+      return a.Start(r, 0, a.nse) + b.Start(r, 0, b.nse) + r < work;
+    });
+    const int64_t i = a.Start(row, last.a, a.nse), j = b.Start(row, last.b, b.nse);
+    cuts[part] = {row, i, j, !intersect ? i + j : a.nse < b.nse ? i : j};
+  }
+  merged.indptr[0] = 0;
+  team.Split(parts, [&](Share share) {
+    const auto merge = intersect ? MergeBetween<true, Index> : MergeBetween<false, Index>;
+    merge(cuts[share.part], cuts[share.part + 1], a, b, merged);
+  });
+
+  int64_t used = merged.indptr[cuts[1].row];
+  std::vector<int64_t> ends(parts - 1);
+  for (int64_t part = 1; part < parts; ++part) {
+    const Cut from = cuts[part], to = cuts[part + 1];
+    ends[part - 1] = to.row > from.row ? merged.indptr[to.row] : from.out;
+    for (int64_t row = from.row; row < to.row; ++row) merged.indptr[row + 1] -= from.out - used;
+    used += ends[part - 1] - from.out;
+  }
+  Index* const lists[] = {merged.columns, merged.source_a, merged.source_b};
+  const Index padding[] = {width, static_cast<Index>(a.nse), static_cast<Index>(b.nse)};
+  team.Split(3, [&](Share share) {
+    for (int64_t which = share.begin; which < share.end; ++which) {
+      Index* list = lists[which];
+      for (int64_t part = 1; part < parts; ++part) {
+        const Cut from = cuts[part];
+        std::memmove(list + merged.indptr[from.row], list + from.out,
+                     (ends[part - 1] - from.out) * sizeof(Index));
+      }
+      std::fill(list + used, list + merged.nse, padding[which]);
+    }
+  });
+}
+
+// indices_*: (*batch, nse_*). indptr_*, indptr: (*batch, rows + 1). indices, source_*: (*batch,
+// nse).
+void MergeRows(ffi::ThreadPool pool, ffi::AnyBuffer indices_a, ffi::AnyBuffer indptr_a,
+               ffi::AnyBuffer indices_b, ffi::AnyBuffer indptr_b,
+               ffi::Result<ffi::AnyBuffer> indices, ffi::Result<ffi::AnyBuffer> indptr,
+               ffi::Result<ffi::AnyBuffer> source_a, ffi::Result<ffi::AnyBuffer> source_b,
+               int64_t n_batch, int64_t columns, bool intersect) {
+  const int64_t rows = TrailingDim(*indptr, 1) - 1;
+  Require(TrailingDim(indptr_a, 1) == rows + 1 && TrailingDim(indptr_b, 1) == rows + 1,
+          "merged matrices need the same rows");
+  WithIndexType(*indices, [&](auto zero) {
+    using Index = decltype(zero);
+    const auto operand = [&](const ffi::AnyBuffer& own_indices, const ffi::AnyBuffer& own_indptr) {
+      Require(own_indices.element_type() == indices->element_type() &&
+                  own_indptr.element_type() == indices->element_type(),
+              "merged indices need one type");
+      return [rows, nse = AsIndex<Index>(TrailingDim(own_indices, 1)),
+              all_columns = DataOf<Index>(own_indices), all_indptr = DataOf<Index>(own_indptr),
+              map_indices = BatchMap(own_indices, *indices, n_batch),
+              map_indptr = BatchMap(own_indptr, *indices, n_batch)](int64_t element) {
+        return Rows<Index>{all_columns + map_indices(element) * nse,
+                           all_indptr + map_indptr(element) * (rows + 1), rows, nse};
+      };
+    };
+    const auto a = operand(indices_a, indptr_a), b = operand(indices_b, indptr_b);
+    const Index width = AsIndex<Index>(columns);
+    const Merged<Index> all{OutputOf<Index>(indices), OutputOf<Index>(indptr),
+                            OutputOf<Index>(source_a), OutputOf<Index>(source_b),
+                            AsIndex<Index>(TrailingDim(*indices, 1))};
+    const int64_t work = TrailingDim(indices_a, 1) + TrailingDim(indices_b, 1) + rows;
+    ForElements(pool, BatchSize(*indices, n_batch), work,
+                [&](const Team& team, int64_t first, int64_t last) {
+                  std::vector<Cut> cuts(team.parts() + 1);
+                  for (int64_t element = first; element < last; ++element) {
+                    const int64_t at = element * all.nse;
+                    MergeElement(team, a(element), b(element), intersect, width,
+                                 {all.columns + at, all.indptr + element * (rows + 1),
+                                  all.source_a + at, all.source_b + at, all.nse},
+                                 cuts);
+                  }
+                });
+  });
+}
+
+NDSPARSE_HANDLER(transpose_rows, TransposeRows,
+                 ffi::Ffi::Bind()
+                     .Ctx<ffi::ThreadPool>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Attr<int64_t>("n_batch")
+                     .Attr<int64_t>("columns"));
+
+NDSPARSE_HANDLER(merge_rows, MergeRows,
+                 ffi::Ffi::Bind()
+                     .Ctx<ffi::ThreadPool>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Attr<int64_t>("n_batch")
+                     .Attr<int64_t>("columns")
+                     .Attr<bool>("intersect"));
+
+}  // namespace
+}  // namespace ndsparse::cpu
