@@ -1,6 +1,5 @@
 """Matrix products in the calling conventions of NumPy, lax and BLAS."""
 
-import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -17,76 +16,76 @@ from ndsparse._ops import entries, product
 from ndsparse._ops.axes import as_axes
 from ndsparse._ops.fill import without_fill
 from ndsparse._ops.layout import make_sparse
+from ndsparse._ops.matmul_axes import Shape, align_for_matmul, check_matmul_shapes
 from ndsparse._ops.operands import array_operand
+from ndsparse._ops.planned.contraction import contract_sparse
+from ndsparse._ops.planned.product_plan import ProductPlan, align_with_pattern
 from ndsparse._ops.product import Labels
 from ndsparse._ops.reshape import with_rank
 
-Shape = tuple[int, ...]
 
-
-def contract_pair(a: Any, b: Any, labels: tuple[Labels, Labels, Labels], dtype: Any = None) -> Any:
+def contract_pair(
+    a: Any,
+    b: Any,
+    labels: tuple[Labels, Labels, Labels],
+    dtype: Any = None,
+    *,
+    nse: int | None = None,
+    dense_output: bool = False,
+) -> Any:
     """Contract two arrays, at least one of them sparse, as `product.contract` describes."""
-    if not isinstance(b, SparseArray):
+    if isinstance(a, SparseArray) and isinstance(b, SparseArray):
+        return contract_sparse(a, b, labels, dtype, nse=nse, dense_output=dense_output)
+    _refuse_sizing(nse=nse)
+    if isinstance(a, SparseArray):
         return product.contract(a, b, labels, dtype)
-    if not isinstance(a, SparseArray):
-        return product.contract(b, a, (labels[1], labels[0], labels[2]), dtype)
-    raise NotImplementedError("a product of two sparse arrays: call todense() on one of them")
+    return product.contract(b, a, (labels[1], labels[0], labels[2]), dtype)
 
 
-@functools.lru_cache(maxsize=1024)
-def _matmul_labels(a: Shape, b: Shape, n_batch: int) -> tuple[Labels, Labels, Labels]:
-    """Both shapes have the same number of stacking axes, of which `n_batch` can broadcast."""
-    left, right, out = [], [], []
-    for axis in range(max(len(a), len(b)) - 2):
-        sizes = [shape[axis] if len(shape) > 2 else None for shape in (a, b)]
-        together = sizes[0] == sizes[1] or None in sizes or axis < n_batch
-        left.append(axis if together or sizes[0] != 1 else ("left", axis))
-        right.append(axis if together or sizes[1] != 1 else ("right", axis))
-        out.append(axis)
-    rows, columns = ("row",)[: len(a) - 1], ("column",)[: len(b) - 1]
-    return (
-        (*left[: max(len(a) - 2, 0)], *rows, "inner"),
-        (*right[: max(len(b) - 2, 0)], "inner", *columns),
-        (*out, *rows, *columns),
-    )
+def _refuse_sizing(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(
+                f"{name}={value} is for a product of two sparse arrays; with a dense operand the "
+                "result is dense, so leave it out"
+            )
 
 
-def _check_matmul_shapes(a: Shape, b: Shape) -> None:
-    stacks = zip(a[-3::-1], b[-3::-1], strict=False)
-    if not a or not b or a[-1] != b[-2:][0] or any(m != n and 1 not in (m, n) for m, n in stacks):
-        raise ValueError(
-            f"cannot multiply shapes {a} and {b}: the inner sizes must agree, and the axes before "
-            "the last two must broadcast"
-        )
-
-
-def matmul(a: Any, b: Any) -> Any:
-    """`a @ b` as in NumPy. With one dense operand the result is dense.
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    nse: int | None = None,
+    plan: ProductPlan | None = None,
+    dense_output: bool = False,
+) -> Any:
+    """`a @ b` as in NumPy: sparse if both operands are, and dense otherwise.
 
     Absent entries are structural zeros: they contribute nothing, even beside NaN or inf.
 
+    Args:
+        a: a sparse or dense array.
+        b: a sparse or dense array.
+        nse: the capacity of a sparse result; too small a one raises, under jit too. By default it
+            is exact for concrete indices. Large traced operands need `nse` or `plan`.
+        plan: a `ProductPlan` made for the patterns of `a` and `b`.
+        dense_output: write a product of two sparse arrays straight into a dense one.
+
     >>> import ndsparse
-    >>> matmul(ndsparse.BCSR.fromdense(2 * jnp.eye(2)), jnp.ones(2)).tolist()
-    [2.0, 2.0]
+    >>> a = ndsparse.BCSR.fromdense(2 * jnp.eye(2))
+    >>> matmul(a, jnp.ones(2)).tolist(), matmul(a, a).data.tolist()
+    ([2.0, 2.0], [4.0, 4.0])
     """
     a, b = array_operand(a), array_operand(b)
+    if not (isinstance(a, SparseArray) and isinstance(b, SparseArray)):
+        _refuse_sizing(nse=nse, plan=plan)
+    if plan is not None:
+        if nse is not None or dense_output:
+            raise ValueError("a plan fixes the result's pattern: leave out nse and dense_output")
+        return plan(a.mT if plan.transpose_a else a, b.mT if plan.transpose_b else b)
     if not isinstance(a, SparseArray) and not isinstance(b, SparseArray):
         return jnp.matmul(a, b)
-    _check_matmul_shapes(a.shape, b.shape)
-    n_batch = 0
-    if (ndim := max(a.ndim, b.ndim)) > 2:
-        a, b = (x if x.ndim == 1 else _with_rank_lazily(x, ndim) for x in (a, b))
-        n_batch = min(x.n_batch for x in (a, b) if isinstance(x, SparseArray))
-    return contract_pair(a, b, _matmul_labels(a.shape, b.shape, n_batch))
-
-
-def _with_rank_lazily(x: Any, ndim: int) -> Any:
-    """`with_rank`, without forcing a pending transpose."""
-    if x.ndim == ndim or getattr(x, "_view", None) is None:
-        return with_rank(x, ndim)
-    added = ndim - x.ndim
-    axes = (*range(added), *(axis + added for axis in x._view.axes))
-    return with_rank(x._view.source, ndim).transpose(axes)
+    return contract_pair(*align_for_matmul(a, b), nse=nse, dense_output=dense_output)
 
 
 def dot_general_labels(
@@ -156,7 +155,7 @@ def addmm(c: Any, a: Any, b: Any, *, alpha: Any = 1, beta: Any = 1) -> jax.Array
     [5.0, 5.0]
     """
     c, a, b = array_operand(c), array_operand(a), array_operand(b)
-    _check_matmul_shapes(a.shape, b.shape)
+    check_matmul_shapes(a.shape, b.shape)
     dtype = jnp.result_type(c.dtype, a.dtype, b.dtype, alpha, beta)
     constant = all(isinstance(x, numbers.Number) and abs(x) <= 2**53 for x in (alpha, beta))  # type: ignore[arg-type, operator]
     if constant and entries.is_sparse(a) and not entries.is_sparse(b):
@@ -200,15 +199,21 @@ def sampled_matmul(x: Any, y: Any, *, pattern: SparseArray | Pattern) -> SparseA
     """`x @ y`, computed only at the entries of `pattern`, whose values play no part.
 
     `x` is `(..., m, k)` and `y` is `(..., k, n)`. Along batch axes that only they have, such as
-    attention heads, the result shares the pattern.
+    attention heads, the result shares the pattern. Either may be sparse: with two sparse operands
+    this is the masked product, which never forms the entries outside `pattern`.
 
     >>> import ndsparse
     >>> sampled_matmul(jnp.ones((2, 3)), jnp.ones((3, 2)), pattern=ndsparse.eye(2)).data.tolist()
     [3.0, 3.0]
     """
+    x, y = array_operand(x), array_operand(y)
+    if entries.is_sparse(x) or entries.is_sparse(y):
+        x, y = (z if entries.is_sparse(z) else entries.whole(jnp.asarray(z), 0) for z in (x, y))
+        x, y, a, labels = align_with_pattern(x, y, pattern)
+        return contract_sparse(x, y, labels, pattern=a)
     x, y = jnp.asarray(x), jnp.asarray(y)
     a = pattern.ones() if isinstance(pattern, Pattern) else pattern
-    _check_matmul_shapes(x.shape, y.shape)
+    check_matmul_shapes(x.shape, y.shape)
     if min(x.ndim, y.ndim, a.ndim) < 2 or (x.shape[-2], y.shape[-1]) != a.shape[-2:]:
         raise ValueError(f"the product of {x.shape} and {y.shape} does not have shape {a.shape}")
     a = with_rank(a, max(a.ndim, x.ndim, y.ndim))
