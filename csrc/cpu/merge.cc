@@ -14,9 +14,8 @@
 namespace ndsparse::cpu {
 namespace {
 
-constexpr int64_t kTile = 1024;
-// A tile may take one more row, to keep a matching pair together.
-constexpr int64_t kTileRoom = kTile + 2;
+// A tile has this many rows of one operand, and no more of the other.
+constexpr int64_t kTile = 640;
 
 template <typename Index>
 struct MergePlan {
@@ -33,8 +32,7 @@ class Merger {
       : plan_(plan),
         team_(team),
         rank_{static_cast<int>(plan.extents.size())},
-        steps_(
-            Workspace<MergeStep>(DivideUp(int64_t{plan.nse_a} + plan.nse_b, kTile) * kTileRoom)) {}
+        steps_(Workspace<MergeStep>(StepsNeeded(int64_t{plan.nse_a} + plan.nse_b))) {}
 
   void Merge(const Index* a, const Index* b, Index* merged, Index* source_a, Index* source_b) {
     a_ = a;
@@ -65,24 +63,34 @@ class Merger {
     int64_t a, b;
   };
 
-  // Each cut is searched for within a tile of the last, so even unsorted input gives valid tiles.
+  // A cut lies before one row's coordinates in both operands, so it never parts a matching pair.
+  // It is sought within a tile of the last one, so even unsorted input gives valid tiles.
   int64_t CutIntoTiles() {
     const int64_t count_a = CountEntries(a_, plan_.nse_a, plan_.extents);
     const int64_t count_b = CountEntries(b_, plan_.nse_b, plan_.extents);
+    const auto find = [&](const Index* rows, int64_t low, int64_t high, const Index* row) {
+      return PartitionPoint(low, high,
+                            [&](int64_t i) { return Precedes(rows + i * rank_, row, rank_); });
+    };
     cuts_.assign(1, {0, 0});
-    for (Cut cut{0, 0}; cut.a < count_a || cut.b < count_b; cuts_.push_back(cut)) {
-      const int64_t sum = std::min(cut.a + cut.b + kTile, count_a + count_b);
-      cut.a = PartitionPoint(
-          std::max(cut.a, sum - count_b), std::min(count_a, sum - cut.b),
-          [&](int64_t i) { return !Precedes(b_ + (sum - i - 1) * rank_, a_ + i * rank_, rank_); });
-      cut.b = sum - cut.a;
-      cut.b += cut.a > 0 && cut.b < count_b &&
-               !Precedes(a_ + (cut.a - 1) * rank_, b_ + cut.b * rank_, rank_);
+    for (Cut last = cuts_[0]; last.a < count_a || last.b < count_b; last = cuts_.back()) {
+      Cut cut{std::min(last.a + kTile, count_a), std::min(last.b + kTile, count_b)};
+      const Index *next_a = a_ + cut.a * rank_, *next_b = b_ + cut.b * rank_;
+      if (cut.a < count_a && (cut.b == count_b || Precedes(next_a, next_b, rank_))) {
+        cut.b = find(b_, last.b, cut.b, next_a);
+      } else if (cut.b < count_b) {
+        cut.a = find(a_, last.a, cut.a, next_b);
+      }
+      cuts_.push_back(cut);
     }
     return cuts_.size() - 1;
   }
 
-  MergeStep* StepsOf(int64_t tile) const { return steps_.get() + tile * kTileRoom; }
+  // One step for each row, and one more for each tile.
+  static int64_t StepsNeeded(int64_t rows) { return rows + DivideUp(rows, kTile); }
+  MergeStep* StepsOf(int64_t tile) const {
+    return steps_.get() + cuts_[tile].a + cuts_[tile].b + tile;
+  }
 
   template <bool kIntersect>
   void FindSteps(Share tiles) {
@@ -90,7 +98,7 @@ class Merger {
       for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) CompareRows<kIntersect>(tile);
       return;
     }
-    uint64_t keys[2][kTileRoom + 2];
+    uint64_t keys[2][2 * kTile + 2];
     for (int64_t tile = tiles.begin; tile < tiles.end; tile += 2) {
       const bool is_pair = tile + 1 < tiles.end;
       auto first = PackTile<kIntersect>(tile, keys[0]);
