@@ -66,6 +66,7 @@ def parser(description):
     add("--seed", type=int, default=0)
     add("--only", type=_words, default=[], help="regular expressions for row names, with commas")
     add("--skip", type=_words, default=[], help="columns to leave out, with commas")
+    add("--rounds", type=int, default=1, help="keep each column's best median, on a busy machine")
     add("--bandwidth", type=float, default=3000 if peers.GPU else None, help="of memory, in GB/s")
     add("--scratch", action="store_true", help="measure ndsparse's temporary memory")
     add("--json", type=Path, help="write the results here, after every row")
@@ -126,7 +127,8 @@ def measure(row, options):
             got = peers.total(peers.wait(call()))
             expected = got if expected is None else expected
             is_right = np.isclose(got, expected, rtol=row.tolerance)
-            cells[column] = median_ms(call) if is_right else "WRONG"
+            medians = (median_ms(call) for _ in range(options.rounds))
+            cells[column] = min(medians) if is_right else "WRONG"
             if options.scratch and column == report.OURS and isinstance(call, peers.Jitted):
                 record["scratch"] = scratch_share(call)
         except Exception as error:

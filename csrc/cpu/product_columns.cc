@@ -15,6 +15,8 @@ namespace {
 
 constexpr int64_t kMostColumnSamples = 4096;
 constexpr int64_t kLeastScratchBytes = 16 << 10;
+// Less than this is added up before another thread has woken.
+constexpr int64_t kLeastJoinBytes = 512 << 10;
 
 // The sums of some columns. They are zeroed only as entries reach them, so that a banded matrix
 // finds them in cache and leaves most of a copy untouched.
@@ -185,10 +187,16 @@ void MultiplyTransposed(ffi::ThreadPool& pool, const Multiplication& product) {
   for (int64_t i = 0; i < n_tasks; ++i) {
     if (CellOf(tasks[i], spare_copies, in_place).copies > 1) joins.push_back(i);
   }
-  ParallelFor(pool, joins.size(), [&](int64_t join) {
-    const Task& task = tasks[joins[join]];
-    JoinCopies(product, task.elements.begin, PartOf(product.columns, task.part, task.parts),
-               &partials[joins[join] - task.part], task.parts);
+  const int64_t n_joins = joins.size();
+  const int64_t runs =
+      std::min(n_joins, 1 + n_joins * product.columns * row_bytes / kLeastJoinBytes);
+  ParallelFor(pool, runs, [&](int64_t run) {
+    const Range own = PartOf(n_joins, run, runs);
+    for (int64_t join = own.begin; join < own.end; ++join) {
+      const Task& task = tasks[joins[join]];
+      JoinCopies(product, task.elements.begin, PartOf(product.columns, task.part, task.parts),
+                 &partials[joins[join] - task.part], task.parts);
+    }
   });
 }
 

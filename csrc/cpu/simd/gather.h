@@ -4,6 +4,7 @@
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/lookahead.h"
 #include "cpu/simd/number.h"
+#include "cpu/simd/spmv.h"
 
 namespace ndsparse::cpu::NDSPARSE_ISA {
 
@@ -75,78 +76,6 @@ void GatherTiles(const RowBlock& block, const typename Number::Stored* x, int64_
       if (!kRepeats || tile == last_tile) break;
     }
   }
-}
-
-// Sums each row's terms. The first N vectors are masked rather than counted, so that rows of uneven
-// length cost no mispredicted branch.
-template <typename T, int L, int N>
-void SumRows(const RowBlock& block, const T* terms, T* sums) {
-  const auto sum_row = [&](int row) __attribute__((always_inline)) {
-    const T* first = terms + block.bounds[row];
-    const int64_t length = Max<int64_t>(int64_t{block.bounds[row + 1]} - block.bounds[row], 0);
-    const int64_t head = Min<int64_t>(length, N * L);
-    auto total = KeepFirst<T, L>(Read<Vec<T, L>>(first), head);
-    NDSPARSE_UNROLL
-    for (int i = L; i < N * L; i += L)
-      total += KeepFirst<T, L>(Read<Vec<T, L>>(first + i), head - i);
-    if (__builtin_expect(length > N * L, false)) {
-      int64_t i = N * L;
-      for (; i + L < length; i += L) total += Read<Vec<T, L>>(first + i);
-      total += KeepFirst<T, L>(Read<Vec<T, L>>(first + i), length - i);
-    }
-    return total;
-  };
-  const int n_rows = block.n_rows;
-  int row = 0;
-  for (; row + 4 <= n_rows; row += 4) {
-    SumLanesOfFour<T, L>({sum_row(row), sum_row(row + 1), sum_row(row + 2), sum_row(row + 3)},
-                         sums + row);
-  }
-  for (; row < n_rows; ++row) sums[row] = SumTo<1>(sum_row(row));
-}
-
-// {x[columns[0]], x[columns[1]], ...}
-template <typename Number, int L>
-NDSPARSE_INLINE auto LoadEach(const typename Number::Stored* x, const uint32_t* columns) {
-#ifdef __AVX2__
-  // Broadcasts and blends are quick on every processor; gather instructions are not.
-  if constexpr (sizeof *x == 4) {
-    const auto pair = [&](int lane) {
-      const auto both = Read<uint64_t>(columns + lane);
-      return _mm256_blend_ps(_mm256_set1_ps(Read<float>(x + uint32_t(both))),
-                             _mm256_set1_ps(Read<float>(x + (both >> 32))), 0xaa);
-    };
-    return BitCast<Vec<typename Number::Sum, L>>(_mm256_blend_ps(
-        _mm256_blend_ps(pair(0), pair(2), 0xcc), _mm256_blend_ps(pair(4), pair(6), 0xcc), 0xf0));
-  }
-#endif
-  return Generate<L>([&](int lane) { return Number::template Load<1>(x + columns[lane]); });
-}
-
-// With one real column there is nothing to vectorise across, so vectors run along the entries.
-template <typename Number>
-void GatherVector(const RowBlock& block, const typename Number::Stored* x,
-                  typename Number::Sum* sums) {
-  using Sum = typename Number::Sum;
-  constexpr int L = kLanes<Sum> < 8 ? kLanes<Sum> : 8;
-  const auto* values = static_cast<const typename Number::Stored*>(block.values);
-  const uint32_t* columns = block.columns;
-
-  const int64_t count = block.n_entries;
-  const Stream indices = block.indices;
-  alignas(64) Sum terms[kBlockEntries + kBlockSlack];
-  int64_t entry = 0;
-  for (; entry + L <= count; entry += L) {
-    PrefetchStream(indices, entry);
-    PrefetchStream({reinterpret_cast<const char*>(values), sizeof *values}, entry);
-    const auto elements = LoadEach<Number, L>(x, columns + entry);
-    Write(terms + entry, Number::template Load<L>(values + entry) * elements);
-  }
-  for (; entry < count; ++entry)
-    terms[entry] =
-        Number::template Load<1>(values + entry) * Number::template Load<1>(x + columns[entry]);
-  if (count < int64_t{L} * block.n_rows) return SumRows<Sum, L, 1>(block, terms, sums);
-  SumRows<Sum, L, 3>(block, terms, sums);
 }
 
 template <typename Number>

@@ -58,6 +58,7 @@ struct RowBlock {
 struct EntryBlock {
   int n_entries, n_picks;
   bool is_whole;
+  int64_t matrix_rows;
   const uint32_t* columns;
   Stream indices;
   Range column_span;

@@ -64,7 +64,8 @@ inline void AttachValues(const Matrix& matrix, Stream values, int64_t first, Row
 }
 
 // Completes a block whose columns and span are read.
-inline void PickColumns(Range wanted, EntryBlock& block) {
+inline void PickColumns(const Matrix& matrix, Range wanted, EntryBlock& block) {
+  block.matrix_rows = matrix.rows;
   const Range span = block.column_span;
   block.column_span = {Max(span.begin, wanted.begin), Min(span.end, wanted.end)};
   block.is_whole = wanted.begin <= span.begin && span.end <= wanted.end;
@@ -177,7 +178,7 @@ struct Csr {
   static void ReadEntries(const Matrix& m, Range entries, Range columns, int64_t& row_hint,
                           EntryBlock& block) {
     ReadColumns(m, entries, block);
-    PickColumns(columns, block);
+    PickColumns(m, columns, block);
     if (block.n_picks) ExpandRows(m, entries, row_hint, block.rows);
   }
 };
@@ -288,7 +289,7 @@ struct Coo {
       }
       block.column_span = SpanOf(block.columns, block.n_entries);
     }
-    PickColumns(columns, block);
+    PickColumns(m, columns, block);
   }
 };
 

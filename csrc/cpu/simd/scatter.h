@@ -4,6 +4,7 @@
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/lookahead.h"
 #include "cpu/simd/number.h"
+#include "cpu/simd/spmv.h"
 
 namespace ndsparse::cpu::NDSPARSE_ISA {
 
@@ -72,21 +73,28 @@ void ScatterEntries(const EntryBlock& block, Position position,
 }
 
 template <typename Number>
-void Scatter(const EntryBlock& block, const void* values, const void* x, int64_t width,
-             int64_t first_column, void* sums) {
-  using Stored = typename Number::Stored;
+void Scatter(const EntryBlock& block, const void* entries, const void* dense, int64_t width,
+             int64_t first_column, void* result) {
+  const auto* values = static_cast<const typename Number::Stored*>(entries);
+  const auto* x = static_cast<const typename Number::Stored*>(dense);
+  auto* sums = static_cast<typename Number::Sum*>(result);
   const int64_t scalars = width * Number::kParts;
-  const auto run = [&](auto position) {
-    WithLanes<Number>(scalars, [&](auto lanes) {
-      constexpr int L = lanes;
-      const auto scatter = scalars == L ? ScatterEntries<Number, L, true, decltype(position)>
-                                        : ScatterEntries<Number, L, L == 1, decltype(position)>;
-      scatter(block, position, static_cast<const Stored*>(values), static_cast<const Stored*>(x),
-              scalars, first_column, static_cast<typename Number::Sum*>(sums));
-    });
-  };
-  if (block.is_whole) return run([](int64_t i) { return i; });
-  run([picks = block.picks](int64_t i) -> int64_t { return picks[i]; });
+  WithLanes<Number>(scalars, [&](auto lanes) {
+    constexpr int L = lanes;
+    const auto scatter = [&](auto position) {
+      using Position = decltype(position);
+      (scalars == L ? ScatterEntries<Number, L, true, Position>
+                    : ScatterEntries<Number, L, L == 1, Position>)(block, position, values, x,
+                                                                   scalars, first_column, sums);
+    };
+    if (!block.is_whole) {
+      scatter([picks = block.picks](int64_t i) -> int64_t { return picks[i]; });
+    } else if constexpr (L == 1) {
+      ScatterVector<Number>(block, values, x, first_column, sums);
+    } else {
+      scatter([](int64_t i) { return i; });
+    }
+  });
 }
 
 }  // namespace ndsparse::cpu::NDSPARSE_ISA
