@@ -1,0 +1,174 @@
+// Attention over a block of entries, one phase at a time, so that no branch follows a row's length.
+// Scalars for each entry and head lie at [head * kLinkBlock + entry].
+#pragma once
+
+#include "cpu/simd/layers.h"
+#include "cpu/simd/vector.h"
+
+namespace ndsparse::cpu::NDSPARSE_ISA {
+
+constexpr int kLinksAhead = 8;
+
+// For x <= 0. Gives zero below the normal range, and keeps NaN.
+template <int L>
+NDSPARSE_INLINE Vec<float, L> Exp(Vec<float, L> x) {
+  using V = Vec<float, L>;
+  // Adding this leaves the nearest integer in the low bits.
+  constexpr float kRounder = 12582912.0f;
+  const V rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
+  const V r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  V series = Broadcast<L>(1.0f / 5040);
+  constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  NDSPARSE_UNROLL
+  for (const float term : kTerms) series = series * r + term;
+  const V power = BitCast<V>((BitCast<Vec<uint32_t, L>>(rounded) + 127) << 23);
+  return x < -87.0f ? V{} : series * power;
+}
+
+inline void Exponentiate(float* values, int64_t heads, int count) {
+  constexpr int L = kLanes<float>;
+  for (float* head = values; head < values + heads * kLinkBlock; head += kLinkBlock) {
+    for (int i = 0; i < count; i += L) Write(head + i, Exp<L>(Read<Vec<float, L>>(head + i)));
+  }
+}
+
+// A depth that the compiler knows, or any depth if kDepth is 0.
+template <int kDepth>
+struct Depth {
+  static constexpr int L = kDepth == 0 || kDepth >= kLanes<float> ? kLanes<float> : kDepth;
+  int64_t value;
+  NDSPARSE_INLINE operator int64_t() const { return kDepth ? kDepth : value; }
+};
+
+template <typename Body>
+NDSPARSE_INLINE void WithDepth(int64_t depth, Body body) {
+  if (depth == 4) return body(Depth<4>{});
+  if (depth == 8) return body(Depth<8>{});
+  if (depth == 16) return body(Depth<16>{});
+  if (depth == 32) return body(Depth<32>{});
+  body(Depth<0>{depth});
+}
+
+// dots = scale * by_row[row] . by_column[column]
+inline void Dots(const Links& links, const float* by_row, const float* by_column, int64_t heads,
+                 int64_t any_depth, float scale, float* dots) {
+  WithDepth(any_depth, [=, &links](auto depth) {
+    constexpr int L = decltype(depth)::L;
+    using V = Vec<float, L>;
+    const int64_t width = heads * depth;
+    for (int first = 0, count = links.count; first < count; first += 4) {
+      const float *left[4], *right[4];
+      NDSPARSE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        left[i] = by_row + links.rows[first + i] * width;
+        right[i] = by_column + links.columns[first + i] * width;
+        Prefetch(by_column + links.columns[first + i + kLinksAhead] * width, width * sizeof(float));
+      }
+      for (int64_t head = 0; head < heads; ++head) {
+        V sums[4] = {};
+        const int64_t start = head * depth;
+        int64_t at = 0;
+        for (; at + L <= depth; at += L) {
+          NDSPARSE_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            sums[i] += Read<V>(left[i] + start + at) * Read<V>(right[i] + start + at);
+          }
+        }
+        float totals[4];
+        SumLanesOfFour<float, L>(sums, totals);
+        auto total = Read<Vec<float, 4>>(totals);
+        for (; at < depth; ++at) {
+          total += Generate<4>([&](int i) { return left[i][start + at] * right[i][start + at]; });
+        }
+        Write(dots + head * kLinkBlock + first, total * scale);
+      }
+    }
+  });
+}
+
+enum class Into { kRows, kColumns };
+
+// sums[row] += weights * terms[column], or the reverse.
+inline void AddWeighted(const Links& links, const float* weights, const float* terms, Into into,
+                        float* sums, int64_t heads, int64_t any_depth) {
+  const int count = links.count;
+  const int32_t *targets = into == Into::kRows ? links.rows : links.columns,
+                *sources = into == Into::kRows ? links.columns : links.rows,
+                *upcoming = links.columns + kLinksAhead;
+  const float* by_column = into == Into::kRows ? terms : sums;
+  WithDepth(any_depth, [=](auto depth) {
+    constexpr int L = decltype(depth)::L;
+    using V = Vec<float, L>;
+    const int64_t width = heads * depth;
+    for (int i = 0; i < count; ++i) {
+      const float* term = terms + sources[i] * width;
+      float* sum = sums + targets[i] * width;
+      const float* ahead = by_column + upcoming[i] * width;
+      for (int64_t head = 0; head < heads; ++head, term += depth, sum += depth, ahead += depth) {
+        Prefetch(ahead, depth * sizeof(float));
+        const float weight = weights[head * kLinkBlock + i];
+        int64_t at = 0;
+        for (; at + L <= depth; at += L) {
+          Write(sum + at, Read<V>(sum + at) + weight * Read<V>(term + at));
+        }
+        for (; at < depth; ++at) sum[at] += weight * term[at];
+      }
+    }
+  });
+}
+
+inline void Attend(const Links& links, const Heads& in, float* statistics, float* sums) {
+  const int64_t heads = in.heads, count = links.count;
+  float *scores = in.workspace, *earlier_largest = scores + heads * kLinkBlock;
+  const auto statistics_of = [=, &links](int i) { return statistics + links.rows[i] * heads * 2; };
+  const auto for_each_score = [=](auto body) {
+    for (int i = 0; i < count; ++i) {
+      float* own = statistics_of(i);
+      for (int64_t h = 0; h < heads; ++h)
+        body(scores[h * kLinkBlock + i], own[2 * h], own[2 * h + 1]);
+    }
+  };
+  Dots(links, in.q, in.k, heads, in.depth, in.scale, scores);
+
+  // Only the first row can have been begun by an earlier block, under a smaller maximum.
+  float* first = statistics_of(0);
+  for (int64_t head = 0; head < heads; ++head) earlier_largest[head] = first[2 * head];
+  for_each_score([](float score, float& largest, float&) { largest = Max(largest, score); });
+  for (int64_t head = 0; head < heads; ++head) {
+    const float shrink = Exp<4>(Broadcast<4>(earlier_largest[head] - first[2 * head]))[0];
+    float* sum = sums + (links.rows[0] * heads + head) * in.value_depth;
+    for (int64_t at = 0; at < in.value_depth; ++at) sum[at] *= shrink;
+    first[2 * head + 1] *= shrink;
+  }
+
+  for_each_score([](float& score, float largest, float&) { score -= largest; });
+  Exponentiate(scores, heads, count);
+  for_each_score([](float weight, float, float& total) { total += weight; });
+  AddWeighted(links, scores, in.v, Into::kRows, sums, heads, in.value_depth);
+}
+
+inline void AttendBackward(const Links& links, const Heads& in, const HeadGradients& to) {
+  const int64_t heads = in.heads, count = links.count;
+  const int32_t* rows = links.rows;
+  float *weights = in.workspace, *slopes = weights + heads * kLinkBlock;
+  const auto for_each_score = [=](auto body) {
+    for (int i = 0; i < count; ++i) {
+      const int64_t row = rows[i] * heads;
+      for (int64_t head = 0; head < heads; ++head) body(head * kLinkBlock + i, row + head);
+    }
+  };
+  Dots(links, in.q, in.k, heads, in.depth, in.scale, weights);
+  Dots(links, to.g, in.v, heads, in.value_depth, 1, slopes);
+  for_each_score([=](int64_t at, int64_t row) { weights[at] -= to.statistics[2 * row]; });
+  Exponentiate(weights, heads, count);
+  for_each_score([=, scale = in.scale](int64_t at, int64_t row) {
+    const float weight = weights[at] / Max(to.statistics[2 * row + 1], 1.0f);
+    weights[at] = weight;
+    slopes[at] = weight * (slopes[at] - to.deltas[row]) * scale;
+  });
+  AddWeighted(links, slopes, in.k, Into::kRows, to.dq, heads, in.depth);
+  AddWeighted(links, slopes, in.q, Into::kColumns, to.dk, heads, in.depth);
+  AddWeighted(links, weights, to.g, Into::kColumns, to.dv, heads, in.value_depth);
+}
+
+}  // namespace ndsparse::cpu::NDSPARSE_ISA

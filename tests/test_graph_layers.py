@@ -1,0 +1,300 @@
+"""Softmax, aggregation and attention, against masked dense arrays."""
+
+import functools
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+
+import ndsparse
+from ndsparse import BCOO, BCSR
+from ndsparse._kernels import native
+from ndsparse._ops.entries import stored_mask
+from ndsparse._ops.learning.aggregate import aggregate
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def holey(*shape, density=0.5):
+    """Random values with an empty first row."""
+    dense = normal(*shape) * (np.random.default_rng(1).random(shape) < density)
+    dense[..., 0, :] = 0
+    return dense
+
+
+def padded(cls, dense, **split):
+    """With spare capacity that holds NaN."""
+    a = cls.fromdense(dense, nse=np.count_nonzero(dense) + 3, **split)
+    stored = np.asarray(stored_mask(a))
+    return a.with_data(np.where(stored[(..., *[None] * a.n_dense)], a.data, np.nan))
+
+
+def skewed(rows=300, columns=2500):
+    """Rows of every length, one of which spans many tiles, blocks and threads."""
+    density = np.r_[0, 1, np.geomspace(0.2, 1e-4, rows - 4), 0.5, 0][:, None]
+    return normal(rows, columns) * (np.random.default_rng(2).random((rows, columns)) < density)
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert np.shape(a) == np.shape(b)
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+
+def derivatives(function, *args):
+    """The value, a tangent, the gradient, and a Hessian product in both orders of the modes."""
+    loss = lambda args: jnp.sin(function(*args)).sum()
+    along = jax.tree.map(lambda x: normal(*x.shape, seed=3), args)
+    return (
+        jax.jvp(function, args, along),
+        jax.jvp(jax.grad(loss), (args,), (along,)),
+        jax.grad(lambda args: jax.jvp(loss, (args,), (along,))[1])(args),
+    )
+
+
+def assert_same_derivatives(function, oracle, *args):
+    assert_close(*(jax.jit(functools.partial(derivatives, f))(*args) for f in (function, oracle)))
+
+
+def dense_softmax(x, mask, axis=-1):
+    weights = jnp.where(mask, jnp.exp(jnp.where(mask, x, 0)), 0)
+    total = weights.sum(axis, keepdims=True)
+    return weights / jnp.where(total > 0, total, 1)
+
+
+def dense_aggregate(a, x, reduce, mask=None):
+    terms, mask = a[..., None] * x[..., None, :, :], (a != 0 if mask is None else mask)[..., None]
+    if reduce == "mean":
+        return jnp.where(mask, terms, 0).sum(-2) / jnp.maximum(mask.sum(-2), 1)
+    worst = -jnp.inf if reduce == "max" else jnp.inf
+    return jnp.where(mask.any(-2), getattr(jnp.where(mask, terms, worst), reduce)(-2), 0)
+
+
+def dense_attention(q, k, v, mask):
+    scores = jnp.einsum("...ihd,...jhd->...hij", q, k) / np.sqrt(q.shape[-1])
+    return jnp.einsum("...hij,...jhd->...ihd", dense_softmax(scores, mask[..., None, :, :]), v)
+
+
+@hypothesis.settings(max_examples=hypothesis.settings().max_examples // 2)
+@hypothesis.given(
+    split=st.sampled_from([(0, 0), (1, 0), (0, 1), (1, 1), (2, 0), (0, 2), (2, 1)]),
+    axes=st.lists(st.integers(0, 3), min_size=1, max_size=3, unique=True),
+    log=st.booleans(),
+)
+def test_softmax_over_any_axes_of_any_split(split, axes, log):
+    cls = BCSR if sum(split) == 2 else BCOO
+    a = padded(cls, holey(2, 3, 4, 2), n_batch=split[0], n_dense=split[1])
+    function = ndsparse.log_softmax if log else ndsparse.softmax
+
+    @jax.jit
+    def both(a):
+        result, mask = function(a, axes), a.with_data(jnp.ones_like(a.data)).todense() > 0
+        assert (type(result), result.n_batch, result.n_dense) == (cls, *split)
+        expected = dense_softmax(a.todense(), mask, axes)
+        return result.todense(), jnp.where(mask, jnp.log(expected), 0) if log else expected
+
+    assert_close(*both(a))
+
+
+@pytest.mark.parametrize(("cls", "axis", "log"), [(BCSR, -1, False), (BCOO, 0, True)])
+def test_softmax_derivatives(cls, axis, log):
+    dense = holey(4, 5)
+    a, mask = padded(cls, dense), dense != 0
+    function = ndsparse.log_softmax if log else ndsparse.softmax
+
+    def oracle(data):
+        weights = dense_softmax(a.with_data(data).todense(), mask, axis)
+        return jnp.log(jnp.where(mask, weights, 1)) if log else weights
+
+    assert_same_derivatives(
+        lambda data: function(a.with_data(data), axis).todense(), oracle, a.data
+    )
+
+
+def test_softmax_of_extreme_values(backend):
+    a = BCSR.fromdense(np.array([[1e30, 1e30, 1], [-np.inf, 0, -np.inf], [-np.inf, -1e30, 0]]))
+    assert_close(ndsparse.softmax(a).todense(), np.array([[0.5, 0.5, 0], [0, 0, 0], [0, 1, 0]]))
+
+
+def test_softmax_follows_the_entries_of_a_huge_shared_pattern():
+    a = BCOO((np.ones(3), [[7, 0, 1], [7, 0, 2**30], [2**30, 5, 0]]), shape=(2**30 + 1,) * 3)
+    values = normal(2, 3)
+    result = ndsparse.softmax(a.with_data(values))
+    assert result.indices.shape[0] == 1
+    assert_close(result.data, np.c_[scipy.special.softmax(values[:, :2], 1), np.ones(2)])
+
+
+@pytest.mark.parametrize(("cls", "reduce"), [(BCSR, "max"), (BCOO, "min"), (BCOO, "mean")])
+def test_aggregate_skewed_rows(cls, reduce, backend):
+    dense, x = skewed(), normal(2500, 5)
+    assert_close(
+        aggregate(padded(cls, dense), x, reduce),
+        jax.jit(dense_aggregate, static_argnums=2)(dense, x, reduce),
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "x_shape", "split", "reduce"),
+    [
+        ((2, 4, 5), (5, 3), {"n_batch": 1}, "max"),
+        ((4, 5), (2, 5, 3), {}, "mean"),
+        ((2, 1, 4, 5), (2, 3, 5, 2), {}, "min"),
+        ((2, 4, 5), (1, 5, 3), {}, "mean"),
+    ],
+)
+def test_aggregate_broadcasts(shape, x_shape, split, reduce):
+    dense, x = holey(*shape), normal(*x_shape)
+    expected = jax.jit(dense_aggregate, static_argnums=2)(dense, x, reduce)
+    assert_close(aggregate(padded(BCOO, dense, **split), x, reduce), expected)
+
+
+def test_aggregate_vectors_integers_and_a_sparse_right_operand():
+    a = BCSR.fromdense(np.array([[0, -2, 3], [0, 0, 0], [-1, -4, 0]], np.int8))
+    x = np.array([1, 2, 3], np.int8)
+    assert aggregate(a, x, "max").tolist() == [9, 0, -1]
+    assert aggregate(a, x, "mean").tolist() == [2.5, 0, -4.5]
+    assert aggregate(x[None], a, "min").tolist() == [[-3, -12, 3]]
+
+
+@pytest.mark.parametrize(("cls", "reduce"), [(BCSR, "max"), (BCOO, "mean")])
+def test_aggregate_derivatives(cls, reduce):
+    dense = holey(4, 5)
+    a = padded(cls, dense)
+    assert_same_derivatives(
+        lambda data, x: aggregate(a.with_data(data), x, reduce),
+        lambda data, x: dense_aggregate(a.with_data(data).todense(), x, reduce, dense != 0),
+        a.data,
+        normal(5, 3),
+    )
+
+
+def test_maximum_with_ties_nan_and_infinity(backend):
+    a = BCSR.fromdense(np.array([[0, 1, 1, 0], [1, 0, 0, 0], [0, 1, 1, 1]], np.float32))
+    x = np.array([[-np.inf, 0], [2, 1], [2, 5], [np.nan, 5]], np.float32)
+    y, pull = jax.vjp(lambda x: aggregate(a, x, "max"), x)
+    np.testing.assert_array_equal(y, [[2, 5], [-np.inf, 0], [np.nan, 5]])
+    np.testing.assert_array_equal(pull(jnp.ones_like(y))[0], [[1, 1], [1, 0], [0, 2], [1, 0]])
+
+
+def value_and_gradients(function, *args):
+    out, pull = jax.vjp(function, *args)
+    return out, pull(normal(*out.shape))
+
+
+@pytest.mark.parametrize(
+    ("cls", "heads", "depth", "value_depth", "prepared"),
+    [
+        (BCSR, 4, 16, 16, False),
+        (BCOO, 3, 8, 20, True),
+        (BCSR, 1, 32, 4, True),
+        (BCOO, 2, 19, 3, False),
+    ],
+)
+def test_attention_on_skewed_rows(cls, heads, depth, value_depth, prepared):
+    dense = skewed()
+    a = padded(cls, dense).prepare() if prepared else padded(cls, dense)
+    q, k = normal(300, heads, depth), normal(2500, heads, depth)
+    run = jax.jit(
+        lambda f, mask, *args: value_and_gradients(lambda *x: f(*x, mask), *args), static_argnums=0
+    )
+    args = q, k, normal(2500, heads, value_depth, seed=1)
+    assert_close(run(ndsparse.attention, a, *args), run(dense_attention, dense != 0, *args))
+
+
+@pytest.mark.parametrize(
+    ("shape", "n_batch", "q_batch", "k_batch"),
+    [((2, 6, 7), 1, (3, 1), (2,)), ((2, 1, 6, 7), 0, (), (3,))],
+)
+def test_attention_broadcasts(shape, n_batch, q_batch, k_batch):
+    dense = holey(*shape)
+    a = padded(BCOO, dense, n_batch=n_batch)
+    args = normal(*q_batch, 6, 2, 4), normal(*k_batch, 7, 2, 4), normal(7, 2, 8)
+    run = lambda f, mask: jax.jit(lambda: value_and_gradients(lambda *x: f(*x, mask), *args))()
+    assert_close(run(ndsparse.attention, a), run(dense_attention, dense != 0))
+
+
+def test_attention_derivatives(backend):
+    dense = holey(4, 5)
+    a = padded(BCSR, dense)
+    assert_same_derivatives(
+        lambda q, kv: ndsparse.attention(q, kv, kv, a),
+        lambda q, kv: dense_attention(q, kv, kv, dense != 0),
+        normal(4, 2, 4),
+        normal(5, 2, 4),
+    )
+
+
+def test_attention_gradient_can_be_mapped_differentiated_and_transposed():
+    dense, k = holey(3, 4), normal(4, 1, 4)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(function, mask, q):
+        own = lambda q: function(q, k, k, mask)
+        pull = jax.vjp(own, q)[1]
+        squared_gradient = lambda q: (jax.vjp(own, q)[1](q)[0] ** 2).sum()
+        return (
+            jax.jacrev(own)(q),
+            jax.grad(squared_gradient)(q),
+            jax.linear_transpose(pull, q)((q,)),
+        )
+
+    q = normal(3, 1, 4)
+    assert_close(
+        run(ndsparse.attention, padded(BCOO, dense), q), run(dense_attention, dense != 0, q)
+    )
+
+
+def test_attention_with_huge_scores_and_nan_in_unseen_keys(backend):
+    a = BCSR.fromdense(np.array([[1, 1, 0, 1], [0, 0, 0, 0]]))
+    k = np.array([1e10, 1e10, np.nan, -1e10], np.float32)[:, None, None] * np.ones(4, np.float32)
+    v = np.array([1, 3, np.nan, 9], np.float32)[:, None, None] * np.ones(4, np.float32)
+    out, pull = jax.vjp(lambda v: ndsparse.attention(k[:2], k, v, a, scale=0.3), v)
+    assert out[:, 0, 0].tolist() == [2, 0]
+    assert pull(jnp.ones_like(out))[0][:, 0, 0].tolist() == [0.5, 0.5, 0, 0]
+
+
+def test_attention_is_fused_unless_the_portable_back_end_is_chosen(backend):
+    platform = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    a, q = BCSR.fromdense(holey(4, 4)), normal(4, 2, 4)
+    text = jax.jit(jax.grad(lambda q: ndsparse.attention(q, q, q, a).sum())).lower(q).as_text()
+    is_native = backend == "auto" and native.has_handler(platform, "attention")
+    assert ("@ndsparse_attention_backward" in text) == ("custom_call @nds" in text) == is_native
+
+
+def test_corrupt_indices_are_survived(cls):
+    a, x, rng = padded(cls, skewed(40, 900)), normal(900, 2, 4), np.random.default_rng(0)
+    wild = lambda z: rng.choice([-(2**31), -1, 0, 3, 39, 40, 899, 900, 2**31 - 1], z.shape)
+    mixed = lambda z: np.where(rng.random(z.shape) < 0.3, wild(z), z).astype(z.dtype)
+    a = jax.tree.map(lambda z: z if z.dtype == np.float32 else mixed(z), a)
+
+    @jax.jit
+    def run(a):
+        attend = lambda q, x: ndsparse.attention(q, x, x, a)
+        return aggregate(a, x[:, 0], "max"), value_and_gradients(attend, x[:40], x)
+
+    assert jax.block_until_ready(run(a))[0].shape == (40, 4)
+
+
+def test_no_entries():
+    a, x = BCSR.fromdense(np.zeros((2, 3))), normal(3, 1, 4)
+    assert not ndsparse.attention(x[:2], x, x, a).any()
+    assert not aggregate(a, x[:, 0], "max").any()
+    assert ndsparse.softmax(a).nse == 0
+
+
+def test_bad_arguments():
+    a, x = BCOO.fromdense(np.eye(3)), normal(3, 2, 4)
+    with pytest.raises(ValueError, match="do not fit a pattern"):
+        ndsparse.attention(x, x[:2], x[:2], a)
+    with pytest.raises(ValueError, match="unknown reduce='prod'"):
+        aggregate(a, x[:, 0], "prod")
+    with pytest.raises(TypeError, match="ordered values"):
+        aggregate(a, x[:, 0] * 1j, "max")
+    with pytest.raises(TypeError, match=r"jax\.nn\.softmax"):
+        ndsparse.softmax(x)
