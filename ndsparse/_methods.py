@@ -3,10 +3,52 @@
 # ruff: noqa: F401
 from ndsparse._core.pattern import Pattern
 from ndsparse._ops.capacity import compact, count_stored
+from ndsparse._ops.contract import dot
 from ndsparse._ops.convert import from_scipy, fromdense, todense
+from ndsparse._ops.diagonal import diagonal, trace
+from ndsparse._ops.elementwise import map_values
 from ndsparse._ops.entries import to_bcoo, to_bcsr
+from ndsparse._ops.index import getitem, take
 from ndsparse._ops.layout import update_layout
+from ndsparse._ops.locate import nonzero
 from ndsparse._ops.matmul import matmul
 from ndsparse._ops.operands import as_operand
+from ndsparse._ops.order import argmax, argmin, cumsum, sort
+from ndsparse._ops.rearrange import repeat
+from ndsparse._ops.reduce import all, any, max, min, prod, sum
 from ndsparse._ops.reshape import ravel, reshape, squeeze
+from ndsparse._ops.statistics import mean, std, var
 from ndsparse._ops.transpose import matrix_transpose, prepare, swapaxes, transpose
+from ndsparse._ops.ufuncs import (
+    abs,
+    add,
+    astype,
+    bitwise_and,
+    bitwise_or,
+    bitwise_xor,
+    clip,
+    conj,
+    conjugate,
+    divide,
+    divmod,
+    equal,
+    floor_divide,
+    greater,
+    greater_equal,
+    imag,
+    invert,
+    left_shift,
+    less,
+    less_equal,
+    multiply,
+    negative,
+    not_equal,
+    positive,
+    power,
+    real,
+    remainder,
+    right_shift,
+    round,
+    subtract,
+)
+from ndsparse._ops.update import At

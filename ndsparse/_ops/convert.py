@@ -22,7 +22,7 @@ from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.take import take_entries
 from ndsparse._ops import entries
 from ndsparse._ops.capacity import resize_axis
-from ndsparse._ops.layout import update_layout
+from ndsparse._ops.layout import update_layout, widen
 
 
 @staged
@@ -103,6 +103,12 @@ def fromdense(
         _gather_blocks, x, nonzero, ok, n_dense=n_dense, nse=nse, dtype=dtype
     )
     return entries.to_format(result, format)
+
+
+def store_every_cell(x: Any, model: SparseArray) -> SparseArray:
+    """A dense array in the split of `model`. Zeros are stored too, so they keep their gradient."""
+    result = entries.whole(jnp.asarray(x), model.n_batch)
+    return entries.like(model, widen(result, model.n_batch, model.n_dense))
 
 
 def from_scipy(

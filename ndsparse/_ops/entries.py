@@ -94,6 +94,17 @@ def coordinates(a: SparseArray, *new_sizes: int) -> list[jax.Array]:
     return [indices[..., axis] for axis in range(a.n_sparse)]
 
 
+def cell_coordinates(a: SparseArray) -> list[jax.Array]:
+    """One array for each axis, broadcasting against the data; out of range in the padding."""
+    ndim = a.data.ndim
+
+    def along(axis: int) -> jax.Array:
+        return along_entries(jnp.arange(a.data.shape[axis], dtype=a.indices.dtype), ndim - axis)
+
+    sparse = [along_entries(column, ndim) for column in coordinates(a)]
+    return [*map(along, range(a.n_batch)), *sparse, *map(along, range(a.n_batch + 1, ndim))]
+
+
 def pack(columns: Sequence[jax.Array], keep: jax.Array, extents: Sequence[int]) -> jax.Array:
     """Coordinates side by side, as padding wherever `keep` is false."""
     if not columns:

@@ -89,10 +89,8 @@ def grad(fun: Function, argnums: Argnums = 0, has_aux: bool = False, **kwargs: A
 
 def _cell_coordinates(a: SparseArray) -> jax.Array:
     """The coordinates along every axis of each number in `a.data`; out of range in the padding."""
-    iota = lambda axis: jax.lax.broadcasted_iota(a.indices.dtype, a.data.shape, axis)
-    sparse = [canonical.along_entries(x, a.data.ndim) for x in entries.coordinates(a)]
-    columns = [*map(iota, range(a.n_batch)), *sparse, *map(iota, range(a.n_batch + 1, a.data.ndim))]
-    return entries.pack(columns, jnp.ones(a.data.shape, bool), a.shape).reshape(a.data.size, a.ndim)
+    listed = entries.pack(entries.cell_coordinates(a), jnp.ones(a.data.shape, bool), a.shape)
+    return listed.reshape(a.data.size, a.ndim)
 
 
 def _jacobian_block(output: Any, a: Any, derivative: Any) -> Any:

@@ -1,0 +1,3 @@
+"""Exchange with other libraries, files and display."""
+
+__all__: list[str] = []

@@ -1,0 +1,41 @@
+"""Anything array-like as a sparse array."""
+
+from typing import Any
+
+import numpy as np
+
+from ndsparse._core.array import SparseArray
+from ndsparse._core.validation import index_dtype_for
+from ndsparse._ops import entries, ufuncs
+from ndsparse._ops.convert import fromdense
+from ndsparse._ops.layout import update_layout, with_index_dtype
+from ndsparse._ops.operands import as_operand
+
+
+def asarray(
+    obj: Any,
+    dtype: Any = None,
+    *,
+    format: str | None = None,
+    n_batch: int | None = None,
+    n_dense: int | None = None,
+    nse: int | None = None,
+    index_dtype: Any = None,
+) -> SparseArray:
+    """A sparse array from a dense or sparse one. Options that are left out keep what it has.
+
+    >>> asarray([[0, 1], [2, 0]], format="bcsr")
+    BCSR(int32[2, 2], nse=2, n_batch=0, n_dense=0)
+    """
+    source = obj if isinstance(obj, list | tuple) else as_operand(obj)
+    if entries.is_sparse(source):
+        result = update_layout(source, n_batch, n_dense, None, nse)
+    else:
+        dense = obj if source is NotImplemented else source
+        result = fromdense(dense, "bcoo", nse, np.int32, n_batch or 0, n_dense or 0)
+    if index_dtype is not None:
+        result = with_index_dtype(
+            result, index_dtype_for((*result._sparse_shape, result.nse), index_dtype)
+        )
+    result = result if dtype is None else ufuncs.astype(result, dtype)
+    return entries.to_format(result, format or result.format)

@@ -1,0 +1,3 @@
+"""Running ordinary JAX code on sparse arguments."""
+
+__all__: list[str] = []
