@@ -1,6 +1,8 @@
-// Transposing and merging compressed rows directly, without a detour through coordinates.
+// Transposing, merging and picking compressed rows directly, without a detour through coordinates.
 #include <algorithm>
 #include <cstring>
+#include <limits>
+#include <numeric>
 #include <vector>
 
 #include "cpu/team.h"
@@ -18,6 +20,31 @@ struct Rows {
     return std::clamp<int64_t>(indptr[row], low, high);
   }
   int64_t used() const { return rows ? Start(rows, 0, nse) : 0; }
+};
+
+// An operand, by the batch elements of `result`.
+template <typename Index>
+class Matrices {
+ public:
+  Matrices(const ffi::AnyBuffer& indices, const ffi::AnyBuffer& indptr,
+           const ffi::AnyBuffer& result, int64_t n_batch)
+      : first_{DataOf<Index>(indices), DataOf<Index>(indptr),
+               AsIndex<Index>(TrailingDim(indptr, 1) - 1), AsIndex<Index>(TrailingDim(indices, 1))},
+        map_indices_(indices, result, n_batch),
+        map_indptr_(indptr, result, n_batch) {
+    Require(indices.element_type() == result.element_type() &&
+                indptr.element_type() == result.element_type(),
+            "indices and indptr need one type");
+  }
+
+  Rows<Index> operator[](int64_t element) const {
+    return {first_.columns + map_indices_(element) * first_.nse,
+            first_.indptr + map_indptr_(element) * (first_.rows + 1), first_.rows, first_.nse};
+  }
+
+ private:
+  Rows<Index> first_;
+  BatchMap map_indices_, map_indptr_;
 };
 
 // A counting sort by column, in which each part has its own counters.
@@ -70,12 +97,10 @@ void TransposeElement(const Team& team, Rows<Index> matrix, int64_t width, Index
 void TransposeRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
                    ffi::Result<ffi::AnyBuffer> new_indices, ffi::Result<ffi::AnyBuffer> new_indptr,
                    ffi::Result<ffi::AnyBuffer> source, int64_t n_batch, int64_t width) {
-  Require(indices.element_type() == indptr.element_type(), "indices and indptr need one type");
-  const BatchMap map_indices(indices, *source, n_batch), map_indptr(indptr, *source, n_batch);
-  WithIndexType(indices, [&](auto zero) {
+  const int64_t nse = TrailingDim(indices, 1);
+  WithIndexType(*source, [&](auto zero) {
     using Index = decltype(zero);
-    const int64_t nse = AsIndex<Index>(TrailingDim(indices, 1));
-    const int64_t rows = AsIndex<Index>(TrailingDim(indptr, 1) - 1);
+    const Matrices<Index> matrices(indices, indptr, *source, n_batch);
     Index *all_indices = OutputOf<Index>(new_indices), *all_indptr = OutputOf<Index>(new_indptr);
     Index* sources = OutputOf<Index>(source);
     ForElements(pool, BatchSize(*source, n_batch), nse + width,
@@ -84,10 +109,7 @@ void TransposeRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer 
                   const Team team = whole.AtMost(1 + nse / (width + 1));
                   const auto counters = Workspace<Index>(team.parts() * width);
                   for (int64_t element = first; element < last; ++element) {
-                    const Rows<Index> matrix{
-                        DataOf<Index>(indices) + map_indices(element) * nse,
-                        DataOf<Index>(indptr) + map_indptr(element) * (rows + 1), rows, nse};
-                    TransposeElement(team, matrix, width, counters.get(),
+                    TransposeElement(team, matrices[element], width, counters.get(),
                                      all_indices + element * nse,
                                      all_indptr + element * (width + 1), sources + element * nse);
                   }
@@ -192,19 +214,8 @@ void MergeRows(ffi::ThreadPool pool, ffi::AnyBuffer indices_a, ffi::AnyBuffer in
           "merged matrices need the same rows");
   WithIndexType(*indices, [&](auto zero) {
     using Index = decltype(zero);
-    const auto operand = [&](const ffi::AnyBuffer& own_indices, const ffi::AnyBuffer& own_indptr) {
-      Require(own_indices.element_type() == indices->element_type() &&
-                  own_indptr.element_type() == indices->element_type(),
-              "merged indices need one type");
-      return [rows, nse = AsIndex<Index>(TrailingDim(own_indices, 1)),
-              all_columns = DataOf<Index>(own_indices), all_indptr = DataOf<Index>(own_indptr),
-              map_indices = BatchMap(own_indices, *indices, n_batch),
-              map_indptr = BatchMap(own_indptr, *indices, n_batch)](int64_t element) {
-        return Rows<Index>{all_columns + map_indices(element) * nse,
-                           all_indptr + map_indptr(element) * (rows + 1), rows, nse};
-      };
-    };
-    const auto a = operand(indices_a, indptr_a), b = operand(indices_b, indptr_b);
+    const Matrices<Index> a(indices_a, indptr_a, *indices, n_batch),
+        b(indices_b, indptr_b, *indices, n_batch);
     const Index width = AsIndex<Index>(columns);
     const Merged<Index> all{OutputOf<Index>(indices), OutputOf<Index>(indptr),
                             OutputOf<Index>(source_a), OutputOf<Index>(source_b),
@@ -215,7 +226,7 @@ void MergeRows(ffi::ThreadPool pool, ffi::AnyBuffer indices_a, ffi::AnyBuffer in
                   std::vector<Cut> cuts(team.parts() + 1);
                   for (int64_t element = first; element < last; ++element) {
                     const int64_t at = element * all.nse;
-                    MergeElement(team, a(element), b(element), intersect, width,
+                    MergeElement(team, a[element], b[element], intersect, width,
                                  {all.columns + at, all.indptr + element * (rows + 1),
                                   all.source_a + at, all.source_b + at, all.nse},
                                  cuts);
@@ -223,6 +234,76 @@ void MergeRows(ffi::ThreadPool pool, ffi::AnyBuffer indices_a, ffi::AnyBuffer in
                 });
   });
 }
+
+// The new indptr counts every entry, up to the limit of its type, even if `nse` cuts some off.
+template <typename Index>
+void PickElement(const Team& team, Rows<Index> matrix, const Index* picks, int64_t count,
+                 Index width, int64_t nse, Index* indices, Index* indptr, Index* source) {
+  indptr[0] = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    int64_t length = 0;
+    if (IsBelow(picks[i], matrix.rows)) {
+      const int64_t start = matrix.Start(picks[i], 0, matrix.nse);
+      length = matrix.Start(picks[i] + 1, start, matrix.nse) - start;
+    }
+    indptr[i + 1] =
+        indptr[i] + std::min<int64_t>(length, std::numeric_limits<Index>::max() - indptr[i]);
+  }
+  team.Split(nse, [&](Share share) {
+    int64_t at = share.begin;
+    int64_t i = std::upper_bound(indptr + 1, indptr + count + 1, at) - (indptr + 1);
+    for (; i < count && at < share.end; ++i) {
+      const int64_t length = std::min<int64_t>(indptr[i + 1], share.end) - at;
+      if (length == 0) continue;
+      const int64_t from = matrix.Start(picks[i], 0, matrix.nse) + (at - indptr[i]);
+      std::copy_n(matrix.columns + from, length, indices + at);
+      std::iota(source + at, source + at + length, static_cast<Index>(from));
+      at += length;
+    }
+    std::fill(indices + at, indices + share.end, width);
+    std::fill(source + at, source + share.end, matrix.nse);
+  });
+}
+
+// indices: (*batch, old nse). indptr: (*batch, rows + 1). picks: (*batch, q).
+// new_indices, source: (*batch, nse). new_indptr: (*batch, q + 1).
+void PickRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
+              ffi::AnyBuffer picks, ffi::Result<ffi::AnyBuffer> new_indices,
+              ffi::Result<ffi::AnyBuffer> new_indptr, ffi::Result<ffi::AnyBuffer> source,
+              int64_t n_batch, int64_t columns, int64_t nse) {
+  Require(picks.element_type() == source->element_type(), "rows need the type of the indices");
+  const int64_t count = TrailingDim(picks, 1);
+  const BatchMap map_picks(picks, *source, n_batch);
+  WithIndexType(*source, [&](auto zero) {
+    using Index = decltype(zero);
+    const Matrices<Index> matrices(indices, indptr, *source, n_batch);
+    const Index width = AsIndex<Index>(columns);
+    Index *all_indices = OutputOf<Index>(new_indices), *all_indptr = OutputOf<Index>(new_indptr);
+    Index* sources = OutputOf<Index>(source);
+    ForElements(pool, BatchSize(*source, n_batch), nse / 4 + count,
+                [&](const Team& team, int64_t first, int64_t last) {
+                  for (int64_t element = first; element < last; ++element) {
+                    PickElement(team, matrices[element],
+                                DataOf<Index>(picks) + map_picks(element) * count, count, width,
+                                nse, all_indices + element * nse,
+                                all_indptr + element * (count + 1), sources + element * nse);
+                  }
+                });
+  });
+}
+
+NDSPARSE_HANDLER(pick_rows, PickRows,
+                 ffi::Ffi::Bind()
+                     .Ctx<ffi::ThreadPool>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Attr<int64_t>("n_batch")
+                     .Attr<int64_t>("columns")
+                     .Attr<int64_t>("nse"));
 
 NDSPARSE_HANDLER(transpose_rows, TransposeRows,
                  ffi::Ffi::Bind()

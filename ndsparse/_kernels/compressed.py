@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.backend import backend as use_backend
@@ -15,6 +16,7 @@ from ndsparse._kernels.kernel import Spec
 from ndsparse._kernels.merge import merge_entries, merged_capacity
 from ndsparse._kernels.search import count_preceding
 from ndsparse._kernels.sort import sort_entries
+from ndsparse._kernels.take import take_entries
 
 
 def decompress(indices: jax.Array, indptr: jax.Array, *, extents: Extents) -> jax.Array:
@@ -48,6 +50,27 @@ def _merge_by_coordinates(
     return *compress(pairs, extents=extents), source_a, source_b
 
 
+def _pick_by_gathers(
+    indices: jax.Array, indptr: jax.Array, rows: jax.Array, *, columns: int, nse: int
+) -> Sequence[jax.Array]:
+    starts = take_entries(indptr, rows)
+    exists = (rows >= 0) & (rows < indptr.shape[-1] - 1)
+    ends = jnp.cumsum(jnp.where(exists, take_entries(indptr, rows + 1) - starts, 0), -1, rows.dtype)
+    # No length is negative, so a total that wraps round passes through a negative value.
+    ends = jnp.where(lax.cummin(ends, ends.ndim - 1) < 0, jnp.iinfo(rows.dtype).max, ends)
+    offsets = jnp.pad(ends, [(0, 0)] * (ends.ndim - 1) + [(1, 0)])
+    owner = expand_indptr(offsets, nse)
+    source = take_entries(starts - offsets[..., :-1], owner) + jnp.arange(nse, dtype=rows.dtype)
+    used = (owner < rows.shape[-1]) & (source >= 0) & (source < indices.shape[-1])
+    source = jnp.where(used, source, indices.shape[-1])
+    return jnp.where(used, take_entries(indices, source), columns), offsets, source
+
+
+def _pick_types(indices: Spec, indptr: Spec, rows: Spec, *, columns: int, nse: int) -> list[Spec]:
+    entries = Spec((nse,), indices.dtype)
+    return [entries, Spec((rows.shape[0] + 1,), indices.dtype), entries]
+
+
 def _transpose_types(indices: Spec, indptr: Spec, *, columns: int) -> list[Spec]:
     return [indices, Spec((columns + 1,), indices.dtype), indices]
 
@@ -60,13 +83,13 @@ def _merge_types(
 
 
 def _shortcut(
-    name: str, by_coordinates: Callable[..., Any], result_types: Callable[..., Any]
+    name: str, composed: Callable[..., Any], result_types: Callable[..., Any]
 ) -> IndexKernel:
-    """A kernel with a handler on the CPU. Elsewhere it goes through coordinates."""
+    """A kernel with a handler on the CPU. Elsewhere it is composed of other kernels."""
 
     def portable(*operands: jax.Array, **params: Any) -> Any:
         with use_backend("portable"):
-            return by_coordinates(*operands, **params)
+            return composed(*operands, **params)
 
     def on_cuda(
         platform: str,
@@ -77,13 +100,14 @@ def _shortcut(
         **params: Any,
     ) -> Any:
         with use_backend(backend.name):
-            return by_coordinates(*operands, **params)
+            return composed(*operands, **params)
 
     return IndexKernel(name, portable, result_types, {"cuda": on_cuda})
 
 
 _transpose = _shortcut("transpose_rows", _transpose_by_coordinates, _transpose_types)
 _merge = _shortcut("merge_rows", _merge_by_coordinates, _merge_types)
+_pick = _shortcut("pick_rows", _pick_by_gathers, _pick_types)
 
 
 def transpose_rows(indices: jax.Array, indptr: jax.Array, columns: int) -> Sequence[jax.Array]:
@@ -100,3 +124,15 @@ def merge_rows(
         `indices`, `indptr`, and each entry's position in `a` and in `b`.
     """
     return _merge(*a, *b, n_batch=a[0].ndim - 1, columns=columns, intersect=intersect)
+
+
+def pick_rows(
+    indices: jax.Array, indptr: jax.Array, rows: jax.Array, columns: int, nse: int
+) -> Sequence[jax.Array]:
+    """Put the `rows (*batch, q)` end to end; one that is out of range is empty.
+
+    Returns:
+        `indices`, `indptr` and `source`. The `indptr` counts all entries, up to the limit of its
+        dtype, so the caller must check that it ends within `nse`.
+    """
+    return _pick(indices, indptr, rows, n_batch=rows.ndim - 1, columns=columns, nse=nse)

@@ -10,7 +10,7 @@ from jax.test_util import check_grads
 
 import ndsparse
 from ndsparse._kernels.compact import compact_entries
-from ndsparse._kernels.compressed import merge_rows, transpose_rows
+from ndsparse._kernels.compressed import merge_rows, pick_rows, transpose_rows
 from ndsparse._kernels.expand import expand_indptr
 from ndsparse._kernels.merge import merge_entries
 from ndsparse._kernels.search import count_preceding
@@ -288,6 +288,33 @@ def test_merge_rows(rng, batch, nse, extents, dtype, intersect):
         check(kernel, [left[1], right[1]], expected, portable=nse == 200 and left is a)
 
 
+@matrices
+@pytest.mark.parametrize("room", [2, 2 * LONG])
+def test_pick_rows(rng, batch, nse, extents, dtype, room):
+    def reference(indices, indptr, rows):
+        runs = [np.arange(*indptr[r : r + 2] if 0 <= r < extents[0] else (0, 0)) for r in rows]
+        source = np.concatenate(runs)[:room]
+        offsets = np.cumsum([0, *map(len, runs)])
+        return padded(indices[source], room, extents[1]), offsets, padded(source, room, nse)
+
+    _, buffers = random_matrix(rng, batch, nse, extents, dtype)
+    operands = [*buffers, rng.integers(-1, extents[0] + 1, (1,) * len(batch) + (40,), dtype)]
+    kernel = lambda *operands: pick_rows(*operands, extents[1], room)
+    check(
+        kernel,
+        operands,
+        per_element(reference, batch, *operands),
+        portable=nse == 200 and room == 2,
+    )
+
+
+def test_picked_rows_never_wrap_their_count():
+    indices, indptr = np.arange(LONG, dtype=np.int32), np.array([0, LONG], np.int32)
+    totals = np.minimum(np.arange(LONG + 1) * LONG, BIG)
+    kernel = lambda: pick_rows(indices, indptr, np.zeros(LONG, np.int32), LONG, 5)
+    check(kernel, [], [indices[:5], totals, indices[:5]])
+
+
 def random_values(rng, shape, dtype):
     if jnp.issubdtype(dtype, jnp.inexact):
         values = np.exp(rng.normal(0, 0.01, shape))
@@ -442,6 +469,7 @@ def test_corrupt_input_gives_positions_in_range(rng, shape, extent):
         indptr = np.concatenate([junk[..., :-1], np.full_like(junk[..., :1], nse)], -1)
         assert within(transpose_rows(junk, indptr, 40)[1], nse)
         assert within(transpose_rows(junk, indptr, 40)[2], nse)
+        assert within(pick_rows(junk, indptr, junk, 40, nse)[2], nse)
         for intersect in (False, True):
             _, _, *sources = merge_rows((junk, indptr), (junk, junk), 40, intersect=intersect)
             assert within(sources, nse)
