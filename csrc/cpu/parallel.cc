@@ -4,6 +4,7 @@
 #include <exception>
 #include <memory>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace ndsparse::cpu {
@@ -20,46 +21,58 @@ struct alignas(64) Stretch {
 };
 
 // The caller may itself be a pool thread, so waiting for queued work could deadlock. It takes tasks
-// alongside the helpers instead, and waits only for tasks that a running thread has claimed.
+// alongside the helpers instead, and any thread waits only for tasks that a running one has
+// claimed.
 //
 // A helper may start after the caller has returned. It then claims nothing, and so never touches
-// the pool or the task, which live only as long as the call.
+// the pool or the phases, which live only as long as the call.
 class Loop : public std::enable_shared_from_this<Loop> {
  public:
-  Loop(ffi::ThreadPool& pool, int64_t count, const std::function<void(int64_t)>& task)
+  Loop(ffi::ThreadPool& pool, const std::vector<const Phase*>& phases, int64_t threads)
       : pool_(pool),
-        task_(task),
-        threads_(std::min(ThreadCount(pool), count)),
-        stretches_(threads_),
-        unfinished_(count) {
-    for (int64_t i = 0; i < threads_; ++i) {
-      stretches_[i].next = count * i / threads_;
-      stretches_[i].end = count * (i + 1) / threads_;
+        phases_(phases),
+        threads_(threads),
+        stretches_(phases.size() * threads),
+        unfinished_(phases.size()) {
+    for (size_t phase = 0; phase < phases.size(); ++phase) {
+      const int64_t count = unfinished_[phase] = phases_[phase]->count;
+      for (int64_t i = 0; i < threads; ++i) {
+        stretches_[phase * threads + i].next = count * i / threads;
+        stretches_[phase * threads + i].end = count * (i + 1) / threads;
+      }
     }
   }
 
   void Work(int64_t thread) {
-    int64_t done = 0;
-    for (int64_t step = 0; step < threads_; ++step) {
-      Stretch& stretch = stretches_[(thread + step) % threads_];
-      for (int64_t i; stretch.next < stretch.end && (i = stretch.next++) < stretch.end; ++done) {
-        try {
-          if (done == 0) WakeHelpersOf(thread);
-          task_(i);
-        } catch (...) {
-          if (!failed_.exchange(true)) error_ = std::current_exception();
+    bool has_woken_helpers = false;
+    for (size_t phase = 0; phase < unfinished_.size(); ++phase) {
+      if (phase > 0) WaitFor(phase - 1);
+      int64_t done = 0;
+      for (int64_t step = 0; step < threads_; ++step) {
+        Stretch& stretch = stretches_[phase * threads_ + (thread + step) % threads_];
+        for (int64_t i; stretch.next < stretch.end && (i = stretch.next++) < stretch.end; ++done) {
+          try {
+            if (!std::exchange(has_woken_helpers, true)) WakeHelpersOf(thread);
+            if (!failed_) phases_[phase]->task(i);
+          } catch (...) {
+            if (!failed_.exchange(true)) error_ = std::current_exception();
+          }
         }
       }
+      unfinished_[phase] -= done;
     }
-    unfinished_ -= done;
   }
 
-  void Wait() const {
-    while (unfinished_ > 0) std::this_thread::yield();
+  void Finish() const {
+    WaitFor(unfinished_.size() - 1);
     if (failed_) std::rethrow_exception(error_);
   }
 
  private:
+  void WaitFor(size_t phase) const {
+    while (unfinished_[phase] > 0) std::this_thread::yield();
+  }
+
   void WakeHelpersOf(int64_t thread) {
     const int64_t first = thread * kWakesPerThread + 1;
     for (int64_t helper = first; helper < std::min(first + kWakesPerThread, threads_); ++helper) {
@@ -68,20 +81,27 @@ class Loop : public std::enable_shared_from_this<Loop> {
   }
 
   ffi::ThreadPool& pool_;
-  const std::function<void(int64_t)>& task_;
+  std::vector<const Phase*> phases_;
   const int64_t threads_;
   std::vector<Stretch> stretches_;
-  std::atomic<int64_t> unfinished_;
+  std::vector<std::atomic<int64_t>> unfinished_;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
 };
 
 }  // namespace
 
-void RunOnPool(ffi::ThreadPool& pool, int64_t count, const std::function<void(int64_t)>& task) {
-  const auto loop = std::make_shared<Loop>(pool, count, task);
+void RunPhases(ffi::ThreadPool& pool, std::initializer_list<Phase> phases) {
+  std::vector<const Phase*> with_tasks;
+  int64_t most = 0;
+  for (const Phase& phase : phases) {
+    if (phase.count > 0) with_tasks.push_back(&phase);
+    most = std::max(most, phase.count);
+  }
+  if (most == 0) return;
+  const auto loop = std::make_shared<Loop>(pool, with_tasks, std::min(ThreadCount(pool), most));
   loop->Work(0);
-  loop->Wait();
+  loop->Finish();
 }
 
 }  // namespace ndsparse::cpu

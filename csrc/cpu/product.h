@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "common/batch.h"
+#include "cpu/memory.h"
+#include "cpu/parallel.h"
 #include "cpu/simd/kernels.h"
 
 namespace ndsparse::cpu {
@@ -37,6 +39,7 @@ struct Product {
   Matrix matrix(int64_t element) const {
     return {indices[element], indptr[element], rows, columns, capacity};
   }
+  Phase MapResult(ffi::ThreadPool& pool) const { return MapPages(pool, result[0], result.bytes()); }
   // The bytes in a dense row of values, and in one of sums.
   int64_t row_bytes() const { return width * arithmetic.value_bytes; }
   int64_t sum_row_bytes() const { return width * arithmetic.sum_bytes; }

@@ -15,8 +15,6 @@ namespace {
 
 constexpr int64_t kMostColumnSamples = 4096;
 constexpr int64_t kLeastScratchBytes = 16 << 10;
-// Less than this is added up before another thread has woken.
-constexpr int64_t kLeastJoinBytes = 512 << 10;
 
 // The sums of some columns. They are zeroed only as entries reach them, so that a banded matrix
 // finds them in cache and leaves most of a copy untouched.
@@ -67,7 +65,7 @@ Range BandOf(const Product& product, int64_t element, Range entries, int64_t ban
   if (bands == 1) return {0, product.columns};
   const Matrix matrix = product.matrix(element);
   const int64_t count = entries.end - entries.begin, work = count + product.columns;
-  const int64_t stride = std::max<int64_t>(64, work / std::min(kMostColumnSamples, 512 * bands));
+  const int64_t stride = std::max<int64_t>(64, work / std::min(kMostColumnSamples, 256 * bands));
   std::vector<int64_t> samples;
   // Writing a column of the result is work as well.
   for (int64_t column = 0; column < product.columns; column += stride) samples.push_back(column);
@@ -160,7 +158,7 @@ void MultiplyTransposed(ffi::ThreadPool& pool, const Multiplication& product) {
                                                               std::min(n_tasks, ThreadCount(pool)));
 
   std::vector<PartialSums> partials(n_tasks);
-  ParallelFor(pool, n_tasks, [&](int64_t i) {
+  const auto sum = [&](int64_t i) {
     const Task& task = tasks[i];
     const Cell cell = CellOf(task, spare_copies, in_place);
     if (cell.copy >= cell.copies) return;
@@ -181,23 +179,20 @@ void MultiplyTransposed(ffi::ThreadPool& pool, const Multiplication& product) {
       Accumulate(product, element, entries, sums);
       partials[i].sums = sums;
     }
-  });
+  };
 
-  std::vector<int64_t> joins;
+  std::vector<int64_t> with_copies;
   for (int64_t i = 0; i < n_tasks; ++i) {
-    if (CellOf(tasks[i], spare_copies, in_place).copies > 1) joins.push_back(i);
+    if (CellOf(tasks[i], spare_copies, in_place).copies > 1) with_copies.push_back(i);
   }
-  const int64_t n_joins = joins.size();
-  const int64_t runs =
-      std::min(n_joins, 1 + n_joins * product.columns * row_bytes / kLeastJoinBytes);
-  ParallelFor(pool, runs, [&](int64_t run) {
-    const Range own = PartOf(n_joins, run, runs);
-    for (int64_t join = own.begin; join < own.end; ++join) {
-      const Task& task = tasks[joins[join]];
-      JoinCopies(product, task.elements.begin, PartOf(product.columns, task.part, task.parts),
-                 &partials[joins[join] - task.part], task.parts);
-    }
-  });
+  const auto join = [&](int64_t i) {
+    const Task& task = tasks[with_copies[i]];
+    JoinCopies(product, task.elements.begin, PartOf(product.columns, task.part, task.parts),
+               &partials[with_copies[i] - task.part], task.parts);
+  };
+  RunPhases(
+      pool,
+      {product.MapResult(pool), {n_tasks, sum}, {static_cast<int64_t>(with_copies.size()), join}});
 }
 
 }  // namespace ndsparse::cpu

@@ -121,13 +121,14 @@ void JoinPieces(const Multiplication& product, std::vector<std::vector<RowPiece>
 void Multiply(ffi::ThreadPool& pool, const Multiplication& product) {
   const std::vector<Task> tasks = PlanTasks(product, product.rows, kManyTasks);
   std::vector<std::vector<RowPiece>> pieces(tasks.size());
-  ParallelFor(pool, tasks.size(), [&](int64_t i) {
+  const auto sum = [&](int64_t i) {
     const Task& task = tasks[i];
     RowSummer summer(product, pieces[i]);
     for (int64_t element = task.elements.begin; element < task.elements.end; ++element) {
       summer.Run(element, task.part, task.parts);
     }
-  });
+  };
+  RunPhases(pool, {product.MapResult(pool), {static_cast<int64_t>(tasks.size()), sum}});
   JoinPieces(product, pieces);
 }
 

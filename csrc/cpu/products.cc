@@ -66,7 +66,7 @@ Product Describe(const Buffer& indices, const Buffer& indptr, const Buffer& resu
           "an operand is empty");
   Require(std::max(rows, columns) <= std::numeric_limits<int32_t>::max(), "an axis is too long");
   const Kernels& kernels = SelectedKernels();
-  PreferHugePages(result.untyped_data(), result.size_bytes());
+
   return {is_coo ? (is_wide ? kernels.coo64 : kernels.coo32)
                  : (is_wide ? kernels.csr64 : kernels.csr32),
           ArithmeticFor(result.element_type()),
@@ -121,7 +121,7 @@ void Sddmm(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer indices, Buffer indp
   const int64_t value_bytes = product.arithmetic.value_bytes;
   // Clearing the padding counts as work too, at the rate of the bytes written.
   const std::vector<Task> tasks = PlanTasks(product, product.capacity / (8 + width), kManyTasks);
-  ParallelFor(pool, tasks.size(), [&](int64_t i) {
+  const auto sample = [&](int64_t i) {
     const Task& task = tasks[i];
     EntryBlock block;
     for (int64_t element = task.elements.begin; element < task.elements.end; ++element) {
@@ -138,7 +138,8 @@ void Sddmm(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer indices, Buffer indp
       std::memset(samples + (count + padding.begin) * value_bytes, 0,
                   (padding.end - padding.begin) * value_bytes);
     }
-  });
+  };
+  RunPhases(pool, {product.MapResult(pool), {static_cast<int64_t>(tasks.size()), sample}});
 }
 
 auto BindProduct() {

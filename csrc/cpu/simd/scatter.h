@@ -52,6 +52,8 @@ void ScatterEntries(const EntryBlock& block, Position position,
   const auto target = [&](int64_t i) {
     return sums + (columns[position(i)] - first_column) * scalars;
   };
+  // The hardware follows the rows of x unless a narrow band of columns leaves gaps between them.
+  const bool skips_rows = count < block.n_entries / 3;
   int64_t i = 0;
   const auto add_up_to = [&](int64_t end, auto group,
                              auto prefetches) __attribute__((always_inline)) {
@@ -60,13 +62,15 @@ void ScatterEntries(const EntryBlock& block, Position position,
       NDSPARSE_UNROLL
       for (int j = 0; j < group.value; ++j) {
         const int64_t entry = position(i + j);
+        if (prefetches && skips_rows)
+          Prefetch(x + block.rows[position(i + j + ahead)] * scalars, scalars * sizeof *x);
         AddScaledRow<Number, L, prefetches>(values + entry * Number::kParts,
                                             x + block.rows[entry] * scalars, scalars, target(i + j),
                                             prefetches ? target(i + j + ahead) : nullptr);
       }
     }
   };
-  if (L > 1 && OutgrowsCache(block.column_span, row_bytes))
+  if (L > 1 && (skips_rows || OutgrowsCache(block.column_span, row_bytes)))
     add_up_to(count - ahead, Constant<kGroup>{}, std::true_type{});
   if constexpr (kGroup > 1) add_up_to(count, Constant<kGroup>{}, std::false_type{});
   add_up_to(count, Constant<1>{}, std::false_type{});
