@@ -191,6 +191,7 @@ from ndsparse._ops.ufuncs import (
     where,
 )
 from ndsparse._transforms.derivatives import grad, jacfwd, jacrev, value_and_grad
+from ndsparse._transforms.devices import RowBlocks, map_shards, shard_batch, split_rows
 
 # isort: split
 from ndsparse._interop import *  # noqa: F403
@@ -202,6 +203,10 @@ __all__ = [
     "BCSR",
     "CapacityError",
     "Pattern",
+    "RowBlocks",
+    "map_shards",
+    "shard_batch",
+    "split_rows",
     "SparseArray",
     "SparseEfficiencyError",
     "SparseEfficiencyWarning",
