@@ -61,7 +61,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     try:
-        events, mask, labels = load_events(args.data) if args.data else synthetic_events(16, args.seed)
+        events, mask, labels = (
+            load_events(args.data) if args.data else synthetic_events(16, args.seed)
+        )
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

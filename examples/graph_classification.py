@@ -27,7 +27,9 @@ def make_batch(graphs, features, classes):
 def init_layers(key, sizes):
     keys = jax.random.split(key, len(sizes) - 1)
     draw = jax.nn.initializers.he_normal()
-    return [(draw(k, (m, n)), jnp.zeros(n)) for k, m, n in zip(keys, sizes, sizes[1:], strict=False)]
+    return [
+        (draw(k, (m, n)), jnp.zeros(n)) for k, m, n in zip(keys, sizes, sizes[1:], strict=False)
+    ]
 
 
 def predict(layers, adjacency, h, is_node):
@@ -81,7 +83,9 @@ def main():
     print(f"{batch[0]} on {jax.devices()[0].device_kind}; {len(parts[1][-1])} graphs held out")
     for name, convert in (("sparse", lambda a: a), ("dense", ndsparse.todense)):
         training, held_out = ((convert(adjacency), *rest) for adjacency, *rest in parts)
-        accuracy, seconds = train(layers, training, held_out, args.steps or (200 if args.data else 40))
+        accuracy, seconds = train(
+            layers, training, held_out, args.steps or (200 if args.data else 40)
+        )
         print(f"{name:6}  held-out accuracy {accuracy:.3f}  step {seconds * 1e3:.2f} ms")
 
 

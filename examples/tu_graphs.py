@@ -7,7 +7,9 @@ import scipy.sparse
 
 
 def _table(folder, name, dtype, required=True):
-    paths = sorted(Path(folder).glob(f"*_{name}.txt")) + sorted(Path(folder).glob(f"*_{name}.txt.gz"))
+    paths = sorted(Path(folder).glob(f"*_{name}.txt")) + sorted(
+        Path(folder).glob(f"*_{name}.txt.gz")
+    )
     if not paths:
         if required:
             raise ValueError(f"{folder} has no *_{name}.txt, which the TU format requires")
@@ -59,9 +61,13 @@ def synthetic_graphs(count=160, seed=0):
         nodes = np.arange(rng.integers(20, 200))
         colour = rng.integers(0, 3, len(nodes))
         ends = rng.integers(0, len(nodes), (2, 3 * len(nodes)))
-        chords = ends[:, (colour[ends[0]] == colour[ends[1]]) if label else rng.random(ends.shape[1]) < 1 / 3]
+        chords = ends[
+            :, (colour[ends[0]] == colour[ends[1]]) if label else rng.random(ends.shape[1]) < 1 / 3
+        ]
         edges = np.concatenate([[nodes, np.roll(nodes, 1)], chords], 1)
-        graph = scipy.sparse.csr_array((np.ones(edges.shape[1], np.float32), edges), shape=(len(nodes),) * 2)
+        graph = scipy.sparse.csr_array(
+            (np.ones(edges.shape[1], np.float32), edges), shape=(len(nodes),) * 2
+        )
         graphs.append((graph + graph.T).sign())
         features.append(np.eye(3, dtype=np.float32)[colour])
     return graphs, features, classes

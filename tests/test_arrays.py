@@ -114,7 +114,9 @@ def test_stack_pads_shapes_and_counts(cls, count):
     a = nd.stack([sparse_from(x, format=cls.format) for x in parts], pad=True)
     rows = max(len(x) for x in parts)
     assert isinstance(a, cls) and a.n_batch == 1
-    assert_same(a, np.stack([np.pad(x, [(0, rows - x.shape[0]), (0, 5 - x.shape[1])]) for x in parts]))
+    assert_same(
+        a, np.stack([np.pad(x, [(0, rows - x.shape[0]), (0, 5 - x.shape[1])]) for x in parts])
+    )
     with pytest.raises(ValueError, match="pad=True"):
         nd.stack([sparse_from(x) for x in parts])
 
@@ -128,7 +130,8 @@ def test_pattern_keeps_the_callers_order(cls, repeat):
     loss = lambda w, pattern: (pattern.with_data(w) @ x).sum()
     assert_same(jax.jit(jax.grad(loss))(weights, pattern), x[edges[:, 1]])
     assert not {"sort", "group"} & {
-        word.removeprefix("ndsparse_") for word in str(jax.make_jaxpr(loss)(weights, pattern)).replace("[", " ").split()
+        word.removeprefix("ndsparse_")
+        for word in str(jax.make_jaxpr(loss)(weights, pattern)).replace("[", " ").split()
     }
     gradient = nd.grad(lambda a: (a @ x).sum())(pattern.with_data(weights))
     assert_same(pattern.values_of(gradient), x[edges[:, 1]])

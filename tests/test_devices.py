@@ -65,7 +65,9 @@ def test_operations_work_inside_a_shard(mesh):
         return joined[:, np.array([4, 0]), 1:].max(1), xp.cumsum(a, 2).var(1), a[:, 2, 3]
 
     a = nd.shard_batch(batch(nd.BCSR, False), mesh, "d")
-    assert_same(jax.jit(nd.map_shards(lambda a: function(nd, a), mesh, "d"))(a), function(np, M), 1e-4)
+    assert_same(
+        jax.jit(nd.map_shards(lambda a: function(nd, a), mesh, "d"))(a), function(np, M), 1e-4
+    )
 
 
 def test_an_overflow_on_one_shard_raises_on_all(mesh):
@@ -73,7 +75,9 @@ def test_an_overflow_on_one_shard_raises_on_all(mesh):
     x[2] = 1
     count = lambda x: jax.lax.psum(nd.BCOO.fromdense(x, nse=2).sum(), "d")[None]
     with pytest.raises(Exception, match="needs 3 entries"):
-        jax.block_until_ready(jax.jit(nd.map_shards(count, mesh, "d"))(nd.shard_batch(x, mesh, "d")))
+        jax.block_until_ready(
+            jax.jit(nd.map_shards(count, mesh, "d"))(nd.shard_batch(x, mesh, "d"))
+        )
 
 
 def test_one_matrix_split_by_rows(mesh):
@@ -88,14 +92,21 @@ def test_one_matrix_split_by_rows(mesh):
         for_split, for_x = jax.jit(nd.grad(loss, (0, 1)))(split, x)
     blocks = zip(to_numpy(for_split.blocks), np.diff(split.bounds), strict=True)
     want_m, want_x = jax.grad(loss, (0, 1))(m, x)
-    assert_same([np.concatenate([b[:n] for b, n in blocks]), for_x], [want_m * (m != 0), want_x], 1e-4)
+    assert_same(
+        [np.concatenate([b[:n] for b, n in blocks]), for_x], [want_m * (m != 0), want_x], 1e-4
+    )
 
 
 def test_two_processes_over_loopback():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, str(Path(__file__).with_name("distributed_worker.py")), str(port)]
-    options = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    options = {
+        "env": os.environ | {"JAX_PLATFORMS": "cpu"},
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "text": True,
+    }
     workers = [subprocess.Popen([*command, str(rank)], **options) for rank in range(2)]
     try:
         outputs = [worker.communicate(timeout=240)[0] for worker in workers]

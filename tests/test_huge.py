@@ -46,18 +46,36 @@ RAMP = np.arange(N, dtype=np.float32) % 7
 
 EXACT = {
     "add": (lambda a: a + a.T, moved(same, turned)),
-    "multiply": (lambda a: a * a.T, moved(lambda i, j, k, v: (i, j, k, v * CELLS.get((k, j, i), 0)))),
+    "multiply": (
+        lambda a: a * a.T,
+        moved(lambda i, j, k, v: (i, j, k, v * CELLS.get((k, j, i), 0))),
+    ),
     "scale": (lambda a: a * RAMP, moved(lambda i, j, k, v: (i, j, k, v * (k % 7)))),
     "sum": (lambda a: a.sum(1), moved(over_j)),
     "max": (lambda a: a.max(1), moved(over_j, combine=max)),
-    "reshape": (lambda a: a.reshape(10**6, 10**9), moved(lambda i, j, k, v: (*divmod((i * N + j) * N + k, 10**9), v))),
-    "slice": (lambda a: a[P:Q, ::-1, P], moved(lambda i, j, k, v: P <= i < Q and k == P and (i - P, N - 1 - j, v))),
-    "take": (lambda a: a[:, np.array([Q, P])], moved(lambda i, j, k, v: j in (P, Q) and (i, int(j == P), k, v))),
+    "reshape": (
+        lambda a: a.reshape(10**6, 10**9),
+        moved(lambda i, j, k, v: (*divmod((i * N + j) * N + k, 10**9), v)),
+    ),
+    "slice": (
+        lambda a: a[P:Q, ::-1, P],
+        moved(lambda i, j, k, v: P <= i < Q and k == P and (i - P, N - 1 - j, v)),
+    ),
+    "take": (
+        lambda a: a[:, np.array([Q, P])],
+        moved(lambda i, j, k, v: j in (P, Q) and (i, int(j == P), k, v)),
+    ),
     "roll": (lambda a: nd.roll(a, -Q, 1), moved(lambda i, j, k, v: (i, (j - Q) % N, k, v))),
     "tile": (lambda a: nd.tile(a, (2, 1)), moved(same, lambda i, j, k, v: (i, j + N, k, v))),
     "diagonal": (lambda a: a.diagonal(0, 0, 2), moved(lambda i, j, k, v: i == k and (j, i, v))),
-    "set": (lambda a: a.at[:, P].set(0).at[1, 2, 3].set(5), moved(lambda i, j, k, v: j != P and (i, j, k, v)) | {(1, 2, 3): 5}),
-    "tensordot": (lambda a: nd.tensordot(a, RAMP, (1, 0), sparse_output=True), moved(lambda i, j, k, v: (i, k, v * (j % 7)))),
+    "set": (
+        lambda a: a.at[:, P].set(0).at[1, 2, 3].set(5),
+        moved(lambda i, j, k, v: j != P and (i, j, k, v)) | {(1, 2, 3): 5},
+    ),
+    "tensordot": (
+        lambda a: nd.tensordot(a, RAMP, (1, 0), sparse_output=True),
+        moved(lambda i, j, k, v: (i, k, v * (j % 7))),
+    ),
 }
 
 

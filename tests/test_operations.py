@@ -47,10 +47,17 @@ CASES = {
     "nan wins": lambda xp, a, b, n: (n.max(2), n.argmax(1), n.argmin(2), xp.sort(n, 2)),
     "descending": lambda xp, a, b, n: xp.sort(n + 1, 1, descending=True),
     "std": lambda xp, a, b, n: ((a + 1e4).std(1, ddof=1), (a - 2).prod(2)),
-    "norms": lambda xp, a, b, n: [xp.linalg.norm(a, o, axes) for o, axes in [(None, None), (1, 2), (0, 1), (-np.inf, 0), (np.inf, (2, 1)), (1, (1, 2))]],
+    "norms": lambda xp, a, b, n: [
+        xp.linalg.norm(a, o, axes)
+        for o, axes in [(None, None), (1, 2), (0, 1), (-np.inf, 0), (np.inf, (2, 1)), (1, (1, 2))]
+    ],
     "divide": lambda xp, a, b, n: (a / b, a / (OTHER + 9), 2 / a, a // 2, a**2, abs(a) ** 0.5),
     "kron": lambda xp, a, b, n: (xp.kron(a, b[0]), xp.kron(OTHER[0], a), xp.outer(a[0], b[1, 0])),
-    "tensordot": lambda xp, a, b, n: (xp.tensordot(a, OTHER, ([2, 0], [2, 0])), xp.dot(a, OTHER.mT), xp.vecdot(a, b, axis=1)),
+    "tensordot": lambda xp, a, b, n: (
+        xp.tensordot(a, OTHER, ([2, 0], [2, 0])),
+        xp.dot(a, OTHER.mT),
+        xp.vecdot(a, b, axis=1),
+    ),
     "einsum": lambda xp, a, b, n: (
         xp.einsum("ijk,jr,kr->ir", a, OTHER[0], OTHER[1].T @ OTHER[0]),
         xp.einsum("...jj", a[..., :3]),
@@ -58,8 +65,17 @@ CASES = {
     ),
     "trace": lambda xp, a, b, n: (xp.trace(a, 1, 1, 2), xp.roll(a, 5), xp.roll(a, (1, -1), (1, 2))),
     "unstack": lambda xp, a, b, n: (xp.unstack(a, axis=2), xp.repeat(a, np.array([2, 0, 1]), 1)),
-    "pad": lambda xp, a, b, n: (xp.pad(a, 2, "reflect"), xp.diff(a, 2, prepend=0), a.reshape(6, 4, order="F")),
-    "round": lambda xp, a, b, n: (xp.round(a / 3, 1), xp.nan_to_num(n), xp.modf(a / 3), xp.isclose(a, b)),
+    "pad": lambda xp, a, b, n: (
+        xp.pad(a, 2, "reflect"),
+        xp.diff(a, 2, prepend=0),
+        a.reshape(6, 4, order="F"),
+    ),
+    "round": lambda xp, a, b, n: (
+        xp.round(a / 3, 1),
+        xp.nan_to_num(n),
+        xp.modf(a / 3),
+        xp.isclose(a, b),
+    ),
     "interp": lambda xp, a, b, n: xp.interp(a, np.array([-1.0, 2.0]), np.array([3.0, 5.0])),
     "dense join": lambda xp, a, b, n: xp.concatenate([a, OTHER], 1),
     "sum of a transpose": lambda xp, a, b, n: (a.mT.sum(0), a.mT.max(1, keepdims=True)),
@@ -68,7 +84,11 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_against_jax_numpy(name):
-    arrays = sparse_from(M, 1, format="bcsr"), sparse_from(OTHER), sparse_from(WITH_NAN, 0, 1, "bcsr")
+    arrays = (
+        sparse_from(M, 1, format="bcsr"),
+        sparse_from(OTHER),
+        sparse_from(WITH_NAN, 0, 1, "bcsr"),
+    )
     want = jax.jit(lambda *x: CASES[name](jnp, *x))(M, OTHER, WITH_NAN)
     assert_same(jax.jit(lambda *x: CASES[name](nd, *x))(*arrays), want, 1e-3)
 
@@ -92,18 +112,28 @@ def test_top_k_counts_absent_cells(axis):
 
 def test_creation():
     assert_same(nd.eye(3, 4, 1, format="bcsr"), np.eye(3, 4, 1))
-    assert_same(nd.diags([[1, 2], 5], [-1, 0], (3, 3)), sp.diags_array([[1.0, 2], 5], offsets=[-1, 0], shape=(3, 3)).toarray())
+    assert_same(
+        nd.diags([[1, 2], 5], [-1, 0], (3, 3)),
+        sp.diags_array([[1.0, 2], 5], offsets=[-1, 0], shape=(3, 3)).toarray(),
+    )
     a = sparse_from(M, 1, format="bcsr")
-    assert_same([nd.full_like(a, 3), nd.ones((2, 2)), nd.empty_like(a)], [M * 0 + 3, np.ones((2, 2)), M * 0])
+    assert_same(
+        [nd.full_like(a, 3), nd.ones((2, 2)), nd.empty_like(a)], [M * 0 + 3, np.ones((2, 2)), M * 0]
+    )
     assert jax.tree.structure(nd.zeros_like(a)) == jax.tree.structure(a)
-    assert_same(nd.block_diag([sparse_from(M[0]), OTHER[0, :1], nd.eye(2)]), scipy.linalg.block_diag(M[0], OTHER[0, :1], np.eye(2)))
+    assert_same(
+        nd.block_diag([sparse_from(M[0]), OTHER[0, :1], nd.eye(2)]),
+        scipy.linalg.block_diag(M[0], OTHER[0, :1], np.eye(2)),
+    )
     assert_same(nd.diagonalize(sparse_from(M[0, 0])), np.diag(M[0, 0]))
 
 
 @pytest.mark.parametrize(("reduce", "want"), [("add", -7), ("max", -1), ("last", -2)])
 def test_from_coords(reduce, want):
     rows, values = np.array([[1, 1, 99, 1], [0, 0, 0, 0]]), np.array([-4.0, -1.0, 8.0, -2.0])
-    make = lambda rows: nd.from_coords((rows, 0 * rows), values, (2, 2, 1), mask=(rows == 1), reduce=reduce)
+    make = lambda rows: nd.from_coords(
+        (rows, 0 * rows), values, (2, 2, 1), mask=(rows == 1), reduce=reduce
+    )
     assert_same([make(rows), jax.jit(make)(rows)], [np.array([[[0], [want]], [[0], [0]]])] * 2)
     with pytest.raises(Exception, match="lies outside"):
         jax.block_until_ready(jax.jit(lambda rows: nd.from_coords((rows,), 1.0, (2, 2)))(rows))
@@ -119,7 +149,9 @@ def test_random_is_uniform_and_exact(nse):
 
 def test_what_stays_sparse():
     a = sparse_from(M, 1, format="bcsr")
-    assert all(isinstance(x, nd.BCSR) for x in (a * OTHER, a / OTHER, a + 1, nd.exp(a), a == 0, a[:, 1:]))
+    assert all(
+        isinstance(x, nd.BCSR) for x in (a * OTHER, a / OTHER, a + 1, nd.exp(a), a == 0, a[:, 1:])
+    )
     assert isinstance(a + OTHER, jax.Array) and isinstance(a.sum(), jax.Array)
     assert len(jax.tree.leaves(nd.sin(a) > 0)) == 3 and (a * 2).indices is a.indices
     assert_same(a * np.inf, np.where(M > 0, np.inf, np.where(M < 0, -np.inf, 0)))
@@ -131,18 +163,36 @@ def test_what_stays_sparse():
 
 def test_traced_indices():
     a, rows = sparse_from(M[0], format="bcsr"), np.array([2, -3, 2])
-    pick = lambda a, rows: (a[rows], a[rows, rows], a[:, rows[0]], a[rows[0], 1], nd.take(a, rows, 0, nse=12))
-    assert_same(jax.jit(pick)(a, rows), (M[0][rows], M[0][rows, rows], M[0][:, 2], M[0][2, 1], M[0][rows]))
+    pick = lambda a, rows: (
+        a[rows],
+        a[rows, rows],
+        a[:, rows[0]],
+        a[rows[0], 1],
+        nd.take(a, rows, 0, nse=12),
+    )
+    assert_same(
+        jax.jit(pick)(a, rows), (M[0][rows], M[0][rows, rows], M[0][:, 2], M[0][2, 1], M[0][rows])
+    )
     update = lambda a, rows: a.at[rows, 1:].add(1.0)
     assert_same(jax.jit(update)(a, np.array([2, 9, 2])), jnp.asarray(M[0]).at[2, 1:].add(2))
-    assert_same(jax.jit(lambda a, i: nd.dynamic_slice(a, (i, i, 9), (1, 2, 2)))(sparse_from(M, 1), 1), M[1:, 1:, 2:])
+    assert_same(
+        jax.jit(lambda a, i: nd.dynamic_slice(a, (i, i, 9), (1, 2, 2)))(sparse_from(M, 1), 1),
+        M[1:, 1:, 2:],
+    )
 
 
 def test_masks_and_nonzero():
     a = sparse_from(M, 1)
-    assert_same([a[a > 0], nd.nonzero(a), nd.unique_counts(a + 1)], [M[M > 0], M.nonzero(), tuple(np.unique_counts(M + 1))])
+    assert_same(
+        [a[a > 0], nd.nonzero(a), nd.unique_counts(a + 1)],
+        [M[M > 0], M.nonzero(), tuple(np.unique_counts(M + 1))],
+    )
     assert_same(jax.jit(lambda a: nd.nonzero(a, size=24))(a), jnp.nonzero(M, size=24))
-    for traced, remedy in [(lambda a: a[a > 0], "size="), (nd.nonzero, "size="), (lambda a: a[: a.indices[0, 0, 0]], "dynamic_slice")]:
+    for traced, remedy in [
+        (lambda a: a[a > 0], "size="),
+        (nd.nonzero, "size="),
+        (lambda a: a[: a.indices[0, 0, 0]], "dynamic_slice"),
+    ]:
         with pytest.raises((IndexError, ValueError), match=remedy):
             jax.jit(traced)(a)
     with pytest.raises(IndexError, match="index 3 is out of range for axis 1"):
@@ -160,7 +210,13 @@ def test_capacity():
 
 
 def test_order_keeping_operations_never_sort(backend):
-    function = lambda a: (a[:, 1:, ::2], a[:, ::-1, ::-1], a.reshape(2, 2, 6), nd.tril(a), a + a[::-1])
+    function = lambda a: (
+        a[:, 1:, ::2],
+        a[:, ::-1, ::-1],
+        a.reshape(2, 2, 6),
+        nd.tril(a),
+        a + a[::-1],
+    )
     text = compiled_text(function, sparse_from(M, 1, format="bcsr"))
     assert not any(word in text for word in (" sort(", '"ndsparse_sort', '"ndsparse_group'))
 
@@ -168,4 +224,6 @@ def test_order_keeping_operations_never_sort(backend):
 def test_every_function_of_pydata_sparse_has_a_namesake():
     sparse = pytest.importorskip("sparse")
     is_function = lambda x: callable(x) and not isinstance(x, type)
-    assert not [n for n in sparse.__all__ if is_function(getattr(sparse, n)) and n not in nd.__all__]
+    assert not [
+        n for n in sparse.__all__ if is_function(getattr(sparse, n)) and n not in nd.__all__
+    ]

@@ -20,7 +20,17 @@ def test_every_form_of_product(cls, backend):
 
     def forms(a, one, shared):
         y = a @ x
-        return y, a @ x[0], a @ x[0, :, 0], one @ x, shared @ x, a.mT @ y, one.T @ y, y.mT @ a, y[0, :, 0] @ one
+        return (
+            y,
+            a @ x[0],
+            a @ x[0, :, 0],
+            one @ x,
+            shared @ x,
+            a.mT @ y,
+            one.T @ y,
+            y.mT @ a,
+            y[0, :, 0] @ one,
+        )
 
     assert_same(jax.jit(forms)(a, one, shared), forms(m, m[0], to_numpy(shared)))
 
@@ -31,9 +41,15 @@ def test_dot_general_takes_any_dimension_numbers(data):
     m = dense_values(shape)
     a = sparse_from(m, *data.draw(st.sampled_from(layouts(m.ndim))))
     axes = data.draw(st.permutations(range(m.ndim)))[: data.draw(st.integers(0, m.ndim))]
-    cut, order = data.draw(st.integers(0, len(axes))), data.draw(st.permutations(range(len(axes) + 1)))
+    cut, order = (
+        data.draw(st.integers(0, len(axes))),
+        data.draw(st.permutations(range(len(axes) + 1))),
+    )
     sizes = [*(shape[axis] for axis in axes), 2]
-    x, theirs = dense_values([sizes[i] for i in order], seed=1), [order.index(i) for i in range(len(axes))]
+    x, theirs = (
+        dense_values([sizes[i] for i in order], seed=1),
+        [order.index(i) for i in range(len(axes))],
+    )
     numbers = ((axes[:cut], theirs[:cut]), (axes[cut:], theirs[cut:]))
     if data.draw(st.booleans()):
         assert_same(nd.dot_general(a, x, numbers), jax.lax.dot_general(m, x, numbers))
@@ -65,7 +81,11 @@ def test_half_precision_accumulates_in_f32(dtype, backend):
 
 @pytest.mark.parametrize(("n_batch", "n_dense", "format"), layouts(3)[:6])
 def test_sampled_matmul(n_batch, n_dense, format):
-    m, x, y = dense_values((2, 3, 4)), dense_values((5, 2, 3, 6), seed=1), dense_values((6, 4), seed=2)
+    m, x, y = (
+        dense_values((2, 3, 4)),
+        dense_values((5, 2, 3, 6), seed=1),
+        dense_values((6, 4), seed=2),
+    )
     a = sparse_from(m, n_batch, n_dense, format)
     assert_same(nd.sampled_matmul(x, y, pattern=a), (x @ y) * to_numpy(a.pattern.ones()))
 
@@ -76,7 +96,9 @@ def test_addmm(cls, backend):
     assert_same(nd.addmm(c, a, b, alpha=2, beta=-0.5), 2 * m @ b - 0.5 * c)
     assert_same(nd.addmm(c[0, 0], a.mT, b, alpha=1j), 1j * m.mT @ b + c[0, 0])
     assert_same(nd.addmm(c * np.nan, a, b, beta=0), m @ b)
-    assert_same(jax.jit(lambda s, t: nd.addmm(c, a, b, alpha=s, beta=t))(2.0, 3.0), 2 * m @ b + 3 * c)
+    assert_same(
+        jax.jit(lambda s, t: nd.addmm(c, a, b, alpha=s, beta=t))(2.0, 3.0), 2 * m @ b + 3 * c
+    )
 
 
 def native_calls(text):

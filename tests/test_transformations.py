@@ -16,7 +16,10 @@ def test_vmap_over_plain_nested_and_mapped_axes(cls):
     a = sparse_from(M, 2, format=cls.format)
     assert_same(jax.vmap(jax.vmap(nd.matmul))(a, X), M @ X)
     assert_same(jax.vmap(nd.matmul, (1, None), 1)(a, X[:, 0]), M @ X[:, :1])
-    assert_same(jax.vmap(nd.matmul, (None, 3), 3)(a, X[..., None, :].transpose(0, 1, 2, 4, 3)), (M @ X)[..., None])
+    assert_same(
+        jax.vmap(nd.matmul, (None, 3), 3)(a, X[..., None, :].transpose(0, 1, 2, 4, 3)),
+        (M @ X)[..., None],
+    )
     axes = jax.tree.map(lambda _: 0, (a, X))
     assert_same(jax.vmap(nd.matmul, axes)(a, X), M @ X)
     assert_same(jax.vmap(lambda a: a.mT)(a), M.mT)
@@ -82,7 +85,9 @@ def test_jacobians(jacobian):
 def test_scan_remat_and_loop_carries(cls):
     m = dense_values((3, 4, 4))
     a, x = sparse_from(m, 1, format=cls.format), np.ones(4, np.float32)
-    chain = lambda a: jax.lax.scan(jax.checkpoint(lambda h, s: (jnp.tanh(s @ h / 4), None)), x, a)[0].sum()
+    chain = lambda a: jax.lax.scan(jax.checkpoint(lambda h, s: (jnp.tanh(s @ h / 4), None)), x, a)[
+        0
+    ].sum()
     assert_same(nd.grad(chain)(a), jax.grad(chain)(m) * (m != 0))
     assert_same(jax.lax.fori_loop(0, 3, lambda _, a: a.mT, a), m.mT)
 

@@ -202,7 +202,7 @@ class Storage:
         """A shortcut only: false does not mean that the patterns differ."""
         own, theirs = self._buffers, other._buffers
         same = own.indices is theirs.indices and own.indptr is theirs.indptr
-        return same and self._static == other._static
+        return self is other or (same and self._static == other._static)
 
     def with_data(self, data: Any, *, n_dense: int | None = None) -> Self:
         """The same pattern with other values, given in the order of `self.data`.
