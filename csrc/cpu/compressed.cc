@@ -239,13 +239,13 @@ void MergeRows(ffi::ThreadPool pool, ffi::AnyBuffer indices_a, ffi::AnyBuffer in
 template <typename Index>
 void PickElement(const Team& team, Rows<Index> matrix, const Index* picks, int64_t count,
                  Index width, int64_t nse, Index* indices, Index* indptr, Index* source) {
+  const auto row = [&](int64_t i) {
+    return std::clamp<int64_t>(picks[i] + (picks[i] < 0 ? matrix.rows : 0), 0, matrix.rows - 1);
+  };
   indptr[0] = 0;
   for (int64_t i = 0; i < count; ++i) {
-    int64_t length = 0;
-    if (IsBelow(picks[i], matrix.rows)) {
-      const int64_t start = matrix.Start(picks[i], 0, matrix.nse);
-      length = matrix.Start(picks[i] + 1, start, matrix.nse) - start;
-    }
+    const int64_t start = matrix.Start(row(i), 0, matrix.nse);
+    const int64_t length = matrix.Start(row(i) + 1, start, matrix.nse) - start;
     indptr[i + 1] =
         indptr[i] + std::min<int64_t>(length, std::numeric_limits<Index>::max() - indptr[i]);
   }
@@ -255,7 +255,7 @@ void PickElement(const Team& team, Rows<Index> matrix, const Index* picks, int64
     for (; i < count && at < share.end; ++i) {
       const int64_t length = std::min<int64_t>(indptr[i + 1], share.end) - at;
       if (length == 0) continue;
-      const int64_t from = matrix.Start(picks[i], 0, matrix.nse) + (at - indptr[i]);
+      const int64_t from = matrix.Start(row(i), 0, matrix.nse) + (at - indptr[i]);
       std::copy_n(matrix.columns + from, length, indices + at);
       std::iota(source + at, source + at + length, static_cast<Index>(from));
       at += length;
@@ -272,6 +272,7 @@ void PickRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indpt
               ffi::Result<ffi::AnyBuffer> new_indptr, ffi::Result<ffi::AnyBuffer> source,
               int64_t n_batch, int64_t columns, int64_t nse) {
   Require(picks.element_type() == source->element_type(), "rows need the type of the indices");
+  Require(TrailingDim(indptr, 1) > 1, "there is no row to pick");
   const int64_t count = TrailingDim(picks, 1);
   const BatchMap map_picks(picks, *source, n_batch);
   WithIndexType(*source, [&](auto zero) {

@@ -1,4 +1,4 @@
-// Gathering wide rows of values. Only their size in bytes matters.
+// Gathering rows of values. Only their size in bytes matters.
 #include <cstring>
 
 #include "cpu/team.h"
@@ -6,9 +6,25 @@
 namespace ndsparse::cpu {
 namespace {
 
+// Absent positions are common and unpredictable after a merge, so they are masked, not branched on.
+template <typename Word, typename Index>
+void TakeWords(const char* values, int64_t count, const Index* source, Share share, char* taken) {
+  for (int64_t i = share.begin; i < share.end; ++i) {
+    const int64_t mask = -int64_t{IsBelow(source[i], count)};
+    Word word;
+    std::memcpy(&word, values + (source[i] & mask) * sizeof(Word), sizeof(Word));
+    word &= mask;
+    std::memcpy(taken + i * sizeof(Word), &word, sizeof(Word));
+  }
+}
+
 template <typename Index>
 void TakeShare(const char* values, int64_t count, int64_t row_bytes, const Index* source,
                Share share, char* taken) {
+  if (row_bytes == 1) return TakeWords<uint8_t>(values, count, source, share, taken);
+  if (row_bytes == 2) return TakeWords<uint16_t>(values, count, source, share, taken);
+  if (row_bytes == 4) return TakeWords<uint32_t>(values, count, source, share, taken);
+  if (row_bytes == 8) return TakeWords<uint64_t>(values, count, source, share, taken);
   for (int64_t i = share.begin; i < share.end; ++i) {
     if (IsBelow(source[i], count)) {
       std::memcpy(taken + i * row_bytes, values + source[i] * row_bytes, row_bytes);

@@ -53,9 +53,10 @@ def _merge_by_coordinates(
 def _pick_by_gathers(
     indices: jax.Array, indptr: jax.Array, rows: jax.Array, *, columns: int, nse: int
 ) -> Sequence[jax.Array]:
+    height = indptr.shape[-1] - 1
+    rows = jnp.where(rows < 0, rows + height, rows).clip(0, height - 1)
     starts = take_entries(indptr, rows)
-    exists = (rows >= 0) & (rows < indptr.shape[-1] - 1)
-    ends = jnp.cumsum(jnp.where(exists, take_entries(indptr, rows + 1) - starts, 0), -1, rows.dtype)
+    ends = jnp.cumsum(take_entries(indptr, rows + 1) - starts, -1, rows.dtype)
     # No length is negative, so a total that wraps round passes through a negative value.
     ends = jnp.where(lax.cummin(ends, ends.ndim - 1) < 0, jnp.iinfo(rows.dtype).max, ends)
     offsets = jnp.pad(ends, [(0, 0)] * (ends.ndim - 1) + [(1, 0)])
@@ -129,7 +130,7 @@ def merge_rows(
 def pick_rows(
     indices: jax.Array, indptr: jax.Array, rows: jax.Array, columns: int, nse: int
 ) -> Sequence[jax.Array]:
-    """Put the `rows (*batch, q)` end to end; one that is out of range is empty.
+    """Put the `rows (*batch, q)` end to end; they wrap and clamp as JAX's indices do.
 
     Returns:
         `indices`, `indptr` and `source`. The `indptr` counts all entries, up to the limit of its

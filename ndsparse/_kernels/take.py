@@ -11,8 +11,10 @@ from ndsparse._kernels.coordinates import gather_or
 from ndsparse._kernels.index_kernel import is_native_index
 from ndsparse._kernels.kernel import Kernel, Spec, map_batch, sum_to_operand
 
-# XLA gathers narrower rows as quickly as the handler, and can fuse that with what follows.
+# XLA gathers narrow rows as quickly as the handler, and can fuse that with what follows. But even a
+# short gather makes it hand the program to another thread, which takes longer than the gather.
 _WIDE_ROW_BYTES = 64
+_SHORT_GATHER = 2**15
 
 
 def _portable(values: jax.Array, source: jax.Array) -> Sequence[jax.Array]:
@@ -28,7 +30,8 @@ def _native(
 ) -> Sequence[jax.Array] | None:
     has_whole_bytes = values.dtype.kind in "biufc" or values.dtype == jnp.bfloat16
     is_wide = values.shape[-1] * values.dtype.itemsize >= _WIDE_ROW_BYTES
-    if not (has_whole_bytes and is_wide and is_native_index(source)):
+    is_quicker = is_wide or results[0].size <= _SHORT_GATHER
+    if not (has_whole_bytes and is_quicker and is_native_index(source)):
         return None
     return _take.call_handler(platform, results, values, source, **params)
 

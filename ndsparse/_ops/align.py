@@ -9,8 +9,11 @@ import jax.numpy as jnp
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
-from ndsparse._core.bcoo import coo
+from ndsparse._core.bcoo import BCOO, coo
+from ndsparse._core.bcsr import BCSR
 from ndsparse._core.staging import staged
+from ndsparse._core.storage import Buffers
+from ndsparse._kernels.compressed import merge_rows
 from ndsparse._kernels.coordinates import pad_unless
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.merge import merge_entries
@@ -18,7 +21,7 @@ from ndsparse._kernels.sort import sort_entries
 from ndsparse._kernels.take import take_entries
 from ndsparse._ops import entries
 from ndsparse._ops.axes import by_kind, inverse
-from ndsparse._ops.capacity import structure_of
+from ndsparse._ops.capacity import resize_axis, structure_of
 from ndsparse._ops.ranges import Runs, find_runs, lay_out_runs
 from ndsparse._ops.transpose import permute
 
@@ -28,21 +31,39 @@ def _values_at(a: SparseArray, source: jax.Array) -> tuple[jax.Array, Any]:
     return data, None if a._fill is None else jnp.broadcast_to(a._fill, data.shape[: a.n_batch])
 
 
+def _merge_patterns(
+    a: SparseArray, b: SparseArray, intersect: bool
+) -> tuple[SparseArray, Any, Any]:
+    """The merged pattern, in no more capacity than there are cells, and its two sources."""
+    extents = a._sparse_shape
+    cells, indptr = math.prod(extents), None
+    if isinstance(a, BCSR) and isinstance(b, BCSR):
+        operands = (a.indices, a.indptr), (b.indices, b.indptr)
+        indices, indptr, *found = merge_rows(*operands, extents[1], intersect=intersect)
+    else:
+        pairs = entries.to_bcoo(a).indices, entries.to_bcoo(b).indices
+        indices, *found = merge_entries(*pairs, extents, intersect=intersect)
+    indices, in_a, in_b = (
+        resize_axis(x, a.n_batch, min(cells, x.shape[a.n_batch])) for x in (indices, *found)
+    )
+    return (
+        (BCOO if indptr is None else BCSR)._wrap(Buffers(in_a, indices, indptr), extents),
+        in_a,
+        in_b,
+    )
+
+
 @staged
 def _merge(arrays: Sequence[SparseArray], *, intersect: bool) -> tuple[SparseArray, list[Any]]:
-    extents = arrays[0]._sparse_shape
-    indices, sources = entries.to_bcoo(arrays[0]).indices, []
+    pattern, sources = arrays[0], list[jax.Array]()
     for other in arrays[1:]:
-        theirs = entries.to_bcoo(other).indices
-        indices, *found = merge_entries(indices, theirs, extents, intersect=intersect)
-        earlier, latest = (x[..., : math.prod(extents)] for x in found)
-        indices = indices[..., : math.prod(extents), :]
+        pattern, earlier, latest = _merge_patterns(pattern, other, intersect)
         # Positions are stored plus one, so that a missing one reads zero.
         chained = [take_entries(source + 1, earlier) - 1 for source in sources]
         chained = [jnp.where(x < 0, a.nse, x) for x, a in zip(chained, arrays, strict=False)]
         sources = [*(chained or [earlier]), latest]
     values = [_values_at(a, source) for a, source in zip(arrays, sources, strict=True)]
-    return entries.like(arrays[0], coo(values[0][0], indices, extents)), values
+    return entries.like(arrays[0], pattern._replace(data=values[0][0])), values
 
 
 def _share(pattern: SparseArray, values: Sequence[Any]) -> list[SparseArray]:

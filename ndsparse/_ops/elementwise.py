@@ -71,6 +71,7 @@ def _evaluate(
     own: Any,
     shape: Any,
     fills: bool,
+    merged: bool,
 ) -> tuple[jax.Array, Any]:
     """The data and fill of the result. The arguments at the positions `own` are just their data."""
     batch, _, dense = by_kind(pattern, shape)
@@ -82,7 +83,8 @@ def _evaluate(
         x[0] if i in own else align.sample(x, pattern) if shape_of(x) or is_sparse(x) else x
         for i, x in enumerate(args)
     ]
-    data = _masked(function, entries.stored_mask(pattern), values, len(batch) + 1 + len(dense))
+    stored = entries.searched_mask(pattern) if merged else entries.stored_mask(pattern)
+    data = _masked(function, stored, values, len(batch) + 1 + len(dense))
     data = jnp.broadcast_to(data, (*batch, pattern.nse, *dense))
     if not fills:
         return data, None
@@ -151,6 +153,7 @@ def apply(
         own=tuple(on_pattern),
         shape=shape,
         fills=fills,
+        merged=not pattern._has_pattern_of(supporting[0]),
     )
     result = pattern._replace(data=data, fill=fill)
     if not any(args[i]._shares_pattern for i in sparse):

@@ -19,6 +19,7 @@ from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.compact import compact_entries
 from ndsparse._kernels.coordinates import in_range, pad_unless
+from ndsparse._kernels.search import count_preceding
 from ndsparse._kernels.sort import sort_entries
 from ndsparse._kernels.take import take_entries
 
@@ -67,6 +68,14 @@ def stored_mask(a: SparseArray) -> jax.Array:
     if isinstance(a, BCSR):
         return jnp.arange(a.nse, dtype=a.indptr.dtype) < a.indptr[..., -1:]
     return in_range(a.indices, a._sparse_shape)
+
+
+def searched_mask(a: SparseArray) -> jax.Array:
+    """`stored_mask` by a search for where the padding starts, which spares reading the indices."""
+    if isinstance(a, BCSR) or a.n_sparse == 0:
+        return stored_mask(a)
+    end = jnp.full((1,) * a.indices.ndim, a._sparse_shape[0], a.indices.dtype)
+    return jnp.arange(a.nse, dtype=end.dtype) < count_preceding(a.indices, end, a._sparse_shape)
 
 
 def clean_data(a: SparseArray) -> jax.Array:

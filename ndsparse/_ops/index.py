@@ -21,6 +21,7 @@ from ndsparse._ops.convert import todense
 from ndsparse._ops.layout import make_sparse
 from ndsparse._ops.ranges import Runs, find_runs, lay_out_runs
 from ndsparse._ops.reshape import Shape, expand_dims, ravel, squeeze
+from ndsparse._ops.rows import rows_in, take_rows
 from ndsparse._ops.selection import NEW, QUERIES, parse
 from ndsparse._ops.slicing import map_plain_axis, slice_axes
 from ndsparse._ops.transpose import permute, transpose
@@ -129,6 +130,8 @@ def _gather(a: SparseArray, arrays: dict[int, Any], nse: int | None) -> tuple[Sp
 
 
 def getitem(a: SparseArray, key: Any, nse: int | None = None) -> Any:
+    if (rows := rows_in(key, a)) is not None:
+        return take_rows(a, rows, nse)
     selection = parse(key, a.shape)
     picks = {axis: x for axis, x in selection.arrays.items() if x.ndim == 0}
     result = _pick(a, picks) if picks else a

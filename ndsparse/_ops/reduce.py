@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops import entries, ufuncs
@@ -52,7 +53,7 @@ def _repeated(op: str, value: Any, count: int) -> Any:
 def _reduce_fibres(fibres: Fibres, op: str) -> SparseArray:
     a, stored = fibres.array, fibres.reduce(fibres.values, op)
     if op == "sum" and a._fill is None:
-        return fibres.result(stored, None)
+        return coo(stored, fibres.indices, fibres.extents)  # empty segments are zero already
     fill, (always, more) = entries.fill_like_data(a), fibres.absent()
     if op == "sum":
         rest = _repeated(op, fill, always) + jnp.where(

@@ -62,6 +62,12 @@ def _window(item: slice, size: int) -> range:
     return range(size)[slice(*bounds)]
 
 
+def require_in_range(index: np.ndarray, axis: int, size: int) -> None:
+    for extreme in (index.min(), index.max()) if index.size else ():
+        if not -size <= int(extreme) < size:
+            raise IndexError(f"index {extreme} is out of range for axis {axis} of size {size}")
+
+
 def _from_start(index: Any, axis: int, size: int) -> Any:
     dtype = index_dtype_for([size])
     if not _compat.is_concrete(index):
@@ -70,9 +76,7 @@ def _from_start(index: Any, axis: int, size: int) -> Any:
         )
         return jnp.where(index < 0, index + size, jnp.minimum(index, size)).clip(-1).astype(dtype)
     index = np.asarray(index)
-    for extreme in (index.min(), index.max()) if index.size else ():
-        if not -size <= int(extreme) < size:
-            raise IndexError(f"index {extreme} is out of range for axis {axis} of size {size}")
+    require_in_range(index, axis, size)
     index = index.astype(dtype)
     return np.where(index < 0, index + size, index)
 

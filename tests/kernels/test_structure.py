@@ -292,13 +292,17 @@ def test_merge_rows(rng, batch, nse, extents, dtype, intersect):
 @pytest.mark.parametrize("room", [2, 2 * LONG])
 def test_pick_rows(rng, batch, nse, extents, dtype, room):
     def reference(indices, indptr, rows):
-        runs = [np.arange(*indptr[r : r + 2] if 0 <= r < extents[0] else (0, 0)) for r in rows]
+        rows = rows.clip(-extents[0], extents[0] - 1) % extents[0]
+        runs = [np.arange(*indptr[row : row + 2]) for row in rows]
         source = np.concatenate(runs)[:room]
         offsets = np.cumsum([0, *map(len, runs)])
         return padded(indices[source], room, extents[1]), offsets, padded(source, room, nse)
 
     _, buffers = random_matrix(rng, batch, nse, extents, dtype)
-    operands = [*buffers, rng.integers(-1, extents[0] + 1, (1,) * len(batch) + (40,), dtype)]
+    operands = [
+        *buffers,
+        rng.integers(-extents[0] - 2, extents[0] + 2, (1,) * len(batch) + (40,), dtype),
+    ]
     kernel = lambda *operands: pick_rows(*operands, extents[1], room)
     check(
         kernel,
@@ -327,8 +331,9 @@ def random_values(rng, shape, dtype):
 @pytest.mark.parametrize(
     ("dtype", "rest", "m", "index_type"),
     [
-        (bool, (70,), 50, np.int32),
-        (jnp.bfloat16, (33,), 50, np.int64),
+        (bool, (), 50, np.int32),
+        (jnp.bfloat16, (), 50, np.int64),
+        (np.float64, (), 50, np.int32),
         (np.float32, (), 50, np.int32),
         (np.float32, (16,), 50, np.int16),
         (np.complex128, (4,), 50, np.int32),

@@ -1,0 +1,56 @@
+"""`A[rows]` on BCSR, which has its own path."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import dense_values, sparse_from, stored_cells
+
+import ndsparse as nd
+
+ROWS = np.array([4, -1, 0, 4, -5, 2])
+
+
+@pytest.mark.parametrize("backend", ["auto", "portable"])
+@pytest.mark.parametrize(("shape", "n_batch", "n_dense"), [((5, 4), 0, 0), ((2, 5, 4, 3), 1, 1)])
+def test_rows_match_numpy(backend, shape, n_batch, n_dense):
+    dense = dense_values(shape)
+    a = sparse_from(dense, n_batch, n_dense, "bcsr")
+    take = lambda a, rows: nd.take(a, rows, n_batch)
+    with nd.backend(backend):
+        results = [take(a, ROWS), take(a, jnp.asarray(ROWS)), jax.jit(take)(a, ROWS)]
+        results.append(jax.jit(lambda a: take(a, ROWS))(a))
+    for result in results:
+        assert isinstance(result, nd.BCSR)
+        most = max(map(len, stored_cells(result).values()))
+        np.testing.assert_array_equal(result.todense(), dense.take(ROWS, n_batch))
+    assert results[0].nse == most
+
+
+def test_no_rows_and_empty_rows():
+    a = sparse_from(np.diag([0.0, 1.0]).astype(np.float32), format="bcsr")
+    assert a[np.zeros(0, int)].todense().shape == (0, 2)
+    assert a[np.zeros(3, int)].todense().tolist() == [[0, 0]] * 3
+
+
+def test_rows_out_of_range_raise_if_concrete_and_clamp_if_traced():
+    dense = dense_values((5, 4))
+    a, rows = sparse_from(dense, format="bcsr"), jnp.array([5, -6])
+    with pytest.raises(IndexError, match="out of range"):
+        a[rows]
+    np.testing.assert_array_equal(jax.jit(lambda r: a[r])(rows).todense(), dense[[4, 0]])
+
+
+@pytest.mark.parametrize("part", ["data", "indices", "indptr"])
+def test_too_small_a_capacity_raises_whichever_part_is_used(part):
+    a = sparse_from(np.ones((5, 4), np.float32), format="bcsr")
+    take = lambda a, rows: getattr(nd.take(a, rows, 0, nse=23), part)
+    for function in (take, jax.jit(take)):
+        with pytest.raises(Exception, match="needs 24 entries"):
+            jax.block_until_ready(function(a, ROWS))
+
+
+def test_rows_under_vmap_and_grad():
+    a, rows = sparse_from(np.ones((5, 4), np.float32), format="bcsr", spare=0), ROWS.reshape(2, 3)
+    total = lambda data: jax.vmap(lambda r: a.with_data(data)[r].sum())(jnp.asarray(rows)).sum()
+    np.testing.assert_array_equal(jax.grad(total)(a.data), np.bincount(ROWS % 5).repeat(4))
