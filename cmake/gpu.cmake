@@ -30,6 +30,8 @@ if(NDSPARSE_CUDA)
 
   if(NOT CMAKE_CUDA_COMPILER)
     ndsparse_cannot_build(NDSPARSE_CUDA "nvcc was not found")
+  elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
+    ndsparse_cannot_build(NDSPARSE_CUDA "nvcc is older than 12.4")
   elseif(NOT CUSPARSE_INCLUDE_DIR)
     ndsparse_cannot_build(NDSPARSE_CUDA "neither the toolkit nor nvidia-cusparse gave cusparse.h")
   else()

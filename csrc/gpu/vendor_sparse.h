@@ -18,6 +18,10 @@
 namespace ndsparse::gpu {
 
 inline constexpr char kSparseLibrary[] = "hipSPARSE";
+// The row split, which is deterministic.
+inline constexpr auto kSpmmAlgorithm = HIPSPARSE_SPMM_CSR_ALG1;
+// An operand that the whole batch shares is declared as a batch of one.
+inline constexpr bool kSharedOperandsCountOnce = true;
 
 inline std::string SparseLibraryVersion() {
   return std::to_string(hipsparseVersionMajor) + "." + std::to_string(hipsparseVersionMinor) + "." +
@@ -43,6 +47,9 @@ inline std::string SparseLibraryVersion() {
 namespace ndsparse::gpu {
 
 inline constexpr char kSparseLibrary[] = "cuSPARSE";
+// The one meant for row-major operands.
+inline constexpr auto kSpmmAlgorithm = CUSPARSE_SPMM_CSR_ALG2;
+inline constexpr bool kSharedOperandsCountOnce = false;
 
 // Opened on first use rather than linked: by then JAX has loaded its own copy, which we share, and
 // importing ndsparse neither pays for the library nor needs it.

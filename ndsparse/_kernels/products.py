@@ -15,6 +15,7 @@ from jax.interpreters import ad
 
 from ndsparse._kernels import products_cpu, products_gpu, products_portable
 from ndsparse._kernels.kernel import Kernel, NativeRule, Spec, sum_to_operand
+from ndsparse._kernels.products_portable import scale
 from ndsparse._kernels.take import take_entries
 
 # A prepared transpose follows the matrix as three more operands: its indices, its indptr, and the
@@ -33,12 +34,7 @@ def _portable_spmm(data: jax.Array, x: jax.Array, *matrix: jax.Array, **params: 
 
 def _portable_addmm(c: jax.Array, *operands: Any, alpha: Any, beta: Any, **params: Any) -> Any:
     product = products_portable.spmm(*operands, **params)
-    total = _scale(product, alpha)
-    return ((total + _scale(c.astype(total.dtype), beta) if any(beta) else total).astype(c.dtype),)
-
-
-def _scale(x: jax.Array, factor: tuple[float, float]) -> jax.Array:
-    return x * jnp.asarray(complex(*factor) if factor[1] else factor[0]).astype(x.dtype)
+    return (products_portable.scale_and_add(product, c, alpha, beta),)
 
 
 def _spmm_types(data: Spec, x: Spec, *_: Spec, shape: tuple[int, int], transpose: bool) -> Any:
@@ -130,9 +126,9 @@ def _sddmm_transpose(cotangent: jax.Array, x: Any, y: Any, *matrix: Any, **param
 def _addmm_jvp(primals: Any, tangents: Any, *, alpha: Any, beta: Any, **params: Any) -> Any:
     _, data, x, *matrix = primals
     c_dot, data_dot, x_dot = tangents[:3]
-    scaled = lambda a, b: _scale(_spmm(a, b, *matrix, **params)[0], alpha)
+    scaled = lambda a, b: scale(_spmm(a, b, *matrix, **params)[0], alpha)
     (result,) = _addmm(*primals, alpha=alpha, beta=beta, **params)
-    terms = [] if isinstance(c_dot, ad.Zero) or not any(beta) else [_scale(c_dot, beta)]
+    terms = [] if isinstance(c_dot, ad.Zero) or not any(beta) else [scale(c_dot, beta)]
     terms += [] if isinstance(data_dot, ad.Zero) else [scaled(data_dot, x)]
     terms += [] if isinstance(x_dot, ad.Zero) else [scaled(data, x_dot)]
     return [result], [sum(terms[1:], terms[0]) if terms else jnp.zeros_like(result)]
@@ -142,10 +138,10 @@ def _addmm_jvp(primals: Any, tangents: Any, *, alpha: Any, beta: Any, **params: 
 def _addmm_transpose(
     cotangent: jax.Array, c: Any, *operands: Any, alpha: Any, beta: Any, **params: Any
 ) -> Any:
-    for_c = _scale(cotangent, beta) if ad.is_undefined_primal(c) else None
+    for_c = scale(cotangent, beta) if ad.is_undefined_primal(c) else None
     if not any(map(ad.is_undefined_primal, operands)):
         return for_c, *[None] * len(operands)
-    return for_c, *_spmm_transpose(_scale(cotangent, alpha), *operands, **params)
+    return for_c, *_spmm_transpose(scale(cotangent, alpha), *operands, **params)
 
 
 def spmm(
@@ -175,7 +171,7 @@ def addmm(
     alpha: complex,
     beta: complex,
 ) -> jax.Array:
-    """`alpha * spmm(...) + beta * c`, in place. `c` has the result's shape; `beta == 0` ignores it."""
+    """`alpha * spmm(...) + beta * c`, in place. `beta == 0` ignores `c`, of the result's shape."""
     parts = lambda factor: (float(factor.real), float(factor.imag))
     params = {"shape": shape, "transpose": transpose, "alpha": parts(alpha), "beta": parts(beta)}
     return _addmm(c, data, x, *matrix[:2], n_batch=data.ndim - 1, **params)[0]

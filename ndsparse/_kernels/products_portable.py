@@ -63,6 +63,17 @@ def spmm(
     return _scan_chunks(add_chunk, result, (data, targets, sources), shape, x.shape[1])[0]
 
 
+def scale(x: jax.Array, factor: tuple[float, float]) -> jax.Array:
+    return x * jnp.asarray(complex(*factor) if factor[1] else factor[0]).astype(x.dtype)
+
+
+def scale_and_add(
+    product: jax.Array, c: jax.Array, alpha: tuple[float, float], beta: tuple[float, float]
+) -> jax.Array:
+    total = scale(product, alpha)
+    return (total + scale(c.astype(total.dtype), beta) if any(beta) else total).astype(c.dtype)
+
+
 def sddmm(x: jax.Array, y: jax.Array, indices: jax.Array, indptr: jax.Array) -> Sequence[jax.Array]:
     if x.size == 0 or y.size == 0:
         return (jnp.zeros(indices.shape[0], x.dtype),)
