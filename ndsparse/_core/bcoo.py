@@ -9,6 +9,7 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
+from ndsparse._core.capacity import require
 from ndsparse._core.storage import Buffers, register_format
 
 
@@ -25,6 +26,7 @@ class BCOO(SparseArray):
         shape: the shape of the whole array.
         indices_sorted: with `unique_indices`, a promise that spares traced indices the sort.
         unique_indices: see `indices_sorted`.
+        index_base: 1 for buffers that count from one, as in Julia and Fortran.
 
     >>> BCOO(([1.0, 2.0, 3.0], [[1, 0], [0, 1], [1, 0]]), shape=(2, 2)).todense().tolist()
     [[0.0, 2.0], [4.0, 0.0]]
@@ -40,9 +42,10 @@ class BCOO(SparseArray):
         shape: Sequence[int],
         indices_sorted: bool = False,
         unique_indices: bool = False,
+        index_base: int = 0,
     ) -> "BCOO":
         data, indices = args
-        indices, batch, extents, dense = checked_coordinates(indices, shape)
+        indices, batch, extents, dense = checked_coordinates(indices, shape, index_base)
         data = checked_data(data, batch, indices.shape[-2], dense)
         promised = indices_sorted and unique_indices and not _compat.is_concrete(indices)
         if not (promised and extents):
@@ -62,7 +65,23 @@ def coo(data: Any, indices: Any, extents: Sequence[int], fill: Any = None) -> BC
     return BCOO._wrap(Buffers(data, indices, fill=fill), tuple(extents))
 
 
-def checked_coordinates(indices: Any, shape: Any) -> tuple[Any, Any, Any, Any]:
+def counted_from_zero(indices: Any, index_base: int, name: str, padding: Any = False) -> Any:
+    """Signed `indices` less their base. A stray 0 must not become -1, which is the last cell."""
+    if index_base not in (0, 1):
+        raise ValueError(f"index_base must be 0 or 1, got {index_base!r}")
+    if index_base == 0:
+        return indices
+    xp: Any = np if _compat.is_concrete(indices, padding) else jnp
+    indices = xp.asarray(indices)
+    valid = (indices >= 1) | padding
+    culprit = f" {indices[~valid][0]}" if xp is np and not valid.all() else ""
+    ok = require(
+        valid, f"{name}{culprit} is below index_base=1: count from 1, or leave index_base out"
+    )
+    return xp.where(ok, indices - 1, 0)
+
+
+def checked_coordinates(indices: Any, shape: Any, index_base: int = 0) -> tuple[Any, Any, Any, Any]:
     """Indices of a kernel dtype with negative ones wrapped; the batch, sparse and dense shapes."""
     shape, indices = validation.as_shape(shape), validation.as_buffer(indices)
     if indices.ndim < 2 or indices.ndim - 2 + indices.shape[-1] > len(shape):
@@ -74,7 +93,7 @@ def checked_coordinates(indices: Any, shape: Any) -> tuple[Any, Any, Any, Any]:
     batch, extents = shape[:n_batch], shape[n_batch : n_batch + n_sparse]
     validation.check_buffer_shape("indices", indices.shape, batch, (nse, n_sparse))
     dtype = validation.index_dtype_for((*extents, nse), indices.dtype if indices.size else np.int32)
-    indices = validation.as_indices(indices, dtype)
+    indices = counted_from_zero(validation.as_indices(indices, dtype), index_base, "index")
     if _compat.is_concrete(indices):
         validation.check_coordinates(np.asarray(indices), extents)
     return canonical.wrap_negative(indices, extents), batch, extents, shape[n_batch + n_sparse :]

@@ -10,7 +10,8 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
-from ndsparse._core.bcoo import checked_data
+from ndsparse._core.bcoo import checked_data, counted_from_zero
+from ndsparse._core.capacity import require
 from ndsparse._core.storage import Buffers, register_format
 
 
@@ -26,6 +27,7 @@ class BCSR(SparseArray):
         shape: the shape of the whole array.
         indices_sorted: with `unique_indices`, a promise that spares traced indices the sort.
         unique_indices: see `indices_sorted`.
+        index_base: 1 for buffers that count from one, as in Julia and Fortran.
 
     >>> BCSR(([2.0, 4.0], [1, 0], [0, 1, 2]), shape=(2, 2)).todense().tolist()
     [[0.0, 2.0], [4.0, 0.0]]
@@ -41,10 +43,11 @@ class BCSR(SparseArray):
         shape: Sequence[int],
         indices_sorted: bool = False,
         unique_indices: bool = False,
+        index_base: int = 0,
     ) -> "BCSR":
         data, indices, indptr = args
         shape = validation.as_shape(shape)
-        indices, indptr = _checked_structure(indices, indptr, shape)
+        indices, indptr = checked_structure(indices, indptr, shape, index_base)
         n_batch = indptr.ndim - 1
         extents = shape[n_batch : n_batch + 2]
         data = checked_data(data, shape[:n_batch], indices.shape[-1], shape[n_batch + 2 :])
@@ -77,7 +80,10 @@ class _SharedBCSR(BCSR):
 register_format(BCSR, _SharedBCSR)
 
 
-def _checked_structure(indices: Any, indptr: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+def checked_structure(
+    indices: Any, indptr: Any, shape: tuple[int, ...], index_base: int = 0
+) -> tuple[Any, Any]:
+    """`indices` and `indptr` of one kernel dtype and one batch shape, counted from zero."""
     indices, indptr = validation.as_buffer(indices), validation.as_buffer(indptr)
     n_batch = indptr.ndim - 1
     if not (0 <= n_batch <= len(shape) - 2 and indices.ndim == indptr.ndim):
@@ -100,4 +106,12 @@ def _checked_structure(indices: Any, indptr: Any, shape: tuple[int, ...]) -> tup
         own = np.broadcast_shapes(indices.shape[:-1], indptr.shape[:-1])
         spread = lambda x: _compat.at_trace_time(jnp.broadcast_to, x, shape=(*own, x.shape[-1]))
         indices, indptr = spread(indices), spread(indptr)
-    return indices, indptr
+    return _rebased(indices, indptr, index_base) if index_base != 0 else (indices, indptr)
+
+
+def _rebased(indices: Any, indptr: Any, index_base: int) -> tuple[Any, Any]:
+    indptr = counted_from_zero(indptr, index_base, "indptr value")
+    ok = require(indptr[..., 0] == 0, "with index_base=1, indptr must start at 1")
+    padding = np.arange(indices.shape[-1]) >= indptr[..., -1:]
+    indices = counted_from_zero(indices, index_base, "column index", padding)
+    return indices, indptr if ok is True else jnp.where(ok, indptr, 0)

@@ -11,3 +11,7 @@ class SparseEfficiencyError(ValueError):
 
 class SparseEfficiencyWarning(UserWarning):
     """An operation stores far more than its input does, or takes a slow path."""
+
+
+class CuSparseEfficiencyWarning(SparseEfficiencyWarning):
+    """The vendor's library was asked for, but has no kernel for this operation."""

@@ -41,6 +41,7 @@ class Pattern:
         indices: coordinates `(*batch, n, n_sparse)` in any order, as for `BCOO`.
         shape: the shape of the arrays to be made.
         format: "bcoo" or "bcsr".
+        index_base: 1 for coordinates that count from one.
 
     >>> edges = Pattern([[1, 0], [0, 1]], shape=(2, 2))
     >>> edges.with_data(jnp.array([5.0, 7.0])).todense().tolist()
@@ -53,8 +54,10 @@ class Pattern:
     _slot: Any
     _static: tuple[str, tuple[int, ...], tuple[int, ...]]
 
-    def __init__(self, indices: Any, shape: Sequence[int], *, format: str = "bcoo") -> None:
-        indices, _, extents, dense = checked_coordinates(indices, shape)
+    def __init__(
+        self, indices: Any, shape: Sequence[int], *, format: str = "bcoo", index_base: int = 0
+    ) -> None:
+        indices, _, extents, dense = checked_coordinates(indices, shape, index_base)
         class_of(format, len(extents))
         unique, source, slot = _compat.at_trace_time(
             canonical.plan_assembly, indices, extents=extents

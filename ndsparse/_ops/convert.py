@@ -11,6 +11,7 @@ import scipy.sparse
 from ndsparse import _compat
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
+from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable, choose_capacity
@@ -51,7 +52,7 @@ def todense(arr: Any) -> jax.Array:
     [0, 1, 2]
     """
     if not isinstance(arr, SparseArray):
-        return jnp.asarray(arr)
+        return arr.todense() if isinstance(arr, JAXSparse) else jnp.asarray(arr)
     if arr._view is not None:
         return todense(arr._view.source).transpose(arr._view.axes)
     if arr.size * arr.dtype.itemsize >= 2**48:

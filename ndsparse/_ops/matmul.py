@@ -133,7 +133,7 @@ def dot_general(
 def _addmm(
     c: Any, a: SparseArray, b: Any, *, transposed: bool, alpha: Any, beta: Any, dtype: Any
 ) -> jax.Array:
-    wide, is_vector = product.kernel_dtype(dtype), b.ndim == 1
+    wide, is_vector = product.product_dtype(dtype), b.ndim == 1
     b, c = (b[:, None], jnp.asarray(c)[..., None]) if is_vector else (b, c)
     ndim = max(a.ndim, b.ndim, jnp.ndim(c))
     a, b = with_rank(a, ndim), with_rank(b, ndim)
@@ -176,7 +176,7 @@ def addmm(c: Any, a: Any, b: Any, *, alpha: Any = 1, beta: Any = 1) -> jax.Array
 def _sample_product(x: jax.Array, y: jax.Array, a: SparseArray) -> jax.Array:
     dtype = jnp.result_type(x, y)
     matrix = product.matrix_of(a)
-    operands = [with_rank(z, a.ndim).astype(product.kernel_dtype(dtype)) for z in (x, y.mT)]
+    operands = [with_rank(z, a.ndim).astype(product.product_dtype(dtype)) for z in (x, y.mT)]
     if a.n_sparse > 2:
         # Stacking axes that are sparse join the rows of `x` and of `y.mT`, where those have them.
         stacking = range(a.n_sparse - 2)

@@ -1,6 +1,8 @@
 """Contracting one sparse array with one dense array, by labelling their axes."""
 
+import functools
 import math
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,8 +12,10 @@ import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.errors import CuSparseEfficiencyWarning
 from ndsparse._core.staging import staged
 from ndsparse._kernels import products
+from ndsparse._kernels.backend import current_backend
 from ndsparse._kernels.sort import sort_entries
 from ndsparse._kernels.take import take_entries
 from ndsparse._ops import entries
@@ -26,6 +30,24 @@ def kernel_dtype(dtype: Any) -> np.dtype:
     """Booleans and narrow integers are multiplied as int32, which wraps to the same result."""
     narrow = dtype.itemsize < 4 and not jnp.issubdtype(dtype, jnp.floating)
     return np.dtype(np.int32) if narrow else dtype
+
+
+@functools.cache
+def _warn_off_vendor_path(dtype: np.dtype) -> None:
+    warnings.warn(
+        f"cuSPARSE and hipSPARSE have no product of dtype {dtype}, so backend('vendor') does not "
+        "use them for it: cast the operands to float32",
+        CuSparseEfficiencyWarning,
+        stacklevel=2,
+    )
+
+
+def product_dtype(dtype: Any) -> np.dtype:
+    """`kernel_dtype`, with one warning for each dtype that the vendor was asked for and lacks."""
+    supported = jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 2
+    if not supported and current_backend().name == "vendor":
+        _warn_off_vendor_path(dtype)
+    return kernel_dtype(dtype)
 
 
 def coordinate_matrix(pairs: jax.Array) -> tuple[jax.Array, ...]:
@@ -74,7 +96,7 @@ def _contract(
     own, theirs, out = labels
     x = jnp.asarray(x)
     dtype = dtype or jnp.result_type(a.dtype, x)
-    wide = kernel_dtype(jnp.promote_types(jnp.result_type(a.dtype, x), dtype))
+    wide = product_dtype(jnp.promote_types(jnp.result_type(a.dtype, x), dtype))
     a = make_sparse(a, [i for i, label in enumerate(own) if label in theirs and label not in out])
     batch, sparse, dense = by_kind(a, own)
     out_axes = [i for i, label in enumerate(sparse) if label in out or label not in theirs]
