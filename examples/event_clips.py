@@ -1,4 +1,4 @@
-"""Bin event-camera recordings into one sparse array, augment each clip, and draw its time surface."""
+"""Bin event-camera recordings into one sparse array, augment each clip, and draw the result."""
 
 import argparse
 
@@ -26,7 +26,7 @@ def augment(key, clip):
     top, left = jax.random.randint(crop_key, (2,), 0, SIDE - CROP + 1)
     clip = ndsparse.dynamic_slice(clip, (0, top, left, 0), (FRAMES, CROP, CROP, 2))
     flipped = jax.random.bernoulli(flip_key)
-    return ndsparse.where(flipped, clip[:, :, ::-1], clip, nse=clip.nse)
+    return ndsparse.where(flipped, clip[:, :, ::-1], clip)
 
 
 @jax.jit

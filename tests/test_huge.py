@@ -88,12 +88,31 @@ def test_exact_entries(a, name):
 def test_everything_else_runs_in_little_memory(a):
     def function(a):
         return [
-            nd.exp(a), nd.where(a > 2, a, -a), (a + 1).prod(0), a.mean((0, 2)), a.var(2), a.argmax(1),
-            a.all(), nd.nanmin(a, 0), nd.sort(a, 0), nd.top_k(a, 2), nd.linalg.norm(a), nd.triu(a),
-            nd.pad(a, 1), nd.diff(a), nd.concatenate([a, a], 1), nd.stack([a, a], 2), a.trace(),
-            nd.repeat(a, 2, 1), nd.nonzero(a, size=1000), nd.vecdot(a, RAMP), nd.kron(a, np.ones((2, 2))),
-            nd.einsum("ijk,j,k->i", a, RAMP, RAMP), a * a.sum(1, keepdims=True), a.cumsum(2, nse=10**4),
-        ]  # fmt: skip
+            nd.exp(a),
+            nd.where(a > 2, a, -a),
+            (a + 1).prod(0),
+            a.mean((0, 2)),
+            a.var(2),
+            a.argmax(1),
+            a.all(),
+            nd.nanmin(a, 0),
+            nd.sort(a, 0),
+            nd.top_k(a, 2),
+            nd.linalg.norm(a),
+            nd.triu(a),
+            nd.pad(a, 1),
+            nd.diff(a),
+            nd.concatenate([a, a], 1),
+            nd.stack([a, a], 2),
+            a.trace(),
+            nd.repeat(a, 2, 1),
+            nd.nonzero(a, size=1000),
+            nd.vecdot(a, RAMP),
+            nd.kron(a, np.ones((2, 2))),
+            nd.einsum("ijk,j,k->i", a, RAMP, RAMP),
+            a * a.sum(1, keepdims=True),
+            a.cumsum(2, nse=10**4),
+        ]
 
     memory = jax.jit(function).lower(a).compile().memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 2**25

@@ -103,7 +103,7 @@ def canonicalize(data: Any, indices: Any, extents: Extents, reduce: str = "sum")
 
 
 def to_device(buffer: Any) -> jax.Array:
-    """A JAX array that is still concrete inside a trace, and that its owner can no longer change."""
+    """A copy on the device, which is concrete even inside a trace."""
     if isinstance(buffer, jax.Array):
         return buffer
     return _compat.at_trace_time(jax.device_put, np.array(buffer, order="C"))

@@ -25,7 +25,7 @@ def class_of(format: str, n_sparse: int) -> type[SparseArray]:
         raise ValueError(f"unknown format {format!r}: choose one of {tuple(FORMATS)}")
     if format == "bcsr" and n_sparse != 2:
         raise ValueError(
-            f"BCSR has exactly two sparse axes, not {n_sparse}: change n_batch or n_dense, or use BCOO"
+            f"BCSR has two sparse axes, not {n_sparse}: change n_batch or n_dense, or use BCOO"
         )
     return FORMATS[format]
 
@@ -126,7 +126,7 @@ class Pattern:
             n_batch, listed = data.ndim - n_dense - 1, self._source.shape[-1]
             if n_batch < self.n_batch or data.shape[n_batch] != listed:
                 raise ValueError(
-                    f"data has shape {data.shape}, but this pattern takes one value for each of its "
+                    f"data has shape {data.shape}, but this pattern takes a value for each of its "
                     f"{listed} coordinates, after {self.n_batch} batch axes"
                 )
             data = _in_canonical_order(
@@ -135,7 +135,7 @@ class Pattern:
         return self.ones().with_data(data, n_dense=n_dense)
 
     def values_of(self, array: SparseArray) -> jax.Array:
-        """The values of an array made from this pattern, such as a gradient, in the caller's order."""
+        """The values of an array on this pattern, such as a gradient, in the caller's order."""
         if array.nse != self.nse or array._sparse_shape != self._static[1]:
             raise ValueError(f"{array} was not made from {self}")
         if self._source is None:

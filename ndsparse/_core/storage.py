@@ -90,7 +90,7 @@ class Storage:
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(
-            f"cannot set {name!r}: sparse arrays are immutable; use A.with_data(values) or A.at[...]"
+            f"cannot set {name!r}: sparse arrays are immutable; use with_data(values) or at[...]"
         )
 
     def __reduce__(self) -> Any:
@@ -234,7 +234,7 @@ class Storage:
         return self._wrap(buffers._replace(data=data, fill=fill), self._sparse_shape)
 
     def with_fill(self, fill_value: Any) -> Self:
-        """The same entries, with absent ones reading `fill_value`; None makes them structural zeros.
+        """The same entries, with absent ones reading `fill_value`, or structural zeros if None.
 
         `with_fill(0)` gives a loop carry the tree structure of an array that has a fill value.
         """
@@ -251,7 +251,7 @@ class Storage:
         return self._wrap(self._buffers.map_structure(spread), self._sparse_shape)
 
     def partition_specs(self, spec: jax.P) -> Self:
-        """Specs for `shard_map` that split the batch axes by `spec` and keep shared indices whole."""
+        """Specs for `shard_map`: batch axes are split by `spec`, shared indices stay whole."""
         if any(tuple(spec)[self.n_batch :]):
             raise ValueError(f"{spec} splits more than the {self.n_batch} batch axes of this array")
         names = tuple(spec)[: self.n_batch]

@@ -11,6 +11,7 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.canonical import along_entries
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.compressed import merge_rows
@@ -21,7 +22,7 @@ from ndsparse._kernels.sort import sort_entries
 from ndsparse._kernels.take import take_entries
 from ndsparse._ops import entries
 from ndsparse._ops.axes import by_kind, inverse
-from ndsparse._ops.capacity import resize_axis, structure_of
+from ndsparse._ops.capacity import resize, resize_axis, structure_of
 from ndsparse._ops.ranges import Runs, find_runs, lay_out_runs
 from ndsparse._ops.transpose import permute
 
@@ -68,6 +69,19 @@ def _merge(arrays: Sequence[SparseArray], *, intersect: bool) -> tuple[SparseArr
 
 def _share(pattern: SparseArray, values: Sequence[Any]) -> list[SparseArray]:
     return [pattern._replace(data=data, fill=fill) for data, fill in values]
+
+
+@staged
+def choose_elements(condition: jax.Array, a: SparseArray, b: SparseArray) -> SparseArray:
+    """Whole batch elements of `a` where `condition` holds, else of `b`: nothing is merged."""
+    if a.format != b.format:
+        a, b = entries.to_bcoo(a), entries.to_bcoo(b)
+    if a._fill is not None or b._fill is not None:
+        a, b = a.with_fill(a.fill_value), b.with_fill(b.fill_value)
+    buffers = [resize(x, True, nse=max(a.nse, b.nse)).unshare()._buffers for x in (a, b)]
+    condition = condition.reshape(condition.shape[: a.n_batch])
+    choose = lambda x, y: jnp.where(along_entries(condition, x.ndim), x, y)
+    return a._wrap(jax.tree.map(choose, *buffers), a._sparse_shape)
 
 
 def on_union(arrays: Sequence[SparseArray]) -> list[SparseArray]:

@@ -65,7 +65,7 @@ def resize(a: SparseArray, ok: Any, *, nse: int) -> SparseArray:
 
 
 def fit(a: SparseArray, nse: int | None, what: str) -> SparseArray:
-    """Give `a` the capacity `nse`, or its exact count if that is None and the indices are concrete."""
+    """Give `a` the capacity `nse`; if that is None, the exact count of concrete indices."""
     if a.n_sparse == 0 or nse == a.nse:
         return a
     nse, ok = choose_capacity(count_stored(a), nse, bound=a.nse, what=what)

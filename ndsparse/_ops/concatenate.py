@@ -60,7 +60,7 @@ def _namespace(arrays: Sequence[SparseArray]) -> tuple[Any, list[Buffers]]:
 
 
 def _repadded(xp: Any, indices: Any, old: Shape, new: Shape, origin: Any = 0) -> Any:
-    """Coordinates moved by `origin` into a larger shape, where the old padding would be in range."""
+    """Coordinates moved by `origin` into a larger shape, in which old padding is in range."""
     stored = ((indices >= 0) & (indices < np.asarray(old, indices.dtype))).all(-1, keepdims=True)
     dtype = index_dtype_for(new, indices.dtype)
     return xp.where(
@@ -103,7 +103,7 @@ def _join_entries(arrays: Sequence[SparseArray], axes: Sequence[int], what: str)
     extents = tuple(origins[-1][i] if i in axes else n for i, n in enumerate(model._sparse_shape))
     xp, parts = _namespace(arrays)
     own = np.broadcast_shapes(*{a.indices.shape[:n_batch] for a in arrays})
-    indices = [
+    moved = [
         xp.broadcast_to(
             _repadded(xp, part.indices, a._sparse_shape, extents, origin),
             (*own, a.nse, len(extents)),
@@ -111,7 +111,7 @@ def _join_entries(arrays: Sequence[SparseArray], axes: Sequence[int], what: str)
         for a, part, origin in zip(arrays, parts, origins, strict=False)
     ]
     data, indices = (
-        to_device(xp.concatenate(x, n_batch)) for x in ([p.data for p in parts], indices)
+        to_device(xp.concatenate(x, n_batch)) for x in ([p.data for p in parts], moved)
     )
     joined = coo(data, indices, extents, common_fill(arrays, what))
     return entries.like(model, _reorder(joined, n_keys=axes[0]))

@@ -133,6 +133,6 @@ def from_scipy(
         # On the host, so that loading many small graphs compiles nothing.
         rows, columns = np.asarray(result.indices).T
         indptr = np.searchsorted(rows, np.arange(mat.shape[0] + 1)).astype(dtype)
-        structure = map(canonical.to_device, (columns, indptr))
-        return BCSR._wrap(Buffers(result.data, *structure), mat.shape)
+        buffers = Buffers(result.data, columns, indptr).map_structure(canonical.to_device)
+        return BCSR._wrap(buffers, mat.shape)
     return entries.to_format(update_layout(result, n_batch, n_dense, None), format)

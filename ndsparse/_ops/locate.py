@@ -23,8 +23,8 @@ def argwhere(a: SparseArray, *, size: int | None = None, fill_value: int = 0) ->
     if a.ndim == 0:
         raise ValueError("an array without axes has no coordinates: reshape it to (1,)")
     flat = entries.to_bcoo(widen(without_fill(a, "nonzero"), 0, 0))
-    flat = compact(flat, size, remove_zeros=True)
-    return jnp.where(entries.stored_mask(flat)[:, None], flat.indices, fill_value)
+    found = compact(flat, size, remove_zeros=True)
+    return jnp.where(entries.stored_mask(found)[:, None], found.indices, fill_value)
 
 
 def nonzero(

@@ -20,7 +20,7 @@ from ndsparse._ops.entries import to_bcoo
 
 
 class Runs(NamedTuple):
-    """For each slot `(*batch, nse)` of a result: its query, its place in the source, and if used."""
+    """For each slot `(*batch, nse)` of a result: its query, its source, and whether it is used."""
 
     owner: jax.Array
     position: jax.Array
@@ -78,7 +78,7 @@ def _lay_out(starts: jax.Array, offsets: jax.Array, ok: Any, *, nse: int) -> Run
 def lay_out_runs(
     starts: Any, counts: Any, nse: int | None, *, bound: int, inputs: int, what: str, ask: str
 ) -> Runs:
-    """Put the runs end to end. `bound` cannot overflow, and `inputs` is the size of the operands."""
+    """Put the runs end to end. `bound` cannot overflow; `inputs` is the size of the operands."""
     offsets, total = _compat.at_trace_time(_offsets, counts)
     limit = jnp.iinfo(total.dtype).max
     if _compat.is_concrete(total) and np.asarray(total).max(initial=0) == limit:

@@ -35,7 +35,7 @@ def pad(a: SparseArray, pad_width: Any, mode: str = "constant", *, constant_valu
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"pad_width must hold integers that are not negative, got {pad_width}")
     if mode in _COPYING_MODES:
-        for axis in np.flatnonzero(widths.any(1)):
+        for axis in np.flatnonzero(widths.any(1)).tolist():
             a = take(a, np.pad(np.arange(a.shape[axis]), widths[axis], mode), axis)  # type: ignore[call-overload]
         return a
     if mode != "constant":

@@ -22,7 +22,7 @@ from ndsparse._ops.reshape import reshape_kinds
 from ndsparse._ops.transpose import transpose
 
 Axes = tuple[int, ...]
-_DENSE = {"sum": jnp.sum, "prod": jnp.prod, "max": jnp.max, "min": jnp.min}
+_DENSE: dict[str, Callable[..., Any]] = {"sum": jnp.sum, "prod": jnp.prod, "max": jnp.max, "min": jnp.min}
 
 
 def as_number(count: int, dtype: Any) -> Any:

@@ -80,7 +80,7 @@ def _matching_prefix(old: Shape, new: Shape) -> tuple[int, int]:
 
 
 def reshape(a: SparseArray, shape: Any, order: str = "C") -> SparseArray:
-    """The same cells in another shape. Batch and dense axes that merge with sparse ones turn sparse.
+    """The same cells in another shape. Axes that merge with sparse ones turn sparse.
 
     >>> import ndsparse
     >>> reshape(ndsparse.eye(100_000), (10, 10_000, -1)).shape

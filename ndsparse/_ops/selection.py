@@ -101,7 +101,7 @@ def parse(key: Any, shape: tuple[int, ...]) -> Selection:
     windows: dict[int, range] = {}
     arrays: dict[int, Any] = {}
     layout: list[Any] = []
-    places = []
+    places: list[int] = []
     for place, item in enumerate(items if ellipses else [*items, Ellipsis]):
         axis = len(windows) + len(arrays)
         if item is None:

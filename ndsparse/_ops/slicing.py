@@ -28,7 +28,7 @@ from ndsparse._ops.reshape import ravel, reshape
 
 
 def map_plain_axis(a: SparseArray, axis: int, function: Any) -> SparseArray:
-    """Apply `function(leaf, leaf_axis)` to the leaves that have this batch or dense axis in full."""
+    """Apply `function(leaf, leaf_axis)` to the leaves that hold this batch or dense axis."""
     if axis >= a.n_batch:
         return a._replace(data=function(a.data, data_axis(a, axis)))
     buffers = a._buffers.map_values(lambda x: function(x, axis))
@@ -42,7 +42,8 @@ def _flip_sparse_axis(a: SparseArray, axis: int) -> SparseArray:
     a, stored = entries.to_bcoo(a), entries.stored_mask(a)
     position = jnp.arange(a.nse, dtype=a.indices.dtype)
     if axis == 0:
-        start, length = 0, stored.sum(-1, position.dtype, keepdims=True)
+        length = stored.sum(-1, position.dtype, keepdims=True)
+        start = jnp.zeros_like(length)
     else:
         start, length = find_runs(a, a.indices[..., :axis])
     source = start + (length - 1 - (position - start))
@@ -210,8 +211,8 @@ def pad_with_absent(a: SparseArray, *, widths: tuple[tuple[int, int], ...]) -> S
         grow = lambda x: jnp.pad(x, [*batch, *[(0, 0)] * (x.ndim - a.n_batch)])
         spread = lambda x: grow(jnp.broadcast_to(x, (*a._batch_shape, a.nse)))
         columns, stored, data = [spread(x) for x in columns], spread(stored), grow(data)
-        if fill is not None:
-            fill = jnp.broadcast_to(fill_over_leading(a, 0), stored.shape[:-1])
+        if (fill := fill_over_leading(a, 0)) is not None:
+            fill = jnp.broadcast_to(fill, stored.shape[:-1])
             data = (
                 data
                 if a.n_sparse

@@ -7,7 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ndsparse._ops.align import choose_elements
 from ndsparse._ops.broadcast import broadcast_shapes
+from ndsparse._ops.capacity import trim
+from ndsparse._ops.convert import todense
 from ndsparse._ops.elementwise import (
     Function,
     apply,
@@ -17,9 +20,11 @@ from ndsparse._ops.elementwise import (
     shape_of,
     varies_only_by_batch,
 )
-from ndsparse._ops.entries import is_sparse
+from ndsparse._ops.entries import is_sparse, like
 from ndsparse._ops.fill import without_fill
+from ndsparse._ops.layout import common_split
 from ndsparse._ops.operands import operand
+from ndsparse._ops.reshape import with_rank
 
 
 def _named(wrapper: Function, name: str, summary: str) -> Function:
@@ -102,6 +107,13 @@ def frexp(x: Any, /) -> tuple[Any, ...]:
     return tuple(combine(_with_constants(_part, jnp.frexp, which), x) for which in (0, 1))
 
 
+def _chooses_whole_elements(condition: Any, x: Any, y: Any) -> bool:
+    if is_sparse(condition) or not (is_sparse(x) and is_sparse(y)) or x._has_pattern_of(y):
+        return False
+    fits = x.shape == y.shape == broadcast_shapes(shape_of(condition), x.shape)
+    return fits and varies_only_by_batch([condition, x, y])
+
+
 def where(condition: Any, x: Any, y: Any, /, *, nse: int | None = None) -> Any:
     """`x` where `condition` holds, else `y`. Dense only if absent cells would differ.
 
@@ -110,6 +122,10 @@ def where(condition: Any, x: Any, y: Any, /, *, nse: int | None = None) -> Any:
     [[1.0, 0.0], [0.0, 0.0]]
     """
     args = [operand(condition), operand(x), operand(y)]
+    if _chooses_whole_elements(*args):
+        flags = with_rank(jnp.asarray(condition), args[1].ndim)
+        result = like(args[1], choose_elements(flags, *common_split(args[1:])))
+        return trim(result, nse, "where", floor=result.nse)
     for support in ((1, 2), (0, 2)):
         chosen = [args[i] for i in support]
         if any(map(is_sparse, chosen)) and all(map(is_zero_where_absent, chosen)):
@@ -156,8 +172,8 @@ def interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Any:
     """Interpolate every cell of `x` in the table `xp`, `fp`."""
-    table = [jnp.asarray(t.todense() if is_sparse(t) else t) for t in (xp, fp)]
-    return combine(lambda v: jnp.interp(v, *table, left, right, period), x, stage=False)  # type: ignore[misc]
+    xp, fp = todense(xp), todense(fp)
+    return combine(lambda v: jnp.interp(v, xp, fp, left, right, period), x, stage=False)
 
 
 abs = _unary("abs")

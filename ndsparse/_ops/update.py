@@ -26,7 +26,7 @@ from ndsparse._ops.operands import operand
 from ndsparse._ops.selection import NEW, QUERIES, Selection, parse
 
 # How an update meets the old value, and how updates of one cell meet each other.
-_RULES = {
+_RULES: dict[str, tuple[Any, str]] = {
     "set": (lambda old, new: new, "last"),
     "add": (jnp.add, "sum"),
     "multiply": (jnp.multiply, "prod"),
@@ -114,7 +114,7 @@ def _updated_data(a: SparseArray, selection: Selection, values: jax.Array, op: s
         flat = own.reshape(math.prod(own.shape[:-1]), len(extents)).astype(cells.dtype)
         query = count_preceding(cells, flat, extents).reshape(own.shape[:-1])  # type: ignore[assignment]
         hit &= (gather_or(cells, query, -1) == own).all(-1)  # type: ignore[arg-type]
-    places = []
+    places: list[Any] = []
     for axis, window in selection.windows.items():
         place, inside = _place_in(window, cell[axis])
         places.append(place if values.shape[1 + len(places)] > 1 else 0)
@@ -145,7 +145,7 @@ def _embed(a: SparseArray, selection: Selection, values: SparseArray, op: str) -
     flat = widen(broadcast_to(without_fill(values, "an update"), selection.shape), 0, 0)
     dtype = index_dtype_for(a.shape, flat.indices.dtype)
     own, keep = iter(entries.coordinates(flat, *a.shape)), entries.stored_mask(flat)
-    columns = {}
+    columns: dict[int, jax.Array] = {}
     for part in selection.layout:
         places = [next(own) for _ in selection.sizes(part)]
         if part == QUERIES:

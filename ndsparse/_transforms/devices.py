@@ -104,7 +104,7 @@ def _multiply(a: RowBlocks, x: jax.Array) -> jax.Array:
 
 
 def split_rows(a: SparseArray, mesh: jax.sharding.Mesh, axis_name: str) -> RowBlocks:
-    """Cut one large matrix into blocks of rows with about equally many entries, one for each device.
+    """Give each device one block of rows of a large matrix, with about equally many entries.
 
     The result multiplies dense operands with `@`, and `ndsparse.grad` differentiates it.
     """
