@@ -1,0 +1,37 @@
+site_name: ndsparse
+theme: readthedocs
+nav:
+  - index.md
+  - arrays.md
+  - operations.md
+  - transformations.md
+  - sparse-products.md
+  - layers.md
+  - sparsify.md
+  - solvers.md
+  - backends.md
+  - devices.md
+  - exchange.md
+  - files.md
+  - migration.md
+  - performance.md
+  - limits.md
+  - architecture.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            # Many functions come from factories, whose docstrings exist only at run time.
+            force_inspection: true
+            inherited_members: true
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            docstring_options:
+              warnings: false
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
