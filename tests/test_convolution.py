@@ -127,11 +127,11 @@ def test_a_plan_serves_many_layers_and_a_shared_pattern():
 def test_a_plan_refuses_another_pattern():
     x, other = (BCOO((np.ones((2, 1)), [[0], [last]]), shape=(4, 1)) for last in (1, 3))
     plan, kernel = ConvPlan(x, (3,)), np.ones((3, 1, 1))
-    with pytest.raises(ValueError, match="another pattern"):
+    with pytest.raises(ValueError, match="not where this plan expects"):
         plan(other, kernel)
-    with pytest.raises(Exception, match="another pattern"):
+    with pytest.raises(Exception, match="not where this plan expects"):
         jax.jit(lambda x: plan(x, kernel))(other).block_until_ready()
-    with pytest.raises(ValueError, match="does not fit a plan"):
+    with pytest.raises(ValueError, match="this plan is for shape"):
         plan(other.compact(5), kernel)
 
 

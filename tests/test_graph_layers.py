@@ -12,7 +12,7 @@ import scipy.special
 
 import ndsparse
 from ndsparse import BCOO, BCSR
-from ndsparse._kernels import native
+from ndsparse._kernels import attention_fused, native
 from ndsparse._ops.entries import stored_mask
 from ndsparse._ops.learning.aggregate import aggregate
 
@@ -192,11 +192,13 @@ def value_and_gradients(function, *args):
     [
         (BCSR, 4, 16, 16, False),
         (BCOO, 3, 8, 20, True),
-        (BCSR, 1, 32, 4, True),
-        (BCOO, 2, 19, 3, False),
+        (BCSR, 1, 4, 3, True),
+        (BCOO, 2, 19, 32, False),
     ],
 )
-def test_attention_on_skewed_rows(cls, heads, depth, value_depth, prepared):
+def test_attention_on_skewed_rows(cls, heads, depth, value_depth, prepared, monkeypatch):
+    # On a GPU, the case with four heads then sorts by column as a large graph would.
+    monkeypatch.setattr(attention_fused, "_SORTED_QUADS", 0 if heads == 4 else np.inf)
     dense = skewed()
     a = padded(cls, dense).prepare() if prepared else padded(cls, dense)
     q, k = normal(300, heads, depth), normal(2500, heads, depth)
@@ -214,7 +216,7 @@ def test_attention_on_skewed_rows(cls, heads, depth, value_depth, prepared):
 def test_attention_broadcasts(shape, n_batch, q_batch, k_batch):
     dense = holey(*shape)
     a = padded(BCOO, dense, n_batch=n_batch)
-    args = normal(*q_batch, 6, 2, 4), normal(*k_batch, 7, 2, 4), normal(7, 2, 8)
+    args = normal(*q_batch, 6, 5, 4), normal(*k_batch, 7, 5, 4), normal(7, 5, 65)
     run = lambda f, mask: jax.jit(lambda: value_and_gradients(lambda *x: f(*x, mask), *args))()
     assert_close(run(ndsparse.attention, a), run(dense_attention, dense != 0))
 

@@ -13,15 +13,16 @@ struct Cell {
 // One batch element.
 struct Entries {
   const int32_t *rows, *columns;
-  int64_t stride, nse;
-  int32_t n_rows, n_columns;
+  int32_t stride, nse, n_rows, n_columns;
 
   // Takes any position.
   NDSPARSE_HOST_DEVICE Cell operator[](int64_t entry) const {
-    if (!IsBelow(entry, nse)) return {-1, -1};
-    const Cell cell{rows[entry * stride], columns[entry * stride]};
-    const bool inside =
-        (uint32_t(cell.row) < uint32_t(n_rows)) & (uint32_t(cell.column) < uint32_t(n_columns));
+    // Without a branch, so that the loads of several entries overlap.
+    const bool is_listed = IsBelow(entry, nse);
+    const uint32_t at = is_listed ? uint32_t(entry) * stride : 0;
+    const Cell cell{rows[at], columns[at]};
+    const bool inside = is_listed & (uint32_t(cell.row) < uint32_t(n_rows)) &
+                        (uint32_t(cell.column) < uint32_t(n_columns));
     return inside ? cell : Cell{-1, -1};
   }
 };

@@ -102,7 +102,9 @@ struct Neighbours {
         channels(TrailingDim(x, 1)),
         out_channels(TrailingDim(result, 1)),
         x(x, result, n_batch, {inputs, channels}),
-        sources(sources, result, n_batch, {taps, outputs}) {}
+        sources(sources, result, n_batch, {taps, outputs}) {
+    AsIndex<int32_t>(channels * out_channels);
+  }
 
   int64_t elements, inputs, outputs, taps, channels, out_channels;
   PerElement<const float> x;

@@ -23,6 +23,9 @@ class PerElement {
     for (const int64_t size : shape) size_ *= size;
   }
 
+  // No two elements of the result share one of this buffer.
+  bool is_own() const { return map_.is_identity(); }
+
   NDSPARSE_HOST_DEVICE T* operator[](int64_t element) const {
     return data_ + map_(element) * size_;
   }

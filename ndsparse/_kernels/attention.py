@@ -1,7 +1,7 @@
 """Attention restricted to the entries of a matrix, with a fused forward and backward pass.
 
-`q` is `(*batch, rows, heads, depth)`, `k` and `v` are `(*batch, columns, heads, depth)` with a depth
-each, and the matrix is as in `products`. Whatever no handler takes, forward mode and higher
+`q` is `(*batch, rows, heads, depth)`, `k` and `v` are `(*batch, columns, heads, their depth)`,
+and the matrix is as in `products`. Whatever no handler takes, forward mode and higher
 derivatives included, goes through `_composed`, which is made of the product and softmax kernels.
 """
 
@@ -14,17 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from ndsparse._kernels import native, products
-from ndsparse._kernels.backend import Backend, current_backend
+from ndsparse._kernels import attention_fused, products
+from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.composite import composite, under
-from ndsparse._kernels.entry_list import entry_list, fits_entry_list, rows_and_columns
+from ndsparse._kernels.entry_list import rows_and_columns
 from ndsparse._kernels.kernel import Kernel, Spec, sum_to_operand
 from ndsparse._kernels.softmax import run_softmax
-
-# A group of GPU threads holds one head as four values each.
-_DEPTH_STEP, _DEEPEST = 4, 128
-# A GPU tile is this many entries: short ones fill the device, and long ones leave less to merge.
-_SHORTEST_TILE, _LONGEST_TILE, _ENOUGH_TILES = 16, 128, 2**16
 
 
 def _composed(q: Any, k: Any, v: Any, matrix: Sequence[jax.Array], scale: float) -> jax.Array:
@@ -62,60 +57,14 @@ def _forward(q: Any, k: Any, v: Any, *matrix: Any, scale: float) -> Any:
     return out, jnp.zeros((*out.shape[:-1], 2), out.dtype)
 
 
-def _can_fuse(platform: str, q: Any, k: Any, v: Any, indices: Any) -> bool:
-    depths, backend = (q.shape[-1], v.shape[-1]), current_backend()
-    fits_gpu = all(depth % _DEPTH_STEP == 0 and depth <= _DEEPEST for depth in depths)
-    return (
-        native.has_handler(platform, "attention")
-        and backend.name == "auto"
-        and (platform == "cpu" or (fits_gpu and not backend.deterministic))
-        and q.dtype == np.float32
-        and fits_entry_list(indices, q.ndim - 3, (q.shape[-3], k.shape[-3]))
-    )
-
-
-def _tile_length(nse: int, batch: Sequence[int]) -> int:
-    entries = nse * int(np.prod(batch))
-    return int(np.clip(entries // _ENOUGH_TILES // 4 * 4, _SHORTEST_TILE, _LONGEST_TILE))
-
-
-def _fused_forward(platform: str, results: Any, *operands: Any, n_batch: int, scale: float) -> Any:
-    q, k, v, indices, indptr = operands[:5]
-    if not _can_fuse(platform, q, k, v, indices):
-        return None
-    params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(scale)}
-    if platform != "cpu":
-        # Each tile has room for its share of a row that an earlier tile began.
-        nse, batch = indices.shape[n_batch], results[0].shape[:n_batch]
-        params["tile"] = tile = _tile_length(nse, batch)
-        shares = [Spec((*batch, -(-nse // tile), *x.shape[-2:]), x.dtype) for x in results]
-        results = [*results, *shares]
-    matrix = entry_list(indices, indptr, n_batch)
-    return native.call("attention", results, q, k, v, *matrix, **params)[:2]
-
-
-def _fused_backward(platform: str, results: Any, *operands: Any, n_batch: int, scale: float) -> Any:
-    dense, matrix = operands[:6], operands[6:]
-    if not _can_fuse(platform, *dense[:3], matrix[0]):
-        return None
-    params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(scale)}
-    lists = entry_list(*matrix[:2], n_batch)
-    if platform != "cpu":
-        params["tile"] = _tile_length(matrix[0].shape[n_batch], results[0].shape[:n_batch])
-        params["is_prepared"] = is_prepared = len(matrix) > 2
-        lists = [*lists, *(entry_list(*matrix[2:4], n_batch) if is_prepared else lists)]
-        results = [*results, Spec((*results[0].shape[:-1], 4), np.float32)]
-    return native.call("attention_backward", results, *dense, *lists, **params)[:3]
-
-
 def _forward_types(q: Spec, k: Spec, v: Spec, *_: Spec, scale: float) -> list[Spec]:
     """The result, and each row's largest score and sum of exponentials if a handler gave them."""
     return [Spec((*q.shape[:2], size), q.dtype) for size in (v.shape[2], 2)]
 
 
-_attend = composite("attention", _forward, _forward_types, _fused_forward)
+_attend = composite("attention", _forward, _forward_types, attention_fused.forward)
 _push = composite("attention_tangent", _tangent, lambda q, k, v, out, *_, **__: [out])
-_pull = composite("attention_backward", _gradients, lambda *x, **_: x[:3], _fused_backward)
+_pull = composite("attention_backward", _gradients, lambda *x, **_: x[:3], attention_fused.backward)
 
 
 @_attend.define_jvp
@@ -165,5 +114,5 @@ _differentiate_as(_pull, _gradients)
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, matrix: products.Matrix, scale: float
 ) -> jax.Array:
-    """For each row and head, the mean of `v` under the softmax of `scale * q . k` over its entries."""
+    """For each row and head, the mean of `v` under the softmax of `scale * q . k`."""
     return _attend(q, k, v, *matrix, n_batch=q.ndim - 3, scale=scale)[0]

@@ -20,7 +20,7 @@ from ndsparse._kernels.kernel import Kernel, Spec, sum_to_operand
 from ndsparse._kernels.products import _bilinear_jvp
 
 # Enough partial sums of the weights' gradient to fill a processor, as blocks of 32 x 32 channels.
-_PARTIAL_BLOCKS = {"cpu": 512, "cuda": 8192, "rocm": 8192}
+_PARTIAL_BLOCKS = {"cpu": 1024, "cuda": 4096, "rocm": 4096}
 _FEWEST_ROWS_IN_PART = 256
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
-from ndsparse._core.capacity import require
+from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype, map_batch
 from ndsparse._kernels.neighbours import convolve
@@ -18,10 +18,12 @@ from ndsparse._kernels.search import count_preceding
 from ndsparse._kernels.take import take_entries
 from ndsparse._ops import entries
 from ndsparse._ops.capacity import structure_of
-from ndsparse._ops.fill import depending_on, without_fill
+from ndsparse._ops.fill import without_fill
 from ndsparse._ops.layout import make_sparse, update_layout
 from ndsparse._ops.learning.window import Slide, Slides, reached_windows, slides_over
 from ndsparse._ops.operands import operand
+from ndsparse._ops.planned.expected import Expected, Plan
+from ndsparse._ops.planned.patterns import pattern_of, with_pattern
 from ndsparse._ops.product import kernel_dtype
 
 PerAxis = int | Sequence[int]
@@ -86,8 +88,7 @@ def _neighbours(x: SparseArray, y: SparseArray | None, *, slides: Slides) -> Seq
     return sources, map_batch(lambda source: _invert(source, x.nse), x.n_batch + 1)(sources)
 
 
-@jax.tree_util.register_pytree_node_class
-class ConvPlan:
+class ConvPlan(Plan):
     """The neighbours of every site, found once for all the layers that convolve one pattern.
 
     A plan is a pytree of integer arrays. Submanifold layers keep the pattern, so a stack of them
@@ -105,11 +106,10 @@ class ConvPlan:
     [40.0, 64.0, 64.0, 40.0]
     """
 
-    # `_output` is None if it is `_input`.
-    _input: SparseArray
-    _output: SparseArray | None
-    _tables: Sequence[jax.Array]
+    _children = ("_x", "_grown", "_tables")
+    _static = ("window",)
     window: tuple[int, ...]
+    """The spatial shape of the kernels."""
 
     def __init__(
         self,
@@ -130,7 +130,7 @@ class ConvPlan:
         slides = slides_over(spatial, window, strides, padding, dilation, input_dilation)
         self.window = tuple(slide.taps for slide in slides)
         slides = (*map(Slide, leading), *slides)
-        self._input, output = structure_of(x), None
+        structure, output = structure_of(x), None
         if not submanifold:
             output = reached_windows(x, slides, nse, "this convolution")[0]
         elif nse not in (None, x.nse) or any(
@@ -142,71 +142,38 @@ class ConvPlan:
                 f"padding={padding!r}, input_dilation={input_dilation} and nse={nse}: leave those "
                 "at their defaults"
             )
-        self._tables = _compat.at_trace_time(_neighbours, self._input, output, slides=slides)
-        if output is not None and entries.keeps_bcsr(x, output._sparse_shape):
-            output = entries.to_bcsr(output)
-        self._output = output
+        self._tables = _compat.at_trace_time(_neighbours, structure, output, slides=slides)
+        # One channel stands for any number.
+        sites = lambda a: pattern_of(a._buffers, a._sparse_shape, (1,))
+        self._x = Expected.of(sites(x), x.shape, [*range(x.n_batch), x.ndim - 1])
+        self._grown = None if output is None else sites(entries.like(x, output))
 
-    def tree_flatten(self) -> Any:
-        return (self._input, self._output, self._tables), self.window
-
-    @classmethod
-    def tree_unflatten(cls, window: Any, children: Any) -> "ConvPlan":
-        self = object.__new__(cls)
-        (self._input, self._output, self._tables), self.window = children, window
-        return self
-
-    def __repr__(self) -> str:
-        taps, outputs = self._tables[0].shape[-2:]
-        return f"ConvPlan(window={self.window}, nse={self._input.nse} -> {outputs}, taps={taps})"
+    @property
+    def pattern(self) -> Pattern:
+        """The sites of the result, with one channel."""
+        # Under jit, a submanifold layer's result then holds the very indices that the next layer
+        # expects, which spares it the comparison.
+        return self._x.pattern if self._grown is None else self._grown
 
     def __call__(self, x: SparseArray, kernel: Any) -> SparseArray:
-        """Convolve `x`, which must have the pattern that this plan was made for."""
-        x, kernel = _as_sites(x, len(self.window)), jnp.asarray(kernel)
+        """Convolve `x`. It may add leading batch axes; any other change of pattern raises."""
+        x, kernel = self._x.accept(_as_sites(x, len(self.window)), "x"), jnp.asarray(kernel)
         if kernel.shape[:-1] != (*self.window, x.shape[-1]):
             raise ValueError(
                 f"the kernel has shape {kernel.shape}, but a window of {self.window} over "
                 f"{x.shape[-1]} channels needs {(*self.window, x.shape[-1])} + (out_channels,)"
             )
-        data = _apply(x.data, kernel, self._tables, self._check_pattern(x))
-        if self._output is None:
-            return x._replace(data=data)
-        return self._output.with_data(data)
-
-    def _check_pattern(self, x: SparseArray) -> Any:
-        planned = self._input
-        if x._has_pattern_of(planned):
-            return True
-        batches = zip(planned._batch_shape[::-1], x._batch_shape[::-1], strict=False)
-        if (
-            (x._sparse_shape, x.nse) != (planned._sparse_shape, planned.nse)
-            or x.n_batch < planned.n_batch
-            or any(own not in (1, theirs) for own, theirs in batches)
-        ):
-            raise ValueError(
-                f"{x} does not fit a plan for sites of shape {planned.shape[:-1]} with "
-                f"nse={planned.nse}: make a ConvPlan for it"
-            )
-        same = _compat.at_trace_time(_same_pattern, structure_of(x), planned)
-        return require(same, "x has another pattern than this plan: make a ConvPlan for it")
+        return with_pattern(self.pattern, _apply(x.data, kernel, self._tables))
 
 
 @staged
-def _same_pattern(a: SparseArray, b: SparseArray) -> jax.Array:
-    tidy = lambda z: entries.pack(entries.coordinates(z), entries.stored_mask(z), z._sparse_shape)
-    return (tidy(a) == tidy(b)).all()
-
-
-@staged
-def _apply(data: jax.Array, kernel: jax.Array, tables: Any, ok: Any) -> jax.Array:
+def _apply(data: jax.Array, kernel: jax.Array, tables: Any) -> jax.Array:
     dtype = jnp.result_type(data, kernel)
     wide = accumulator_dtype(kernel_dtype(dtype))
     lead = (1,) * (data.ndim - 2)
     weights = kernel.reshape(*lead, math.prod(kernel.shape[:-2]), *kernel.shape[-2:])
     tables = [table[(None,) * (data.ndim - table.ndim)] for table in tables]
-    return convolve(data.astype(wide), depending_on(ok, weights.astype(wide)), *tables).astype(
-        dtype
-    )
+    return convolve(data.astype(wide), weights.astype(wide), *tables).astype(dtype)
 
 
 def conv(

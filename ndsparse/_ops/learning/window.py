@@ -74,8 +74,8 @@ def _margins(slides: Slides, padding: Any) -> Sequence[Sequence[int]]:
             raise ValueError(f"unknown padding {padding!r}: choose 'SAME', 'VALID' or numbers")
         if padding.upper() != "VALID" and any(slide.input_dilation > 1 for slide in slides):
             raise ValueError(f"padding {padding!r} is ambiguous with input_dilation: give numbers")
-        sizes = ([getattr(s, name) for s in slides] for name in ("size", "span", "stride"))
-        return lax.padtype_to_pads(*sizes, padding.upper())  # type: ignore[call-overload]
+        sizes, spans, strides = zip(*((s.size, s.span, s.stride) for s in slides), strict=True)
+        return lax.padtype_to_pads(sizes, spans, strides, padding.upper())
     each = padding if np.iterable(padding) else [padding] * len(slides)
     pairs = [tuple(pair) if np.iterable(pair) else (pair, pair) for pair in each]
     if [len(pair) for pair in pairs] != [2] * len(slides):
@@ -125,13 +125,12 @@ def _covering_windows(column: jax.Array, slide: Slide) -> tuple[jax.Array, jax.A
 def _group_by_window(x: SparseArray, *, slides: Slides) -> tuple[BCOO, jax.Array]:
     extents = tuple(slide.outputs for slide in slides)
     reach = [max(slide.reach, slide.stride * min(slide.stride, slide.dilation)) for slide in slides]
-    own_axis = lambda z, axis: jnp.expand_dims(z, [-1 - i for i in others(axis)])
-    others = lambda axis: [i for i in range(len(slides)) if i != len(slides) - 1 - axis]
     keep, outputs = entries.stored_mask(x)[(..., *[None] * len(slides))], []
     for axis, column in enumerate(entries.coordinates(x, *reach)):
         output, reads = _covering_windows(column, slides[axis])
-        outputs.append(own_axis(output, axis))
-        keep &= own_axis(reads, axis)
+        other_axes = [i - len(slides) for i in range(len(slides)) if i != axis]
+        outputs.append(jnp.expand_dims(output, other_axes))
+        keep &= jnp.expand_dims(reads, other_axes)
     fan_out = math.prod(keep.shape[x.n_batch + 1 :])
     pairs = entries.pack(outputs, keep, extents)
     pairs = pairs.astype(index_dtype_for([x.nse * fan_out], pairs.dtype))
@@ -153,5 +152,4 @@ def reached_windows(
     windows, links = _compat.at_trace_time(_group_by_window, structure_of(x), slides=slides)
     ask = None if affordable(windows.nse, x.nse) else "pass nse="
     nse, ok = choose_capacity(count_stored(windows), nse, bound=windows.nse, what=what, ask=ask)
-    windows = _compat.at_trace_time(resize, windows, ok, nse=nse)
-    return windows, links
+    return _compat.at_trace_time(resize, windows, ok, nse=nse), links
