@@ -2,6 +2,12 @@
 
 # ruff: noqa: F401
 from ndsparse._core.pattern import Pattern
+from ndsparse._interop.display import describe, describe_in_html
+from ndsparse._interop.namespace import array_namespace
+from ndsparse._interop.numpy_protocols import array_function, array_ufunc
+from ndsparse._interop.pydata import to_pydata
+from ndsparse._interop.pytorch import to_torch
+from ndsparse._interop.scipy_arrays import to_scipy
 from ndsparse._ops.capacity import compact, count_stored
 from ndsparse._ops.contract import dot
 from ndsparse._ops.convert import from_scipy, fromdense, todense

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.storage import Storage
@@ -46,6 +47,23 @@ class SparseArray(Storage):
     __hash__ = None  # type: ignore[assignment]
 
     @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> Self:
+        # Optimisers cast their result back to integers, so this is the last chance to notice.
+        indices = children[1]
+        if (
+            isinstance(dtype := getattr(indices, "dtype", None), np.dtype)
+            and dtype.kind != "i"
+            and jnp.issubdtype(dtype, jnp.inexact)
+            and getattr(indices, "ndim", 0) >= cls._index_rank
+        ):
+            raise TypeError(
+                f"the indices of a sparse array became {dtype}: an optimiser or a tree.map took "
+                "them for parameters. Hand it ndsparse.tree_data(params), and put the result back "
+                "with ndsparse.tree_with_data(params, data)"
+            )
+        return super().tree_unflatten(static, children)
+
+    @classmethod
     def fromdense(
         cls,
         mat: Any,
@@ -73,6 +91,34 @@ class SparseArray(Storage):
     def todense(self) -> jax.Array:
         """Every cell, as a JAX array."""
         return _api().todense(self)
+
+    def to_scipy(self, *, copy: bool = False) -> Any:
+        """A `csr_array` for a BCSR matrix, and a `coo_array` for anything else.
+
+        Args:
+            copy: give the result writable buffers, instead of read-only views where possible.
+
+        >>> import ndsparse
+        >>> ndsparse.eye(3, format="bcsr").to_scipy().indptr.tolist()
+        [0, 1, 2, 3]
+        """
+        return _api().to_scipy(self, copy)
+
+    def to_pydata(self, *, copy: bool = False) -> Any:
+        """A pydata `sparse.GCXS` for a BCSR matrix, and a `sparse.COO` for anything else.
+
+        Args:
+            copy: give the result writable buffers, instead of read-only views where possible.
+        """
+        return _api().to_pydata(self, copy)
+
+    def to_torch(self, *, copy: bool = False) -> Any:
+        """A torch CSR tensor for a BCSR, and a COO tensor for a BCOO. Dense axes stay dense.
+
+        Args:
+            copy: share no memory. Without it, writing to the tensor may change this array.
+        """
+        return _api().to_torch(self, copy)
 
     def to_bcoo(self) -> Any:
         return _api().to_bcoo(self)
@@ -186,13 +232,33 @@ class SparseArray(Storage):
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         raise TypeError("a sparse array is never made dense implicitly: call A.todense()")
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return _api().array_ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _api().array_function(func, types, args, kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return _api().array_namespace(api_version)
+
+    @property
+    def device(self) -> Any:
+        """The device that holds the values, or their sharding."""
+        return (self._view.source if self._view else self).data.device
+
+    def to_device(self, device: Any, /) -> Self:
+        """`jax.device_put` of this array."""
+        return jax.device_put(self, device)
+
     def __repr__(self) -> str:
-        name = self.format.upper()
-        try:
-            split = f"n_batch={self.n_batch}, n_dense={self.n_dense}"
-            return f"{name}({self.dtype}{list(self.shape)}, nse={self.nse}, {split})"
-        except (AttributeError, TypeError, ValueError):
-            return f"{name}({self._held})"
+        return _api().describe(self)
+
+    def _repr_inline_(self, max_width: int) -> str:
+        # The line that xarray shows for a variable, beside its dimensions and dtype.
+        return f"{self.format.upper()}(nse={self.nse})"[:max_width]
+
+    def _repr_html_(self) -> str | None:
+        return _api().describe_in_html(self)
 
     all = _method("all")
     any = _method("any")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.array import SparseArray
@@ -21,13 +23,25 @@ def asarray(
     n_dense: int | None = None,
     nse: int | None = None,
     index_dtype: Any = None,
+    copy: bool | None = None,
 ) -> SparseArray:
     """A sparse array from a dense or sparse one. Options that are left out keep what it has.
 
+    Args:
+        obj: a dense array, nested lists, or a sparse array of ndsparse, SciPy, pydata `sparse`,
+            torch or `jax.experimental.sparse`. A sparse one is never made dense.
+        dtype: the dtype of the values.
+        format: "bcoo" or "bcsr".
+        n_batch: the number of batch axes.
+        n_dense: the number of dense axes.
+        nse: the capacity; too small a one raises.
+        index_dtype: the narrowest dtype for the indices.
+        copy: if true, share no memory with `obj`, so that a torch tensor can be written to later.
+
     >>> asarray([[0, 1], [2, 0]], format="bcsr")
-    BCSR(int32[2, 2], nse=2, n_batch=0, n_dense=0)
+    BCSR(int32[2, 2], stored=2, nse=2, n_batch=0, n_dense=0, 28 B)
     """
-    source = obj if isinstance(obj, list | tuple) else as_operand(obj)
+    source: Any = obj if isinstance(obj, list | tuple) else as_operand(obj)
     if entries.is_sparse(source):
         result = update_layout(source, n_batch, n_dense, None, nse)
     else:
@@ -38,4 +52,6 @@ def asarray(
             result, index_dtype_for((*result._sparse_shape, result.nse), index_dtype)
         )
     result = result if dtype is None else ufuncs.astype(result, dtype)
-    return entries.to_format(result, format or result.format)
+    result = entries.to_format(result, format or result.format)
+    # The copy must be over before the caller writes to `obj`.
+    return jax.block_until_ready(jax.tree.map(jnp.copy, result)) if copy else result

@@ -1,6 +1,7 @@
 """What may stand beside a sparse array in an expression."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +14,9 @@ from ndsparse._ops.convert import from_scipy
 
 _READY = (SparseArray, np.ndarray, jax.Array, np.generic, numbers.Number)
 
+# For the arrays of optional libraries. Each returns NotImplemented for what it does not know.
+CONVERTERS: list[Callable[[Any], Any]] = []
+
 
 def as_operand(x: Any) -> Any:
     """A sparse array, a dense array or a scalar; NotImplemented if `x` is none of them."""
@@ -20,6 +24,9 @@ def as_operand(x: Any) -> Any:
         return x
     if scipy.sparse.issparse(x):
         return from_scipy(x, "bcsr" if x.format == "csr" and x.ndim == 2 else "bcoo")
+    for convert in CONVERTERS:
+        if (converted := convert(x)) is not NotImplemented:
+            return converted
     return jnp.asarray(x) if isinstance(x, list | tuple) or hasattr(x, "aval") else NotImplemented
 
 

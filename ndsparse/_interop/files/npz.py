@@ -1,0 +1,96 @@
+"""Our own `.npz` format, which docs/files.md specifies, and those of SciPy and pydata `sparse`."""
+
+import zipfile
+from typing import Any, BinaryIO
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from ndsparse._core import validation
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import BCOO
+from ndsparse._core.bcsr import BCSR
+from ndsparse._interop import host
+from ndsparse._interop.pydata import from_gcxs
+from ndsparse._ops.operands import operand
+
+VERSION = 1
+
+
+def _portable(values: np.ndarray) -> np.ndarray:
+    """NumPy's file format has no name for bfloat16 and its kin, so they are stored as bits."""
+    return values if values.dtype.isbuiltin == 1 else values.view(f"u{values.dtype.itemsize}")
+
+
+def write(file: BinaryIO, a: SparseArray, compressed: bool = True) -> None:
+    data, indices = np.array(a.data), np.array(a.indices)
+    # Whatever lay in the padding stays out of the file.
+    padding = ~host.stored_mask(a)
+    data[padding] = 0
+    own_padding = padding[tuple(map(slice, indices.shape[: a.n_batch]))]
+    if own_padding.any():
+        indices[own_padding] = a._sparse_shape[1] if isinstance(a, BCSR) else a._sparse_shape
+    members: dict[str, Any] = {
+        "ndsparse_version": VERSION,
+        "format": a.format,
+        "shape": np.array(a.shape, np.int64),
+        "dtype": a.dtype.name,
+        "data": _portable(data),
+        "indices": indices,
+    }
+    if isinstance(a, BCSR):
+        members["indptr"] = np.asarray(a.indptr)
+    if a._fill is not None:
+        members["fill_value"] = _portable(np.asarray(a._fill))
+    (np.savez_compressed if compressed else np.savez)(file, **members)
+
+
+def _read_own(members: dict[str, np.ndarray]) -> SparseArray:
+    if (version := members["ndsparse_version"].item()) != VERSION:
+        raise ValueError(
+            f"it has format version {version}, but this ndsparse reads version {VERSION}: upgrade"
+        )
+    if (format := members["format"].item()) not in ("bcoo", "bcsr"):
+        raise ValueError(f"its format is {format!r}, not 'bcoo' or 'bcsr'")
+    dtype, shape = jnp.dtype(members["dtype"].item()), tuple(members["shape"].tolist())
+    values = lambda name: members[name] if dtype.isbuiltin == 1 else members[name].view(dtype)
+    data, indices = values("data"), members["indices"]
+    batch = shape[: indices.ndim - (2 if format == "bcoo" else 1)]
+    if data.shape[: len(batch)] != batch:
+        raise ValueError(f"its data of shape {data.shape} do not fit its shape {shape}")
+    result: SparseArray
+    if format == "bcoo":
+        result = BCOO((data, indices), shape=shape)
+    else:
+        result = BCSR((data, indices, members["indptr"]), shape=shape)
+    if "fill_value" in members:
+        return result.with_fill(validation.as_values(values("fill_value")))
+    return result
+
+
+def _read_pydata(members: dict[str, np.ndarray]) -> SparseArray:
+    data, shape, fill = members["data"], members["shape"].tolist(), members["fill_value"][()]
+    if "coords" in members:
+        return host.from_entries(list(members["coords"]), data, shape, fill)
+    compressed = members["compressed_axes"].tolist()
+    return from_gcxs(data, members["indices"], members["indptr"], shape, compressed, fill)
+
+
+def read(file: BinaryIO) -> SparseArray:
+    try:
+        archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+    except zipfile.BadZipFile as error:
+        raise ValueError("it is no zip archive, or an incomplete one") from error
+    with archive:
+        if "ndsparse_version" in archive:
+            return _read_own(dict(archive))
+        if "fill_value" in archive:
+            return _read_pydata(dict(archive))
+        if "format" not in archive:
+            raise ValueError(
+                f"it holds {archive.files}, and no sparse array of ndsparse, SciPy or pydata "
+                "sparse: read it with numpy.load"
+            )
+    file.seek(0)
+    return operand(scipy.sparse.load_npz(file))

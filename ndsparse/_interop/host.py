@@ -1,0 +1,167 @@
+"""Sparse arrays as NumPy lists of entries, which other libraries and file formats understand.
+
+Nothing here compiles a program, so converting many arrays of different sizes stays quick.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core import validation
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import BCOO
+from ndsparse._core.bcsr import BCSR
+
+
+class Entries(NamedTuple):
+    """One vector of coordinates for each leading axis, and the values `(n, *other axes)`."""
+
+    coords: Sequence[np.ndarray]
+    values: np.ndarray
+
+    def coordinate_rows(self) -> np.ndarray:
+        """The coordinates as one int64 array `(axes, n)`."""
+        return np.array(self.coords, np.int64).reshape(len(self.coords), len(self.values))
+
+
+def require_concrete(a: SparseArray, what: str) -> None:
+    if not isinstance(a, SparseArray):
+        raise TypeError(f"{what} takes a BCOO or BCSR, got {type(a).__name__}: use asarray first")
+    if not _compat.is_concrete(a):
+        raise TypeError(f"{what} needs actual values: call it outside jit, vmap and grad")
+
+
+def stored_mask(a: SparseArray) -> np.ndarray:
+    """`(*batch, nse)`: false in the padding."""
+    if isinstance(a, BCSR):
+        stored = np.arange(a.nse) < np.asarray(a.indptr)[..., -1:]
+    else:
+        indices = np.asarray(a.indices)
+        stored = np.ones(indices.shape[:-1], bool)
+        for axis, extent in enumerate(a._sparse_shape):
+            stored &= (indices[..., axis] >= 0) & (indices[..., axis] < extent)
+    return np.broadcast_to(stored, (*a._batch_shape, a.nse))
+
+
+def for_each_element(a: SparseArray, buffer: Any) -> np.ndarray:
+    """An index buffer with the full batch shape, even if the pattern is shared."""
+    return np.broadcast_to(np.asarray(buffer), a._batch_shape + buffer.shape[a.n_batch :])
+
+
+def blocks_of(a: SparseArray) -> Entries:
+    """The entries over the batch and sparse axes. Without batch axes, views of the buffers."""
+    stored = stored_mask(a)
+    chosen: Any = stored if a.n_batch else slice(np.count_nonzero(stored))
+    indices = for_each_element(a, a.indices)[chosen]
+    if isinstance(a, BCSR):
+        lengths = np.diff(for_each_element(a, a.indptr))
+        rows = np.broadcast_to(np.arange(lengths.shape[-1], dtype=indices.dtype), lengths.shape)
+        sparse = [np.repeat(rows, lengths.ravel()), indices]
+    else:
+        sparse = list(indices.T)
+    batch = np.nonzero(stored)[:-1] if a.n_batch else ()
+    return Entries([*batch, *sparse], np.asarray(a.data)[chosen])
+
+
+def entries_of(a: SparseArray) -> Entries:
+    """The entries over all axes, in row-major order. Every cell of a dense block is one."""
+    coords, values = blocks_of(a)
+    if not a.n_dense:
+        return Entries(coords, values)
+    block = math.prod(a._dense_shape)
+    inner = np.indices(a._dense_shape).reshape(a.n_dense, block)
+    outer = [np.repeat(column, block) for column in coords]
+    return Entries([*outer, *np.tile(inner, len(values))], values.reshape(-1))
+
+
+def is_csr_matrix(a: SparseArray) -> bool:
+    return isinstance(a, BCSR) and a.ndim == 2
+
+
+def csr_buffers(a: SparseArray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Views of the data, indices and indptr of a BCSR matrix, without the padding."""
+    data, indices, indptr = map(np.asarray, a._buffers[:3])
+    return data[: indptr[-1]], indices[: indptr[-1]], indptr
+
+
+def single_fill(a: SparseArray, target: str) -> Any:
+    """The fill value, for a `target` that holds one for the whole array."""
+    fills = np.asarray(a.fill_value).ravel()
+    if not fills.size or not a.n_sparse:
+        return a.dtype.type(0)
+    if not ((fills == fills[0]) | ((fills != fills) & (fills[0] != fills[0]))).all():
+        raise ValueError(
+            f"{target} holds one fill value, but those of the batch elements differ: convert the "
+            "elements one by one, or make them equal with A.with_fill(value)"
+        )
+    return fills[0]
+
+
+def require_zero_fill(a: SparseArray, target: str) -> None:
+    fills = np.asarray(a.fill_value)
+    if a.n_sparse and (fills != 0).any():
+        raise ValueError(
+            f"{target} has no fill value, but absent entries here read {fills[fills != 0][0]}: "
+            "A.with_fill(None) makes them zero; to_pydata() and .npz files keep the fill value"
+        )
+
+
+def check_inside(coords: Sequence[np.ndarray], shape: Sequence[int], base: int = 0) -> None:
+    """The BCOO constructor would take a stray coordinate for padding, and so lose its entry."""
+    for axis, (column, size) in enumerate(zip(coords, shape, strict=False)):
+        if column.size and not 0 <= int(column.min()) <= int(column.max()) < size:
+            entry = np.flatnonzero((column < 0) | (column >= size))[0]
+            raise ValueError(
+                f"entry {entry + base} has index {int(column[entry]) + base} on an axis of size "
+                f"{size} (axis {axis}): indices run from {base} to {size - 1 + base}"
+            )
+
+
+def from_entries(
+    coords: Sequence[np.ndarray], values: Any, shape: Any, fill: Any = 0, *, base: int = 0
+) -> SparseArray:
+    """A BCOO from entries in any order. Messages count from `base`, as the source does."""
+    shape = validation.as_shape(shape)
+    if any(column.shape != values.shape[:1] or column.dtype.kind not in "iu" for column in coords):
+        raise ValueError(f"{len(values)} values need as many integer indices along each axis")
+    check_inside(coords, shape, base)
+    dtype = validation.index_dtype_for((*shape[: len(coords)], len(values)))
+    indices = np.empty((len(values), len(coords)), dtype)
+    for axis, column in enumerate(coords):
+        indices[:, axis] = column
+    if not len(coords) and not len(values):
+        return BCOO(
+            (np.full((1, *shape), fill, values.dtype), np.empty((1, 0), dtype)), shape=shape
+        )
+    return with_nonzero_fill(BCOO((values, indices), shape=shape), fill)
+
+
+def with_nonzero_fill(a: SparseArray, fill: Any) -> SparseArray:
+    return a if fill == 0 or not a.n_sparse else a.with_fill(validation.as_values(fill))
+
+
+def from_csr(data: Any, indices: np.ndarray, indptr: np.ndarray, shape: Any) -> SparseArray:
+    """A BCSR from host indices, in the narrowest index dtype that holds it."""
+    n_batch = indptr.ndim - 1
+    dtype = validation.index_dtype_for((*shape[n_batch : n_batch + 2], indices.shape[-1]))
+    if (indptr[..., -1] != indices.shape[-1]).any():
+        raise ValueError(f"the row pointers must end at the {indices.shape[-1]} stored entries")
+    if (indices.size and indices.dtype.kind not in "iu") or indptr.dtype.kind not in "iu":
+        raise ValueError(f"indices must be integers, got {indices.dtype} and {indptr.dtype}")
+    return BCSR((data, *(validation.as_indices(x, dtype) for x in (indices, indptr))), shape=shape)
+
+
+def expand_pointers(pointers: np.ndarray, parents: int, children: int) -> np.ndarray:
+    """For each of `children` entries, the one of `parents` compressed rows that holds it."""
+    lengths: Any = np.diff(pointers.astype(np.int64, casting="same_kind"))
+    if (
+        len(lengths) != parents
+        or pointers[0] != 0
+        or pointers[-1] != children
+        or (lengths < 0).any()
+    ):
+        raise ValueError(f"expected {parents + 1} pointers that rise from 0 to {children}")
+    return np.repeat(np.arange(parents), lengths)

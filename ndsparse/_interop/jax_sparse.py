@@ -1,0 +1,26 @@
+"""From `jax.experimental.sparse`. The buffers are reused, and may be traced."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from ndsparse import _compat
+from ndsparse._core.bcoo import BCOO
+from ndsparse._core.bcsr import BCSR
+from ndsparse._interop.optional import is_instance
+
+_MODULE = "jax.experimental.sparse"
+
+
+def from_jax_sparse(x: Any) -> Any:
+    # Its flags for sorted and unique indices are not passed on: nothing there enforces them.
+    if is_instance(x, _MODULE, "BCOO"):
+        return BCOO((x.data, x.indices), shape=x.shape)
+    if is_instance(x, _MODULE, "BCSR") or is_instance(x, _MODULE, "CSR"):
+        return BCSR((x.data, x.indices, x.indptr), shape=x.shape)
+    if is_instance(x, _MODULE, "CSC"):
+        return BCSR((x.data, x.indices, x.indptr), shape=x.shape[::-1]).T
+    if is_instance(x, _MODULE, "COO"):
+        indices = _compat.at_trace_time(jnp.stack, [x.row, x.col], axis=-1)
+        return BCOO((x.data, indices), shape=x.shape)
+    return NotImplemented

@@ -1,0 +1,125 @@
+"""NumPy's functions and ufuncs on sparse arrays, found by name among the public operations."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import ndsparse
+from ndsparse._ops.operands import array_operand, as_operand
+
+Function = Callable[..., Any]
+
+_SYNONYMS = {"amax": "max", "amin": "min", "around": "round", "cumulative_sum": "cumsum"}
+_KEYWORD_SYNONYMS = {"a_min": "min", "a_max": "max", "newshape": "shape"}
+# These choose how NumPy computes or lays out a result, and never change its values.
+_HINTS = {"optimize", "subok", "kind"}
+# The same names mean something else here.
+_UNRELATED = {"save", "load"}
+_INQUIRIES: dict[Function, Function] = {
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.size: lambda a, axis=None: (
+        a.size if axis is None else math.prod(a.shape[i] for i in np.atleast_1d(axis))
+    ),
+    np.iscomplexobj: lambda x: x.dtype.kind == "c",
+    np.isrealobj: lambda x: x.dtype.kind != "c",
+}
+_UFUNC_METHODS: dict[tuple[np.ufunc, str], str] = {
+    (np.add, "reduce"): "sum",
+    (np.multiply, "reduce"): "prod",
+    (np.maximum, "reduce"): "max",
+    (np.minimum, "reduce"): "min",
+    (np.logical_or, "reduce"): "any",
+    (np.logical_and, "reduce"): "all",
+    (np.add, "accumulate"): "cumsum",
+}
+
+
+def _counterpart(function: Any) -> Function | None:
+    name = function.__name__
+    # Identity, since np.linalg.trace and np.emath.sqrt are not np.trace and np.sqrt.
+    if getattr(np, name, None) is function and name not in _UNRELATED:
+        return getattr(ndsparse, _SYNONYMS.get(name, name), None)
+    if getattr(np.linalg, name, None) is function:
+        return getattr(ndsparse.linalg, name, None)
+    return None
+
+
+def _unsupported(name: str) -> TypeError:
+    return TypeError(
+        f"{name} has no sparse version: use ndsparse.elemwise with a JAX function if it works "
+        "cell by cell, or else A.todense()"
+    )
+
+
+def _refuse_out(name: str, kwargs: dict[str, Any]) -> None:
+    if "out" in kwargs:
+        raise TypeError(
+            f"{name} cannot write in place with a sparse operand: use the value that it returns, "
+            "as in x = x + A for x += A"
+        )
+
+
+@functools.cache
+def _signature(function: Function) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # Functions written in C have none before NumPy 2.4.
+        return None
+
+
+def _translate(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Pass options by name, since ours lack `out` and so sit elsewhere; leave out the defaults."""
+    if (signature := _signature(function)) is None:
+        return args, kwargs
+    positional: list[Any] = []
+    named: dict[str, Any] = {}
+    for name, value in signature.bind(*args, **kwargs).arguments.items():
+        parameter = signature.parameters[name]
+        default = parameter.default
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            positional += value
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            named |= value
+        elif parameter.kind is parameter.POSITIONAL_ONLY or default is parameter.empty:
+            positional.append(value)
+        elif not (value is default or (isinstance(value, str) and value == default)):
+            named[_KEYWORD_SYNONYMS.get(name, name)] = value
+    return positional, {name: value for name, value in named.items() if name not in _HINTS}
+
+
+def array_function(function: Function, types: Any, args: Any, kwargs: Any) -> Any:
+    if function in _INQUIRIES:
+        return _INQUIRIES[function](*args, **kwargs)
+    name = f"{function.__module__}.{function.__name__}"
+    ours = (ndsparse.SparseArray, np.ndarray, jax.Array)
+    if not all(issubclass(t, ours) or t.__module__.split(".")[0] == "sparse" for t in types):
+        return NotImplemented
+    if (operation := _counterpart(function)) is None:
+        raise _unsupported(name)
+    args, kwargs = _translate(function, args, kwargs)
+    _refuse_out(name, kwargs)
+    return operation(*args, **kwargs)
+
+
+def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Any) -> Any:
+    # NumPy hands some of its scalars over as arrays, but only scalars count as constants.
+    operands = [x[()] if type(x) is np.ndarray and not x.ndim else as_operand(x) for x in inputs]
+    if any(x is NotImplemented for x in operands):
+        return NotImplemented
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    _refuse_out(name, kwargs)
+    if reduction := _UFUNC_METHODS.get((ufunc, method)):
+        options = {key: x for key, x in kwargs.items() if key != "dtype" or x is not None}
+        return getattr(ndsparse, reduction)(*operands, **{"axis": 0} | options)
+    if method not in ("__call__", "outer") or (operation := _counterpart(ufunc)) is None:
+        raise _unsupported(name)
+    if method == "outer":
+        left, right = map(array_operand, operands)
+        operands = [left.reshape(left.shape + (1,) * right.ndim), right]
+    return operation(*operands, **kwargs)

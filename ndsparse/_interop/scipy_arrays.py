@@ -1,0 +1,28 @@
+"""To SciPy. The way back is `_ops.convert.from_scipy`, since SciPy is no optional library."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from ndsparse._core.array import SparseArray
+from ndsparse._interop import host
+
+
+def to_scipy(a: SparseArray, copy: bool = False) -> Any:
+    host.require_concrete(a, "to_scipy")
+    host.require_zero_fill(a, "a SciPy array")
+    if a.dtype.isbuiltin != 1 or a.dtype == np.float16:
+        raise TypeError(f"SciPy's sparse arrays cannot hold {a.dtype}: use A.astype('float32')")
+    if not a.ndim:
+        raise ValueError("SciPy's sparse arrays have at least one axis: use A.reshape(1)")
+    if host.is_csr_matrix(a):
+        result = scipy.sparse.csr_array(host.csr_buffers(a), shape=a.shape, copy=copy)
+    else:
+        coords, values = host.entries_of(a)
+        # SciPy's compiled routines expect contiguous coordinates.
+        columns = tuple(np.array(column) for column in coords)
+        result = scipy.sparse.coo_array((values, columns), shape=a.shape, copy=copy)
+    # Or SciPy would try to sort the read-only buffers in place.
+    result.has_canonical_format = True
+    return result
