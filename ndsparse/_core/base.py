@@ -77,6 +77,10 @@ class JAXSparse(abc.ABC):
             # JAX also puts specs and other placeholders in the place of buffers.
             return f"{type(self).__name__}{self.tree_flatten()[0]}"
 
+    def _replace(self, *, data: Any) -> Self:
+        buffers, static = self.tree_flatten()
+        return self.tree_unflatten(static, (data, *buffers[1:]))
+
     def block_until_ready(self) -> Self:
         jax.block_until_ready(self.tree_flatten()[0])
         return self

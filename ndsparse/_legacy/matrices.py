@@ -1,0 +1,302 @@
+"""COO, CSR and CSC: matrices that keep their buffers as given, and compute through BCOO or BCSR."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core import canonical, validation
+from ndsparse._core.array import SparseArray
+from ndsparse._core.base import JAXSparse
+from ndsparse._core.bcoo import BCOO, checked_coordinates
+from ndsparse._core.bcsr import BCSR, checked_structure
+from ndsparse._ops.axes import as_axes
+from ndsparse._ops.matmul import matmul
+
+
+def _matrix_shape(cls: type, shape: Any) -> tuple[int, ...]:
+    if len(shape := validation.as_shape(shape)) != 2:
+        raise ValueError(f"{cls.__name__} has two axes, got shape {shape}: use BCOO")
+    return shape
+
+
+class _Matrix(JAXSparse):
+    """Three vectors and a shape."""
+
+    __array_priority__ = 1000
+    _buffer_names: ClassVar[tuple[str, str, str]]
+    # The canonical form, once it is known and concrete.
+    _converted: SparseArray | None = None
+
+    def _store(self, data: Any, *structure: Any) -> None:
+        buffers = (validation.as_values(data), *structure)
+        for name, buffer in zip(self._buffer_names, buffers, strict=True):
+            setattr(self, name, canonical.to_device(buffer))
+        if self.data.shape != structure[0].shape:
+            raise ValueError(
+                f"data has shape {self.data.shape}, but there are {len(structure[0])} indices: "
+                "pass one value for each"
+            )
+        if _compat.is_concrete(self):
+            # Converting reports bad buffers here, and not at their first use.
+            self._canonical()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.__dict__.update({"_converted": None, name: value})
+
+    @abc.abstractmethod
+    def _convert(self) -> SparseArray: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def _from_array(cls, array: SparseArray) -> Self: ...
+
+    @abc.abstractmethod
+    def _swap_axes(self) -> "_Matrix": ...
+
+    def _canonical(self) -> SparseArray:
+        if self._converted is not None:
+            return self._converted
+        array = _compat.at_trace_time(type(self)._convert, self)
+        if _compat.is_concrete(self):
+            self._converted = array
+        return array
+
+    def tree_flatten(self) -> Any:
+        return tuple(getattr(self, name) for name in self._buffer_names), (self.shape,)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> Self:
+        self = object.__new__(cls)
+        self.__dict__.update(zip(cls._buffer_names, children, strict=True), shape=static[0])
+        return self
+
+    @classmethod
+    def fromdense(cls, mat: Any, *, nse: int | None = None, index_dtype: Any = np.int32) -> Self:
+        """Store the non-zero entries of a matrix. Too small an `nse` raises."""
+        _matrix_shape(cls, np.shape(mat))
+        return cls._from_array(BCOO.fromdense(mat, nse=nse, index_dtype=index_dtype))
+
+    @property
+    def nse(self) -> int:
+        return self.data.size
+
+    def todense(self) -> jax.Array:
+        return self._canonical().todense()
+
+    def to_bcoo(self) -> BCOO:
+        """This matrix as a BCOO, which has every operation."""
+        return self._canonical().to_bcoo()
+
+    def to_bcsr(self) -> BCSR:
+        """This matrix as a BCSR, which has every operation."""
+        return self._canonical().to_bcsr()
+
+    def transpose(self, axes: Sequence[int] | None = None) -> Any:
+        """The transpose, which shares the buffers."""
+        order = (1, 0) if axes is None else as_axes(axes, 2)
+        if len(order) != 2:
+            raise ValueError(f"axes {axes} are no permutation of the 2 axes of this matrix")
+        if order == (0, 1):
+            return self
+        swapped = self._swap_axes()
+        if _compat.is_concrete(self):
+            swapped._converted = self._canonical().T
+        return swapped
+
+    def __matmul__(self, other: Any) -> Any:
+        return matmul(self._canonical(), unwrap(other))
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return matmul(other, self._canonical())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        raise TypeError("a sparse matrix is never made dense implicitly: call A.todense()")
+
+
+def unwrap(x: Any) -> Any:
+    """A COO, CSR or CSC as an operand of the operations; anything else as it is."""
+    return x._canonical() if isinstance(x, _Matrix) else x
+
+
+def _vectors(cls: type, *buffers: Any) -> list[Any]:
+    vectors = [validation.as_buffer(x) for x in buffers]
+    if any(x.ndim != 1 for x in vectors):
+        raise ValueError(
+            f"{cls.__name__} takes vectors of indices, got shapes {[x.shape for x in vectors]}: "
+            "use BCOO or BCSR for a batch"
+        )
+    return vectors
+
+
+@jax.tree_util.register_pytree_node_class
+class COO(_Matrix):
+    """A matrix as a list of entries in any order. Duplicates add up.
+
+    Args:
+        args: `(data, row, col)`, each of length `nse`. Too large an index marks padding.
+        shape: the numbers of rows and columns.
+        rows_sorted: a hint that the entries come row by row. A wrong hint only costs time.
+        cols_sorted: a hint that they come column by column.
+        index_base: 1 for buffers that count from one.
+
+    >>> COO(([1.0, 2.0], [1, 0], [0, 1]), shape=(2, 2)).todense().tolist()
+    [[0.0, 2.0], [1.0, 0.0]]
+    """
+
+    _buffer_names = ("data", "row", "col")
+    row: jax.Array
+    col: jax.Array
+
+    def __init__(
+        self,
+        args: Sequence[Any],
+        *,
+        shape: Sequence[int],
+        rows_sorted: bool = False,
+        cols_sorted: bool = False,
+        index_base: int = 0,
+    ) -> None:
+        data, row, col = args
+        row, col = _vectors(COO, row, col)
+        if row.shape != col.shape:
+            raise ValueError(f"row has {len(row)} indices and col {len(col)}: they must pair up")
+        self.shape, self._sorted = _matrix_shape(COO, shape), (rows_sorted, cols_sorted)
+        xp: Any = np if _compat.is_concrete(row, col) else jnp
+        pairs = checked_coordinates(xp.stack([row, col], -1), self.shape, index_base)[0]
+        self._store(data, pairs[:, 0], pairs[:, 1])
+
+    def tree_flatten(self) -> Any:
+        return (self.data, self.row, self.col), (self.shape, self._sorted)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> Self:
+        self = super().tree_unflatten(static, children)
+        self._sorted = static[1]
+        return self
+
+    @classmethod
+    def _from_array(cls, array: SparseArray) -> Self:
+        pairs = array.to_bcoo().indices
+        row, col = _compat.at_trace_time(jnp.unstack, pairs, axis=1)
+        return cls.tree_unflatten((array.shape, (True, False)), (array.data, row, col))
+
+    def _swap_axes(self) -> "COO":
+        static = self.shape[::-1], self._sorted[::-1]
+        return COO.tree_unflatten(static, (self.data, self.col, self.row))
+
+    def _convert(self) -> SparseArray:
+        if self._sorted == (False, True):
+            return self._swap_axes()._convert().T
+        xp: Any = np if _compat.is_concrete(self.row, self.col) else jnp
+        return BCOO((self.data, xp.stack([self.row, self.col], -1)), shape=self.shape)
+
+
+class _Compressed(_Matrix):
+    _buffer_names = ("data", "indices", "indptr")
+    indices: jax.Array
+    indptr: jax.Array
+
+    def __init__(self, args: Sequence[Any], *, shape: Sequence[int], index_base: int = 0) -> None:
+        data, indices, indptr = args
+        self.shape = _matrix_shape(type(self), shape)
+        indices, indptr = _vectors(type(self), indices, indptr)
+        extents = self.shape[::-1] if isinstance(self, CSC) else self.shape
+        self._store(data, *checked_structure(indices, indptr, extents, index_base))
+
+
+@jax.tree_util.register_pytree_node_class
+class CSR(_Compressed):
+    """A matrix stored row by row. The columns of a row may come in any order, and repeat.
+
+    Args:
+        args: `(data, indices, indptr)`. Entries past `indptr[-1]` are padding.
+        shape: the numbers of rows and columns.
+        index_base: 1 for buffers that count from one.
+
+    >>> CSR(([2.0, 4.0], [1, 0], [0, 1, 2]), shape=(2, 2)).T
+    CSC(float32[2, 2], nse=2)
+    """
+
+    @classmethod
+    def _from_array(cls, array: SparseArray) -> Self:
+        rows = array.to_bcsr()
+        return cls.tree_unflatten((rows.shape,), (rows.data, rows.indices, rows.indptr))
+
+    def _swap_axes(self) -> "CSC":
+        return CSC.tree_unflatten((self.shape[::-1],), self.tree_flatten()[0])
+
+    def _convert(self) -> SparseArray:
+        return BCSR((self.data, self.indices, self.indptr), shape=self.shape)
+
+
+@jax.tree_util.register_pytree_node_class
+class CSC(_Compressed):
+    """A matrix stored column by column: the transpose of the `CSR` with the same buffers.
+
+    >>> CSC(([2.0, 4.0], [2, 1], [1, 2, 3]), shape=(2, 2), index_base=1).todense().tolist()
+    [[0.0, 4.0], [2.0, 0.0]]
+    """
+
+    @classmethod
+    def _from_array(cls, array: SparseArray) -> Any:
+        return CSR._from_array(array.T)._swap_axes()
+
+    def _swap_axes(self) -> CSR:
+        return CSR.tree_unflatten((self.shape[::-1],), self.tree_flatten()[0])
+
+    def _convert(self) -> SparseArray:
+        return self._swap_axes()._convert().T
+
+
+def _apply(mat: Any, x: Any, ndim: int, transpose: bool) -> jax.Array:
+    if np.ndim(x) != ndim:
+        raise ValueError(
+            f"expected a {'vector' if ndim == 1 else 'matrix'}, got shape {np.shape(x)}: use A @ x"
+        )
+    array = unwrap(mat)
+    return matmul(array.T if transpose else array, x)
+
+
+def coo_fromdense(mat: Any, *, nse: int | None = None, index_dtype: Any = np.int32) -> COO:
+    """`COO.fromdense`."""
+    return COO.fromdense(mat, nse=nse, index_dtype=index_dtype)
+
+
+def coo_todense(mat: COO) -> jax.Array:
+    """`mat.todense()`."""
+    return mat.todense()
+
+
+def coo_matvec(mat: COO, v: Any, transpose: bool = False) -> jax.Array:
+    """`mat @ v` or `mat.T @ v`, for a vector."""
+    return _apply(mat, v, 1, transpose)
+
+
+def coo_matmat(mat: COO, B: Any, *, transpose: bool = False) -> jax.Array:
+    """`mat @ B` or `mat.T @ B`, for a dense matrix."""
+    return _apply(mat, B, 2, transpose)
+
+
+def csr_fromdense(mat: Any, *, nse: int | None = None, index_dtype: Any = np.int32) -> CSR:
+    """`CSR.fromdense`."""
+    return CSR.fromdense(mat, nse=nse, index_dtype=index_dtype)
+
+
+def csr_todense(mat: CSR) -> jax.Array:
+    """`mat.todense()`."""
+    return mat.todense()
+
+
+def csr_matvec(mat: CSR, v: Any, transpose: bool = False) -> jax.Array:
+    """`mat @ v` or `mat.T @ v`, for a vector."""
+    return _apply(mat, v, 1, transpose)
+
+
+def csr_matmat(mat: CSR, B: Any, *, transpose: bool = False) -> jax.Array:
+    """`mat @ B` or `mat.T @ B`, for a dense matrix."""
+    return _apply(mat, B, 2, transpose)
