@@ -8,6 +8,8 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import ndsparse
@@ -47,7 +49,8 @@ def test_code_samples(page):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_docstrings(name):
-    assert doctest.testmod(importlib.import_module(name)).failed == 0
+    usual = {"jax": jax, "jnp": jax.numpy, "np": np, "ndsparse": ndsparse}
+    assert doctest.testmod(importlib.import_module(name), extraglobs=usual).failed == 0
 
 
 def run_example(name, *arguments, monkeypatch, capsys):

@@ -60,6 +60,7 @@ CASES = {
     ),
     "einsum": lambda xp, a, b, n: (
         xp.einsum("ijk,jr,kr->ir", a, OTHER[0], OTHER[1].T @ OTHER[0]),
+        xp.einsum("bij,jk,bik->bji", a, OTHER[0].T, OTHER[..., :3]),
         xp.einsum("...jj", a[..., :3]),
         xp.einsum(a, [0, 1, 2], b, [0, 3, 2], [0, 1, 3]),
     ),

@@ -14,7 +14,7 @@ from ndsparse._ops.convert import todense
 from ndsparse._ops.diagonal import diagonal
 from ndsparse._ops.entries import is_sparse
 from ndsparse._ops.fill import without_fill
-from ndsparse._ops.matmul import contract_pair, dot_general_labels
+from ndsparse._ops.matmul import contract_pair, dot_general_labels, sampled_matmul
 from ndsparse._ops.operands import array_operand
 from ndsparse._ops.reshape import expand_dims, with_rank
 from ndsparse._ops.transpose import moveaxis
@@ -65,6 +65,20 @@ def _merged(terms: Sequence[Term], labels: tuple[Any, ...]) -> Any:
     return jnp.einsum(*operands, [numbers[label] for label in labels], precision="highest")
 
 
+def _sampled(term: Term, dense: list[Term], out: tuple[Any, ...]) -> Term | None:
+    """`ij,ik,jk` by the sampled product, which needs no `entries x k` temporary."""
+    a, own = term
+    summed = _labels_in(dense, ()) - {*own, *out}
+    if len(dense) != 2 or len(summed) != 1 or len(own) < 2 or not _labels_in(dense, ()) <= {*own, *summed}:
+        return None
+    *stacking, row, column = own
+    x, y = dense if row in dense[0][1] else dense[::-1]
+    if {*x[1]} - {*stacking} != {row, *summed} or {*y[1]} - {*stacking} != {column, *summed}:
+        return None
+    factors = _arranged(x, (*stacking, row, *summed)), _arranged(y, (*stacking, *summed, column))
+    return ufuncs.multiply(a, sampled_matmul(*factors, pattern=a)), own
+
+
 def _with_dense(
     term: Term, dense: list[Term], out: tuple[Any, ...], sizes: Any, stay_sparse: bool
 ) -> Any:
@@ -74,6 +88,8 @@ def _with_dense(
         a, own = term
         if not is_sparse(a):
             return _merged([term, *dense], out)
+        if sampled := _sampled(term, dense, out):
+            return _arranged(_summed(sampled, set(out)), out)
         wanted = tuple(x for x in sizes if x in _labels_in(dense, ()) and x in (*own, *out))
         inputs = a.data.size + sum(x.size for x, _ in dense)
         if not stay_sparse and (

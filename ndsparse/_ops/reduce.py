@@ -1,6 +1,7 @@
 """Reductions. Absent entries count, as zero or as the fill value."""
 
 import builtins
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -142,6 +143,11 @@ def _reduction(op: str, a: SparseArray, axis: Any, keepdims: bool, dtype: Any = 
 
 
 def result_dtype(reduction: Callable[..., Any], dtype: Any) -> np.dtype:
+    return _result_dtype(reduction, dtype, jax.enable_x64.value)
+
+
+@functools.cache
+def _result_dtype(reduction: Callable[..., Any], dtype: Any, x64: bool) -> np.dtype:
     return jax.eval_shape(reduction, jax.ShapeDtypeStruct((1,), dtype)).dtype
 
 
