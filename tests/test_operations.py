@@ -182,6 +182,19 @@ def test_traced_indices():
     )
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint32])
+def test_traced_offsets_of_any_integer_type(dtype):
+    x = dense_values((300,))
+    move = lambda a, i: (a[i[None]], nd.roll(a, i, 0), nd.dynamic_slice(a, (i,), (2,)))
+    i = -5 if dtype is np.int8 else 100
+    assert_same(jax.jit(move)(sparse_from(x), dtype(i)), (x[[i]], np.roll(x, i), x[i : i + 2]))
+
+
+def test_a_flip_can_be_one_branch_of_cond():
+    either = lambda a, flag: jax.lax.cond(flag, lambda a: a[..., ::-1], lambda a: a, a)
+    assert_same(jax.jit(either)(sparse_from(M, 1, spare=20), True), M[..., ::-1])
+
+
 def test_masks_and_nonzero():
     a = sparse_from(M, 1)
     assert_same(

@@ -61,6 +61,13 @@ def as_indices(indices: Any, dtype: np.dtype, name: str = "index") -> Any:
     return indices.astype(dtype)
 
 
+def as_signed(index: Any, size: int) -> Any:
+    """A traced integer in a signed type that can hold `size`, so that offsets do not wrap round."""
+    if _compat.is_concrete(index):
+        return int(index)
+    return as_indices(index, index_dtype_for([size], index.dtype))
+
+
 def _require_fit(values: np.ndarray, dtype: Any, name: str) -> None:
     limits = np.iinfo(dtype)
     for extreme in (values.min(initial=0), values.max(initial=0)):

@@ -69,7 +69,12 @@ def _sampled(term: Term, dense: list[Term], out: tuple[Any, ...]) -> Term | None
     """`ij,ik,jk` by the sampled product, which needs no `entries x k` temporary."""
     a, own = term
     summed = _labels_in(dense, ()) - {*own, *out}
-    if len(dense) != 2 or len(summed) != 1 or len(own) < 2 or not _labels_in(dense, ()) <= {*own, *summed}:
+    if (
+        len(dense) != 2
+        or len(summed) != 1
+        or len(own) < 2
+        or not _labels_in(dense, ()) <= {*own, *summed}
+    ):
         return None
     *stacking, row, column = own
     x, y = dense if row in dense[0][1] else dense[::-1]

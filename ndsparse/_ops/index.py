@@ -13,6 +13,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.staging import staged
+from ndsparse._core.validation import as_signed
 from ndsparse._kernels.take import take_entries
 from ndsparse._ops import entries
 from ndsparse._ops.axes import as_axis, by_kind, data_axis, is_sparse_axis
@@ -191,7 +192,8 @@ def dynamic_slice(a: SparseArray, start_indices: Sequence[Any], slice_sizes: Seq
         raise ValueError(
             f"{len(start_indices)} offsets and sizes {sizes} do not fit shape {a.shape}"
         )
-    starts = [jnp.where(x < 0, x + n, x) for x, n in zip(start_indices, a.shape, strict=True)]
+    signed = map(as_signed, start_indices, a.shape)
+    starts = [jnp.where(x < 0, x + n, x) for x, n in zip(signed, a.shape, strict=True)]
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         if not is_sparse_axis(a, axis) and size != a.shape[axis]:
             cut = lambda x, i, start=start, size=size: jax.lax.dynamic_slice_in_dim(

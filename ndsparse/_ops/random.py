@@ -44,6 +44,14 @@ def _pattern(key: jax.Array, *, batch: Any, extents: Any, nse: int, dtype: Any) 
     return indices.reshape(*batch, nse, len(extents))
 
 
+def _uniform(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    if jnp.issubdtype(dtype, jnp.floating):
+        return jax.random.uniform(key, shape, dtype)
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return jax.lax.complex(*jax.random.uniform(key, (2, *shape), np.finfo(dtype).dtype))
+    return jax.random.randint(key, shape, 1, 100).astype(dtype)
+
+
 def random(
     key: jax.Array,
     shape: Any,
@@ -51,7 +59,7 @@ def random(
     density: float | None = None,
     nse: int | None = None,
     dtype: Any = None,
-    generator: Callable[..., jax.Array] = jax.random.uniform,
+    generator: Callable[..., jax.Array] = _uniform,
     format: str = "bcoo",
     n_batch: int = 0,
     n_dense: int = 0,
@@ -65,7 +73,8 @@ def random(
         density: the share of cells that get an entry; 0.01 by default.
         nse: the number of entries in each batch element, in place of `density`.
         dtype: of the values.
-        generator: `generator(key, shape, dtype)` draws the values.
+        generator: `generator(key, shape, dtype)` draws the values. By default they are uniform:
+            from 0 to 1, or from 1 to 99 for integers.
         format: "bcoo" or "bcsr".
         n_batch: the number of batch axes.
         n_dense: the number of dense axes.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
-from ndsparse._core.validation import as_buffer, index_dtype_for
+from ndsparse._core.validation import as_buffer, as_signed, index_dtype_for
 from ndsparse._ops.entries import is_sparse
 from ndsparse._ops.locate import nonzero
 
@@ -71,9 +71,7 @@ def require_in_range(index: np.ndarray, axis: int, size: int) -> None:
 def _from_start(index: Any, axis: int, size: int) -> Any:
     dtype = index_dtype_for([size])
     if not _compat.is_concrete(index):
-        index = index.astype(
-            jnp.promote_types(index.dtype, dtype) if index.dtype.itemsize < 4 else index.dtype
-        )
+        index = as_signed(index, size)
         return jnp.where(index < 0, index + size, jnp.minimum(index, size)).clip(-1).astype(dtype)
     index = np.asarray(index)
     require_in_range(index, axis, size)

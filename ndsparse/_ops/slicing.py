@@ -15,6 +15,7 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.staging import staged
+from ndsparse._core.validation import as_signed
 from ndsparse._kernels.compact import compact_entries
 from ndsparse._kernels.coordinates import pad_unless
 from ndsparse._kernels.search import count_preceding
@@ -105,7 +106,8 @@ def roll(a: SparseArray, shift: Any, axis: Any = None) -> SparseArray:
     axes = [as_axis(i, a.ndim) for i in np.atleast_1d(axis)]
     (count,) = np.broadcast_shapes(len(shifts), len(axes))
     shifts, axes = shifts * (count // len(shifts)), axes * (count // len(axes))
-    shifts = [s % max(a.shape[i], 1) for s, i in zip(shifts, axes, strict=True)]
+    sizes = [max(a.shape[axis], 1) for axis in axes]
+    shifts = [as_signed(s, size) % size for s, size in zip(shifts, sizes, strict=True)]
     return _roll(a, shifts, axes=tuple(axes))
 
 
@@ -136,7 +138,7 @@ def _slice(a: SparseArray, *, windows: tuple[range, ...]) -> SparseArray:
     for axis, window in enumerate(sparse):
         if window.step < 0 and len(window) > 1:
             result = _flip_sparse_axis(result, axis)
-    return entries.like(a, result)
+    return keep_capacity(a, result) if result.shape == a.shape else entries.like(a, result)
 
 
 @staged
