@@ -5,6 +5,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.errors import CapacityError, SparseEfficiencyError, SparseEfficiencyWarning
+from ndsparse._core.invariants import debug_checks, validate
 from ndsparse._core.pattern import Pattern
 from ndsparse._kernels.backend import backend
 from ndsparse._kernels.native import show_config
@@ -269,6 +270,7 @@ __all__ = [
     "count_nonzero",
     "count_stored",
     "cumsum",
+    "debug_checks",
     "deg2rad",
     "degrees",
     "diagonal",
@@ -428,6 +430,7 @@ __all__ = [
     "unique_values",
     "unstack",
     "value_and_grad",
+    "validate",
     "var",
     "vecdot",
     "where",

@@ -91,7 +91,9 @@ def _join_batches(arrays: Sequence[SparseArray], axis: int, extents: Shape, *, n
     return entries.like(model, arrays[0]._wrap(buffers, extents))
 
 
-_reorder = staged(lambda a, *, n_keys: entries.reorder(a, a.indices, a._sparse_shape, n_keys))
+@staged
+def _in_order(data: Any, indices: Any, fill: Any, *, extents: Shape, n_keys: int) -> SparseArray:
+    return entries.reorder(coo(data, indices, extents, fill), indices, extents, n_keys)
 
 
 def _join_entries(arrays: Sequence[SparseArray], axes: Sequence[int], what: str) -> SparseArray:
@@ -113,8 +115,8 @@ def _join_entries(arrays: Sequence[SparseArray], axes: Sequence[int], what: str)
     data, indices = (
         to_device(xp.concatenate(x, n_batch)) for x in ([p.data for p in parts], moved)
     )
-    joined = coo(data, indices, extents, common_fill(arrays, what))
-    return entries.like(model, _reorder(joined, n_keys=axes[0]))
+    joined = _in_order(data, indices, common_fill(arrays, what), extents=extents, n_keys=axes[0])
+    return entries.like(model, joined)
 
 
 def _require_equal_shapes(arrays: Sequence[SparseArray], free: Sequence[int], hint: str) -> None:

@@ -1,0 +1,75 @@
+"""Checking that an array is canonical, on request or around every operation."""
+
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from ndsparse import _compat
+from ndsparse._core.capacity import require
+from ndsparse._core.storage import Storage
+from ndsparse._kernels.coordinates import in_range, precedes
+from ndsparse._kernels.kernel import map_batch
+
+Array = TypeVar("Array", bound=Storage)
+
+_ORDER = "entries are out of order or repeated"
+_checking = jax.make_user_context(default_value=False)
+
+
+def _coordinate_rules(indices: jax.Array, *, extents: tuple[int, ...]) -> dict[str, jax.Array]:
+    stored = in_range(indices, extents)
+    return {
+        "padding comes before an entry": stored[..., :-1] | ~stored[..., 1:],
+        _ORDER: precedes(indices[..., :-1, :], indices[..., 1:, :]) | ~stored[..., 1:],
+    }
+
+
+def _row_rules(indices: jax.Array, indptr: jax.Array, *, columns: int) -> dict[str, jax.Array]:
+    nse = indices.shape[-1]
+    padding = jnp.arange(nse) >= indptr[..., -1:]
+    mark = lambda indptr: jnp.zeros(nse + 1, bool).at[indptr].set(True, mode="drop")[:nse]
+    is_free = map_batch(mark, indptr.ndim - 1)(indptr) | padding
+    return {
+        "indptr does not start at 0": indptr[..., 0] == 0,
+        "indptr decreases": indptr[..., :-1] <= indptr[..., 1:],
+        "indptr ends past the entries": indptr[..., -1] <= nse,
+        "a column index is out of range": padding | ((indices >= 0) & (indices < columns)),
+        _ORDER: (indices[..., :-1] < indices[..., 1:]) | is_free[..., 1:],
+    }
+
+
+def validate(a: Array) -> Array:
+    """Raise unless the indices of `a` are canonical, naming the rule that they break.
+
+    Use it on arrays that were built from traced buffers, or whose leaves were edited. Under jit the
+    error comes when the program runs, provided that it uses the values of the array returned.
+
+    >>> import ndsparse
+    >>> validate(ndsparse.eye(2)).shape
+    (2, 2)
+    """
+    _, indices, indptr, *_ = a._buffers
+    extents = a.shape[a.n_batch : a.n_batch + a.n_sparse]
+    if indptr is None:
+        rules = _compat.at_trace_time(_coordinate_rules, indices, extents=extents)
+    else:
+        rules = _compat.at_trace_time(_row_rules, indices, indptr, columns=extents[1])
+    ok: Any = True
+    for fault, holds in sorted(rules.items(), key=lambda rule: rule[0] == _ORDER):
+        remedy = "construct it without indices_sorted= and unique_indices=, from valid buffers"
+        ok = ok & require(holds, f"corrupt sparse array: {fault}; {remedy}")
+    return a if ok is True else a._replace(data=jnp.where(ok, a.data, jnp.zeros((), a.dtype)))
+
+
+def debug_checks(enabled: bool = True) -> AbstractContextManager[None]:
+    """Inside a `with` block, `validate` what goes into and comes out of each compiled operation."""
+    return _checking(enabled)
+
+
+def checked_if_debugging(tree: Any) -> Any:
+    if not _checking.value:
+        return tree
+    is_array = lambda x: isinstance(x, Storage)
+    return jax.tree.map(lambda x: validate(x) if is_array(x) else x, tree, is_leaf=is_array)
