@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -43,6 +44,31 @@ class View(NamedTuple):
     trace: Any
 
 
+class _TreeStatic(tuple[Any, ...]):
+    """The static part of one array in one tree definition. It compares as a plain tuple.
+
+    The tangent of an index is a float0 placeholder. For a `custom_jvp` rule, JAX rebuilds the
+    primal and then its tangent from one tree definition, so the tangent finds its indices here.
+    """
+
+    _primal: tuple[Any, Any] | None = None
+
+    def __reduce__(self) -> Any:
+        return tuple, (tuple(self),)
+
+    def pair_up(self, array: "Storage", buffers: Buffers) -> Buffers:
+        """The buffers for `array`: with the indices of its primal, if it is such a tangent."""
+        earlier, self._primal = self._primal, None
+        if getattr(buffers.indices, "dtype", None) != jax.dtypes.float0:
+            # Weakly, since jit keeps tree definitions for as long as its programs.
+            self._primal = weakref.ref(array), _compat.trace_state()
+        elif (
+            earlier and earlier[1] == _compat.trace_state() and (primal := earlier[0]()) is not None
+        ):
+            return primal._buffers._replace(data=buffers.data, fill=buffers.fill)
+        return buffers
+
+
 class Storage:
     """Buffers plus a static part. The batch and dense shapes come from the buffers."""
 
@@ -79,13 +105,16 @@ class Storage:
         return buffers
 
     def tree_flatten(self) -> tuple[Buffers, Any]:
-        return self._buffers, self._static
+        return self._buffers, _TreeStatic(self._static)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
         # JAX also passes specs, None and other placeholders, so checks wait for the first use.
         self = object.__new__(cls)
-        self.__dict__.update(_static=static, _held=Buffers(*children))
+        buffers = Buffers(*children)
+        if type(static) is _TreeStatic:
+            buffers = static.pair_up(self, buffers)
+        self.__dict__.update(_static=tuple(static), _held=buffers)
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -293,7 +322,11 @@ def register_format(plain: type[Storage], shared: type[Storage]) -> None:
     """Make both classes pytrees. Only `shared` needs help under vmap, for its axes of size 1."""
     plain._plain, plain._shared = plain, shared
     keys = [jax.tree_util.GetAttrKey(name) for name in Buffers._fields]
-    with_keys = lambda array: (list(zip(keys, array._buffers, strict=True)), array._static)
+
+    def with_keys(array: Storage) -> tuple[Any, Any]:
+        buffers, static = array.tree_flatten()
+        return list(zip(keys, buffers, strict=True)), static
+
     for cls in (plain, shared):
         jax.tree_util.register_pytree_with_keys(
             cls, with_keys, cls.tree_unflatten, cls.tree_flatten

@@ -19,6 +19,7 @@ from ndsparse._core.pattern import class_of
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.compact import compact_entries
+from ndsparse._kernels.dense_marker import mark_dense
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.take import take_entries
 from ndsparse._ops import entries
@@ -52,7 +53,7 @@ def todense(arr: Any) -> jax.Array:
     [0, 1, 2]
     """
     if not isinstance(arr, SparseArray):
-        return arr.todense() if isinstance(arr, JAXSparse) else jnp.asarray(arr)
+        return arr.todense() if isinstance(arr, JAXSparse) else mark_dense(jnp.asarray(arr))
     if arr._view is not None:
         return todense(arr._view.source).transpose(arr._view.axes)
     if arr.size * arr.dtype.itemsize >= 2**48:

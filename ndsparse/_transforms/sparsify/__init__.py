@@ -1,3 +1,6 @@
 """Running ordinary JAX code on sparse arguments."""
 
-__all__: list[str] = []
+from ndsparse._transforms.sparsify.custom_derivatives import as_tangent
+from ndsparse._transforms.sparsify.interpreter import sparsify
+
+__all__ = ["as_tangent", "sparsify"]
