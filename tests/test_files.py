@@ -50,6 +50,7 @@ def refused(path, cause):
 
 
 @each_path(".mtx", ".MTX.GZ", ".mtx.bz2", ".mm.xz", ".tns", ".tns.gz", ".npz", ".bsp.h5")
+@pytest.mark.filterwarnings("error")
 def test_round_trip_is_exact(path, cls):
     dense = np.pad(MATRIX, (0, 1))
     dense[0, :3] = np.inf, np.nan, 1e-30
@@ -372,3 +373,10 @@ def test_binsparse_samples(h5py, sample):
 def test_real_matrices(sample, x64):
     got, want = nd.load(sample).to_scipy(), scipy.io.mmread(sample, spmatrix=False)
     assert got.nnz == want.nnz and (got != want).nnz == 0
+
+
+@each_path(".mtx", ".tns")
+def test_text_longer_than_one_buffer(path):
+    want = scipy.sparse.random_array((300, 300), density=0.1, dtype=np.float32, rng=0)
+    nd.save(path, want)
+    assert (nd.load(path).to_scipy() != want).nnz == 0

@@ -1,6 +1,6 @@
 """Exchange with other libraries, files and display."""
 
-from ndsparse._interop.files import load, load_npz, save, save_npz
+from ndsparse._interop.files.by_extension import load, load_npz, save, save_npz
 from ndsparse._interop.jax_sparse import from_jax_sparse
 from ndsparse._interop.plot import spy
 from ndsparse._interop.pydata import from_pydata

@@ -23,6 +23,8 @@ def _draw(ax: Any, shades: np.ndarray, frame: raster.Frame, cmap: Any) -> None:
         interpolation="nearest",
     )
     ax.set_box_aspect(frame.aspect)
+    # Or the frame would cover the bins along the edges.
+    ax.spines[:].set_position(("outward", 1.5))
     ax.locator_params(integer=True, nbins=4, min_n_ticks=1)
     if frame.axes[0] is None:
         ax.set_yticks([])

@@ -14,6 +14,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._interop import host
 from ndsparse._interop.files.text import Lines
 
+_LINES_PER_WRITE = 2**12
 _HEADER = re.compile(r"#\s*ndsparse\s+shape=([\d,]+)\s+entries=(\d+)\s+dtype=(\w+)")
 
 
@@ -65,4 +66,9 @@ def write(file: BinaryIO, a: SparseArray) -> None:
     real = "%.17g" if a.dtype == np.float64 else "%.9g"
     formats = ["%d"] * a.ndim + [real if _widest(a.dtype) is np.float64 else "%d"]
     header = f"ndsparse shape={','.join(map(str, a.shape))} entries={len(values)} dtype={a.dtype}"
-    np.savetxt(file, np.rec.fromarrays(columns), formats, header=header)
+    file.write(f"# {header}\n".encode())
+    # Several times quicker than numpy.savetxt, which formats NumPy scalars.
+    line = " ".join(formats) + "\n"
+    for start in range(0, len(values), _LINES_PER_WRITE):
+        rows = zip(*(x[start : start + _LINES_PER_WRITE].tolist() for x in columns), strict=True)
+        file.write("".join(line % row for row in rows).encode())

@@ -36,13 +36,13 @@ def write(file: BinaryIO, a: SparseArray, compressed: bool = True) -> None:
         "format": a.format,
         "shape": np.array(a.shape, np.int64),
         "dtype": a.dtype.name,
-        "data": _portable(data),
-        "indices": indices,
     }
-    if isinstance(a, BCSR):
-        members["indptr"] = np.asarray(a.indptr)
+    # Before the required members, so that a damaged zip directory cannot lose it unnoticed.
     if a._fill is not None:
         members["fill_value"] = _portable(np.asarray(a._fill))
+    members |= {"data": _portable(data), "indices": indices}
+    if isinstance(a, BCSR):
+        members["indptr"] = np.asarray(a.indptr)
     (np.savez_compressed if compressed else np.savez)(file, **members)
 
 

@@ -20,6 +20,9 @@ class Lines:
         # Only comments can hold other text than ASCII; anywhere else it fails as a number.
         self._text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
 
+    def close(self) -> None:
+        self._text.close()
+
     def __iter__(self) -> Iterator[str]:
         for line in self._text:
             self.number += 1
