@@ -65,7 +65,7 @@ def _multiply(
     if transpose and kernels is own and own.can_order_by_column(matrix):
         sizes = matrix.nse, shape[1], batch, math.prod(matrix.batch), x.shape[-1]
         if backend.deterministic or plans.sorting_pays(*sizes, x.dtype):
-            matrix, transpose = own.order_by_column(data, matrix), False
+            (data, matrix), transpose = own.order_by_column(data, matrix), False
     elif transpose and backend.deterministic:
         (data, matrix), transpose = _sorted_transpose(data, matrix), False
     if kernels is own:

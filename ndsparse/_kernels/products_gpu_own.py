@@ -11,12 +11,13 @@ import numpy as np
 from ndsparse._kernels import native
 from ndsparse._kernels import products_gpu_plan as plans
 from ndsparse._kernels.kernel import Spec, accumulator_dtype
+from ndsparse._kernels.take import take_entries
 
 Factor = tuple[float, float]
 
 
 class Layout(enum.IntEnum):
-    CSR, COO, KEYS_AND_VALUES, KEYS_AND_POSITIONS = range(4)
+    CSR, COO, KEYS_AND_VALUES, KEYS = range(4)
 
 
 class Matrix(NamedTuple):
@@ -69,7 +70,7 @@ def can_order_by_column(matrix: Matrix) -> bool:
     return key_bits < 32 and n_patterns * matrix.nse < 2**31
 
 
-def order_by_column(data: jax.Array, matrix: Matrix) -> Matrix:
+def order_by_column(data: jax.Array, matrix: Matrix) -> tuple[jax.Array, Matrix]:
     """The transpose. It is a call of its own, so that XLA shares it among a matrix's products."""
     slots = (*matrix.batch, matrix.nse)
     carries_values = data.shape == slots and data.dtype.itemsize <= 4
@@ -87,8 +88,10 @@ def order_by_column(data: jax.Array, matrix: Matrix) -> Matrix:
         shape=matrix.shape,
         **matrix.attributes(plan),
     )
-    layout = Layout.KEYS_AND_VALUES if carries_values else Layout.KEYS_AND_POSITIONS
-    return Matrix(payloads, keys, (matrix.shape[1], matrix.shape[0]), layout)
+    transpose = Matrix(payloads, keys, (matrix.shape[1], matrix.shape[0]), Layout.KEYS_AND_VALUES)
+    if carries_values:
+        return data, transpose
+    return take_entries(data, payloads[..., 1]), transpose._replace(layout=Layout.KEYS)
 
 
 def multiply(

@@ -51,28 +51,40 @@ def for_product(n_items: int, batch: int, width: int, dtype: np.dtype) -> Plan:
     if width == 1:
         return Plan(*_cut(n_items, batch, 1536 if dtype.itemsize <= 4 else 1024), threads=128)
     packs, is_aligned = _packs(width, dtype)
-    per_lane = 2 if not is_aligned or (packs >= 16 and dtype.itemsize > 2) else 1
-    # Narrow slices of the width keep more of the dense rows in L2 and L1.
-    slices = max(1, packs // 16) if is_aligned else _ceil_div(packs, 64)
+    largest = _largest_tile(dtype)
+    # A small batch element stays whole, or nearly, so that its dense operand stays in L1.
+    is_small = n_items <= 2 * largest
+    # Slices of the width keep more of the dense rows in L2.
+    if not is_aligned:
+        slices, per_lane = _ceil_div(packs, 64), 2
+    elif is_small and packs >= 16 and dtype.itemsize > 2:
+        slices, per_lane = max(1, packs * 4 // (16 * dtype.itemsize)), 2
+    else:
+        slices, per_lane = max(1, packs // 16), 1
     lanes = _ceil_div(packs, slices * per_lane)
-    # A small batch element is one tile, whose dense operand then stays in L1.
-    is_large = n_items <= _largest_tile(dtype) or not is_aligned or packs < 8
-    tiles = _cut(n_items, batch * slices, _largest_tile(dtype) if is_large else 1024)
-    return Plan(*tiles, 256 if tiles[0] * lanes > 8192 or tiles[0] > 1024 else 128, lanes, per_lane)
+    if is_aligned and not is_small and lanes >= 8:
+        largest = 768 if lanes >= 16 else 1024
+    tiles = _cut(n_items, batch * slices, largest)
+    return Plan(*tiles, 256 if tiles[0] > 1024 else 128, lanes, per_lane)
 
 
 def for_samples(nse: int, n_pointers: int, batch: int, width: int, dtype: np.dtype) -> Plan:
-    packs, _ = _packs(width, dtype)
-    lanes = min(1 << (packs - 1).bit_length(), 8 if packs < 32 else 16)
-    n_items = nse + n_pointers
-    largest = _largest_tile(dtype) if n_items <= _largest_tile(dtype) or packs < 16 else 512
-    tiles = _cut(n_items, batch, largest, searches=n_pointers > 0)
-    return Plan(*tiles, 256 if tiles[0] > 512 else 128, lanes)
+    packs, is_aligned = _packs(width, dtype)
+    lanes = min(1 << (packs - 1).bit_length(), 16 if packs >= (32 if is_aligned else 64) else 8)
+    n_items, is_wide = nse + n_pointers, packs >= 64
+    is_one_tile = n_items <= _largest_tile(dtype) and not is_wide
+    tiles = _cut(
+        n_items,
+        batch,
+        n_items if is_one_tile else 512 if is_wide else 1024,
+        searches=n_pointers > 0,
+    )
+    return Plan(*tiles, 256 if tiles[0] > 1024 else 128, lanes)
 
 
 def for_entries(nse: int, n_pointers: int, batch: int, width: int) -> Plan:
     """For scattering, and for listing the entries."""
-    largest, threads = (1024, 128) if width < 32 else (256, 256)
+    largest, threads = (1024, 128) if width < 64 else (256, 256)
     return Plan(*_cut(nse + n_pointers, batch, largest, searches=n_pointers > 0), threads)
 
 

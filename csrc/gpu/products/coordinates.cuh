@@ -61,7 +61,7 @@ struct StagedCoordinates : SharedArrays {
         loaded[i] = entry < tile.n_entries ? LoadOnce(first_column + entry) : -1;
       }
       // Placed here, its loads overlap with those above.
-      if (first == threadIdx.x) reader.StageRowEnds(tile, ends);
+      if (first == threadIdx.x) reader.template StageRowEnds<true>(tile, ends);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         const int entry = first + i * blockDim.x;

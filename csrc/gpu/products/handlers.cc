@@ -15,8 +15,8 @@ using Integers = ffi::Span<const int64_t>;
 using Factor = ffi::Span<const double>;
 
 // How `indices` and `indptr` hold the matrix. In the last two they are the payloads and the keys
-// that ByColumn wrote.
-enum class Layout : int64_t { kCsr, kCoo, kKeysAndValues, kKeysAndPositions };
+// that ByColumn wrote, and only with kKeysAndValues do the payloads stand in for `data`.
+enum class Layout : int64_t { kCsr, kCoo, kKeysAndValues, kKeys };
 
 int64_t FromEnd(const Buffer& buffer, int axis) {
   return buffer.dimensions()[buffer.dimensions().size() - axis];
@@ -107,7 +107,6 @@ void Multiply(Stream stream, ffi::RemainingArgs operands, Result y, Result first
   const Output output = {y->untyped_data(), {alpha[0], alpha[1]}, {beta[0], beta[1]}};
 
   Values values = {MakeOperand(data, *y, n_batch)};
-  values.is_indirect = layout == Layout::kKeysAndPositions;
   if (layout == Layout::kKeysAndValues) {
     const int stride = sizeof(uint64_t) / ffi::ByteWidth(data.element_type());
     values = {pattern.columns, stride};

@@ -35,7 +35,6 @@ struct Pattern {
 
 struct Values : Operand {
   int stride = 1;
-  bool is_indirect = false;  // Each column is followed by the entry's position in `data`.
 };
 
 // data = alpha * product + beta * data, where beta == 0 does not read.

@@ -5,6 +5,8 @@
 namespace ndsparse::gpu::products {
 namespace {
 
+constexpr int kInFlight = 4;
+
 struct Problem {
   Pattern pattern;
   Operand x, y;
@@ -38,11 +40,13 @@ __device__ T SumEachOverLanes(T (&parts)[kCount], int lane, int lanes) {
   return parts[0];
 }
 
-template <typename T, int kSize, int kInFlight>
-__global__ void __maxnreg__(sizeof(T) == 16 ? 80 : 64)
+template <typename T, int kSize>
+__global__ void __maxnreg__(sizeof(T) * kSize < 16 ? 48
+                            : sizeof(T) <= 4       ? 64
+                                                   : 72)
     SampleKernel(const __grid_constant__ Problem problem, int first_element) {
-  // Reloading a row of `x` from L1 is quicker than keeping it, but for these.
-  constexpr bool kReuse = kSize >= 4;
+  // For wider types it is quicker to load a repeated row of `x` again, from L1.
+  constexpr bool kReuse = sizeof(T) <= 4;
   const Pattern& pattern = problem.pattern;
   const int element = first_element + blockIdx.z;
   const Staged<T> staged(problem.tiling.size);
@@ -105,11 +109,11 @@ __global__ void __maxnreg__(sizeof(T) == 16 ? 80 : 64)
   }
 }
 
-template <typename T, int kSize, int kInFlight>
+template <typename T, int kSize>
 void Run(const Launch& launch, const Problem& problem) {
   const int shared_bytes = Staged<T>(launch.tiling.size).bytes();
   ForEachGrid(launch, launch.tiling.count, 1, [&](dim3 grid, int first_element) {
-    SampleKernel<T, kSize, kInFlight>
+    SampleKernel<T, kSize>
         <<<grid, launch.threads, shared_bytes, launch.stream>>>(problem, first_element);
   });
 }
@@ -123,9 +127,8 @@ void Sample(const Launch& launch, const Pattern& pattern, const Operand& x, cons
   const Problem problem = {pattern, x, y, samples, launch.tiling, launch.width, launch.lanes};
   WithValueType(launch.type, [&](auto value) {
     using T = decltype(value);
-    RowsAreAligned<T>(launch.width, x.data, y.data)
-        ? Run<T, kPerVector<T>, 4>(launch, problem)
-        : Run<T, 1, sizeof(T) == 16 ? 4 : 8>(launch, problem);
+    RowsAreAligned<T>(launch.width, x.data, y.data) ? Run<T, kPerVector<T>>(launch, problem)
+                                                    : Run<T, 1>(launch, problem);
   });
 }
 

@@ -36,8 +36,8 @@ __device__ Tile Stage(const Product<T>& product, const Reader<Index>& reader, in
   const Tile tile = FindTile(product.pattern, product.tiling, reader, element);
   if (tile.first_row == product.pattern.n_rows) return tile;
   const Index* first_column = reader.ColumnAddress(tile.first_entry);
-  const T* all_values = Element<T>(product.values, element);
-  const T* first_value = all_values + tile.first_entry * product.values.stride;
+  const T* first_value =
+      Element<T>(product.values, element) + tile.first_entry * product.values.stride;
   const int padded = CeilDiv(tile.n_entries, kInFlight) * kInFlight;
   int first = threadIdx.x;
   do {
@@ -49,22 +49,14 @@ __device__ Tile Stage(const Product<T>& product, const Reader<Index>& reader, in
       columns[i] = -1, values[i] = T{};
       if (entry < tile.n_entries) {
         columns[i] = LoadOnce(first_column + entry * product.pattern.column_stride);
-        if (!product.values.is_indirect)
-          values[i] = LoadOnce(first_value + entry * product.values.stride);
-      }
-    }
-    if (product.values.is_indirect) {
-#pragma unroll
-      for (int i = 0; i < kPerThread; ++i) {
-        const unsigned entry = first + i * blockDim.x;
-        const unsigned position =
-            entry < tile.n_entries ? LoadOnce(first_column + 2 * entry + 1) : 0;
-        const unsigned last = product.pattern.nse - 1;
-        values[i] = BitCast<T>(LoadBits<1>(all_values + min(position, last)));
+        values[i] = LoadOnce(first_value + entry * product.values.stride);
       }
     }
     // Placed here, its loads overlap with those above.
-    if (first == threadIdx.x) reader.StageRowEnds(tile, staged.ends);
+    if (first == threadIdx.x) {
+      product.pattern.is_csr ? reader.template StageRowEnds<true>(tile, staged.ends)
+                             : reader.template StageRowEnds<false>(tile, staged.ends);
+    }
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       if (const int entry = first + i * blockDim.x; entry < padded) {

@@ -41,7 +41,7 @@ __device__ void StageTerms(const Product<T>& product, const Reader<Index>& reade
       values[i] = LoadOnce(value + i * kThreads);
     }
   }
-  reader.StageRowEnds(tile, ends);
+  reader.template StageRowEnds<kColumnStride == 1>(tile, ends);
   Bits<T> fetched[kPerThread] = {};
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
@@ -59,10 +59,15 @@ __device__ void StageTerms(const Product<T>& product, const Reader<Index>& reade
   __syncthreads();
 }
 
+// As few as hold the loads in flight without spilling.
+template <typename T, typename Index, int kColumnStride>
+constexpr int kRegisters = (sizeof(T) == 8 ? 40 : 56) + (sizeof(Index) == 8 ? 16 : 0) +
+                           (kColumnStride == 1 ? 0
+                            : sizeof(T) == 8   ? 16
+                                               : 8);
+
 template <typename T, typename Index, int kColumnStride, int kThreads, int kPerThread>
-__global__ void __maxnreg__(sizeof(T) == 16 || sizeof(Index) == 8 ? 64
-                            : sizeof(T) == 8                      ? 40
-                                                                  : 48)
+__global__ void __maxnreg__((kRegisters<T, Index, kColumnStride>))
     VectorKernel(const __grid_constant__ Product<T> product, int first_element) {
   __shared__ Sum<T> terms[Slot(kThreads * kPerThread)];
   __shared__ short ends[kThreads * kPerThread + 1];

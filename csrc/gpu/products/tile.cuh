@@ -103,8 +103,9 @@ class Reader {
   }
 
   // Writes where local rows 0 to n_rows end, counted from the tile's first entry.
+  template <bool kIsCsr>
   __device__ void StageRowEnds(const Tile& tile, short* ends) const {
-    if (pattern_.is_csr) {
+    if constexpr (kIsCsr) {
       const Index* pointers = rows_ + tile.first_row + 1;
 #pragma unroll 1
       for (int row = threadIdx.x; row < tile.n_rows; row += 2 * blockDim.x) {
