@@ -233,6 +233,12 @@ def test_mixed_expressions_stay_sparse(library):
     assert_same(results, [2 * MATRIX, 2 * MATRIX, MATRIX**2, MATRIX.T @ MATRIX])
 
 
+@pytest.mark.parametrize("name", ["COO", "CSR", "CSC"])
+def test_our_plain_matrices_are_operands(name):
+    plain = getattr(nd, name).fromdense(MATRIX)
+    assert_same([nd.asarray(plain), sparse_from(MATRIX, spare=0) + plain], [MATRIX, 2 * MATRIX])
+
+
 NUMPY_CALLS = {
     "ufunc": lambda x: np.exp(x),
     "scalar first": lambda x: np.float32(2) * x,

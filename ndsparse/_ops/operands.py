@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.base import JAXSparse
 from ndsparse._ops.convert import from_scipy
 
 _READY = (SparseArray, np.ndarray, jax.Array, np.generic, numbers.Number)
@@ -24,6 +25,9 @@ def as_operand(x: Any) -> Any:
         return x
     if scipy.sparse.issparse(x):
         return from_scipy(x, "bcsr" if x.format == "csr" and x.ndim == 2 else "bcoo")
+    if isinstance(x, JAXSparse) and hasattr(x, "_canonical"):
+        # COO, CSR and CSC, which hold a BCOO or BCSR.
+        return x._canonical()
     for convert in CONVERTERS:
         if (converted := convert(x)) is not NotImplemented:
             return converted
