@@ -16,6 +16,7 @@ from ndsparse._ops import entries, product
 from ndsparse._ops.axes import as_axes
 from ndsparse._ops.fill import without_fill
 from ndsparse._ops.layout import make_sparse
+from ndsparse._ops.learning.aggregate import aggregate
 from ndsparse._ops.matmul_axes import Shape, align_for_matmul, check_matmul_shapes
 from ndsparse._ops.operands import array_operand
 from ndsparse._ops.planned.contraction import contract_sparse
@@ -58,6 +59,7 @@ def matmul(
     nse: int | None = None,
     plan: ProductPlan | None = None,
     dense_output: bool = False,
+    reduce: str = "sum",
 ) -> Any:
     """`a @ b` as in NumPy: sparse if both operands are, and dense otherwise.
 
@@ -70,6 +72,8 @@ def matmul(
             is exact for concrete indices. Large traced operands need `nse` or `plan`.
         plan: a `ProductPlan` made for the patterns of `a` and `b`.
         dense_output: write a product of two sparse arrays straight into a dense one.
+        reduce: with one sparse operand, "mean", "max" or "min" combine the products of its stored
+            entries in place of their sum. Where there are none, the result is zero.
 
     >>> import ndsparse
     >>> a = ndsparse.BCSR.fromdense(2 * jnp.eye(2))
@@ -79,6 +83,9 @@ def matmul(
     a, b = array_operand(a), array_operand(b)
     if not (isinstance(a, SparseArray) and isinstance(b, SparseArray)):
         _refuse_sizing(nse=nse, plan=plan)
+    if reduce != "sum":
+        check_matmul_shapes(a.shape, b.shape)
+        return aggregate(a, b, reduce)
     if plan is not None:
         if nse is not None or dense_output:
             raise ValueError("a plan fixes the result's pattern: leave out nse and dense_output")

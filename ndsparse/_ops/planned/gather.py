@@ -1,6 +1,5 @@
 """Reading a dense array at a pattern, and adding to it there: each is the other's transpose."""
 
-import math
 from typing import Any
 
 import jax
@@ -8,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.canonical import zero_unless
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._ops import entries
-from ndsparse._ops.capacity import structure_of
+from ndsparse._ops.align import sample
 from ndsparse._ops.fill import without_fill
 from ndsparse._ops.planned.patterns import skeleton, skeleton_of_rank
 from ndsparse._ops.reshape import with_rank
@@ -27,14 +27,10 @@ def _check_shapes(x: jax.Array, a: SparseArray) -> None:
 
 
 @staged
-def _gather(x: jax.Array, structure: SparseArray) -> jax.Array:
-    def read(x: jax.Array, *position: jax.Array) -> jax.Array:
-        if math.prod(structure._sparse_shape) == 0:
-            return jnp.zeros((structure.nse, *x.shape[structure.n_sparse :]), x.dtype)
-        options: Any = {"mode": "fill", "fill_value": 0, "wrap_negative_indices": False}
-        return x.at[position].get(**options) if position else x[None]
-
-    return map_batch(read, structure.n_batch)(x, *entries.coordinates(structure))
+def _gather(x: jax.Array, a: SparseArray) -> jax.Array:
+    data = zero_unless(entries.stored_mask(a), sample(x, a))
+    batch = np.broadcast_shapes(x.shape[: a.n_batch], a._batch_shape)
+    return jnp.broadcast_to(data, (*batch, a.nse, *a._dense_shape))
 
 
 def gather(x: Any, pattern: SparseArray | Pattern) -> SparseArray:
@@ -50,9 +46,7 @@ def gather(x: Any, pattern: SparseArray | Pattern) -> SparseArray:
     a = skeleton_of_rank(pattern, max(x.ndim, skeleton(pattern).ndim))
     x = with_rank(x, a.ndim)
     _check_shapes(x, a)
-    data = _gather(x, structure_of(a))
-    batch = np.broadcast_shapes(x.shape[: a.n_batch], a._batch_shape)
-    return a._replace(data=jnp.broadcast_to(data, batch + data.shape[a.n_batch :]))
+    return a._replace(data=_gather(x, a))
 
 
 @staged

@@ -1,5 +1,6 @@
 """Seeing the arrays of a product as CSR matrices, and the resulting matrix as an array."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,20 +12,22 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core import canonical
 from ndsparse._core.array import SparseArray
-from ndsparse._core.bcsr import BCSR
+from ndsparse._core.capacity import affordable
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
+from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.coordinates import in_range
 from ndsparse._kernels.expand import expand_indptr
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.sort import group_entries, sort_entries
 from ndsparse._kernels.spgemm import Csr
+from ndsparse._kernels.spgemm_portable import TOO_MANY
 from ndsparse._kernels.take import take_entries
 from ndsparse._ops import entries
 from ndsparse._ops.capacity import structure_of
-from ndsparse._ops.planned.roles import ENTRY, Group, Roles, Split
+from ndsparse._ops.planned.roles import ENTRY, Group, Outline, Roles, Split, assign_roles
+from ndsparse._ops.product import Labels
 
-_INT32_MAX = np.iinfo(np.int32).max
 # The kernels take time and memory for every row and column. Past this many for each entry, only
 # the occupied ones are numbered.
 _CELLS_PER_ENTRY = 8
@@ -42,6 +45,23 @@ class Numbering(NamedTuple):
 
     size: int
     renumbered: bool = False
+
+
+class Layout(NamedTuple):
+    """All that shapes and splits decide."""
+
+    roles: Roles
+    # Of rows, inner positions and columns.
+    numberings: tuple[Numbering, ...]
+    # For both operands and the result: whether the kernels' buffers are the array's own.
+    is_matrix: tuple[bool, ...]
+    # Of the result.
+    index_dtype: np.dtype
+    compressed: bool
+
+    @property
+    def columns(self) -> int:
+        return self.numberings[2].size
 
 
 class Listing(NamedTuple):
@@ -96,16 +116,16 @@ def _number(
     columns = [[listing.coordinates[label] for label in group] for listing in listings]
     if not numbering.renumbered:
         zeros = [jnp.zeros(listing.stored.shape, np.int32) for listing in listings]
-        numbers = map(entries.ravel_coordinates, columns, [extents] * len(zeros), zeros)
-        return [number.astype(np.int32) for number in numbers], None
+        cells = map(entries.ravel_coordinates, columns, [extents] * len(zeros), zeros)
+        return [number.astype(np.int32) for number in cells], None
     packed = [
         entries.pack(own, x.stored, extents) for own, x in zip(columns, listings, strict=True)
     ]
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in packed))
     joined = jnp.concatenate([jnp.broadcast_to(x, batch + x.shape[-2:]) for x in packed], -2)
-    cells, source, slot = group_entries(joined, extents, tuple(range(len(group))), len(group))
+    table, source, slot = group_entries(joined, extents, tuple(range(len(group))), len(group))
     numbers = _scatter(slot, source, numbering.size).astype(np.int32)
-    return jnp.split(numbers, np.cumsum([x.shape[-2] for x in packed[:-1]], dtype=int), -1), cells
+    return jnp.split(numbers, np.cumsum([x.shape[-2] for x in packed[:-1]], dtype=int), -1), table
 
 
 def _scatter(values: jax.Array, targets: jax.Array, absent: int) -> jax.Array:
@@ -140,8 +160,9 @@ def _sides(roles: Roles) -> list[tuple[Split, int, int]]:
 
 @staged
 def _arrange(
-    arrays: Sequence[SparseArray], *, roles: Roles, numberings: tuple[Numbering, ...]
+    arrays: Sequence[SparseArray], *, layout: Layout
 ) -> tuple[list[Matrix | None], list[Any]]:
+    roles, numberings = layout.roles, layout.numberings
     sides, groups = _sides(roles)[: len(arrays)], (roles.rows, roles.inner, roles.columns)
     listings = [_list_entries(a, side[0], roles) for a, side in zip(arrays, sides, strict=True)]
     numbers, tables = {}, []
@@ -151,8 +172,8 @@ def _arrange(
         numbers.update({(i, part): number for i, number in zip(users, own, strict=True)})
         tables.append(table)
     matrices: list[Matrix | None] = []
-    for i, (a, (split, row, column)) in enumerate(zip(arrays, sides, strict=True)):
-        if _is_matrix(a, sides[i], roles, numberings):
+    for i, (split, row, column) in enumerate(sides):
+        if layout.is_matrix[i]:
             matrices.append(None)
             continue
         shape = (numberings[row].size, numberings[column].size)
@@ -169,44 +190,54 @@ def _arrange(
 
 
 def _is_matrix(
-    a: SparseArray, side: tuple[Split, int, int], roles: Roles, numberings: Sequence[Numbering]
+    a: Outline, side: tuple[Split, int, int], roles: Roles, numberings: Sequence[Numbering]
 ) -> bool:
-    """Whether the kernels can take the buffers of `a` as they are."""
     (split, row, column), groups = side, (roles.rows, roles.inner, roles.columns)
     return (
-        isinstance(a, BCSR)
-        and a.indices.dtype == np.int32
+        a.format == "bcsr"
+        and a.index_dtype == np.int32
         and split == (roles.riding, groups[row] + groups[column], ())
         and len(groups[row]) == 1
         and not (numberings[row].renumbered or numberings[column].renumbered)
     )
 
 
-def choose_numberings(
-    arrays: Sequence[SparseArray], roles: Roles, dense_output: bool
-) -> tuple[Numbering, ...]:
-    sides = _sides(roles)[: len(arrays)]
-    listed = [a.nse * roles.cells(_folded(s[0], roles)) for a, s in zip(arrays, sides, strict=True)]
-    held = sum(listed) + sum(a._sparse_shape[0] for a in arrays if isinstance(a, BCSR))
+@functools.lru_cache(maxsize=1024)
+def choose_layout(
+    labels: tuple[Labels, Labels, Labels], outlines: tuple[Outline, ...], dense_output: bool
+) -> Layout:
+    """`outlines` are those of the operands, then of the pattern to sample on, if there is one."""
+    roles = assign_roles(labels, outlines)
+    arrays = list(zip(outlines, _sides(roles), strict=False))
+    listed = [a.nse * roles.cells(_folded(side[0], roles)) for a, side in arrays]
+    held = sum(listed) + sum(a.shape[a.n_batch] for a in outlines if a.format == "bcsr")
     numberings = []
     for part, group in enumerate((roles.rows, roles.inner, roles.columns)):
         cells = roles.cells(group)
         if cells <= _CELLS_PER_ENTRY * held + _FREE_CELLS or (dense_output and part != 1):
             numberings.append(Numbering(cells))
         else:
-            users = [count for count, side in zip(listed, sides, strict=True) if part in side[1:]]
+            users = [n for n, (_, side) in zip(listed, arrays, strict=True) if part in side[1:]]
             numberings.append(Numbering(sum(users), renumbered=True))
-    if (largest := max(*listed, *(x.size for x in numberings))) >= _INT32_MAX:
+    if (largest := max(*listed, *(x.size for x in numberings))) >= TOO_MANY:
         raise ValueError(
-            f"a product of two sparse arrays takes under 2**31 entries and occupied rows in each "
+            "a product of two sparse arrays takes under 2**31 entries and occupied rows in each "
             f"batch element, not {largest}: multiply blocks of rows one at a time"
         )
-    return tuple(numberings)
+    ready = [_is_matrix(a, side, roles, numberings) for a, side in arrays]
+    first, extents = outlines[0], roles.shape_of(roles.result.sparse)
+    dtype = index_dtype_for(extents, max(a.index_dtype for a in outlines))
+    compressed = (
+        first.format == "bcsr"
+        and len(extents) == 2
+        and affordable(extents[0], first.shape[first.n_batch] + first.nse)
+    )
+    result = first._replace(index_dtype=dtype)
+    ready.append(compressed and _is_matrix(result, _sides(roles)[2], roles, numberings))
+    return Layout(roles, tuple(numberings), tuple(ready[:3]), dtype, compressed)
 
 
-def arrange(
-    arrays: Sequence[SparseArray], roles: Roles, numberings: tuple[Numbering, ...]
-) -> tuple[list[Matrix], list[Any]]:
+def arrange(arrays: Sequence[SparseArray], layout: Layout) -> tuple[list[Matrix], list[Any]]:
     """The operands, and the pattern to sample on if there is one, as matrices.
 
     Returns:
@@ -214,23 +245,23 @@ def arrange(
         columns stand for.
     """
     made, tables = [None] * len(arrays), [None, None]
-    sides = zip(arrays, _sides(roles), strict=False)
-    if not all(_is_matrix(a, side, roles, numberings) for a, side in sides):
+    if not all(layout.is_matrix[: len(arrays)]):
         structures = [structure_of(a) for a in arrays]
-        made, tables = _compat.at_trace_time(
-            _arrange, structures, roles=roles, numberings=numberings
-        )
+        made, tables = _compat.at_trace_time(_arrange, structures, layout=layout)
     own = lambda a: Matrix(Csr(a.indices, a.indptr))
     return [matrix or own(a) for matrix, a in zip(made, arrays, strict=True)], tables
 
 
 @staged
-def _to_structure(
-    csr: Csr, tables: Sequence[Any], *, roles: Roles, compressed: bool, dtype: Any
-) -> tuple[Buffers, Any]:
-    indices, indptr = csr
+def _to_structure(csr: Csr, tables: Sequence[Any], *, layout: Layout) -> tuple[Buffers, Any]:
+    (indices, indptr), roles = csr, layout.roles
+    is_plain = roles.result == (roles.riding, roles.rows + roles.columns, ())
+    is_plain &= len(roles.rows) == len(roles.columns) == 1 and all(x is None for x in tables)
+    if is_plain and not layout.compressed:
+        pairs = canonical.decompress(indices, indptr, extents=roles.shape_of(roles.result.sparse))
+        return Buffers(None, pairs.astype(layout.index_dtype)), None
     rows = expand_indptr(indptr, indices.shape[-1])
-    coordinates = {}
+    coordinates: dict[int, jax.Array] = {}
     for group, numbers, table in zip(
         (roles.rows, roles.columns), (rows, indices), tables, strict=True
     ):
@@ -241,24 +272,18 @@ def _to_structure(
         coordinates.update(zip(group, columns, strict=True))
     sparse, source = roles.result.sparse, None
     extents = roles.shape_of(sparse)
-    columns = [coordinates[label].astype(dtype) for label in sparse]
+    columns = [coordinates[label].astype(layout.index_dtype) for label in sparse]
     packed = entries.pack(columns, rows < indptr.shape[-1] - 1, extents)
     axes = [(roles.rows + roles.columns).index(label) for label in sparse]
     if n_keys := entries.sort_keys_for(axes):
         packed, source = sort_entries(packed, extents, tuple(range(len(sparse))), n_keys)
     packed = packed.squeeze(range(len(roles.result.batch), len(roles.riding)))
-    structure = canonical.compress(packed, extents=extents) if compressed else (packed,)
+    structure = canonical.compress(packed, extents=extents) if layout.compressed else (packed,)
     return Buffers(None, *structure), source
 
 
-def to_structure(
-    csr: Csr, tables: Sequence[Any], roles: Roles, compressed: bool, dtype: Any
-) -> tuple[Buffers, Any]:
+def to_structure(csr: Csr, tables: Sequence[Any], layout: Layout) -> tuple[Buffers, Any]:
     """The result's index buffers from its matrix, and the `source` of its entries in the matrix."""
-    is_matrix = (
-        roles.result == (roles.riding, roles.rows + roles.columns, ()) and len(roles.rows) == 1
-    )
-    if compressed and is_matrix and dtype == np.int32 and all(table is None for table in tables):
+    if layout.is_matrix[2]:
         return Buffers(None, *csr), None
-    static = {"roles": roles, "compressed": compressed, "dtype": dtype}
-    return _compat.at_trace_time(_to_structure, csr, tables, **static)
+    return _compat.at_trace_time(_to_structure, csr, tables, layout=layout)

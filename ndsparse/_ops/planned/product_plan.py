@@ -95,7 +95,7 @@ class ProductPlan(Plan):
         mask = None if pattern is None else skeleton_of_rank(pattern, ndim)
         labels = labels_for_matrices(left, right, mask, transpose_a, transpose_b)
         self._contraction = plan_contraction(left, right, labels, nse=nse, pattern=mask)
-        roles = self._contraction.roles
+        roles = self._contraction.recipe.roles
         free = lambda split: [i for i, x in enumerate(split.batch[: ndim - 2]) if x in roles.riding]
         self._a = Expected.of(a, left.shape, free(roles.left))
         self._b = Expected.of(b, right.shape, free(roles.right))

@@ -1,10 +1,11 @@
 """The part that each axis plays in a product of two sparse arrays."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._ops.product import Labels
@@ -57,15 +58,18 @@ class Roles(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """All that the roles depend on."""
+    """All that is static about an operand."""
 
     shape: tuple[int, ...]
     n_batch: int
     n_dense: int
+    nse: int
+    format: str
+    index_dtype: np.dtype
 
     @classmethod
     def of(cls, a: SparseArray) -> "Outline":
-        return cls(a.shape, a.n_batch, a.n_dense)
+        return cls(a.shape, a.n_batch, a.n_dense, a.nse, a.format, a.indices.dtype)
 
     def split(self, labels: Group) -> Split:
         first_dense = len(labels) - self.n_dense
@@ -81,7 +85,6 @@ def _riding_axes(out: Group, splits: list[Split]) -> tuple[Group, Group]:
     return leading, tuple(trailing)[::-1]
 
 
-@functools.lru_cache(maxsize=1024)
 def assign_roles(labels: tuple[Labels, Labels, Labels], outlines: tuple[Outline, ...]) -> Roles:
     """`outlines` are those of the operands, then of the pattern to sample on, if there is one."""
     names = list(dict.fromkeys(itertools.chain(*labels)))
@@ -109,8 +112,8 @@ def assign_roles(labels: tuple[Labels, Labels, Labels], outlines: tuple[Outline,
         splits = [outline.split(detach(own, outline, keep)) for own, outline, keep in operands]
         return splits + [outline.split(out) for outline in outlines[2:]]
 
-    not_sparse = [x.split(own) for x, own in zip(outlines[:2], numbered, strict=False)]
-    not_sparse = [split.batch + split.dense for split in not_sparse]
+    given = [x.split(own) for x, own in zip(outlines[:2], numbered, strict=False)]
+    not_sparse = [split.batch + split.dense for split in given]
     batch, dense = _riding_axes(out, splits_with(not_sparse))
     riding = batch + dense
     left, right, *mask = splits_with([tuple(set(own) & set(riding)) for own in not_sparse])
@@ -123,8 +126,8 @@ def assign_roles(labels: tuple[Labels, Labels, Labels], outlines: tuple[Outline,
     alone = ({*left.axes, *right.axes} - {*out, *inner}) | ({*columns} - {*right.axes})
     if wrong := [names[label] for label in alone if sizes[label] != 1]:
         raise ValueError(
-            f"in a product of shapes {outlines[0].shape} and {outlines[1].shape}, axis {wrong[0]!r} "
-            "is longer than 1 but has no partner: sum over it or broadcast it first"
+            f"in a product of shapes {outlines[0].shape} and {outlines[1].shape}, axis "
+            f"{wrong[0]!r} is longer than 1 but has no partner: sum over it or broadcast it first"
         )
     result = mask[0] if mask else Split(batch, middle, dense)
     return Roles(left, right, result, tuple(sizes), riding, rows, inner, columns)

@@ -1,0 +1,98 @@
+// Groups of neighbouring lanes that work on one row of a sparse product.
+#pragma once
+
+#include <cstring>
+
+#include "common/spgemm.h"
+#include "gpu/tiles.cuh"
+
+namespace ndsparse::gpu {
+
+constexpr int kProductThreads = 128;
+constexpr int kFewLanes = 8;
+
+// Every lane of a group makes the same calls; the groups of one warp need not.
+template <int kLanes>
+struct Lanes {
+  static constexpr int kPerBlock = kProductThreads / kLanes;
+
+  __device__ static int lane() { return threadIdx.x % kLanes; }
+  __device__ static int group() { return threadIdx.x / kLanes; }
+  __device__ static int shift() { return Lane() / kLanes * kLanes; }
+  __device__ static unsigned mask() { return kWholeWarp >> (kWarpSize - kLanes) << shift(); }
+
+  __device__ static void Sync() { __syncwarp(mask()); }
+  __device__ static unsigned Ballot(bool vote) {
+    return (__ballot_sync(mask(), vote) & mask()) >> shift();
+  }
+
+  // The value that another lane holds.
+  template <typename T>
+  __device__ static T From(int source, T value) {
+    unsigned words[sizeof(T) / 4];
+    memcpy(words, &value, sizeof(T));
+#pragma unroll
+    for (unsigned& word : words) word = __shfl_sync(mask(), word, source, kLanes);
+    memcpy(&value, words, sizeof(T));
+    return value;
+  }
+
+  // The sum over this lane and those before it.
+  __device__ static int SumThrough(int value) {
+#pragma unroll
+    for (int step = 1; step < kLanes; step *= 2) {
+      const int earlier = __shfl_up_sync(mask(), value, step, kLanes);
+      if (lane() >= step) value += earlier;
+    }
+    return value;
+  }
+
+  template <typename T>
+  __device__ static T Sum(T value) {
+#pragma unroll
+    for (int step = kLanes / 2; step > 0; step /= 2) value += From(lane() ^ step, value);
+    return value;
+  }
+};
+
+// Positions in one matrix. They are unsigned so that stepping past the end cannot overflow.
+struct Span {
+  unsigned begin = 0, end = 0;
+
+  __device__ unsigned size() const { return end - begin; }
+};
+
+// Empty if there is no such row.
+__device__ inline Span RowOf(const CsrPattern& matrix, unsigned rows, unsigned row) {
+  if (row >= rows) return {};
+  return {static_cast<unsigned>(matrix.indptr[row]), static_cast<unsigned>(matrix.indptr[row + 1])};
+}
+
+// The first position of `span` that holds `column` or a later one.
+__device__ inline unsigned FirstFrom(const int32_t* indices, Span span, int64_t column) {
+  return PartitionPoint(span.begin, span.end, [&](unsigned at) { return indices[at] < column; });
+}
+
+// The last of `count` ascending values that does not exceed `value`; the first if all do.
+__device__ inline unsigned LastUpTo(const int32_t* values, unsigned count, int32_t value) {
+  unsigned at = 0;
+  for (unsigned half; count > 1; count -= half) {
+    half = count / 2;
+    at += values[at + half] <= value ? half : 0;
+  }
+  return at;
+}
+
+// Gives every batch element the same number of blocks.
+struct BlockGrid {
+  BlockGrid(int64_t elements, int64_t blocks) : per_element(blocks), count(elements * blocks) {
+    Require(elements * blocks <= std::numeric_limits<int>::max(),
+            "too many batch elements for the GPU kernels");
+  }
+  __device__ unsigned element() const { return blockIdx.x / per_element; }
+  __device__ int64_t block() const { return blockIdx.x % per_element; }
+
+  unsigned per_element, count;
+};
+
+}  // namespace ndsparse::gpu
