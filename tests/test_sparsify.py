@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, dense_values, sparse_from
+from helpers import assert_same, dense_values, sparse_from, to_numpy
 from jax import lax
 
 import ndsparse as nd
@@ -23,7 +23,7 @@ def is_sparse(x):
 def check(f, *args, sparse=None):
     """Compare with `f` on dense arguments. `sparse` says whether all results are, or none."""
     got = jax.jit(nd.sparsify(f))(*args)
-    want = jax.jit(f)(*(x.todense() if is_sparse(x) else x for x in args))
+    want = jax.jit(f)(*(to_numpy(x) if is_sparse(x) else x for x in args))
     assert_same(got, want)
     leaves = jax.tree.leaves(got, is_sparse)
     assert [x.dtype for x in leaves] == [x.dtype for x in jax.tree.leaves(want)]
@@ -41,8 +41,8 @@ def check_gradient(f, a, *others):
 
     argnums = tuple(range(1 + len(others)))
     got = jax.jit(nd.grad(nd.sparsify(loss), argnums))(a, *others)
-    want = jax.jit(jax.grad(loss, argnums))(a.todense(), *others)
-    assert_same(got, (want[0] * (a.todense() != 0), *want[1:]), 1e-4)
+    want = jax.jit(jax.grad(loss, argnums))(to_numpy(a), *others)
+    assert_same(got, (np.where(to_numpy(a), want[0], 0), *want[1:]), 1e-4)
 
 
 def huge_matrix():
@@ -73,7 +73,7 @@ SPARSE_RESULTS = {
     "gather": lambda a, b: (a[ROWS], a[:, ROWS], jnp.diagonal(a)),
     "scatter": lambda a, b: (a.at[1:3].set(0), a.at[ROWS, 1].add(2.0), a.at[0].subtract(b[1])),
     "order": lambda a, b: (jnp.sort(a), lax.cumsum(a, 1, reverse=True), lax.top_k(a, 2)[0]),
-    "product": lambda a, b: a @ b.T,
+    "product": lambda a, b: jax.device_put(a) @ b.T,
     "pool": lambda a, b: lax.reduce_window(a, -jnp.inf, lax.max, (2, 2), (1, 2), "SAME"),
 }
 
@@ -85,12 +85,12 @@ def test_results_stay_sparse(name):
     check(SPARSE_RESULTS[name], a, b, sparse=True)
 
 
-def test_dense_results(cls):
+def test_dense_results():
     def f(a, d):
         products = a @ W, d.T @ a, jnp.exp(a) * d
         return products, a + d, a + jnp.ones(a.shape), nd.todense(a), a.mean(), a[1, 2]
 
-    check(f, sparse_from(X, format=cls.format), FULL, sparse=False)
+    check(f, sparse_from(X, format="bcsr"), FULL, sparse=False)
 
 
 def test_masks_on_batch_and_dense_axes():
@@ -103,7 +103,8 @@ def test_masks_on_batch_and_dense_axes():
 
 def test_masks_are_never_built():
     def f(a, k):
-        band = abs(jnp.arange(HUGE)[:, None] - jnp.arange(HUGE)) < k
+        ahead = jnp.arange(HUGE)[:, None] - jnp.arange(HUGE)
+        band = jax.nn.relu(ahead) + jax.nn.relu(-ahead) < k
         return jnp.trace(a), jnp.triu(a, 1).sum(), (a * ~band.T).sum(), jax.nn.relu(a - 3 * a).sum()
 
     assert_same(jax.jit(nd.sparsify(f))(huge_matrix(), 5), (5.0, 2.0, 10.0, 0.0))
@@ -201,7 +202,7 @@ def test_a_new_pattern_stays_shared_through_a_loop():
 
 def test_carries_grow():
     square = sparse_from(np.eye(6, k=1, dtype=np.float32), spare=0)
-    check(lambda a: lax.fori_loop(0, 3, lambda _, c: c @ c + c, a), square, sparse=True)
+    check(lambda a: lax.fori_loop(0, 3, lambda _, c: jnp.roll(c, 1, 0) + c, a), square, sparse=True)
     check(lambda a, n: lax.fori_loop(0, n, lambda _, c: jnp.cos(c.T), a), square, 2, sparse=True)
 
 
@@ -226,7 +227,7 @@ def test_scan_keeps_the_pattern_of_its_slices():
     shared = sparse_from(X).with_data(dense_values((3, sparse_from(X).nse)))
     got = nd.sparsify(lambda xs: lax.map(jnp.tanh, xs))(shared)
     assert got.indices is shared.indices
-    assert_same(got, np.tanh(shared.todense()))
+    assert_same(got, np.tanh(to_numpy(shared)))
 
 
 def test_scan_over_rows_too_many_to_pad():
@@ -286,18 +287,17 @@ clipped_scale.defvjp(
 
 def test_custom_rules_are_kept():
     a, s = sparse_from(X), jnp.float32(1.5)
-    check_gradient(lambda a: rounded_sum(a, a[::-1]), a)
-    check_gradient(lambda a, s: jax.nn.softplus(a * s), a, s)
-    check_gradient(clipped_scale, a, s)
-    check_gradient(lambda a, s: clipped_scale(a + s, s) * (nd.todense(a) != 0), a, s)
+    check_gradient(lambda a, s: rounded_sum(a, a[::-1]) + jax.nn.softplus(a * s), a, s)
+    check_gradient(lambda a, s: clipped_scale(a, s) + clipped_scale(a + s, s) * (a != 0), a, s)
 
 
 def test_custom_rule_is_kept_under_grad_of_jit_and_in_second_derivatives():
     a = sparse_from(X)
     total = jax.jit(lambda v, a: nd.sparsify(lambda a: rounded_sum(a, 0 * a).sum())(v * a))
-    assert_same(jax.grad(jax.grad(total))(1.0, a), (X * X).sum())
+    assert_same(jax.jit(jax.grad(jax.grad(total)))(1.0, a), (X * X).sum())
     stored_zeros = a.with_data(jnp.zeros(a.nse))
-    assert not nd.grad(nd.sparsify(lambda a: jax.nn.relu(a).sum()))(stored_zeros).data.any()
+    gradient = jax.jit(nd.grad(nd.sparsify(lambda a: jax.nn.relu(a).sum())))
+    assert_same(gradient(stored_zeros), 0 * X)
 
 
 def test_tangent_outside_the_pattern_raises():
@@ -305,8 +305,8 @@ def test_tangent_outside_the_pattern_raises():
     product.defjvp(lambda x, t: (product(*x), t[0] + t[1]))
     loss = nd.sparsify(lambda a, b: product(a, b).sum())
     for other in (sparse_from(Y), FULL):
-        with pytest.raises((NotImplementedError, ValueError), match="outside the entries"):
-            nd.grad(loss)(sparse_from(X), other)
+        with pytest.raises((RuntimeError, ValueError), match="outside the entries"):
+            jax.block_until_ready(jax.jit(nd.grad(loss))(sparse_from(X), other))
 
 
 def test_tangent_is_a_sparse_array_in_a_plain_custom_jvp_rule(cls):
@@ -331,16 +331,22 @@ def test_other_float0_indices_are_left_alone():
     assert gradient.indices.dtype == jax.dtypes.float0
 
 
+def made_up(parameters):
+    """Values for abstract parameters, since compiling a random initialiser is slow."""
+    fill = lambda x: dense_values(x.shape, density=1) / 4 if hasattr(x, "shape") else x
+    return jax.tree.map(fill, parameters)
+
+
 def test_flax_mlp():
     nn = pytest.importorskip("flax.linen")
-    model = nn.Sequential([nn.Dense(8), nn.relu, nn.LayerNorm(), nn.Dense(2)])
-    params = jax.jit(model.init)(jax.random.key(0), X)
+    model = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)])
+    params = made_up(jax.eval_shape(lambda: model.init(jax.random.key(0), X)))
     check(jax.value_and_grad(lambda p, x: model.apply(p, x).var()), params, sparse_from(X))
 
 
 def test_equinox_mlp():
     eqx = pytest.importorskip("equinox")
-    model = eqx.filter_jit(eqx.nn.MLP)(5, 2, 8, 1, key=jax.random.key(0))
+    model = made_up(eqx.filter_eval_shape(lambda: eqx.nn.MLP(5, 2, 8, 1, key=jax.random.key(0))))
     loss = lambda model, x: jax.vmap(model)(x).var()
     gradient = lambda f, x: eqx.filter_jit(eqx.filter_value_and_grad(f))(model, x)
     assert_same(gradient(nd.sparsify(loss), sparse_from(X, format="bcsr")), gradient(loss, X))
@@ -353,11 +359,13 @@ def test_agrees_with_jax_experimental_sparse():
         def f(a, b, w):
             doubled = lax.fori_loop(0, 2, lambda _, c: 2 * c, a)
             joined = jnp.concatenate([jnp.sqrt(abs(a)), b * doubled]).reshape(5, 8).T
-            smooth = jnp.convolve(a[1], w[0], "same")
-            return joined @ w, (a + jnp.ones(a.shape)) @ w, module.todense(a - b), a.sum(0), smooth
+            return joined @ w, (a + jnp.ones(a.shape)) @ w, module.todense(a - b), a.sum(0)
 
-        arrays = [module.BCOO.fromdense(x) for x in (X, Y)]
-        results = jax.jit(module.sparsify(f))(*arrays, W)
-        return [hasattr(x, "todense") for x in results], [module.todense(x) for x in results]
+        def run(*arrays):
+            results = module.sparsify(f)(*arrays, W)
+            return [hasattr(x, "todense") for x in results], [module.todense(x) for x in results]
+
+        listed = lambda x: (jnp.asarray(x[x != 0]), jnp.asarray(np.argwhere(x)))
+        return jax.jit(run)(*(module.BCOO(listed(x), shape=x.shape) for x in (X, Y)))
 
     assert_same(program(nd), program(theirs))

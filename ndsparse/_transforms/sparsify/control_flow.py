@@ -179,7 +179,7 @@ def scan(run: Run, eqn: Any, operands: Values) -> Values:
     carried = _carry_boundary(trial, init, types[:n_carry], operands, length)
     stacked = []
 
-    def body(packed: Values, leaves: Values) -> tuple[Values, Values]:
+    def body(packed: list[Any], leaves: Values) -> tuple[list[Any], Values]:
         slices = xs.slices(leaves)
         results = step(carried.unpack(packed), slices)
         # A result on the pattern of a slice gets that of the whole array, if that is batched.

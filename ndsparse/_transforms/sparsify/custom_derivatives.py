@@ -132,7 +132,7 @@ class _Call:
         if reverse_only:
             function.defvjp(lambda x: (y := function(x), (x, y)), self._backward)
         else:
-            rule = lambda x, t: (y := function(*x), self._forward(*x, *t, y))
+            rule = lambda x, t: (y := function(*x), self._forward(x[0], t[0], y))
             function.defjvp(rule, symbolic_zeros=True)
         packed = function(self._inputs.pack([operands[i] for i in self._traced]))
         return self._outputs(operands).unpack(packed)

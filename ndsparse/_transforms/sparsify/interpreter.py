@@ -88,7 +88,8 @@ def _run_equation(eqn: Any, operands: Values, caller: str) -> Values:
     is_ordinary = all(map(_is_plain, operands)) and not _may_make_mask(eqn)
     if name in _INLINED and (not is_ordinary or all(map(is_constant, operands))):
         return run(eqn.params[_INLINED[name]], operands, line())
-    if name in _HIGHER_ORDER and has_sparse:
+    on_fixed_mask = any(map(deferred.is_deferred, operands)) and name == "custom_jvp_call"
+    if name in _HIGHER_ORDER and (has_sparse or (on_fixed_mask and _compat.is_concrete(operands))):
         return _HIGHER_ORDER[name](functools.partial(run, caller=line()), eqn, operands)
     try:
         if (result := _deferred_result(eqn, operands)) is not None:
@@ -137,11 +138,8 @@ def run(closed: Any, arguments: Values, caller: str = "") -> list[Any]:
     def read(atom: Any) -> Any:
         if not isinstance(atom, Literal):
             return values[atom]
-        return (
-            np.asarray(atom.val, atom.aval.dtype)[()]
-            if deferred.is_numeric(atom.aval)
-            else atom.val
-        )
+        aval: Any = atom.aval
+        return np.asarray(atom.val, aval.dtype)[()] if deferred.is_numeric(aval) else atom.val
 
     def write(variables: Values, results: Values) -> None:
         for var, result in zip(variables, results, strict=True):
@@ -198,7 +196,8 @@ def sparsify(f: Callable[..., Any], use_tracer: bool = False) -> Callable[..., A
 
         def on_dense(*tracers: Any) -> Any:
             remaining = iter(tracers)
-            args, kwargs = tree.unflatten([next(remaining) if is_array(x) else x for x in leaves])
+            traced = [next(remaining) if is_array(x) else x for x in leaves]
+            args, kwargs = jax.tree.unflatten(tree, traced)
             return f(*args, **kwargs)
 
         jaxpr, shapes = jax.make_jaxpr(on_dense, return_shape=True)(*map(_dense_type, arrays))

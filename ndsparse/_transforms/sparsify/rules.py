@@ -176,6 +176,10 @@ def _dynamic_update_slice(a: Any, update: Any, *starts: Any, **_: Any) -> Any:
     return _write(a, xp.stack(starts), update, numbers, "set", "clip")
 
 
+def _device_put(*arrays: Any, devices: Any, **_: Any) -> Any:
+    return list(arrays) if all(device is None for device in devices) else NotImplemented
+
+
 _ON_ARRAYS: dict[str, Rule] = {
     "reshape": _reshape,
     "squeeze": lambda a, *, dimensions, **_: squeeze(a, dimensions),
@@ -210,6 +214,7 @@ RULES: dict[str, Rule] = {name: _on_arrays(rule) for name, rule in _ON_ARRAYS.it
     marker.name: build_dense,
     "concatenate": lambda *operands, dimension, **_: _join(concatenate, operands, dimension),
     "stack": lambda *operands, axis, **_: _join(stack, operands, axis),
+    "device_put": _device_put,
     "dynamic_update_slice": _dynamic_update_slice,
     "scatter": functools.partial(_scatter, lax.scatter_p, "set"),
     "scatter-add": functools.partial(_scatter, lax.scatter_add_p, "add"),
