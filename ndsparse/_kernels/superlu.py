@@ -24,9 +24,11 @@ def _equilibrate(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
     A change of units then cannot make a matrix look singular. Powers of two round nothing.
     """
     factors = []
-    for axis, owner in ((1, matrix.row), (0, matrix.col)):
-        exponent = np.frexp(abs(matrix).max(axis).toarray().ravel())[1]
-        factors.append(np.ldexp(1.0, -exponent.clip(-1000, 1000)))
+    size = matrix.shape[0]
+    for owner in (np.repeat(np.arange(size), np.diff(matrix.indptr)), matrix.indices):
+        largest = np.zeros(size)
+        np.maximum.at(largest, owner, abs(matrix.data))
+        factors.append(np.ldexp(1.0, -np.frexp(largest)[1].clip(-1000, 1000)))
         matrix.data *= factors[-1][owner]
     return factors[0], factors[1]
 
@@ -35,7 +37,7 @@ def _factorize(matrix: Any) -> Any:
     """The LU factors, or None if a pivot is exactly zero."""
     # SuperLU is not safe on a matrix whose pattern alone makes it singular.
     if not matrix.diagonal().all():
-        matched = scipy.sparse.csgraph.maximum_bipartite_matching(matrix.tocsr())
+        matched = scipy.sparse.csgraph.maximum_bipartite_matching(matrix)
         if (matched < 0).any():
             return None
     try:
@@ -50,7 +52,7 @@ def _condition(matrix: Any, factors: Any) -> float:
     """An estimate by one step of inverse iteration, which is tight near singularity."""
     probe = factors.solve(np.random.default_rng(0).normal(size=matrix.shape[0]))
     probe = factors.solve(probe / np.linalg.norm(probe), "H")
-    return np.linalg.norm(probe) * scipy.sparse.linalg.norm(matrix, 1)
+    return np.linalg.norm(probe) * np.bincount(matrix.indices, abs(matrix.data)).max()
 
 
 def _solve_one(
@@ -65,7 +67,6 @@ def _solve_one(
     # Indices that were promised to be canonical have not been checked yet.
     matrix.check_format(full_check=True)
     matrix.eliminate_zeros()
-    matrix = matrix.tocoo()
     before, after = _equilibrate(matrix)[:: -1 if transpose else 1]
     if (factors := _factorize(matrix)) is None:
         return np.nan, True

@@ -2,11 +2,11 @@
 
 from ndsparse._core.base import JAXSparse
 from ndsparse._core.errors import CuSparseEfficiencyWarning
-from ndsparse._legacy.convolution import bcoo_conv_general_dilated
 from ndsparse._legacy.create import empty, eye, random_bcoo
 from ndsparse._legacy.functions import (
     bcoo_broadcast_in_dim,
     bcoo_concatenate,
+    bcoo_conv_general_dilated,
     bcoo_dot_general,
     bcoo_dynamic_slice,
     bcoo_fromdense,

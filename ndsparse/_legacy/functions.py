@@ -4,6 +4,7 @@
 are accepted and unused, as in `jax.experimental.sparse`.
 """
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -27,11 +28,12 @@ from ndsparse._ops.reshape import reshape, squeeze
 from ndsparse._ops.slicing import flip, slice_axes
 from ndsparse._ops.transpose import transpose
 from ndsparse._transforms import lax_forms
+from ndsparse._transforms.sparsify import sparsify
 
 
 def _as_sparse(result: Any) -> SparseArray:
-    """These functions promise a sparse array even where an operation gives a JAX scalar."""
-    return result if entries.is_sparse(result) else entries.whole(result, 0)
+    """These functions promise a sparse array even where an operation gives a JAX array."""
+    return result if entries.is_sparse(result) else entries.whole(jnp.asarray(result), 0)
 
 
 def bcoo_fromdense(
@@ -204,6 +206,37 @@ def bcoo_dot_general(
     """`ndsparse.dot_general`: sparse if both operands are, and dense otherwise."""
     result = dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type)
     return _as_sparse(result) if entries.is_sparse(lhs) and entries.is_sparse(rhs) else result
+
+
+def bcoo_conv_general_dilated(
+    lhs: Any,
+    rhs: Any,
+    *,
+    window_strides: Sequence[int],
+    padding: Any,
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    out_sharding: Any = None,
+) -> SparseArray:
+    """`lax.conv_general_dilated` with a sparse result. A sparse kernel `rhs` is made dense."""
+    convolve = functools.partial(
+        jax.lax.conv_general_dilated,
+        window_strides=window_strides,
+        padding=padding,
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=rhs_dilation,
+        dimension_numbers=dimension_numbers,
+        feature_group_count=feature_group_count,
+        batch_group_count=batch_group_count,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+    )
+    return sparsify(convolve)(_as_sparse(lhs), rhs)
 
 
 bcsr_broadcast_in_dim = bcoo_broadcast_in_dim

@@ -1,7 +1,7 @@
 """COO, CSR and CSC: matrices that keep their buffers as given, and compute through BCOO or BCSR."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,8 +12,10 @@ from ndsparse import _compat
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
-from ndsparse._core.bcoo import BCOO, checked_coordinates
+from ndsparse._core.bcoo import BCOO, checked_coordinates, coo
 from ndsparse._core.bcsr import BCSR, checked_structure
+from ndsparse._core.storage import Buffers
+from ndsparse._kernels.backend import Backend, backend, current_backend
 from ndsparse._ops.axes import as_axes
 from ndsparse._ops.matmul import matmul
 
@@ -29,6 +31,8 @@ class _Matrix(JAXSparse):
 
     __array_priority__ = 1000
     _buffer_names: ClassVar[tuple[str, str, str]]
+    # The back end whose products with dense arrays can take these entries in the order given.
+    _backend_for_any_order: ClassVar[str]
     # The canonical form, once it is known and concrete.
     _converted: SparseArray | None = None
 
@@ -50,6 +54,10 @@ class _Matrix(JAXSparse):
 
     @abc.abstractmethod
     def _convert(self) -> SparseArray: ...
+
+    @abc.abstractmethod
+    def _as_given(self) -> SparseArray:
+        """The buffers as an array that need not be canonical, for `_multiply` alone."""
 
     @classmethod
     @abc.abstractmethod
@@ -108,17 +116,26 @@ class _Matrix(JAXSparse):
             swapped._converted = self._canonical().T
         return swapped
 
+    def _multiply(self, other: Any, product: Callable[[Any, Any], Any]) -> Any:
+        is_dense = isinstance(other, jax.Array | np.ndarray) and other.ndim <= 2
+        is_traced = not _compat.is_concrete(self.tree_flatten()[0][1:])
+        if is_dense and is_traced and current_backend() == Backend():
+            # Sorting on every call would cost several times as much as the product.
+            with backend(self._backend_for_any_order):
+                return product(self._as_given(), other)
+        return product(self._canonical(), _unwrap(other))
+
     def __matmul__(self, other: Any) -> Any:
-        return matmul(self._canonical(), unwrap(other))
+        return self._multiply(other, matmul)
 
     def __rmatmul__(self, other: Any) -> Any:
-        return matmul(other, self._canonical())
+        return self._multiply(other, lambda a, x: matmul(x, a))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         raise TypeError("a sparse matrix is never made dense implicitly: call A.todense()")
 
 
-def unwrap(x: Any) -> Any:
+def _unwrap(x: Any) -> Any:
     """A COO, CSR or CSC as an operand of the operations; anything else as it is."""
     return x._canonical() if isinstance(x, _Matrix) else x
 
@@ -149,6 +166,7 @@ class COO(_Matrix):
     """
 
     _buffer_names = ("data", "row", "col")
+    _backend_for_any_order = "portable"
     row: jax.Array
     col: jax.Array
 
@@ -195,9 +213,14 @@ class COO(_Matrix):
         xp: Any = np if _compat.is_concrete(self.row, self.col) else jnp
         return BCOO((self.data, xp.stack([self.row, self.col], -1)), shape=self.shape)
 
+    def _as_given(self) -> SparseArray:
+        return coo(self.data, jnp.stack([self.row, self.col], -1), self.shape)
+
 
 class _Compressed(_Matrix):
     _buffer_names = ("data", "indices", "indptr")
+    # The native products need the entries grouped by row, but no order within a row.
+    _backend_for_any_order = "auto"
     indices: jax.Array
     indptr: jax.Array
 
@@ -233,6 +256,9 @@ class CSR(_Compressed):
     def _convert(self) -> SparseArray:
         return BCSR((self.data, self.indices, self.indptr), shape=self.shape)
 
+    def _as_given(self) -> SparseArray:
+        return BCSR._wrap(Buffers(self.data, self.indices, self.indptr), self.shape)
+
 
 @jax.tree_util.register_pytree_node_class
 class CSC(_Compressed):
@@ -252,14 +278,16 @@ class CSC(_Compressed):
     def _convert(self) -> SparseArray:
         return self._swap_axes()._convert().T
 
+    def _as_given(self) -> SparseArray:
+        return self._swap_axes()._as_given().T
+
 
 def _apply(mat: Any, x: Any, ndim: int, transpose: bool) -> jax.Array:
     if np.ndim(x) != ndim:
         raise ValueError(
             f"expected a {'vector' if ndim == 1 else 'matrix'}, got shape {np.shape(x)}: use A @ x"
         )
-    array = unwrap(mat)
-    return matmul(array.T if transpose else array, x)
+    return (mat.T if transpose else mat) @ x
 
 
 def coo_fromdense(mat: Any, *, nse: int | None = None, index_dtype: Any = np.int32) -> COO:
