@@ -173,7 +173,12 @@ def addmm(
 ) -> jax.Array:
     """`alpha * spmm(...) + beta * c`, in place. `beta == 0` ignores `c`, of the result's shape."""
     parts = lambda factor: (float(factor.real), float(factor.imag))
-    params = {"shape": shape, "transpose": transpose, "alpha": parts(alpha), "beta": parts(beta)}
+    params: dict[str, Any] = {
+        "shape": shape,
+        "transpose": transpose,
+        "alpha": parts(alpha),
+        "beta": parts(beta),
+    }
     return _addmm(c, data, x, *matrix[:2], n_batch=data.ndim - 1, **params)[0]
 
 

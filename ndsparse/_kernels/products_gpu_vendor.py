@@ -7,6 +7,7 @@ A strided batch of CSR matrices must share its row pointers, or cuSPARSE silentl
 results. Other batches go as one block-diagonal matrix.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -82,7 +83,7 @@ def _dense(batch: tuple[int, ...], x: jax.Array, n_rows: int) -> jax.Array:
 
 
 def _safe_batch(indices: jax.Array, indptr: jax.Array, shape: tuple[int, int]) -> SafeCsr:
-    return map_batch(lambda *matrix: safe_csr(*matrix, shape), indptr.ndim - 1)(indices, indptr)
+    return map_batch(functools.partial(safe_csr, shape=shape), indptr.ndim - 1)(indices, indptr)
 
 
 def _has_one_indptr(indices: jax.Array, indptr: jax.Array) -> bool:
