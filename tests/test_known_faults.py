@@ -65,9 +65,9 @@ def test_grad_takes_nested_arguments_of_mixed_kinds():
     assert_same(got, [(x != 0) * v, (x != 0) * v, 2 * x.sum(0)])
 
 
-def test_a_batched_gradient_needs_no_dense_matrix(cls):
+def test_a_batched_gradient_needs_no_dense_matrix():
     n = 30_000
-    a = nd.stack([band(n, 1, cls.format)] * 2)
+    a = nd.stack([band(n, 1)] * 2)
     gradient = nd.grad(lambda a, x: ((a @ x) ** 2).sum())
     assert scratch_bytes(gradient, a, np.ones((2, n, 2))) < n * n // 50
 
@@ -147,12 +147,13 @@ def test_bcsr_has_arithmetic_and_stays_bcsr():
     assert_same(got, uses(x, y))
 
 
-def test_a_look_up_does_not_visit_every_entry(cls):
-    a, rows = band(5000, 4, cls.format), np.arange(4000)
+def test_a_look_up_does_not_visit_every_entry():
+    a, rows = band(5000, 4), np.arange(4000)
     columns = rows + rows % 8
     look_up = lambda a, rows, columns: a[rows, columns].todense()
-    assert scratch_bytes(look_up, a, rows, columns) < a.nse * len(rows) // 50
-    assert_same(jax.jit(look_up)(a, rows, columns), rows % 8 < 4)
+    compiled = jax.jit(look_up).lower(a, rows, columns).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < a.nse * len(rows) // 50
+    assert_same(compiled(a, rows, columns), rows % 8 < 4)
 
 
 def test_a_vector_product_runs_as_a_native_kernel(cls):

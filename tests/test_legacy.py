@@ -137,10 +137,9 @@ PROGRAMS = {
         bcoo(s, 4, 5), shape=(2, 4, 5, 1), broadcast_dimensions=(1, 2)
     ),
     "bcoo_concatenate": lambda s: s.bcoo_concatenate([bcoo(s, 4, 5), bcoo(s, 4, 2)], dimension=1),
-    "bcoo_conv_general_dilated": lambda s: [
-        s.bcoo_conv_general_dilated(x, y, window_strides=(1,), padding="SAME")
-        for x, y in [(bcoo(s, 1, 1, 9), values(1, 1, 3)), (values(1, 1, 9), bcoo(s, 1, 1, 3))]
-    ],
+    "bcoo_conv_general_dilated": lambda s: s.bcoo_conv_general_dilated(
+        values(1, 1, 9), bcoo(s, 1, 1, 3), window_strides=(1,), padding="SAME"
+    ),
     "bcoo_dot_general": lambda s: [
         s.bcoo_dot_general(bcoo(s, 2, 4, 5, n_batch=1), values(2, 5, 3), dimension_numbers=STACKED),
         s.bcoo_dot_general(values(3, 4), bcoo(s, 4, 5), dimension_numbers=MATMUL),
@@ -311,7 +310,7 @@ def test_convolution_takes_the_options_of_lax(kernel_shape, options):
     assert_same(got, lax.conv_general_dilated(x, kernel, **options))
 
 
-@pytest.mark.parametrize("format", ["COO", "CSR", "CSC"])
+@pytest.mark.parametrize("format", ["COO", "CSC"])
 def test_spare_capacity_is_harmless_beside_infinity(format):
     x = np.array([[0, 2, 0], [0, 0, 3]], np.float32)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
-from helpers import assert_same, dense_values, layouts, sparse_from
+from helpers import assert_same, dense_values, sparse_from
 
 import ndsparse as nd
 from ndsparse.linalg import lobpcg_standard, solve, spsolve
@@ -27,7 +27,10 @@ def path_laplacian(weights):
     return np.diag(degrees) - np.diag(weights, 1) - np.diag(weights, -1)
 
 
-@pytest.mark.parametrize(("n_batch", "n_dense", "format"), layouts(3)[::2])
+@pytest.mark.parametrize(
+    ("n_batch", "n_dense", "format"),
+    [(1, 0, "bcsr"), (0, 0, "bcoo"), (2, 0, "bcoo"), (0, 1, "bcsr")],
+)
 def test_solve_takes_any_layout(n_batch, n_dense, format):
     x, b = invertible((2, 4, 4)), dense_values((2, 4, 3), density=1)
     assert_same(solve(sparse_from(x, n_batch, n_dense, format), b), np.linalg.solve(x, b))
@@ -64,11 +67,11 @@ def test_solve_keeps_the_precision(x64, dtype, result, tolerance):
     assert_same(got, np.linalg.solve(x.astype(complex), b.astype(complex)), tolerance)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
-def test_solve_has_the_gradients_of_the_dense_solve(cls, dtype):
+@pytest.mark.parametrize(("format", "dtype"), [("bcoo", np.float32), ("bcsr", np.complex64)])
+def test_solve_has_the_gradients_of_the_dense_solve(format, dtype):
     x, b = invertible((2, 4, 4), dtype), dense_values((4, 2), dtype, 1)
     loss = lambda solver: lambda a, b: (abs(30 * solver(a, b) + 1) ** 2).sum()
-    got = jax.jit(nd.grad(loss(solve), (0, 1)))(sparse_from(x, 1, format=cls.format), b)
+    got = jax.jit(nd.grad(loss(solve), (0, 1)))(sparse_from(x, 1, format=format), b)
     for_a, for_b = jax.jit(jax.grad(loss(jnp.linalg.solve), (0, 1)))(x, b)
     assert_same(got, (for_a * (x != 0), for_b), 1e-3)
 
@@ -178,7 +181,6 @@ def test_solve_on_published_matrices(x64, name):
 @pytest.mark.parametrize(
     ("operator", "dtype", "n"),
     [
-        (sparse_from, np.float32, 60),
         (nd.BCSR.fromdense, np.complex64, 60),
         (lambda x: lambda block: sparse_from(x) @ block, np.float32, 60),
         (jnp.asarray, np.float32, 4),

@@ -60,7 +60,8 @@ class BCSR(SparseArray):
             pairs = _compat.at_trace_time(canonical.decompress, indices, indptr, extents=extents)
             data, pairs = canonical.canonicalize(data, pairs, extents)
             indices, indptr = _compat.at_trace_time(canonical.compress, pairs, extents=extents)
-        return cls._wrap(Buffers(*map(canonical.to_device, (data, indices, indptr))), extents)
+        data, indices, indptr = map(canonical.to_device, (data, indices, indptr))
+        return cls._wrap(Buffers(data, indices, indptr), extents)
 
     @property
     def indptr(self) -> jax.Array:

@@ -55,10 +55,9 @@ def _condition(matrix: Any, factors: Any) -> float:
     return np.linalg.norm(probe) * np.bincount(matrix.indices, abs(matrix.data)).max()
 
 
-def _solve_one(
-    data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, b: np.ndarray, transpose: bool
-) -> tuple[Any, bool]:
+def _solve_one(csr: Sequence[np.ndarray], b: np.ndarray, transpose: bool) -> tuple[Any, bool]:
     """The solution, NaN if there is none; and whether the matrix is singular."""
+    data, indices, indptr = csr
     size, used, wide = len(indptr) - 1, indptr[-1], np.promote_types(data.dtype, np.float64)
     if not np.isfinite(data[:used]).all():
         return np.nan, False
@@ -90,11 +89,11 @@ def _solve_batch(*words: Any, dtypes: Sequence[Any], transpose: bool) -> Any:
         columns = np.moveaxis(b[sharing], -2, 0)
         with np.errstate(all="ignore"):
             solved, singular[sharing] = _solve_one(
-                *(buffer[element] for buffer in buffers),
+                [buffer[element] for buffer in buffers],
                 columns.reshape(len(columns), -1),
                 transpose,
             )
-            np.moveaxis(x[sharing], -2, 0).flat = solved
+            np.moveaxis(x[sharing], -2, 0).flat[:] = solved
     return x.view(np.uint32), singular
 
 

@@ -25,14 +25,16 @@ class _State(NamedTuple):
     step: jax.Array
     # A lower bound on the norm of the operator.
     norm: jax.Array
-    count: jax.Array
+    iterations: jax.Array
 
     @property
     def residuals(self) -> jax.Array:
         return self.images - self.vectors * self.values[None]
 
 
-def _best_in_span(operator: Operator, directions: jax.Array, k: int, count: jax.Array) -> _State:
+def _best_in_span(
+    operator: Operator, directions: jax.Array, k: int, iterations: jax.Array
+) -> _State:
     """The Rayleigh-Ritz step. The first `k` directions are the current vectors."""
     # Householder QR stays orthonormal when directions vanish or coincide, as on convergence.
     basis = jnp.linalg.qr(directions)[0]
@@ -45,7 +47,7 @@ def _best_in_span(operator: Operator, directions: jax.Array, k: int, count: jax.
     values, weights = jnp.linalg.eigh(basis.conj().T @ images)
     norm, values, weights = abs(values).max(), values[::-1][:k], weights[:, ::-1][:, :k]
     step = basis[:, k:] @ weights[k:]
-    return _State(values, basis @ weights, images @ weights, step, norm, count)
+    return _State(values, basis @ weights, images @ weights, step, norm, iterations)
 
 
 def _iterate(operator: Operator, x: jax.Array, m: Any, tol: Any) -> Result:
@@ -60,16 +62,16 @@ def _iterate(operator: Operator, x: jax.Array, m: Any, tol: Any) -> Result:
         if tol is None:
             # An eigenvalue near zero can never meet a relative limit.
             limit = jnp.maximum(limit, 4 * eps * state.norm)
-        return (state.count < m) & (jnp.linalg.norm(state.residuals, axis=0) > limit).any()
+        return (state.iterations < m) & (jnp.linalg.norm(state.residuals, axis=0) > limit).any()
 
     def improve(state: _State) -> _State:
         directions = jnp.concatenate([state.vectors, state.residuals, state.step], 1)
-        return _best_in_span(operator, directions, k, state.count + 1)
+        return _best_in_span(operator, directions, k, state.iterations + 1)
 
     with jax.default_matmul_precision("highest"):
         first = _best_in_span(operator, x, k, jnp.zeros((), jnp.int32))
         last = jax.lax.while_loop(unfinished, improve, first)
-    return last.values, last.vectors, last.count
+    return last.values, last.vectors, last.iterations
 
 
 @staged
