@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.extend import core as extend_core
 from jax.extend import source_info_util
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching, mlir, partial_eval
 
 
 @functools.cache
@@ -73,6 +73,16 @@ def lower_on_plain_types(
         plain = lambda avals: [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]
         ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
         return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+
+
+def replace_in_partial_eval(primitive: Any, function: Callable[..., Any]) -> None:
+    """Where JAX splits a program into known and unknown parts, have it split `function` instead."""
+
+    def rule(trace: Any, *operands: Any, **params: Any) -> Any:
+        with extend_core.set_current_trace(trace):
+            return function(*operands, **params)
+
+    partial_eval.custom_partial_eval_rules[primitive] = rule
 
 
 def register_vmappable(

@@ -47,10 +47,11 @@ class Matrices {
   BatchMap map_indices_, map_indptr_;
 };
 
-// A counting sort by column, in which each part has its own counters.
-template <typename Index>
+// A counting sort by column, in which each part has its own counters. The entry at `i` takes
+// item_at(i) along to `items`.
+template <typename Index, typename Item, typename ItemAt>
 void TransposeElement(const Team& team, Rows<Index> matrix, int64_t width, Index* counters,
-                      Index* indices, Index* indptr, Index* source) {
+                      Index* indices, Index* indptr, ItemAt item_at, Item padding, Item* items) {
   const int64_t parts = team.parts(), used = matrix.used();
   team.Split(used, [&](Share share) {
     Index* own = counters + share.part * width;
@@ -77,43 +78,71 @@ void TransposeElement(const Team& team, Rows<Index> matrix, int64_t width, Index
         if (i + kAhead < used && IsBelow(columns[i + kAhead], width)) {
           const Index later = next[columns[i + kAhead]];
           __builtin_prefetch(indices + later, 1);
-          __builtin_prefetch(source + later, 1);
+          __builtin_prefetch(items + later, 1);
         }
         if (!IsBelow(columns[i], width)) continue;
         const Index at = next[columns[i]]++;
         indices[at] = row;
-        source[at] = i;
+        items[at] = item_at(i);
       }
     }
   });
   team.Split(matrix.nse - total, [&](Share share) {
     std::fill(indices + total + share.begin, indices + total + share.end, matrix.rows);
-    std::fill(source + total + share.begin, source + total + share.end, matrix.nse);
+    std::fill(items + total + share.begin, items + total + share.end, padding);
   });
 }
 
-// indices, new_indices, source: (*batch, nse). indptr: (*batch, rows + 1).
+// indices, new_indices, items: (*batch, nse). indptr: (*batch, rows + 1).
 // new_indptr: (*batch, columns + 1).
+template <typename Index, typename Item, typename ItemsOf>
+void TransposeBatch(ffi::ThreadPool& pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
+                    ffi::Result<ffi::AnyBuffer>& new_indices,
+                    ffi::Result<ffi::AnyBuffer>& new_indptr, int64_t n_batch, int64_t width,
+                    ItemsOf items_of, Item padding, Item* items) {
+  const int64_t nse = TrailingDim(indices, 1);
+  const Matrices<Index> matrices(indices, indptr, *new_indices, n_batch);
+  Index *all_indices = OutputOf<Index>(new_indices), *all_indptr = OutputOf<Index>(new_indptr);
+  const auto transpose_run = [&](const Team& whole, int64_t first, int64_t last) {
+    // All the counters together are no larger than the result.
+    const Team team = whole.AtMost(1 + nse / (width + 1));
+    const auto counters = Workspace<Index>(team.parts() * width);
+    for (int64_t element = first; element < last; ++element) {
+      TransposeElement(team, matrices[element], width, counters.get(), all_indices + element * nse,
+                       all_indptr + element * (width + 1), items_of(element), padding,
+                       items + element * nse);
+    }
+  };
+  ForElements(pool, BatchSize(*new_indices, n_batch), nse + width, transpose_run);
+}
+
 void TransposeRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
                    ffi::Result<ffi::AnyBuffer> new_indices, ffi::Result<ffi::AnyBuffer> new_indptr,
                    ffi::Result<ffi::AnyBuffer> source, int64_t n_batch, int64_t width) {
-  const int64_t nse = TrailingDim(indices, 1);
-  WithIndexType(*source, [&](auto zero) {
+  WithIndexType(indices, [&](auto zero) {
     using Index = decltype(zero);
-    const Matrices<Index> matrices(indices, indptr, *source, n_batch);
-    Index *all_indices = OutputOf<Index>(new_indices), *all_indptr = OutputOf<Index>(new_indptr);
-    Index* sources = OutputOf<Index>(source);
-    ForElements(pool, BatchSize(*source, n_batch), nse + width,
-                [&](const Team& whole, int64_t first, int64_t last) {
-                  // All the counters together are no larger than the result.
-                  const Team team = whole.AtMost(1 + nse / (width + 1));
-                  const auto counters = Workspace<Index>(team.parts() * width);
-                  for (int64_t element = first; element < last; ++element) {
-                    TransposeElement(team, matrices[element], width, counters.get(),
-                                     all_indices + element * nse,
-                                     all_indptr + element * (width + 1), sources + element * nse);
-                  }
-                });
+    const auto positions = [](int64_t) { return [](int64_t i) { return i; }; };
+    TransposeBatch<Index>(pool, indices, indptr, new_indices, new_indptr, n_batch, width, positions,
+                          AsIndex<Index>(TrailingDim(indices, 1)), OutputOf<Index>(source));
+  });
+}
+
+void TransposeValues(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
+                     ffi::AnyBuffer data, ffi::Result<ffi::AnyBuffer> new_indices,
+                     ffi::Result<ffi::AnyBuffer> new_indptr, ffi::Result<ffi::AnyBuffer> new_data,
+                     int64_t n_batch, int64_t width) {
+  const int64_t nse = TrailingDim(indices, 1);
+  Require(TrailingDim(data, 1) == nse, "each entry needs a value");
+  const BatchMap map_data(data, *new_data, n_batch);
+  WithIndexType(indices, [&](auto index) {
+    WithFloatType(data, [&](auto zero) {
+      using Value = decltype(zero);
+      const auto values = [&](int64_t element) {
+        return [own = DataOf<Value>(data) + map_data(element) * nse](int64_t i) { return own[i]; };
+      };
+      TransposeBatch<decltype(index)>(pool, indices, indptr, new_indices, new_indptr, n_batch,
+                                      width, values, zero, OutputOf<Value>(new_data));
+    });
   });
 }
 
@@ -305,6 +334,18 @@ NDSPARSE_HANDLER(pick_rows, PickRows,
                      .Attr<int64_t>("n_batch")
                      .Attr<int64_t>("columns")
                      .Attr<int64_t>("nse"));
+
+NDSPARSE_HANDLER(transpose_values, TransposeValues,
+                 ffi::Ffi::Bind()
+                     .Ctx<ffi::ThreadPool>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Attr<int64_t>("n_batch")
+                     .Attr<int64_t>("columns"));
 
 NDSPARSE_HANDLER(transpose_rows, TransposeRows,
                  ffi::Ffi::Bind()

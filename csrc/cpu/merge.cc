@@ -4,6 +4,8 @@
 // steps, which also gives its size; a second writes the results where they belong.
 #include <algorithm>
 #include <cstring>
+#include <functional>
+#include <string_view>
 #include <vector>
 
 #include "common/keys.h"
@@ -25,6 +27,25 @@ struct MergePlan {
   std::vector<uint64_t> weights;
 };
 
+// Positions in the two operands.
+struct Cut {
+  int64_t a, b;
+};
+
+// The steps that merge [from, to) of one batch element. `at` counts results through the batch.
+struct MergedTile {
+  int64_t element;
+  Cut from, to;
+  const MergeStep* steps;
+  int64_t count, at;
+};
+
+// Writes what goes with the merged coordinates: positions, or values.
+struct Payload {
+  std::function<void(const MergedTile&)> write;
+  std::function<void(int64_t begin, int64_t end)> pad;
+};
+
 template <typename Index>
 class Merger {
  public:
@@ -34,7 +55,9 @@ class Merger {
         rank_{static_cast<int>(plan.extents.size())},
         steps_(Workspace<MergeStep>(StepsNeeded(int64_t{plan.nse_a} + plan.nse_b))) {}
 
-  void Merge(const Index* a, const Index* b, Index* merged, Index* source_a, Index* source_b) {
+  void Merge(const Index* a, const Index* b, int64_t element, Index* merged,
+             const Payload& payload) {
+    const int64_t start = element * plan_.nse;
     a_ = a;
     b_ = b;
     const int64_t tiles = CutIntoTiles();
@@ -44,25 +67,25 @@ class Merger {
     });
     const int64_t used = CountsToOffsets(offsets_);
     team_.Split(tiles, [&](Share share) {
-      WithRank<Index>(rank_, [&](auto rank) {
-        for (int64_t tile = share.begin; tile < share.end; ++tile) {
-          WriteTile(tile, rank, merged, source_a, source_b);
-        }
-      });
+      for (int64_t i = share.begin; i < share.end; ++i) {
+        const MergedTile tile{element,
+                              cuts_[i],
+                              cuts_[i + 1],
+                              StepsOf(i),
+                              offsets_[i + 1] - offsets_[i],
+                              start + offsets_[i]};
+        WithRank<Index>(rank_, [&](auto rank) { WriteRows(tile, rank, merged); });
+        payload.write(tile);
+      }
     });
     team_.Split(plan_.nse - used, [&](Share share) {
-      const int64_t begin = used + share.begin, end = used + share.end;
+      const int64_t begin = start + used + share.begin, end = start + used + share.end;
       PadRows(merged, begin, end, plan_.extents);
-      std::fill(source_a + begin, source_a + end, plan_.nse_a);
-      std::fill(source_b + begin, source_b + end, plan_.nse_b);
+      payload.pad(begin, end);
     });
   }
 
  private:
-  struct Cut {
-    int64_t a, b;
-  };
-
   // A cut lies before one row's coordinates in both operands, so it never parts a matching pair.
   // It is sought within a tile of the last one, so even unsorted input gives valid tiles.
   int64_t CutIntoTiles() {
@@ -144,20 +167,11 @@ class Merger {
   }
 
   template <int kRank>
-  void WriteTile(int64_t tile, Rank<kRank> rank, Index* merged, Index* source_a,
-                 Index* source_b) const {
-    const int64_t first = offsets_[tile], count = offsets_[tile + 1] - first;
-    const MergeStep* steps = StepsOf(tile);
-    const Index from_a = cuts_[tile].a, from_b = cuts_[tile].b;
-    const Index absent_a = plan_.nse_a, absent_b = plan_.nse_b;
-    for (int64_t i = 0; i < count; ++i) {
-      source_a[first + i] = steps[i].a < 0 ? absent_a : from_a + steps[i].a;
-      source_b[first + i] = steps[i].b < 0 ? absent_b : from_b + steps[i].b;
-    }
-    const Index* const rows[2] = {a_ + int64_t{from_a} * rank, b_ + int64_t{from_b} * rank};
-    Index* out = merged + first * rank;
-    for (int64_t i = 0; i < count; ++i, out += rank) {
-      const int a = steps[i].a, b = steps[i].b, only_b = a < 0;
+  void WriteRows(MergedTile tile, Rank<kRank> rank, Index* merged) const {
+    const Index* const rows[2] = {a_ + tile.from.a * rank, b_ + tile.from.b * rank};
+    Index* out = merged + tile.at * rank;
+    for (int64_t i = 0; i < tile.count; ++i, out += rank) {
+      const int a = tile.steps[i].a, b = tile.steps[i].b, only_b = a < 0;
       const Index* row = rows[only_b] + (a & (b | (only_b - 1))) * rank;
       std::memcpy(out, row, rank * sizeof(Index));
     }
@@ -172,11 +186,10 @@ class Merger {
   const Index *a_ = nullptr, *b_ = nullptr;
 };
 
-// a: (*batch, nse_a, d). b: (*batch, nse_b, d). merged: (*batch, nse, d). sources: (*batch, nse).
-void Merge(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
-           ffi::Result<ffi::AnyBuffer> merged, ffi::Result<ffi::AnyBuffer> source_a,
-           ffi::Result<ffi::AnyBuffer> source_b, int64_t n_batch, Integers extents,
-           bool intersect) {
+// a: (*batch, nse_a, d). b: (*batch, nse_b, d). merged: (*batch, nse, d).
+void MergeBatch(ffi::ThreadPool& pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
+                ffi::Result<ffi::AnyBuffer>& merged, int64_t n_batch, Integers extents,
+                bool intersect, const Payload& payload) {
   const int64_t rank = extents.size();
   Require(TrailingDim(a, 1) == rank && TrailingDim(b, 1) == rank,
           "each coordinate needs an extent");
@@ -193,20 +206,97 @@ void Merge(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
                                 AsIndices<Index>(extents),
                                 WeightsOf(layout.Fields())};
     Index* rows = OutputOf<Index>(merged);
-    Index *sources_a = OutputOf<Index>(source_a), *sources_b = OutputOf<Index>(source_b);
     const int64_t work = int64_t{plan.nse_a} + plan.nse_b;
     ForElements(pool, BatchSize(*merged, n_batch), work,
                 [&](const Team& team, int64_t first, int64_t last) {
                   Merger<Index> merger(plan, team);
                   for (int64_t element = first; element < last; ++element) {
-                    const int64_t at = element * plan.nse;
                     merger.Merge(DataOf<Index>(a) + map_a(element) * plan.nse_a * rank,
-                                 DataOf<Index>(b) + map_b(element) * plan.nse_b * rank,
-                                 rows + at * rank, sources_a + at, sources_b + at);
+                                 DataOf<Index>(b) + map_b(element) * plan.nse_b * rank, element,
+                                 rows, payload);
                   }
                 });
   });
 }
+
+// source_a, source_b: (*batch, nse).
+void Merge(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
+           ffi::Result<ffi::AnyBuffer> merged, ffi::Result<ffi::AnyBuffer> source_a,
+           ffi::Result<ffi::AnyBuffer> source_b, int64_t n_batch, Integers extents,
+           bool intersect) {
+  WithIndexType(a, [&](auto zero) {
+    using Index = decltype(zero);
+    Index *in_a = OutputOf<Index>(source_a), *in_b = OutputOf<Index>(source_b);
+    const Index nse_a = AsIndex<Index>(TrailingDim(a, 2)),
+                nse_b = AsIndex<Index>(TrailingDim(b, 2));
+    const auto write = [&](MergedTile tile) {
+      const Index from_a = tile.from.a, from_b = tile.from.b, absent_a = nse_a, absent_b = nse_b;
+      for (int64_t i = 0; i < tile.count; ++i) {
+        in_a[tile.at + i] = tile.steps[i].a < 0 ? absent_a : from_a + tile.steps[i].a;
+        in_b[tile.at + i] = tile.steps[i].b < 0 ? absent_b : from_b + tile.steps[i].b;
+      }
+    };
+    const auto pad = [&](int64_t begin, int64_t end) {
+      std::fill(in_a + begin, in_a + end, nse_a);
+      std::fill(in_b + begin, in_b + end, nse_b);
+    };
+    MergeBatch(pool, a, b, merged, n_batch, extents, intersect, {write, pad});
+  });
+}
+
+// The operands are copied behind a zero, which is what the position -1 of an absent entry reads.
+template <typename Value, typename Op>
+void CombineUnion(MergedTile tile, const Value* a, const Value* b, Op op, Value* out) {
+  Value own_a[1 + kTile], own_b[1 + kTile];
+  own_a[0] = own_b[0] = 0;
+  std::copy_n(a, tile.to.a - tile.from.a, own_a + 1);
+  std::copy_n(b, tile.to.b - tile.from.b, own_b + 1);
+  for (int64_t i = 0; i < tile.count; ++i)
+    out[i] = op(own_a[1 + tile.steps[i].a], own_b[1 + tile.steps[i].b]);
+}
+
+// data_a: (*batch, nse_a). data_b: (*batch, nse_b). data: (*batch, nse).
+void Combine(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::AnyBuffer data_a,
+             ffi::AnyBuffer data_b, ffi::Result<ffi::AnyBuffer> merged,
+             ffi::Result<ffi::AnyBuffer> data, int64_t n_batch, Integers extents,
+             std::string_view op) {
+  const int64_t nse_a = TrailingDim(a, 2), nse_b = TrailingDim(b, 2);
+  Require(TrailingDim(data_a, 1) == nse_a && TrailingDim(data_b, 1) == nse_b,
+          "each entry needs a value");
+  Require(data_a.element_type() == data_b.element_type(), "combined values need one type");
+  const bool multiplies = op == "multiply", adds = op == "add";
+  Require(multiplies || adds || op == "subtract", "unknown operation");
+  const BatchMap map_a(data_a, *data, n_batch), map_b(data_b, *data, n_batch);
+  WithFloatType(data_a, [&](auto zero) {
+    using Value = decltype(zero);
+    Value* all = OutputOf<Value>(data);
+    const auto write = [&](MergedTile tile) {
+      const Value* x = DataOf<Value>(data_a) + map_a(tile.element) * nse_a + tile.from.a;
+      const Value* y = DataOf<Value>(data_b) + map_b(tile.element) * nse_b + tile.from.b;
+      Value* out = all + tile.at;
+      if (adds) return CombineUnion(tile, x, y, std::plus<>(), out);
+      if (!multiplies) return CombineUnion(tile, x, y, std::minus<>(), out);
+      for (int64_t i = 0; i < tile.count; ++i) out[i] = x[tile.steps[i].a] * y[tile.steps[i].b];
+    };
+    const auto pad = [&](int64_t begin, int64_t end) {
+      std::fill(all + begin, all + end, Value{0});
+    };
+    MergeBatch(pool, a, b, merged, n_batch, extents, multiplies, {write, pad});
+  });
+}
+
+NDSPARSE_HANDLER(combine, Combine,
+                 ffi::Ffi::Bind()
+                     .Ctx<ffi::ThreadPool>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Attr<int64_t>("n_batch")
+                     .Attr<Integers>("extents")
+                     .Attr<std::string_view>("op"));
 
 NDSPARSE_HANDLER(merge, Merge,
                  ffi::Ffi::Bind()

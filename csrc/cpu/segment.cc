@@ -6,20 +6,11 @@
 #include <vector>
 
 #include "common/reduction.h"
+#include "cpu/blend.h"
 #include "cpu/team.h"
 
 namespace ndsparse::cpu {
 namespace {
-
-// `condition ? a : b` in vector registers. Compilers would branch, and run lengths are erratic.
-template <typename T>
-T Blend(bool condition, T a, T b) {
-  using Bits = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
-  typedef T Values __attribute__((vector_size(16)));
-  typedef Bits Mask __attribute__((vector_size(16)));
-  const Mask mask = {-Bits{condition}};
-  return Values((Mask(Values{a}) & mask) | (Mask(Values{b}) & ~mask))[0];
-}
 
 // The values [begin, end) of one element, and the segments (after, through] that they may write.
 struct Stretch {

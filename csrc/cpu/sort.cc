@@ -1,9 +1,10 @@
-// Sorting entries, and grouping equal ones.
+// Sorting entries, and grouping or summing equal ones.
 #include <algorithm>
 #include <cstring>
 #include <vector>
 
 #include "common/keys.h"
+#include "cpu/blend.h"
 #include "cpu/radix.h"
 #include "cpu/rows.h"
 #include "cpu/team.h"
@@ -88,6 +89,51 @@ class Sorter {
     Pad(unique, groups, {source, slot}, count);
   }
 
+  template <typename Value>
+  void Sum(const Index* rows, const Value* values, Index* unique, Value* sums) {
+    const int64_t count = Order(rows);
+    const uint64_t* words = radix_.words();
+    const uint64_t mask = LowBits(plan_.position_bits);
+    // A share may open inside an earlier one's group. That much is summed apart, and added last.
+    struct Opening {
+      int64_t end = 0;
+      double total = 0;
+    };
+    std::vector<Opening> openings(team_.parts());
+    std::fill(counts_.begin(), counts_.end(), 0);
+    WithDiffer([&](auto differ) {
+      team_.Split(count, [&](Share share) {
+        Opening opening{share.begin};
+        for (int64_t& i = opening.end; i > 0 && i < share.end && !differ(words[i - 1], words[i]);
+             ++i) {
+          opening.total += values[words[i] & mask];
+        }
+        openings[share.part] = opening;
+        if (share.end == count) return;
+        int64_t found = 0;
+        for (int64_t i = opening.end; i < share.end; ++i)
+          found += i == 0 || differ(words[i - 1], words[i]);
+        counts_[share.part] = found;
+      });
+    });
+    CountsToOffsets(counts_);
+    int64_t groups = 0;
+    WithDiffer([&](auto differ) {
+      team_.Split(count, [&](Share share) {
+        const int64_t begin = openings[share.part].end, first = counts_[share.part];
+        uint64_t* own = radix_.words() + begin;
+        const int64_t found = SumRuns(own, share.end - begin, mask, differ, values, sums + first);
+        WriteRows(own, found, unique + first * plan_.axes.size());
+        if (share.part + 1 == team_.parts()) groups = first + found;
+      });
+    });
+    for (int64_t part = 1; part < team_.parts(); ++part) {
+      if (openings[part].total != 0) sums[counts_[part] - 1] += openings[part].total;
+    }
+    std::fill(sums + groups, sums + plan_.nse, Value{0});
+    Pad(unique, groups, {}, count);
+  }
+
  private:
   // Leaves one word per entry in the radix sorter, in order, and returns their number.
   int64_t Order(const Index* rows) {
@@ -147,23 +193,50 @@ class Sorter {
     });
   }
 
-  int64_t MarkGroupStarts(Share share, Index* starts) const {
-    const uint64_t* words = radix_.words();
-    const auto mark = [&](auto differ) {
-      int64_t count = 0;
-      for (int64_t i = share.begin, end = share.end; i < end; ++i) {
-        count += starts[i] = i == 0 || differ(words[i - 1], words[i]);
-      }
-      return count;
-    };
+  // Calls body(differ), where differ(a, b) says whether two words belong to different groups.
+  template <typename Body>
+  void WithDiffer(Body body) const {
     if (plan_.is_complete) {
-      return mark(
-          [bits = plan_.position_bits](uint64_t a, uint64_t b) { return (a ^ b) >> bits != 0; });
+      return body([keys = ~LowBits(plan_.position_bits)](uint64_t a, uint64_t b) {
+        return ((a ^ b) & keys) != 0;
+      });
     }
-    return mark([&](uint64_t a, uint64_t b) {
+    body([this](uint64_t a, uint64_t b) {
       return std::any_of(plan_.axes.begin(), plan_.axes.end(),
                          [&](int axis) { return RowOf(a)[axis] != RowOf(b)[axis]; });
     });
+  }
+
+  int64_t MarkGroupStarts(Share share, Index* starts) const {
+    const uint64_t* words = radix_.words();
+    int64_t count = 0;
+    WithDiffer([&](auto differ) {
+      int64_t found = 0;
+      for (int64_t i = share.begin, end = share.end; i < end; ++i) {
+        found += starts[i] = i == 0 || differ(words[i - 1], words[i]);
+      }
+      count = found;
+    });
+    return count;
+  }
+
+  // Moves one word of each run to the front, and returns the number of runs.
+  template <typename Differ, typename Value>
+  static int64_t SumRuns(uint64_t* words, int64_t count, uint64_t mask, Differ differ,
+                         const Value* values, Value* sums) {
+    if (count == 0) return 0;
+    int64_t last = 0;
+    uint64_t previous = words[0];
+    double total = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const uint64_t word = words[i];
+      const bool starts = differ(std::exchange(previous, word), word);
+      last += starts;
+      words[last] = word;
+      total = Blend(starts, 0.0, total) + values[word & mask];
+      sums[last] = total;
+    }
+    return last + 1;
   }
 
   void WriteSources(Share share, Index* source) const {
@@ -242,6 +315,47 @@ void Group(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::Result<ffi::AnyBuf
            Integers extents, Integers axes, int64_t n_keys) {
   SortOrGroup(pool, indices, unique, source, &slot, n_batch, extents, axes, n_keys);
 }
+
+// data, sums: (*batch, nse).
+void SumGroups(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer data,
+               ffi::Result<ffi::AnyBuffer> unique, ffi::Result<ffi::AnyBuffer> sums,
+               int64_t n_batch, Integers extents, Integers axes, int64_t n_keys) {
+  const int64_t nse = TrailingDim(indices, 2), rank = TrailingDim(indices, 1);
+  Require(rank == static_cast<int64_t>(extents.size()), "each coordinate needs an extent");
+  Require(TrailingDim(data, 1) == nse, "each entry needs a value");
+  const BatchMap map_indices(indices, *sums, n_batch), map_data(data, *sums, n_batch);
+  WithIndexType(indices, [&](auto zero) {
+    using Index = decltype(zero);
+    const SortPlan<Index> plan(nse, extents, axes, n_keys);
+    Index* all_unique = OutputOf<Index>(unique);
+    void* all_sums = OutputOf<void>(sums);
+    const auto sum_run = [&](const Team& team, int64_t first, int64_t last) {
+      Sorter<Index> sorter(plan, team);
+      WithFloatType(data, [&](auto value) {
+        using Value = decltype(value);
+        for (int64_t element = first; element < last; ++element) {
+          sorter.Sum(DataOf<Index>(indices) + map_indices(element) * nse * rank,
+                     DataOf<Value>(data) + map_data(element) * nse,
+                     all_unique + element * nse * axes.size(),
+                     static_cast<Value*>(all_sums) + element * nse);
+        }
+      });
+    };
+    ForElements(pool, BatchSize(*sums, n_batch), nse, sum_run);
+  });
+}
+
+NDSPARSE_HANDLER(sum_groups, SumGroups,
+                 ffi::Ffi::Bind()
+                     .Ctx<ffi::ThreadPool>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Attr<int64_t>("n_batch")
+                     .Attr<Integers>("extents")
+                     .Attr<Integers>("axes")
+                     .Attr<int64_t>("n_keys"));
 
 NDSPARSE_HANDLER(sort, Sort,
                  ffi::Ffi::Bind()

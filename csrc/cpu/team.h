@@ -61,6 +61,14 @@ std::unique_ptr<T[]> Workspace(int64_t count) {
   return memory;
 }
 
+// Calls body(Value{}) for the values that fused kernels take.
+template <typename Body>
+void WithFloatType(const ffi::AnyBuffer& values, Body body) {
+  if (values.element_type() == ffi::DataType::F32) return body(float{});
+  Require(values.element_type() == ffi::DataType::F64, "values must be float32 or float64");
+  body(double{});
+}
+
 template <typename T>
 T* OutputOf(ffi::Result<ffi::AnyBuffer>& result) {
   PreferHugePages(result->untyped_data(), result->size_bytes());

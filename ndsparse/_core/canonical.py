@@ -11,6 +11,7 @@ from ndsparse import _compat
 from ndsparse._core.staging import staged
 from ndsparse._kernels import compressed
 from ndsparse._kernels.coordinates import Extents
+from ndsparse._kernels.fused import sum_groups
 from ndsparse._kernels.segment import segment_reduce
 from ndsparse._kernels.sort import group_entries
 from ndsparse._kernels.take import take_entries
@@ -98,6 +99,10 @@ def canonicalize(data: Any, indices: Any, extents: Extents, reduce: str = "sum")
             order = np.lexsort(host.T[::-1])
             if is_canonical(host[order], extents):
                 return np.asarray(data)[order], host[order]
+    elif extents and reduce == "sum":
+        axes = tuple(range(len(extents)))
+        unique, sums = sum_groups(indices, jnp.asarray(data), extents, axes, len(axes))
+        return sums, unique
     unique, source, slot = _compat.at_trace_time(plan_assembly, indices, extents=extents)
     return assemble(data, source, slot, nse=unique.shape[-2], reduce=reduce), unique
 

@@ -1,17 +1,14 @@
 """Compressed rows: to and from coordinates, and the operations that can skip that detour."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ndsparse._kernels.backend import Backend
-from ndsparse._kernels.backend import backend as use_backend
+from ndsparse._kernels.composed import ComposedKernel
 from ndsparse._kernels.coordinates import Extents
 from ndsparse._kernels.expand import expand_indptr
-from ndsparse._kernels.index_kernel import IndexKernel
 from ndsparse._kernels.kernel import Spec
 from ndsparse._kernels.merge import merge_entries, merged_capacity
 from ndsparse._kernels.search import count_preceding
@@ -83,32 +80,9 @@ def _merge_types(
     return [entries, indptr, entries, entries]
 
 
-def _shortcut(
-    name: str, composed: Callable[..., Any], result_types: Callable[..., Any]
-) -> IndexKernel:
-    """A kernel with a handler on the CPU. Elsewhere it is composed of other kernels."""
-
-    def portable(*operands: jax.Array, **params: Any) -> Any:
-        with use_backend("portable"):
-            return composed(*operands, **params)
-
-    def on_cuda(
-        platform: str,
-        results: Any,
-        *operands: jax.Array,
-        n_batch: int,
-        backend: Backend,
-        **params: Any,
-    ) -> Any:
-        with use_backend(backend.name):
-            return composed(*operands, **params)
-
-    return IndexKernel(name, portable, result_types, {"cuda": on_cuda})
-
-
-_transpose = _shortcut("transpose_rows", _transpose_by_coordinates, _transpose_types)
-_merge = _shortcut("merge_rows", _merge_by_coordinates, _merge_types)
-_pick = _shortcut("pick_rows", _pick_by_gathers, _pick_types)
+_transpose = ComposedKernel("transpose_rows", _transpose_by_coordinates, _transpose_types)
+_merge = ComposedKernel("merge_rows", _merge_by_coordinates, _merge_types)
+_pick = ComposedKernel("pick_rows", _pick_by_gathers, _pick_types)
 
 
 def transpose_rows(indices: jax.Array, indptr: jax.Array, columns: int) -> Sequence[jax.Array]:

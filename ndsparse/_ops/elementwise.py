@@ -11,8 +11,10 @@ import numpy as np
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._core.staging import staged
+from ndsparse._kernels.fused import combine_entries
 from ndsparse._ops import align, entries
 from ndsparse._ops.axes import by_kind
 from ndsparse._ops.broadcast import broadcast_shapes, with_sparse_shape
@@ -98,6 +100,24 @@ def _evaluate(
 _staged_evaluate = staged(_evaluate)
 
 
+def _is_plain_arithmetic(
+    function: Function, arrays: Sequence[SparseArray], intersect: bool
+) -> bool:
+    """Whether one kernel can merge the patterns and compute the values."""
+    if function not in ((jnp.multiply,) if intersect else (jnp.add, jnp.subtract)):
+        return False
+    a, b = arrays
+    alike = a.shape == b.shape and a.dtype == b.dtype and jnp.issubdtype(a.dtype, jnp.floating)
+    plain = all(x.format == "bcoo" and x._fill is None and not x._shares_pattern for x in arrays)
+    return alike and plain and a.n_sparse > 0 and not a._has_pattern_of(b)
+
+
+@staged
+def _arithmetic(a: SparseArray, b: SparseArray, *, op: str) -> SparseArray:
+    indices, data = combine_entries(a.indices, b.indices, a.data, b.data, a._sparse_shape, op)
+    return entries.within_cells(coo(data, indices, a._sparse_shape))
+
+
 def apply(
     function: Function,
     *args: Any,
@@ -126,6 +146,10 @@ def apply(
         operands[i] = x
     own = [i for i in sparse if support is None or i in support]
     supporting = [operands[i] for i in own]
+    floor = min(x.nse for x in supporting) if intersect else max(x.nse for x in supporting)
+    name = getattr(function, "__name__", "this function")
+    if len(own) == len(args) and _is_plain_arithmetic(function, supporting, intersect):
+        return trim(_arithmetic(*supporting, op=name), nse, name, floor)
     if intersect:
         aligned = align.on_intersection(supporting[0], supporting[1], nse)
     else:
@@ -159,8 +183,7 @@ def apply(
     if not any(args[i]._shares_pattern for i in sparse):
         result = result.unshare()
     result = entries.like(args[sparse[0]], result)
-    floor = min(x.nse for x in supporting) if intersect else max(x.nse for x in supporting)
-    return trim(result, nse, getattr(function, "__name__", "this function"), floor)
+    return trim(result, nse, name, floor)
 
 
 def varies_only_by_batch(args: Sequence[Any]) -> bool:

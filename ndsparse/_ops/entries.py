@@ -145,6 +145,12 @@ def rebuild(a: SparseArray, indices: jax.Array, source: jax.Array, extents: Sequ
     return coo(take_entries(a.data, source), indices, extents, a._fill)
 
 
+def within_cells(a: BCOO) -> BCOO:
+    """`a` in no more capacity than there are cells."""
+    used = (*[slice(None)] * a.n_batch, slice(math.prod(a._sparse_shape)))
+    return coo(a.data[used], a.indices[used], a._sparse_shape, a._fill)
+
+
 def keep_in_range(a: SparseArray, indices: jax.Array, extents: Sequence[int]) -> BCOO:
     """Move the entries of `a` to `indices`, which keep their order; drop those out of range."""
     return rebuild(a, *compact_entries(indices, tuple(extents)), extents)

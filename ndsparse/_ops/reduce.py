@@ -13,6 +13,7 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.staging import staged
+from ndsparse._kernels.fused import sum_groups
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops import entries, ufuncs
 from ndsparse._ops.axes import as_axes, by_kind, data_axis, inverse
@@ -23,7 +24,12 @@ from ndsparse._ops.reshape import reshape_kinds
 from ndsparse._ops.transpose import transpose
 
 Axes = tuple[int, ...]
-_DENSE: dict[str, Callable[..., Any]] = {"sum": jnp.sum, "prod": jnp.prod, "max": jnp.max, "min": jnp.min}
+_DENSE: dict[str, Callable[..., Any]] = {
+    "sum": jnp.sum,
+    "prod": jnp.prod,
+    "max": jnp.max,
+    "min": jnp.min,
+}
 
 
 def as_number(count: int, dtype: Any) -> Any:
@@ -54,7 +60,7 @@ def _repeated(op: str, value: Any, count: int) -> Any:
 def _reduce_fibres(fibres: Fibres, op: str) -> SparseArray:
     a, stored = fibres.array, fibres.reduce(fibres.values, op)
     if op == "sum" and a._fill is None:
-        return coo(stored, fibres.indices, fibres.extents)  # empty segments are zero already
+        return fibres.result(stored, None)
     fill, (always, more) = entries.fill_like_data(a), fibres.absent()
     if op == "sum":
         rest = _repeated(op, fill, always) + jnp.where(
@@ -75,6 +81,15 @@ def _reduce_fibres(fibres: Fibres, op: str) -> SparseArray:
         return fibres.result(total, None)
     empty = jnp.broadcast_to(a.fill_value, a._batch_shape)
     return fibres.result(total, _repeated(op, empty, fibres.length))
+
+
+def _sum_sparse_axes(a: SparseArray, axes: Axes) -> SparseArray:
+    """Over some of the sparse axes, where absent entries add nothing."""
+    kept = tuple(axis for axis in range(a.n_sparse) if a.n_batch + axis not in axes)
+    extents = [a._sparse_shape[axis] for axis in kept]
+    n_keys = entries.sort_keys_for(kept)
+    indices, data = sum_groups(entries.to_bcoo(a).indices, a.data, a._sparse_shape, kept, n_keys)
+    return entries.within_cells(coo(data, indices, extents))
 
 
 def _reduce_in_place(a: SparseArray, op: str, axes: Axes) -> SparseArray:
@@ -99,7 +114,9 @@ def _reduce(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
     )
     if dense:
         result = _reduce_in_place(result, op, dense)
-    if sparse:
+    if op == "sum" and result._fill is None and 0 < len(sparse) < a.n_sparse:
+        result = _sum_sparse_axes(result, sparse)
+    elif sparse:
         result = _reduce_fibres(fibres_along(result, sparse), op)
     if batch and result.n_sparse == 0:
         result = entries.whole(todense(result), result.n_batch)

@@ -11,6 +11,7 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers, View
 from ndsparse._kernels.compressed import transpose_rows
+from ndsparse._kernels.fused import transpose_values
 from ndsparse._kernels.sort import sort_entries
 from ndsparse._kernels.take import take_entries
 from ndsparse._ops import entries
@@ -47,11 +48,21 @@ def plan_transpose(structure: SparseArray, *, axes: tuple[int, ...]) -> tuple[Bu
 _take = staged(take_entries)
 
 
+@staged
+def _transpose_compressed(a: BCSR) -> BCSR:
+    indices, indptr, data = transpose_values(a.indices, a.indptr, a.data, a._sparse_shape[1])
+    return BCSR._wrap(Buffers(data, indices, indptr, a._fill), a._sparse_shape[::-1])
+
+
 def _permute_within_kinds(a: SparseArray, axes: Sequence[int]) -> SparseArray:
     sparse = tuple(axis - a.n_batch for axis in by_kind(a, axes)[1])
     a = _permute_batch_and_dense(a, axes)
     if list(sparse) == sorted(sparse):
         return a
+    # Concrete indices under traced values are sorted at trace time instead.
+    in_one_pass = _compat.is_concrete(a) or not _compat.is_concrete(a.indices)
+    if in_one_pass and entries.keeps_bcsr(a, a._sparse_shape[::-1]):
+        return _compat.at_trace_time(_transpose_compressed, a)
     structure, source = _compat.at_trace_time(plan_transpose, structure_of(a), axes=sparse)
     data = _compat.at_trace_time(_take, a.data, source)
     cls = BCOO if structure.indptr is None else BCSR

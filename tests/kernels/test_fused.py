@@ -1,0 +1,101 @@
+"""Fused kernels against the kernels that they fuse, plainly and under transformations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ndsparse
+from ndsparse._kernels.compressed import compress
+from ndsparse._kernels.fused import combine_entries, sum_groups, transpose_values
+from ndsparse._kernels.sort import group_entries
+
+NAMES = ["add", "subtract", "multiply", "sum", "sum_in_order", "transpose"]
+
+
+def case(name, batch, nse, extents, dtype=np.float32):
+    """A function of the data alone, and data that holds NaN wherever it must be ignored."""
+    rng = np.random.default_rng(0)
+
+    def operand():
+        rows = rng.integers(0, np.add(extents, 1), (*batch, nse, 2), np.int32)
+        rows = rows if name == "sum" else np.asarray(group_entries(rows, extents, (0, 1), 2)[0])
+        data = rng.integers(1, 9, rows.shape[:-1])
+        return rows, np.where((rows < extents).all(-1), data, np.nan).astype(dtype)
+
+    (a, data), (b, other) = operand(), operand()
+    if name.startswith("sum"):
+        axes, n_keys = ((1,), 1) if name == "sum" else ((0,), 0)
+        return lambda data: sum_groups(a, data, extents, axes, n_keys), data
+    if name == "transpose":
+        buffers = compress(jnp.asarray(a), extents=extents)
+        return lambda data: transpose_values(*buffers, data, extents[1]), data
+    return lambda data: combine_entries(a, b, data, jnp.asarray(other), extents, name), data
+
+
+def assert_equal(got, want):
+    for x, y in zip(got, want, strict=True):
+        assert not np.isnan(x).any()
+        np.testing.assert_array_equal(x, y, strict=True)
+
+
+def unfused(function, data):
+    """Derivatives take the composition. The values are small integers, so both ways are exact."""
+    return jax.jvp(function, (data,), (data,))[0]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("batch", "nse", "extents", "dtype"),
+    [
+        ((20, 2), 30, (6, 7), np.float64),
+        ((), 70_001, (400, 300), np.float32),
+        ((3,), 40_000, (2, 1), np.float32),
+    ],
+)
+def test_fused_equals_composed(name, batch, nse, extents, dtype):
+    with jax.enable_x64(True):
+        function, data = case(name, batch, nse, extents, dtype)
+        assert_equal(jax.jit(function)(data), jax.jit(lambda x: unfused(function, x))(data))
+
+
+@pytest.mark.parametrize("name", ["add", "sum", "transpose"])
+def test_portable_rule(name):
+    function, data = case(name, (2,), 30, (6, 7))
+    expected = function(data)
+    with ndsparse.backend("portable"):
+        assert_equal(function(data), expected)
+
+
+def test_sum_with_keys_longer_than_a_word():
+    extents, cells = (2**31 - 1,) * 3, np.array([[7, 2**30, 1], [7, 5, 2**30], [0, 9, 9]], np.int32)
+    rows, data = np.tile(cells, (20_000, 1)), np.tile(np.float32([1, 2, 3]), 20_000)
+    unique, sums = sum_groups(rows, data, extents, (0, 1, 2), 3)
+    assert_equal([unique[:3], sums[:4]], [cells[::-1], np.float32([60_000, 40_000, 20_000, 0])])
+
+
+@pytest.mark.parametrize("name", ["multiply", "sum", "transpose"])
+def test_structure_does_not_depend_on_values(name):
+    function, data = case(name, (), 30, (6, 7))
+    data, jitted = np.nan_to_num(data), jax.jit(function)
+    *structure, values = function(data)
+
+    out_axes = (*[None] * len(structure), 0)
+    mapped = jax.vmap(lambda x: tuple(jitted(x)), out_axes=out_axes)(np.stack([data, 2 * data]))
+    assert_equal(mapped, [*structure, np.stack([values, 2 * values])])
+
+    def weighted(data):
+        indices, *_, values = jitted(data)
+        return (values * indices.reshape(len(values), -1).sum(1).astype(np.float32)).sum()
+
+    gradient = jax.grad(weighted)(data)
+    assert_equal(jax.linear_transpose(weighted, data)(np.float32(1)), [gradient])
+    assert gradient @ data == weighted(data)
+
+
+@pytest.mark.parametrize("op", ["add", "multiply"])
+def test_unsorted_operands_give_only_their_own_values(op):
+    a, b = np.random.default_rng(0).integers(-1, 40, (2, 50_000, 1), np.int32)
+    a[-1] = b[-1] = 0
+    ones = np.ones(len(a), np.float32)
+    assert set(np.unique(combine_entries(a, b, ones, ones, (39,), op)[1])) <= {0, 1, 2}
