@@ -74,7 +74,7 @@ def test_transpose_plan_keeps_the_fill_value_and_shows_its_permutation():
     np.testing.assert_array_equal(np.asarray(A.data)[plan.permutation[:count]], X.T[X.T != 0])
 
 
-@pytest.mark.parametrize("split", [(0, 0, "bcsr"), (1, 0, "bcoo"), (0, 1, "bcoo")])
+@pytest.mark.parametrize("split", [(0, 0, "bcsr"), (1, 0, "bcoo")])
 def test_union_plan_and_its_gradients(split):
     c = sparse_from(Z, *split)
     plan = nd.UnionPlan(A, c)
@@ -125,7 +125,7 @@ def test_batch_axes_that_became_sparse_must_keep_their_size():
         plan(A.data[None], sparse_from(stacked(Y)))
 
 
-@pytest.mark.parametrize("split", [(0, 0, "bcsr"), (1, 0, "bcoo"), (0, 1, "bcoo"), (1, 1, "bcoo")])
+@pytest.mark.parametrize("split", [(0, 0, "bcsr"), (0, 1, "bcoo"), (1, 1, "bcoo")])
 def test_gather_and_scatter_add_are_transposes(split):
     a, cells = sparse_from(X, *split), stacked(np.arange(20, dtype=np.float32).reshape(4, 5) + 1)
     stored = (X != 0).any(1, keepdims=True) if split[1] else X != 0

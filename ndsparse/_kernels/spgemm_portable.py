@@ -34,7 +34,7 @@ def _fold_terms(
 ) -> Any:
     """Fold `step` over chunks. Each also holds the first term of the next, for looking ahead."""
     a_indices, a_indptr, b_indices, b_indptr = matrices
-    if not (a_indices.size and b_indices.size and columns):
+    if not (a_indices.size and b_indices.size and columns and len(b_indptr) > 1):
         return state
     rows, chunk = len(a_indptr) - 1, max(_SMALLEST_CHUNK, len(a_indices), len(b_indices))
     (a_rows,) = portable_expand(a_indptr, nse=len(a_indices))

@@ -35,7 +35,7 @@ class TransposePlan(Plan):
             move become sparse, and `permutation` then refers to that layout.
 
     >>> import ndsparse
-    >>> a = ndsparse.BCSR.fromdense(np.array([[0.0, 1.0], [2.0, 0.0]]))
+    >>> a = ndsparse.BCSR.fromdense(jax.numpy.array([[0.0, 1.0], [2.0, 0.0]]))
     >>> plan = TransposePlan(a)
     >>> plan(a).data.tolist(), plan.permutation.tolist()
     ([2.0, 1.0], [1, 0])
