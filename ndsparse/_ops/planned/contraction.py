@@ -150,18 +150,19 @@ def _latest_size(layout: Layout, nse_a: int, nse_b: int) -> list[int]:
 def _multiply_now(a: SparseArray, b: SparseArray, *, layout: Layout, dtype: Any) -> SparseArray:
     """The product of concrete arrays, as two compiled programs.
 
-    The second needs the size that the first finds, and the device would idle while the host reads
-    it. So it starts at once with the size of the latest such product, and again if that was wrong.
+    The second needs the size that the first finds, and an accelerator would idle while the host
+    reads it. So there it starts at once with the size of the latest such product, and again if
+    that was wrong.
     """
     sides, tables = matrices.arrange((a, b), layout)
     indptr, counts = _count(sides[0].csr, sides[1].csr, columns=layout.columns)
-    if jax.default_backend() != "cpu":
-        counts.copy_to_host_async()
     finish = functools.partial(
         _finish, (a.data, b.data), sides, tables, indptr, layout=layout, dtype=dtype
     )
-    latest = _latest_size(layout, a.nse, b.nse)
-    guessed = {nse: finish(nse=nse) for nse in latest[:]}
+    latest, guessed = _latest_size(layout, a.nse, b.nse), {}
+    if jax.default_backend() != "cpu":
+        counts.copy_to_host_async()
+        guessed = {nse: finish(nse=nse) for nse in latest[:]}
     nse = int(np.asarray(counts).max(initial=0))
     _require_int32(nse)
     if nse in guessed:
