@@ -176,7 +176,7 @@ class SparseArray(Storage):
 
     @property
     def T(self) -> Any:
-        """All axes reversed. Products use a transposed matrix without sorting it."""
+        """All axes reversed. Products use a transposed matrix without building it."""
         return _api().transpose(self)
 
     @property

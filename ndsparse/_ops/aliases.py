@@ -9,13 +9,12 @@ from ndsparse._core.array import SparseArray
 from ndsparse._ops.asarray import asarray
 from ndsparse._ops.concatenate import concatenate
 from ndsparse._ops.convert import todense
-from ndsparse._ops.create import zeros, zeros_like
+from ndsparse._ops.create import zeros_like
 from ndsparse._ops.entries import is_sparse
 from ndsparse._ops.transpose import transpose
 
 concat = concatenate
 permute_dims = transpose
-empty = zeros
 empty_like = zeros_like
 finfo, iinfo, isdtype = jnp.finfo, jnp.iinfo, jnp.isdtype
 
