@@ -89,7 +89,12 @@ def _winning_terms(data: Any, x: Any, indices: jax.Array, winner: jax.Array) -> 
     found = winner < data.shape[0]
     columns = (indices if indices.ndim == 1 else indices[:, 1]).at[winner].get(mode="clip")
     values = data.at[winner].get(mode="clip")
-    features = jnp.take_along_axis(x, columns, 0, mode="clip")
+    if x.size <= np.iinfo(columns.dtype).max:
+        # One index for each value spares the gradient's scatter an array of pairs.
+        flat = columns * x.shape[1] + jnp.arange(x.shape[1], dtype=columns.dtype)
+        features = x.ravel().at[flat].get(mode="clip", wrap_negative_indices=False)
+    else:
+        features = jnp.take_along_axis(x, columns, 0, mode="clip")
     # Masking both factors keeps NaN out of the derivatives of empty rows.
     return jnp.where(found, values, 0) * jnp.where(found, features, 0)
 

@@ -21,7 +21,7 @@ from ndsparse._kernels.products import _bilinear_jvp
 
 # Enough partial sums of the weights' gradient to fill a processor, as blocks of 32 x 32 channels.
 _PARTIAL_BLOCKS = {"cpu": 1024, "cuda": 4096, "rocm": 4096}
-_FEWEST_ROWS_IN_PART = 256
+_FEWEST_ROWS = {"cpu": 2048, "cuda": 256, "rocm": 256}
 
 
 def _where_present(values: jax.Array, source: jax.Array, inputs: int) -> jax.Array:
@@ -68,7 +68,7 @@ def _native_correlate(
         return None
     shape = results[0].shape
     blocks = math.prod(shape[:-2]) * math.prod(-(-channels // 32) for channels in shape[-2:])
-    parts = max(1, min(_PARTIAL_BLOCKS[platform] // blocks, y.shape[-2] // _FEWEST_ROWS_IN_PART))
+    parts = max(1, min(_PARTIAL_BLOCKS[platform] // blocks, y.shape[-2] // _FEWEST_ROWS[platform]))
     partial = Spec((*shape[:n_batch], parts, *shape[n_batch:]), x.dtype)
     return [native.call("correlate", [partial], x, y, sources, n_batch=n_batch)[0].sum(n_batch)]
 
