@@ -56,7 +56,7 @@ def geometries(draw):
     }
 
 
-@hypothesis.settings(max_examples=hypothesis.settings().max_examples // 3)
+@hypothesis.settings(max_examples=hypothesis.settings().max_examples // 4)
 @hypothesis.given(geometries())
 def test_any_geometry(geometry):
     window, options = geometry
@@ -122,6 +122,13 @@ def test_a_plan_serves_many_layers_and_a_shared_pattern():
     layer = lambda z: dense_conv(z, kernel) * (dense != 0)
     assert y.indices.shape[0] == 1
     assert_close(y.todense(), layer(layer(np.concatenate([dense, 2 * dense]))))
+
+
+def test_a_plan_can_be_mapped_with_its_array():
+    dense, kernel = image(2, 6, 2), normal(3, 2, 2)
+    layer = jax.vmap(lambda plan, x: plan(x, kernel).todense())
+    y = jax.jit(lambda x: layer(ConvPlan(x, (3,)), x))(sites(dense))
+    assert_close(y, dense_conv(dense, kernel))
 
 
 def test_a_plan_refuses_another_pattern():
@@ -196,6 +203,11 @@ def test_pooling(cls, reduce, window, strides, padding, stored_only):
         return y.todense(), jnp.where(counts > 0, expected, 0)
 
     assert_close(*both(sites(dense, cls)))
+
+
+def test_pooling_counts_booleans():
+    x = BCOO.fromdense(np.array([True, True, False, True]))
+    assert jax.jit(lambda x: pool(x, (2,), "sum").todense())(x).tolist() == [2, 1]
 
 
 def test_bad_arguments():

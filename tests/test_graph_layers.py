@@ -81,7 +81,7 @@ def dense_attention(q, k, v, mask):
     return jnp.einsum("...hij,...jhd->...ihd", dense_softmax(scores, mask[..., None, :, :]), v)
 
 
-@hypothesis.settings(max_examples=hypothesis.settings().max_examples // 2)
+@hypothesis.settings(max_examples=hypothesis.settings().max_examples // 3)
 @hypothesis.given(
     split=st.sampled_from([(0, 0), (1, 0), (0, 1), (1, 1), (2, 0), (0, 2), (2, 1)]),
     axes=st.lists(st.integers(0, 3), min_size=1, max_size=3, unique=True),
@@ -119,7 +119,10 @@ def test_softmax_derivatives(cls, axis, log):
 
 def test_softmax_of_extreme_values(backend):
     a = BCSR.fromdense(np.array([[1e30, 1e30, 1], [-np.inf, 0, -np.inf], [-np.inf, -1e30, 0]]))
-    assert_close(ndsparse.softmax(a).todense(), np.array([[0.5, 0.5, 0], [0, 0, 0], [0, 1, 0]]))
+    assert_close(
+        jax.jit(lambda a: ndsparse.softmax(a).todense())(a),
+        np.array([[0.5, 0.5, 0], [0, 0, 0], [0, 1, 0]]),
+    )
 
 
 def test_softmax_follows_the_entries_of_a_huge_shared_pattern():

@@ -25,6 +25,7 @@ from ndsparse._ops.operands import operand
 from ndsparse._ops.planned.expected import Expected, Plan
 from ndsparse._ops.planned.patterns import pattern_of, with_pattern
 from ndsparse._ops.product import kernel_dtype
+from ndsparse._ops.reshape import with_rank
 
 PerAxis = int | Sequence[int]
 
@@ -145,7 +146,7 @@ class ConvPlan(Plan):
         self._tables = _compat.at_trace_time(_neighbours, structure, output, slides=slides)
         # One channel stands for any number.
         sites = lambda a: pattern_of(a._buffers, a._sparse_shape, (1,))
-        self._x = Expected.of(sites(x), x.shape, [*range(x.n_batch), x.ndim - 1])
+        self._x = Expected.of(sites(x), (*x._sparse_shape, 1), [x.n_sparse])
         self._grown = None if output is None else sites(entries.like(x, output))
 
     @property
@@ -157,7 +158,8 @@ class ConvPlan(Plan):
 
     def __call__(self, x: SparseArray, kernel: Any) -> SparseArray:
         """Convolve `x`. It may add leading batch axes; any other change of pattern raises."""
-        x, kernel = self._x.accept(_as_sites(x, len(self.window)), "x"), jnp.asarray(kernel)
+        x, kernel = _as_sites(x, len(self.window)), jnp.asarray(kernel)
+        x = self._x.accept(with_rank(x, max(x.ndim, len(self.pattern.shape))), "x")
         if kernel.shape[:-1] != (*self.window, x.shape[-1]):
             raise ValueError(
                 f"the kernel has shape {kernel.shape}, but a window of {self.window} over "

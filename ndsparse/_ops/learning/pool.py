@@ -25,6 +25,13 @@ from ndsparse._ops.product import coordinate_matrix, kernel_dtype
 REDUCTIONS = ("sum", "mean", "max", "min")
 
 
+def _result_dtype(dtype: np.dtype, reduce: str) -> np.dtype:
+    """A mean is inexact, and a sum of booleans is a count."""
+    if reduce in ("max", "min"):
+        return dtype
+    return jnp.result_type(dtype, float if reduce == "mean" else int)
+
+
 def _cells_inside(windows: SparseArray, slides: Slides) -> jax.Array:
     """How many cells of each window are not padding; a float, since it can pass int32."""
     cells = jnp.ones((), np.float32)
@@ -45,7 +52,7 @@ def _pool(
     stored_only: bool,
 ) -> jax.Array:
     n_batch = links.ndim - 2
-    dtype = jnp.result_type(data, float) if reduce == "mean" else data.dtype
+    dtype = _result_dtype(data.dtype, reduce)
     wide = accumulator_dtype(kernel_dtype(dtype))
     lead, dense = data.shape[: n_batch + 1], data.shape[n_batch + 1 :]
     values = data.reshape(*lead, math.prod(dense)).astype(wide)
@@ -110,9 +117,7 @@ def pool(
     moving = [axis for axis, slide in enumerate(slides) if not slide.is_identity]
     sites = make_sparse(x, moving)
     if sites.n_sparse == 0:
-        return x._replace(
-            data=x.data.astype(jnp.result_type(x.data, *[float] * (reduce == "mean")))
-        )
+        return x._replace(data=x.data.astype(_result_dtype(x.dtype, reduce)))
     slides = by_kind(sites, slides)[1]
     windows, links = reached_windows(sites, slides, nse, "this pooling")
     data = _pool(sites.data, windows, links, slides=slides, reduce=reduce, stored_only=stored_only)
