@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import assert_same, sparse_from
 from jax import lax
 
 import ndsparse
@@ -24,9 +25,7 @@ def image(*shape, density=0.3):
 
 
 def sites(dense, cls=BCOO, n_batch=1):
-    """With spare capacity that holds NaN."""
-    x = cls.fromdense(dense, n_batch=n_batch, n_dense=1, nse=int(dense.any(-1).sum()) + 2)
-    return x.with_data(np.where(np.asarray(x.data) == 0, np.nan, x.data))
+    return sparse_from(dense, n_batch, 1, cls.format)
 
 
 def dense_conv(x, kernel, strides=1, padding="SAME", dilation=1, input_dilation=1):
@@ -38,10 +37,7 @@ def dense_conv(x, kernel, strides=1, padding="SAME", dilation=1, input_dilation=
     )
 
 
-def assert_close(got, expected, tolerance=2e-4):
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+assert_close = functools.partial(assert_same, tolerance=2e-4)
 
 
 @st.composite
@@ -161,10 +157,11 @@ def test_absent_neighbours_absorb_nan_on_a_huge_grid(backend):
 
 
 def test_sparse_channels_integers_and_no_entries():
-    x = BCOO.fromdense(np.array([[1, 0], [0, 2], [0, 0], [0, 0]], np.int8))
-    y = conv(x, np.arange(4, dtype=np.int8).reshape(2, 2, 1), padding="VALID")
-    assert (y.dtype, y.todense()[:, 0].tolist()) == (np.int8, [6, 2, 0])
-    empty = BCOO.fromdense(np.zeros((4, 2)), n_dense=1)
+    x = sparse_from(np.array([[1, 0], [0, 2], [0, 0], [0, 0]], np.int8))
+    kernel = np.arange(4, dtype=np.int8).reshape(2, 2, 1)
+    y = jax.jit(lambda x: conv(x, kernel, padding="VALID").todense())(x)
+    assert (y.dtype, y.tolist()) == (np.int8, [[6], [2], [0]])
+    empty = sparse_from(np.zeros((4, 2), np.float32), n_dense=1, spare=0)
     assert not jax.jit(lambda x: pool(conv(x, normal(3, 2, 1)), (2, 1)).todense())(empty).any()
 
 
@@ -206,7 +203,7 @@ def test_pooling(cls, reduce, window, strides, padding, stored_only):
 
 
 def test_pooling_counts_booleans():
-    x = BCOO.fromdense(np.array([True, True, False, True]))
+    x = sparse_from(np.array([True, True, False, True]))
     assert jax.jit(lambda x: pool(x, (2,), "sum").todense())(x).tolist() == [2, 1]
 
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
+from helpers import assert_same, sparse_from, to_numpy
 
 import ndsparse
 from ndsparse import BCOO, BCSR
 from ndsparse._kernels import attention_fused, native
-from ndsparse._ops.entries import stored_mask
 from ndsparse._ops.learning.aggregate import aggregate
 
 
@@ -29,10 +29,7 @@ def holey(*shape, density=0.5):
 
 
 def padded(cls, dense, **split):
-    """With spare capacity that holds NaN."""
-    a = cls.fromdense(dense, nse=np.count_nonzero(dense) + 3, **split)
-    stored = np.asarray(stored_mask(a))
-    return a.with_data(np.where(stored[(..., *[None] * a.n_dense)], a.data, np.nan))
+    return sparse_from(np.asarray(dense, np.float32), format=cls.format, **split)
 
 
 def skewed(rows=300, columns=2500):
@@ -41,10 +38,7 @@ def skewed(rows=300, columns=2500):
     return normal(rows, columns) * (np.random.default_rng(2).random((rows, columns)) < density)
 
 
-def assert_close(got, expected, tolerance=1e-4):
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+assert_close = functools.partial(assert_same, tolerance=1e-4)
 
 
 def derivatives(function, *args):
@@ -92,14 +86,12 @@ def test_softmax_over_any_axes_of_any_split(split, axes, log):
     a = padded(cls, holey(2, 3, 4, 2), n_batch=split[0], n_dense=split[1])
     function = ndsparse.log_softmax if log else ndsparse.softmax
 
-    @jax.jit
-    def both(a):
-        result, mask = function(a, axes), a.with_data(jnp.ones_like(a.data)).todense() > 0
-        assert (type(result), result.n_batch, result.n_dense) == (cls, *split)
-        expected = dense_softmax(a.todense(), mask, axes)
-        return result.todense(), jnp.where(mask, jnp.log(expected), 0) if log else expected
-
-    assert_close(*both(a))
+    result = jax.jit(lambda a: function(a, axes))(a)
+    assert (type(result), result.n_batch, result.n_dense) == (cls, *split)
+    stored = to_numpy(a.with_data(np.ones(a.data.shape, np.float32))) > 0
+    weights = np.exp(to_numpy(a)) * stored
+    expected = weights / np.maximum(weights.sum(tuple(axes), keepdims=True), 1e-30)
+    assert_close(result, np.log(np.where(stored, expected, 1)) if log else expected)
 
 
 @pytest.mark.parametrize(("cls", "axis", "log"), [(BCSR, -1, False), (BCOO, 0, True)])
@@ -118,7 +110,7 @@ def test_softmax_derivatives(cls, axis, log):
 
 
 def test_softmax_of_extreme_values(backend):
-    a = BCSR.fromdense(np.array([[1e30, 1e30, 1], [-np.inf, 0, -np.inf], [-np.inf, -1e30, 0]]))
+    a = padded(BCSR, np.array([[1e30, 1e30, 1], [-np.inf, 0, -np.inf], [-np.inf, -1e30, 0]]))
     assert_close(
         jax.jit(lambda a: ndsparse.softmax(a).todense())(a),
         np.array([[0.5, 0.5, 0], [0, 0, 0], [0, 1, 0]]),
@@ -158,7 +150,7 @@ def test_aggregate_broadcasts(shape, x_shape, split, reduce):
 
 
 def test_aggregate_vectors_integers_and_a_sparse_right_operand():
-    a = BCSR.fromdense(np.array([[0, -2, 3], [0, 0, 0], [-1, -4, 0]], np.int8))
+    a = sparse_from(np.array([[0, -2, 3], [0, 0, 0], [-1, -4, 0]], np.int8))
     x = np.array([1, 2, 3], np.int8)
     assert aggregate(a, x, "max").tolist() == [9, 0, -1]
     assert aggregate(a, x, "mean").tolist() == [2.5, 0, -4.5]
@@ -177,12 +169,17 @@ def test_aggregate_derivatives(cls, reduce):
     )
 
 
+def value_and_sum_gradient(function, x):
+    both = lambda x: (function(x), jax.grad(lambda x: function(x).sum())(x))
+    return jax.device_get(jax.jit(both)(x))
+
+
 def test_maximum_with_ties_nan_and_infinity(backend):
-    a = BCSR.fromdense(np.array([[0, 1, 1, 0], [1, 0, 0, 0], [0, 1, 1, 1]], np.float32))
+    a = padded(BCSR, np.array([[0, 1, 1, 0], [1, 0, 0, 0], [0, 1, 1, 1]], np.float32))
     x = np.array([[-np.inf, 0], [2, 1], [2, 5], [np.nan, 5]], np.float32)
-    y, pull = jax.vjp(lambda x: aggregate(a, x, "max"), x)
+    y, gradient = value_and_sum_gradient(lambda x: aggregate(a, x, "max"), x)
     np.testing.assert_array_equal(y, [[2, 5], [-np.inf, 0], [np.nan, 5]])
-    np.testing.assert_array_equal(pull(jnp.ones_like(y))[0], [[1, 1], [1, 0], [0, 2], [1, 0]])
+    np.testing.assert_array_equal(gradient, [[1, 1], [1, 0], [0, 2], [1, 0]])
 
 
 def value_and_gradients(function, *args):
@@ -224,7 +221,7 @@ def test_attention_broadcasts(shape, n_batch, q_batch, k_batch):
     assert_close(run(ndsparse.attention, a), run(dense_attention, dense != 0))
 
 
-def test_attention_derivatives(backend):
+def test_attention_derivatives():
     dense = holey(4, 5)
     a = padded(BCSR, dense)
     assert_same_derivatives(
@@ -256,17 +253,19 @@ def test_attention_gradient_can_be_mapped_differentiated_and_transposed():
 
 
 def test_attention_with_huge_scores_and_nan_in_unseen_keys(backend):
-    a = BCSR.fromdense(np.array([[1, 1, 0, 1], [0, 0, 0, 0]]))
+    a = padded(BCSR, np.array([[1, 1, 0, 1], [0, 0, 0, 0]]))
     k = np.array([1e10, 1e10, np.nan, -1e10], np.float32)[:, None, None] * np.ones(4, np.float32)
     v = np.array([1, 3, np.nan, 9], np.float32)[:, None, None] * np.ones(4, np.float32)
-    out, pull = jax.vjp(lambda v: ndsparse.attention(k[:2], k, v, a, scale=0.3), v)
+    out, gradient = value_and_sum_gradient(
+        lambda v: ndsparse.attention(k[:2], k, v, a, scale=0.3), v
+    )
     assert out[:, 0, 0].tolist() == [2, 0]
-    assert pull(jnp.ones_like(out))[0][:, 0, 0].tolist() == [0.5, 0.5, 0, 0]
+    assert gradient[:, 0, 0].tolist() == [0.5, 0.5, 0, 0]
 
 
 def test_attention_is_fused_unless_the_portable_back_end_is_chosen(backend):
     platform = "cpu" if jax.default_backend() == "cpu" else "cuda"
-    a, q = BCSR.fromdense(holey(4, 4)), normal(4, 2, 4)
+    a, q = padded(BCSR, holey(4, 4)), normal(4, 2, 4)
     text = jax.jit(jax.grad(lambda q: ndsparse.attention(q, q, q, a).sum())).lower(q).as_text()
     is_native = backend == "auto" and native.has_handler(platform, "attention")
     assert ("@ndsparse_attention_backward" in text) == ("custom_call @nds" in text) == is_native
@@ -287,7 +286,7 @@ def test_corrupt_indices_are_survived(cls):
 
 
 def test_no_entries():
-    a, x = BCSR.fromdense(np.zeros((2, 3))), normal(3, 1, 4)
+    a, x = sparse_from(np.zeros((2, 3), np.float32), spare=0), normal(3, 1, 4)
     assert not ndsparse.attention(x[:2], x, x, a).any()
     assert not aggregate(a, x[:, 0], "max").any()
     assert ndsparse.softmax(a).nse == 0
