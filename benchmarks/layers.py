@@ -24,7 +24,6 @@ from jax import lax
 from peers import GPU, Jitted, torch
 
 import ndsparse
-from ndsparse._ops.learning.aggregate import aggregate
 
 HEADS, DEPTH, CHANNELS, OCCUPANCY = 4, 16, 32, 0.01
 
@@ -129,7 +128,7 @@ def torch_maximum(edges, x):
 def maximum_row(name, load):
     inputs = lambda: [features(seed, load().shape[0], HEADS * DEPTH) for seed in range(2)]
     edges = lambda: (*load().tocoo().coords, load().data)
-    ours = with_gradients(lambda a, x: aggregate(a, x, "max"))
+    ours = with_gradients(lambda a, x: ndsparse.matmul(a, x, reduce="max"))
 
     def in_torch():
         if GPU:  # where torch.sparse.mm takes no reduction
