@@ -184,8 +184,9 @@ def top_k(a: SparseArray, k: int, axis: int = -1) -> tuple[SparseArray, SparseAr
     Where all cells along the axis equal the fill value, every index reads 0.
 
     >>> import ndsparse
-    >>> [x.todense().tolist() for x in top_k(ndsparse.asarray(jnp.array([-1, 0, 5])), 2)]
-    [[5, 0], [2, 1]]
+    >>> values, indices = top_k(ndsparse.asarray(jnp.array([-1, 0, 5])), 2)
+    >>> values.todense().tolist(), indices.todense().tolist()
+    ([5, 0], [2, 1])
     """
     axis = as_axis(axis, a.ndim)
     if not 0 <= k <= a.shape[axis]:
