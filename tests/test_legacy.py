@@ -254,7 +254,9 @@ def outcome(sparse, name):
 @pytest.mark.parametrize("name", shared_names())
 def test_both_libraries_agree(name):
     kinds, cells = outcome(nd, name)
-    wanted_kinds, wanted_cells = outcome(reference, name)
+    # On a GPU the reference loses duplicate entries of a CSR matrix.
+    with jax.default_device(jax.devices("cpu")[0]):
+        wanted_kinds, wanted_cells = outcome(reference, name)
     assert kinds == wanted_kinds
     assert_same(cells, wanted_cells, 1e-4)
 

@@ -12,7 +12,7 @@ from ndsparse._kernels import native
 from ndsparse._kernels.entry_list import entry_list, fits_entry_list
 from ndsparse._kernels.kernel import Kernel, Spec, map_batch
 from ndsparse._kernels.products import Matrix
-from ndsparse._kernels.products_portable import _rows_and_columns, _scan_chunks
+from ndsparse._kernels.products_portable import rows_and_columns, scan_chunks
 
 
 def _portable(
@@ -23,7 +23,7 @@ def _portable(
     if data.size == 0 or x.size == 0:
         return jnp.zeros((rows, width), x.dtype), nobody
     entries = (
-        *_rows_and_columns(indices, indptr, shape),
+        *rows_and_columns(indices, indptr, shape),
         data,
         jnp.arange(nse, dtype=nobody.dtype),
     )
@@ -40,8 +40,8 @@ def _portable(
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     low, high = (-np.inf, np.inf) if is_float else (jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
     worst = jnp.full((rows, width), np.asarray(low if op == "max" else high, x.dtype))
-    best = _scan_chunks(improve, worst, entries, shape, width)[0]
-    winner = _scan_chunks(claim, nobody, entries, shape, width)[0]
+    best = scan_chunks(improve, worst, entries, shape, width)[0]
+    winner = scan_chunks(claim, nobody, entries, shape, width)[0]
     return jnp.where(winner < nse, best, 0), winner
 
 

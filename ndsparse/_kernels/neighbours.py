@@ -17,7 +17,7 @@ from jax.interpreters import ad
 from ndsparse._kernels import native
 from ndsparse._kernels.coordinates import gather_or
 from ndsparse._kernels.kernel import Kernel, Spec, sum_to_operand
-from ndsparse._kernels.products import _bilinear_jvp
+from ndsparse._kernels.products import define_bilinear_jvp
 
 # Enough partial sums of the weights' gradient to fill a processor, as blocks of 32 x 32 channels.
 _PARTIAL_BLOCKS = {"cpu": 1024, "cuda": 4096, "rocm": 4096}
@@ -85,8 +85,8 @@ _correlate = Kernel(
     lambda x, y, sources, _: [Spec((sources.shape[0], x.shape[1], y.shape[1]), x.dtype)],
     dict.fromkeys(native.PLATFORMS, _native_correlate),
 )
-_bilinear_jvp(_convolve)
-_bilinear_jvp(_correlate)
+define_bilinear_jvp(_convolve)
+define_bilinear_jvp(_correlate)
 
 
 @_convolve.define_transpose

@@ -61,7 +61,7 @@ _addmm = Kernel("addmm", _portable_addmm, lambda c, *_, **__: [c], _native_rules
 _sddmm = Kernel("sddmm", products_portable.sddmm, _sddmm_types, _native_rules("sddmm"))
 
 
-def _bilinear_jvp(kernel: Kernel) -> None:
+def define_bilinear_jvp(kernel: Kernel) -> None:
     @kernel.define_jvp
     def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
         left, right, *matrix = primals
@@ -74,8 +74,8 @@ def _bilinear_jvp(kernel: Kernel) -> None:
         return kernel(*primals, **params), [sum(terms[1:], terms[0])]
 
 
-_bilinear_jvp(_spmm)
-_bilinear_jvp(_sddmm)
+define_bilinear_jvp(_spmm)
+define_bilinear_jvp(_sddmm)
 
 
 def _fold_into_width(x: jax.Array, axes: Sequence[int]) -> jax.Array:

@@ -14,7 +14,7 @@ from ndsparse._kernels.kernel import accumulator_dtype
 _SMALLEST_CHUNK = 256
 
 
-def _rows_and_columns(
+def rows_and_columns(
     indices: jax.Array, indptr: jax.Array, shape: tuple[int, int]
 ) -> tuple[jax.Array, jax.Array]:
     """Both out of range in the padding."""
@@ -24,7 +24,7 @@ def _rows_and_columns(
     return jnp.where(valid, indices[:, 0], shape[0]), jnp.where(valid, indices[:, 1], shape[1])
 
 
-def _scan_chunks(
+def scan_chunks(
     step: Callable[..., Any], carry: Any, arrays: Sequence[jax.Array], shape: Any, width: int
 ) -> Any:
     """Scan over chunks whose `chunk x width` temporaries stay under the size of the operands."""
@@ -52,7 +52,7 @@ def spmm(
     result = jnp.zeros((shape[transpose], x.shape[1]), wide)
     if data.size == 0 or x.size == 0:
         return result
-    rows, columns = _rows_and_columns(indices, indptr, shape)
+    rows, columns = rows_and_columns(indices, indptr, shape)
     targets, sources = (columns, rows) if transpose else (rows, columns)
 
     def add_chunk(result: jax.Array, chunk: Any) -> Any:
@@ -60,7 +60,7 @@ def spmm(
         terms = values[:, None].astype(wide) * x.at[sources].get(mode="clip").astype(wide)
         return result.at[targets].add(terms, mode="drop"), None
 
-    return _scan_chunks(add_chunk, result, (data, targets, sources), shape, x.shape[1])[0]
+    return scan_chunks(add_chunk, result, (data, targets, sources), shape, x.shape[1])[0]
 
 
 def scale(x: jax.Array, factor: tuple[float, float]) -> jax.Array:
@@ -85,5 +85,5 @@ def sddmm(x: jax.Array, y: jax.Array, indices: jax.Array, indptr: jax.Array) -> 
         dots = (left.astype(wide) * right.astype(wide)).sum(-1)
         return None, jnp.where(rows < shape[0], dots, 0).astype(x.dtype)
 
-    coordinates = _rows_and_columns(indices, indptr, shape)
-    return (_scan_chunks(sample_chunk, None, coordinates, shape, x.shape[1])[1],)
+    coordinates = rows_and_columns(indices, indptr, shape)
+    return (scan_chunks(sample_chunk, None, coordinates, shape, x.shape[1])[1],)

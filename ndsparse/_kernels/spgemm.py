@@ -19,7 +19,7 @@ from ndsparse._kernels import native, spgemm_portable
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.compressed import compress, decompress
 from ndsparse._kernels.kernel import Kernel, NativeRule, Spec, sum_to_operand
-from ndsparse._kernels.products import _bilinear_jvp
+from ndsparse._kernels.products import define_bilinear_jvp
 from ndsparse._kernels.sort import sort_entries
 from ndsparse._kernels.take import take_entries
 
@@ -175,7 +175,7 @@ _count = Kernel("spgemm_count", _portable_count, _count_types, _everywhere(_nati
 _fill = Kernel("spgemm_fill", _portable_fill, _fill_types, _everywhere(_native_fill))
 _values = Kernel("spgemm", _portable_values, _values_types, _everywhere(_native_values))
 _whole = Kernel("spgemm_whole", _portable_whole, _whole_types, _everywhere(_native_whole))
-_bilinear_jvp(_values)
+define_bilinear_jvp(_values)
 
 
 def _stack_where_shared(
