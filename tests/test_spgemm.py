@@ -67,7 +67,7 @@ def long_rows():
 
 @pytest.mark.parametrize(
     ("matrices", "backend"),
-    [(m, "auto") for m in (skewed, short_rows, repeating, long_rows)] + [(skewed, "portable")],
+    [(m, "auto") for m in (skewed, short_rows, repeating, long_rows)] + [(long_rows, "portable")],
 )
 def test_product_and_gradients_match_scipy(matrices, backend):
     x, y = matrices()
@@ -191,7 +191,7 @@ def test_work_follows_the_entries_of_huge_shapes():
     assert got.data.tolist() == [300.0, 20.0, 50.0]
 
 
-def test_capacity_under_jit(backend):
+def test_capacity_under_jit():
     needed = np.count_nonzero(abs(X) @ abs(Y))
     multiply = jax.jit(nd.matmul, static_argnames="nse")
     got = multiply(A, B, nse=needed + 1)
