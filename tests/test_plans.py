@@ -142,3 +142,14 @@ def test_gather_and_scatter_add_refuse_other_shapes():
     for function in (nd.gather, nd.scatter_add):
         with pytest.raises(ValueError, match="does not fit"):
             function(jnp.ones((4, 6)), A)
+
+
+def test_batched_plans_under_vmap():
+    x, y = dense_values((2, 3, 3)), dense_values((2, 3, 3), seed=1)
+    a, b = sparse_from(x, 1), sparse_from(y, 1)
+    apply = jax.vmap(lambda plan, *operands: plan(*operands))
+    assert_same(apply(nd.UnionPlan(a, b), a, b), x + y)
+    assert_same(apply(nd.TransposePlan(a, (0, 2, 1)), a), x.mT)
+    assert_same(apply(jax.vmap(nd.ProductPlan)(a, b), a, b), x @ y)
+    with pytest.raises(ValueError, match="cannot be mapped"):
+        apply(nd.ProductPlan(a, b), a, b)

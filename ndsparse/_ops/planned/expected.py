@@ -79,7 +79,7 @@ class Expected:
         """An array of at least the planned rank, from an array that fits or from its values."""
         is_array = isinstance(operand, SparseArray)
         array = operand if is_array else self.pattern.with_data(operand)
-        array = with_rank(array, max(array.ndim, len(self.shape)))
+        array = with_rank(array, max(array.ndim, len(self.shape), len(self.pattern.shape)))
         self._check_shapes(array, name)
         planned = self.pattern._structure
         if not is_array or (array.indices is planned.indices and array._buffers[2] is planned[2]):

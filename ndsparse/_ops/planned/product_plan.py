@@ -77,7 +77,7 @@ class ProductPlan(Plan):
     """
 
     _children = ("_a", "_b", "_contraction")
-    _static = ("transpose_a", "transpose_b")
+    _static = ("transpose_a", "transpose_b", "_n_batch")
 
     def __init__(
         self,
@@ -95,6 +95,7 @@ class ProductPlan(Plan):
         mask = None if pattern is None else skeleton_of_rank(pattern, ndim)
         labels = labels_for_matrices(left, right, mask, transpose_a, transpose_b)
         self._contraction = plan_contraction(left, right, labels, nse=nse, pattern=mask)
+        self._n_batch = self.pattern.n_batch
         roles = self._contraction.recipe.roles
         free = lambda split: [i for i, x in enumerate(split.batch[: ndim - 2]) if x in roles.riding]
         self._a = Expected.of(a, left.shape, free(roles.left))
@@ -112,6 +113,11 @@ class ProductPlan(Plan):
         Values come in the order of `a.data`, or in the caller's order for a `Pattern`. Leading
         batch axes may be added. Anything else that does not fit the plan raises, under jit too.
         """
+        if self.pattern.n_batch != self._n_batch:
+            raise ValueError(
+                f"this plan was made for {self._n_batch} batch axes, and cannot be mapped: "
+                "call it on whole batches, or make it inside vmap"
+            )
         a = without_fill(self._a.accept(a, "the left operand"), "a product")
         b = without_fill(self._b.accept(b, "the right operand"), "a product")
         return self._contraction(a.data, b.data)

@@ -63,7 +63,7 @@ class TransposePlan(Plan):
         )
         extents = tuple(wide._sparse_shape[axis] for axis in sparse)
         self.pattern = pattern_of(structure, extents, wide._dense_shape)
-        self._a = Expected.of(a, model.shape, range(wide.n_batch))
+        self._a = Expected.of(a, model.shape[wide.n_batch :], ())
 
     def __call__(self, a: Any) -> SparseArray:
         """The transpose of an array with the planned pattern, or of its values.

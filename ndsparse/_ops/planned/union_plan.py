@@ -98,8 +98,8 @@ class UnionPlan(Plan):
         ndim = max(skeleton(a).ndim, skeleton(b).ndim)
         left, right = skeleton_of_rank(a, ndim), skeleton_of_rank(b, ndim)
         self.pattern, self._sources = _compat.at_trace_time(_plan, left, right, nse=nse)
-        self._a = Expected.of(a, left.shape, range(self.pattern.n_batch))
-        self._b = Expected.of(b, right.shape, range(self.pattern.n_batch))
+        self._a = Expected.of(a, left.shape[self.pattern.n_batch :], ())
+        self._b = Expected.of(b, right.shape[self.pattern.n_batch :], ())
 
     def __call__(self, a: Any, b: Any, *, alpha: Any = None, beta: Any = None) -> SparseArray:
         """`alpha * a + beta * b`, for scalar factors, which may be traced and are 1 if left out.
@@ -110,7 +110,7 @@ class UnionPlan(Plan):
         if shapes := [jnp.shape(x) for x in (alpha, beta) if x is not None and jnp.shape(x)]:
             raise ValueError(f"alpha and beta must be scalars, got shape {shapes[0]}: use jax.vmap")
         a, b = self._a.accept(a, "the first operand"), self._b.accept(b, "the second operand")
-        arrays = [with_rank(x, max(a.ndim, b.ndim)) for x in (a, b)]
+        arrays = [with_rank(x, max(a.ndim, b.ndim, len(self.pattern.shape))) for x in (a, b)]
         n_batch, n_dense = split_like(arrays[0], self.pattern)
         values: tuple[jax.Array, Any] = _combine(
             arrays, (alpha, beta), self._sources, n_batch=n_batch, n_dense=n_dense
