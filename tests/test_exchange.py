@@ -36,7 +36,7 @@ def torch():
 def test_optional_libraries_are_not_imported():
     names = {"sparse", "torch", "h5py", "matplotlib", "optax", "jax.experimental.sparse"}
     code = f"import sys, ndsparse._methods; print(sorted({names} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+    assert subprocess.check_output([sys.executable, "-Pc", code], text=True).strip() == "[]"
 
 
 def test_a_missing_library_names_its_extra(monkeypatch):

@@ -28,8 +28,11 @@ MODULES = [
 
 
 @pytest.fixture(autouse=True)
-def scratch_folder(tmp_path, monkeypatch):
+def leave_no_trace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    x64 = jax.config.jax_enable_x64
+    yield
+    jax.config.update("jax_enable_x64", x64)
 
 
 def run_or_skip(run):

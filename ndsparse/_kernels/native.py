@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +44,13 @@ def _load(platform: str) -> Module:
 
 
 modules = {platform: _load(platform) for platform in PLATFORMS}
+if modules["cpu"].extension is None:
+    warnings.warn(
+        f"ndsparse's CPU kernels are {modules['cpu'].status}, so it will be slow: install it with "
+        "pip, and do not import it from a checkout that was not installed with -e",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def has_handler(platform: str, target: str) -> bool:

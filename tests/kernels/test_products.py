@@ -379,7 +379,7 @@ def run_in_child(selection, **environment):
     code = (
         "import sys, ndsparse, pytest; ndsparse.show_config(); sys.exit(pytest.main(sys.argv[1:]))"
     )
-    command = [sys.executable, "-c", code, __file__, "-qx", "-pno:cacheprovider", "-k", selection]
+    command = [sys.executable, "-Pc", code, __file__, "-qx", "-pno:cacheprovider", "-k", selection]
     environment = {**os.environ, "PYTHONPATH": path, **environment}
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert child.returncode == 0, child.stdout + child.stderr
