@@ -1,5 +1,6 @@
 """Matrix products in the calling conventions of NumPy, lax and BLAS."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -52,6 +53,16 @@ def _refuse_sizing(**options: Any) -> None:
             )
 
 
+@functools.lru_cache(maxsize=256)
+def _times_dense(cls: type[SparseArray], static: Any) -> Any:
+    """`a @ x` from bare buffers, so that a small eager product runs no Python past this look-up."""
+
+    def sparse_matmul(buffers: Any, x: jax.Array) -> jax.Array:
+        return product.contract(*align_for_matmul(cls.tree_unflatten(static, buffers), x))
+
+    return jax.jit(sparse_matmul, inline=True)
+
+
 def matmul(
     a: Any,
     b: Any,
@@ -80,6 +91,9 @@ def matmul(
     >>> matmul(a, jnp.ones(2)).tolist(), matmul(a, a).data.tolist()
     ([2.0, 2.0], [4.0, 4.0])
     """
+    is_plain = nse is None and plan is None and reduce == "sum" and isinstance(b, jax.Array)
+    if is_plain and isinstance(a, SparseArray) and a._view is None and a._fill is None:
+        return _times_dense(type(a), a._static)(a._buffers, b)
     a, b = array_operand(a), array_operand(b)
     if not (isinstance(a, SparseArray) and isinstance(b, SparseArray)):
         _refuse_sizing(nse=nse, plan=plan)
