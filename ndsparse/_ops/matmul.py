@@ -93,7 +93,7 @@ def matmul(
     """
     is_plain = nse is None and plan is None and reduce == "sum" and isinstance(b, jax.Array)
     if is_plain and isinstance(a, SparseArray) and a._view is None and a._fill is None:
-        return _times_dense(type(a), a._static)(a._buffers, b)
+        return _times_dense(type(a), a._static)(a._buffers, b)  # type: ignore[arg-type]
     a, b = array_operand(a), array_operand(b)
     if not (isinstance(a, SparseArray) and isinstance(b, SparseArray)):
         _refuse_sizing(nse=nse, plan=plan)
