@@ -2,27 +2,29 @@
 
 from ndsparse import linalg
 from ndsparse._core.array import SparseArray
+from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.errors import CapacityError, SparseEfficiencyError, SparseEfficiencyWarning
+from ndsparse._core.errors import (
+    CapacityError,
+    CuSparseEfficiencyWarning,
+    SparseEfficiencyError,
+    SparseEfficiencyWarning,
+)
 from ndsparse._core.invariants import debug_checks, validate
 from ndsparse._core.pattern import Pattern
-from ndsparse._interop import load, load_npz, save, save_npz, spy, tree_data, tree_with_data
+from ndsparse._interop.files.by_extension import load, load_npz, save, save_npz
+from ndsparse._interop.plot import spy
+from ndsparse._interop.trees import tree_data, tree_with_data
 from ndsparse._kernels.backend import backend
 from ndsparse._kernels.native import show_config
-from ndsparse._legacy import (
-    COO,
-    CSC,
-    CSR,
-    CuSparseEfficiencyWarning,
-    JAXSparse,
+from ndsparse._legacy.create import empty, eye, random_bcoo
+from ndsparse._legacy.functions import (
     bcoo_broadcast_in_dim,
     bcoo_concatenate,
     bcoo_conv_general_dilated,
     bcoo_dot_general,
-    bcoo_dot_general_sampled,
     bcoo_dynamic_slice,
-    bcoo_extract,
     bcoo_fromdense,
     bcoo_gather,
     bcoo_multiply_dense,
@@ -40,10 +42,14 @@ from ndsparse._legacy import (
     bcsr_broadcast_in_dim,
     bcsr_concatenate,
     bcsr_dot_general,
-    bcsr_extract,
     bcsr_fromdense,
     bcsr_sum_duplicates,
     bcsr_todense,
+)
+from ndsparse._legacy.matrices import (
+    COO,
+    CSC,
+    CSR,
     coo_fromdense,
     coo_matmat,
     coo_matvec,
@@ -52,11 +58,8 @@ from ndsparse._legacy import (
     csr_matmat,
     csr_matvec,
     csr_todense,
-    empty,
-    eye,
-    jacobian,
-    random_bcoo,
 )
+from ndsparse._legacy.sampling import bcoo_dot_general_sampled, bcoo_extract, bcsr_extract
 from ndsparse._ops.aliases import (
     as_coo,
     asCOO,
@@ -238,8 +241,10 @@ from ndsparse._ops.ufuncs import (
     where,
 )
 from ndsparse._transforms.derivatives import grad, jacfwd, jacrev, value_and_grad
+from ndsparse._transforms.derivatives import jacrev as jacobian
 from ndsparse._transforms.devices import RowBlocks, map_shards, shard_batch, split_rows
-from ndsparse._transforms.sparsify import as_tangent, sparsify
+from ndsparse._transforms.sparsify.custom_derivatives import as_tangent
+from ndsparse._transforms.sparsify.interpreter import sparsify
 
 __all__ = [
     "BCOO",

@@ -3,8 +3,6 @@
 # ruff: noqa: F401
 from ndsparse._core.pattern import Pattern
 from ndsparse._interop.display import describe, describe_in_html
-from ndsparse._interop.namespace import array_namespace
-from ndsparse._interop.numpy_protocols import array_function, array_ufunc
 from ndsparse._interop.pydata import to_pydata
 from ndsparse._interop.pytorch import to_torch
 from ndsparse._interop.scipy_arrays import to_scipy
@@ -58,3 +56,5 @@ from ndsparse._ops.ufuncs import (
     subtract,
 )
 from ndsparse._ops.update import At
+from ndsparse._protocols.array_api import array_namespace
+from ndsparse._protocols.numpy_functions import array_function, array_ufunc

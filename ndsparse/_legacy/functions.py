@@ -28,7 +28,7 @@ from ndsparse._ops.reshape import reshape, squeeze
 from ndsparse._ops.slicing import flip, slice_axes
 from ndsparse._ops.transpose import transpose
 from ndsparse._transforms import lax_forms
-from ndsparse._transforms.sparsify import sparsify
+from ndsparse._transforms.sparsify.interpreter import sparsify
 
 
 def _as_sparse(result: Any) -> SparseArray:

@@ -1,0 +1,1 @@
+"""NumPy's and the array API's dispatch, which look operations up among the public names."""
