@@ -26,6 +26,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=1, help="of each kind of corrupt buffer")
+
+
 @pytest.fixture(params=["auto", "portable"])
 def backend(request):
     with ndsparse.backend(request.param):
