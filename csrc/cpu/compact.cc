@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/binding.h"
 #include "cpu/rows.h"
 #include "cpu/team.h"
 
@@ -95,14 +96,7 @@ void Compact(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::Result<ffi::AnyB
 }
 
 NDSPARSE_HANDLER(compact, Compact,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents")
-                     .Attr<Integers>("origin"));
+                 (BindOnPool<1, 2>().Attr<Integers>("extents").Attr<Integers>("origin")));
 
 }  // namespace
 }  // namespace ndsparse::cpu

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "cpu/binding.h"
 #include "cpu/team.h"
 
 namespace ndsparse::cpu {
@@ -323,55 +324,11 @@ void PickRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indpt
 }
 
 NDSPARSE_HANDLER(pick_rows, PickRows,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<int64_t>("columns")
-                     .Attr<int64_t>("nse"));
-
-NDSPARSE_HANDLER(transpose_values, TransposeValues,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<int64_t>("columns"));
-
-NDSPARSE_HANDLER(transpose_rows, TransposeRows,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<int64_t>("columns"));
-
+                 (BindOnPool<3, 3>().Attr<int64_t>("columns").Attr<int64_t>("nse")));
+NDSPARSE_HANDLER(transpose_values, TransposeValues, (BindOnPool<3, 3>().Attr<int64_t>("columns")));
+NDSPARSE_HANDLER(transpose_rows, TransposeRows, (BindOnPool<2, 3>().Attr<int64_t>("columns")));
 NDSPARSE_HANDLER(merge_rows, MergeRows,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<int64_t>("columns")
-                     .Attr<bool>("intersect"));
+                 (BindOnPool<4, 4>().Attr<int64_t>("columns").Attr<bool>("intersect")));
 
 }  // namespace
 }  // namespace ndsparse::cpu

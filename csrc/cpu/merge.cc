@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/keys.h"
+#include "cpu/binding.h"
 #include "cpu/merge_steps.h"
 #include "cpu/rows.h"
 #include "cpu/team.h"
@@ -286,29 +287,9 @@ void Combine(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::AnyB
 }
 
 NDSPARSE_HANDLER(combine, Combine,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents")
-                     .Attr<std::string_view>("op"));
-
+                 (BindOnPool<4, 2>().Attr<Integers>("extents").Attr<std::string_view>("op")));
 NDSPARSE_HANDLER(merge, Merge,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents")
-                     .Attr<bool>("intersect"));
+                 (BindOnPool<2, 3>().Attr<Integers>("extents").Attr<bool>("intersect")));
 
 }  // namespace
 }  // namespace ndsparse::cpu

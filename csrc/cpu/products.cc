@@ -2,6 +2,7 @@
 #include <cstring>
 #include <limits>
 
+#include "cpu/binding.h"
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
 #include "cpu/product.h"
@@ -142,29 +143,14 @@ void Sddmm(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer indices, Buffer indp
   RunPhases(pool, {product.MapResult(pool), {static_cast<int64_t>(tasks.size()), sample}});
 }
 
-auto BindProduct() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Arg<Buffer>();
-}
-
-NDSPARSE_HANDLER(
-    spmm, Spmm,
-    BindProduct().Ret<Buffer>().Attr<int64_t>("n_batch").Attr<Shape>("shape").Attr<bool>(
-        "transpose"));
+NDSPARSE_HANDLER(spmm, Spmm, (BindOnPool<4, 1>().Attr<Shape>("shape").Attr<bool>("transpose")));
 NDSPARSE_HANDLER(addmm, Addmm,
-                 BindProduct()
-                     .Arg<Buffer>()
-                     .Ret<Buffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Shape>("shape")
-                     .Attr<bool>("transpose")
-                     .Attr<Complex>("alpha")
-                     .Attr<Complex>("beta"));
-NDSPARSE_HANDLER(sddmm, Sddmm, BindProduct().Ret<Buffer>().Attr<int64_t>("n_batch"));
+                 (BindOnPool<5, 1>()
+                      .Attr<Shape>("shape")
+                      .Attr<bool>("transpose")
+                      .Attr<Complex>("alpha")
+                      .Attr<Complex>("beta")));
+NDSPARSE_HANDLER(sddmm, Sddmm, (BindOnPool<4, 1>()));
 
 }  // namespace
 }  // namespace ndsparse::cpu

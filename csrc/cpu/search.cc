@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/binding.h"
 #include "cpu/rows.h"
 #include "cpu/team.h"
 
@@ -104,22 +105,8 @@ void Expand(ffi::ThreadPool pool, ffi::AnyBuffer indptr, ffi::Result<ffi::AnyBuf
   });
 }
 
-NDSPARSE_HANDLER(search, Search,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents"));
-
-NDSPARSE_HANDLER(expand, Expand,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<int64_t>("nse"));
+NDSPARSE_HANDLER(search, Search, (BindOnPool<2, 1>().Attr<Integers>("extents")));
+NDSPARSE_HANDLER(expand, Expand, (BindOnPool<1, 1>().Attr<int64_t>("nse")));
 
 }  // namespace
 }  // namespace ndsparse::cpu

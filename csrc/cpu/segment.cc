@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/reduction.h"
+#include "cpu/binding.h"
 #include "cpu/blend.h"
 #include "cpu/team.h"
 
@@ -124,14 +125,7 @@ void SegmentReduce(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::AnyBuffer i
   });
 }
 
-NDSPARSE_HANDLER(segment_reduce, SegmentReduce,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<std::string_view>("op"));
+NDSPARSE_HANDLER(segment_reduce, SegmentReduce, (BindOnPool<2, 1>().Attr<std::string_view>("op")));
 
 }  // namespace
 }  // namespace ndsparse::cpu

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/keys.h"
+#include "cpu/binding.h"
 #include "cpu/blend.h"
 #include "cpu/radix.h"
 #include "cpu/rows.h"
@@ -345,40 +346,17 @@ void SumGroups(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer data
   });
 }
 
-NDSPARSE_HANDLER(sum_groups, SumGroups,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents")
-                     .Attr<Integers>("axes")
-                     .Attr<int64_t>("n_keys"));
+template <int kArgs, int kResults>
+auto BindSort() {
+  return BindOnPool<kArgs, kResults>()
+      .template Attr<Integers>("extents")
+      .template Attr<Integers>("axes")
+      .template Attr<int64_t>("n_keys");
+}
 
-NDSPARSE_HANDLER(sort, Sort,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents")
-                     .Attr<Integers>("axes")
-                     .Attr<int64_t>("n_keys"));
-
-NDSPARSE_HANDLER(group, Group,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents")
-                     .Attr<Integers>("axes")
-                     .Attr<int64_t>("n_keys"));
+NDSPARSE_HANDLER(sort, Sort, (BindSort<1, 2>()));
+NDSPARSE_HANDLER(group, Group, (BindSort<1, 3>()));
+NDSPARSE_HANDLER(sum_groups, SumGroups, (BindSort<2, 2>()));
 
 }  // namespace
 }  // namespace ndsparse::cpu

@@ -1,6 +1,7 @@
 // Gathering rows of values. Only their size in bytes matters.
 #include <cstring>
 
+#include "cpu/binding.h"
 #include "cpu/team.h"
 
 namespace ndsparse::cpu {
@@ -56,13 +57,7 @@ void Take(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::AnyBuffer source,
   });
 }
 
-NDSPARSE_HANDLER(take, Take,
-                 ffi::Ffi::Bind()
-                     .Ctx<ffi::ThreadPool>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch"));
+NDSPARSE_HANDLER(take, Take, (BindOnPool<2, 1>()));
 
 }  // namespace
 }  // namespace ndsparse::cpu
