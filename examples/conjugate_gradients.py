@@ -11,7 +11,6 @@ import argparse
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.io
 
 import ndsparse as nd
 
@@ -50,7 +49,7 @@ def main():
     jax.config.update("jax_enable_x64", True)
 
     if args.matrix:
-        stiffness = nd.BCSR.from_scipy_sparse(scipy.io.mmread(args.matrix, spmatrix=False))
+        stiffness = nd.load(args.matrix, format="bcsr").astype(float)
     else:
         stiffness = membrane(32, args.seed)
     load = jnp.ones(len(stiffness))

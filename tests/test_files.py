@@ -315,6 +315,37 @@ def test_binsparse_structure_and_iso_values(h5py, tmp_path):
             nd.load(write_binsparse(h5py, path, datasets, **options | change))
 
 
+def test_binsparse_in_an_npz(tmp_path):
+    types = {"values": "float32", "fill_value": "float32"}
+    descriptor = {"version": "0.1.0", "format": "CVEC", "shape": [3], "data_types": types}
+    header = json.dumps({"binsparse": descriptor | {"fill": True}})
+    np.savez(tmp_path / "a.npz", binsparse=header, indices_0=[1], values=[7.0], fill_value=[2.0])
+    assert to_numpy(nd.load(tmp_path / "a.npz")).tolist() == [2, 7, 2]
+
+
+def test_the_binsparse_that_we_write(h5py, tmp_path):
+    """The reference implementation needs a three-part version, and the type of every dataset."""
+    nd.save(tmp_path / "a.h5", nd.BCSR(([1 + 2j], [2], [0, 0, 1]), shape=(2, 3)).with_fill(5))
+    with h5py.File(tmp_path / "a.h5") as file:
+        datasets = {name: dataset[()].tolist() for name, dataset in file.items()}
+        descriptor = json.loads(file.attrs["binsparse"])["binsparse"]
+    assert datasets == {
+        "pointers_to_1": [0, 0, 1],
+        "indices_1": [2],
+        "values": [1, 2],
+        "fill_value": [5, 0],
+    }
+    assert descriptor == {
+        "version": "0.1.0",
+        "format": "CSR",
+        "shape": [2, 3],
+        "number_of_stored_values": 1,
+        "fill": True,
+        "data_types": dict.fromkeys(["pointers_to_1", "indices_1"], "int32")
+        | dict.fromkeys(["values", "fill_value"], "complex[float32]"),
+    }
+
+
 def test_binsparse_custom_levels(h5py, tmp_path):
     stored = scipy.sparse.csr_array(CUBE.transpose(1, 2, 0).reshape(12, 2))
     datasets = {"pointers_to_2": stored.indptr, "indices_2": stored.indices, "values": stored.data}

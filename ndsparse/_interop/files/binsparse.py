@@ -1,4 +1,4 @@
-"""Binsparse 0.1 in HDF5: a JSON descriptor, and a hierarchy of dense and sparse levels."""
+"""Binsparse 0.1 in HDF5 or `.npz`: a JSON descriptor, and nested dense and sparse levels."""
 
 import json
 import math
@@ -55,7 +55,8 @@ def _layout(descriptor: dict[str, Any]) -> tuple[Levels, list[int]]:
 def _dataset(file: Any, name: str) -> np.ndarray:
     if name not in file:
         raise ValueError(f"it lacks the dataset {name!r}")
-    dataset = file[name]
+    if isinstance(dataset := file[name], np.ndarray):
+        return dataset.ravel()
     # HDF5 makes up zeros for what was never written, however much that is.
     if dataset.chunks:
         needed = math.prod(-(-n // c) for n, c in zip(dataset.shape, dataset.chunks, strict=True))
@@ -114,10 +115,9 @@ def _coordinates(walked: list[Any], position: np.ndarray) -> list[np.ndarray]:
     return coords
 
 
-def _read_root(file: Any) -> SparseArray:
-    if "binsparse" not in file.attrs:
-        raise ValueError("it is HDF5, but its root has no attribute 'binsparse'")
-    descriptor = json.loads(file.attrs["binsparse"])
+def from_container(file: Any, header: str) -> SparseArray:
+    """The array that the JSON `header` describes, from an HDF5 group or a mapping of arrays."""
+    descriptor = json.loads(header)
     descriptor = descriptor.get("binsparse", descriptor)
     if str(version := descriptor["version"]).split(".")[:2] != ["0", "1"]:
         raise ValueError(f"it has Binsparse version {version}, but only 0.1 is known")
@@ -155,7 +155,9 @@ def _read_root(file: Any) -> SparseArray:
 
 def read(file: BinaryIO) -> SparseArray:
     with _h5py().File(file, "r") as root:
-        return _read_root(root)
+        if "binsparse" not in root.attrs:
+            raise ValueError("it is HDF5, but its root has no attribute 'binsparse'")
+        return from_container(root, root.attrs["binsparse"])
 
 
 def _stored_form(values: np.ndarray) -> tuple[np.ndarray, str]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.validation import as_shape
 from ndsparse._interop import host
 from ndsparse._interop.files import binsparse, frostt, matrix_market, npz
 from ndsparse._interop.files.text import Lines
@@ -102,7 +103,8 @@ def load(
 
     Args:
         path: Matrix Market (`.mtx`, `.mm`) or FROSTT (`.tns`), each also with `.gz`, `.bz2` or
-            `.xz`; Binsparse (`.h5`, `.hdf5`); or an `.npz` of ndsparse, SciPy or pydata `sparse`.
+            `.xz`; Binsparse (`.h5`, `.hdf5`, `.npz`); or an `.npz` of ndsparse, SciPy or pydata
+            `sparse`.
         format: "bcoo" or "bcsr"; by default "bcsr" only if the file holds compressed rows.
         n_batch: the number of batch axes, if not the file's.
         n_dense: the number of dense axes, if not the file's.
@@ -119,14 +121,15 @@ def load(
     [0, 1, 2, 3]
     """
     module, decompress = _format_of(path)
+    shape = None if shape is None else as_shape(shape)
     with open(path, "rb") as file, _naming(path), decompress(file, "rb") as stream:
         if module in _TEXT_FORMATS.values():
             with contextlib.closing(Lines(stream, path)) as lines:
                 result = frostt.read(lines, shape) if module is frostt else module.read(lines)
         else:
             result = module.read(stream)
-        if shape is not None and tuple(shape) != result.shape:
-            raise ValueError(f"it holds shape {result.shape}, not {tuple(shape)}: omit shape=")
+        if shape is not None and shape != result.shape:
+            raise ValueError(f"it holds shape {result.shape}, not {shape}: omit shape=")
     return asarray(result, format=format, n_batch=n_batch, n_dense=n_dense)
 
 

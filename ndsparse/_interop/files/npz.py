@@ -1,4 +1,4 @@
-"""Our own `.npz` format, which docs/files.md specifies, and those of SciPy and pydata `sparse`."""
+"""Our own `.npz` format, which docs/files.md specifies, and those of other libraries."""
 
 import zipfile
 from typing import Any, BinaryIO
@@ -12,6 +12,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
 from ndsparse._interop import host
+from ndsparse._interop.files import binsparse
 from ndsparse._interop.pydata import from_gcxs
 from ndsparse._ops.operands import operand
 
@@ -85,12 +86,14 @@ def read(file: BinaryIO) -> SparseArray:
     with archive:
         if "ndsparse_version" in archive:
             return _read_own(dict(archive))
+        if "binsparse" in archive:
+            return binsparse.from_container(archive, archive["binsparse"].item())
         if "fill_value" in archive:
             return _read_pydata(dict(archive))
         if "format" not in archive:
             raise ValueError(
-                f"it holds {archive.files}, and no sparse array of ndsparse, SciPy or pydata "
-                "sparse: read it with numpy.load"
+                f"it holds {archive.files}, and no sparse array of ndsparse, SciPy, pydata "
+                "sparse or Binsparse: read it with numpy.load"
             )
     file.seek(0)
     return operand(scipy.sparse.load_npz(file))
