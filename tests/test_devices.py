@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from helpers import assert_same, compiled_text, dense_values, sparse_from, to_numpy
 
 import ndsparse as nd
@@ -57,6 +58,23 @@ def test_gradients_sum_over_shards(mesh, shared):
     with jax.set_mesh(mesh):
         assert_same(jax.jit(gradient)(a, X[0]), (for_a * (m != 0), for_x), 1e-4)
         assert collectives(compiled_text(gradient, a, X[0])) == {"all-reduce"}
+
+
+def test_replicated_positions_count_from_either_end(mesh):
+    a, scale = nd.shard_batch(batch(nd.BCOO, False), mesh, "d"), jnp.arange(4.0)
+    scaled = lambda position: nd.map_shards(
+        lambda a, s: a * s.sum(), mesh, "d", replicated=position
+    )
+    assert_same(jax.jit(scaled(-1))(a, scale), 6 * M)
+    with pytest.raises(TypeError, match="has 2 arguments"):
+        scaled(2)(a, scale)
+
+
+def test_split_rows_converts_its_matrix_and_checks_its_axis(mesh):
+    matrix = scipy.sparse.csr_array(M[0])
+    assert nd.split_rows(matrix, mesh, "d").shape == matrix.shape
+    with pytest.raises(ValueError, match="no axis 'rows'"):
+        nd.split_rows(matrix, mesh, "rows")
 
 
 def test_operations_work_inside_a_shard(mesh):

@@ -16,6 +16,7 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.storage import Buffers
 from ndsparse._ops.entries import is_sparse
 from ndsparse._ops.fill import without_fill
+from ndsparse._ops.operands import operand
 
 
 def _specs(tree: Any, spec: jax.P) -> Any:
@@ -50,7 +51,7 @@ def map_shards(
         axis_name: the mesh axis to split over.
         replicated: the positions of arguments that every device needs whole, such as weights.
     """
-    whole = (replicated,) if isinstance(replicated, int) else replicated
+    positions = (replicated,) if isinstance(replicated, int) else replicated
 
     def unshared(*args: Any) -> Any:
         spread = lambda x: x.unshare() if is_sparse(x) else x
@@ -58,7 +59,9 @@ def map_shards(
 
     @functools.wraps(function)
     def mapped(*args: Any) -> Any:
-        split = jax.P(axis_name)
+        if any(not -len(args) <= i < len(args) for i in positions):
+            raise TypeError(f"replicated={replicated}, but the call has {len(args)} arguments")
+        split, whole = jax.P(axis_name), {i % len(args) for i in positions}
         specs = tuple(jax.P() if i in whole else _specs(x, split) for i, x in enumerate(args))
         return jax.shard_map(unshared, mesh=mesh, in_specs=specs, out_specs=split)(*args)
 
@@ -88,6 +91,7 @@ class RowBlocks:
 
     def __matmul__(self, x: jax.Array) -> jax.Array:
         """The product with a vector or matrix. Both it and the result are whole on every device."""
+        x = jnp.asarray(x)
         if x.ndim not in (1, 2) or x.shape[0] != self.shape[1]:
             raise ValueError(f"cannot multiply shapes {self.shape} and {x.shape}")
         return _multiply(self, x)
@@ -108,8 +112,11 @@ def split_rows(a: SparseArray, mesh: jax.sharding.Mesh, axis_name: str) -> RowBl
 
     The result multiplies dense operands with `@`, and `ndsparse.grad` differentiates it.
     """
-    if a.ndim != 2 or a.n_sparse != 2 or not _compat.is_concrete(a):
+    a = operand(a)
+    if not is_sparse(a) or not a.ndim == a.n_sparse == 2 or not _compat.is_concrete(a):
         raise ValueError(f"split_rows takes a matrix with two sparse axes, outside jit; got {a}")
+    if axis_name not in mesh.axis_names:
+        raise ValueError(f"the mesh has no axis {axis_name!r}: choose one of {mesh.axis_names}")
     data, indices, indptr, *_ = jax.device_get(without_fill(a, "a product").to_bcsr()._buffers)
     shares = np.linspace(0, indptr[-1], mesh.shape[axis_name] + 1)[1:-1]
     bounds = (0, *np.searchsorted(indptr, shares).tolist(), a.shape[0])
