@@ -140,6 +140,62 @@ def test_pattern_keeps_the_callers_order(cls, repeat):
     assert_same(to_numpy(heads)[1], 2 * to_numpy(heads)[0])
 
 
+def test_values_of_refuses_another_pattern(cls):
+    pattern = nd.Pattern([[1, 1], [0, 0], [1, 1]], (2, 2), format=cls.format)
+    for format in ("bcoo", "bcsr"):
+        same = sparse_from(np.diag([3.0, 4.0]), format=format, spare=1)
+        assert pattern.values_of(same).tolist() == [4, 3, 4]
+        with pytest.raises(ValueError, match="was not made from"):
+            pattern.values_of(sparse_from(np.eye(2)[::-1], format=format, spare=1))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda data, edges: nd.BCOO((data, edges), shape=(2, 2)),
+        lambda data, edges: nd.BCOO((np.stack([0 * data, data]), edges[None]), shape=(2, 2, 2))[1],
+        lambda data, edges: nd.COO((data, *edges.T), shape=(2, 2)).to_bcoo(),
+        lambda data, edges: nd.Pattern(edges, (2, 2)).with_data(data),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_an_entry_outside_the_shape_is_not_lost_silently(make):
+    data, want = np.array([1.0, 2.0]), np.diag([0, 1])
+    with pytest.warns(UserWarning, match=r"1 of the entries, first \[1, 2\].*index_base=1"):
+        assert_same(make(data, np.array([[1, 1], [1, 2]])), want)
+    assert_same(make(data, np.array([[1, 1], [2, 9]])), want)
+
+
+@pytest.mark.filterwarnings("error")
+def test_padding_that_holds_zero_may_be_marked_on_one_axis():
+    assert_same(nd.BCOO(([1.0, 0.0], [[1, 1], [2, 0]]), shape=(2, 2)), np.diag([0, 1]))
+
+
+def test_values_of_either_byte_order():
+    x = dense_values((2, 3))
+    assert_same([nd.asarray(x.astype(dtype)) for dtype in (">f4", ">i8", "<f8")], [x] * 3)
+
+
+def test_new_data_keeps_a_fill_value_that_fits():
+    to_integers = lambda a: a.with_data(jnp.array([5, 7]))
+    assert_same(to_integers(nd.eye(2) + 2), np.array([[5, 2], [2, 7]]))
+    assert_same(jax.jit(to_integers)(nd.eye(2) + 2), np.array([[5, 2], [2, 7]]))
+    with pytest.raises(Exception, match="fill value does not fit"):
+        jax.block_until_ready(jax.jit(to_integers)(nd.eye(2) + 0.5))
+
+
+def test_a_copy_outlives_its_original(cls):
+    a = cls.fromdense(np.tri(3))
+    kept = a.copy()
+    jax.tree.map(lambda leaf: leaf.delete(), a)
+    assert_same(kept, np.tri(3))
+
+
+def test_names_from_other_libraries_say_what_to_use(cls):
+    with pytest.raises(AttributeError, match=f"{cls.__name__} has no 'nnz': use A.count_stored"):
+        _ = cls.fromdense(np.eye(2)).nnz
+
+
 def test_arrays_are_immutable_and_pickle(cls):
     a = cls.fromdense(np.tri(3))
     with pytest.raises(AttributeError, match="with_data"):
@@ -149,6 +205,17 @@ def test_arrays_are_immutable_and_pickle(cls):
 
 BAD = [
     (lambda: nd.BCOO(([1.0], [[0, 0], [1, 1]]), shape=(2, 2)), r"data has shape \(1,\)"),
+    (lambda: nd.BCOO(np.eye(2), shape=(2, 2)), "got ndarray: ndsparse.asarray"),
+    (lambda: nd.BCSR(([1.0], ([0], [0])), shape=(2, 2)), "got 2 items.*from_coords"),
+    (lambda: nd.COO(([1.0], ([0], [0])), shape=(2, 2)), r"\(data, row, col\), got 2 items"),
+    (lambda: nd.BCOO(([1.0, 2.0], ([0, 0], [1, 2])), shape=(3, 3)), "np.stack"),
+    (lambda: nd.Pattern(np.nonzero(np.eye(2, 3, 1)), (3, 3)), "np.stack"),
+    (lambda: nd.BCOO.fromdense(sp.eye_array(2)), "use ndsparse.asarray"),
+    (lambda: nd.asarray(np.ma.masked_equal([1, 2], 2)), "filled"),
+    (lambda: nd.asarray(np.ones(2, np.longdouble)), "cast the values"),
+    (lambda: (nd.eye(2) + 0.5).with_data([1, 2]), "fill value does not fit the int32"),
+    (lambda: (nd.eye(2) + 2).with_data([True, True]), "fill value does not fit the bool"),
+    (lambda: (nd.eye(2) + 1j).with_data([1.0, 2.0]), "fill value does not fit the float32"),
     (lambda: nd.BCOO(([1.0], [0]), shape=(2,)), "one row of coordinates"),
     (lambda: nd.BCOO(([1.0], [[0.5]]), shape=(2,)), "must be integers"),
     (lambda: nd.BCOO((["a"], [[0]]), shape=(2,)), "must be numbers"),
@@ -195,3 +262,13 @@ def test_too_small_an_nse_raises_under_jit(too_small, backend):
     jax.block_until_ready(function(np.diag([1.0, 0.0, 1.0])))
     with pytest.raises(Exception, match="needs 3 entries, but nse=2"):
         jax.block_until_ready(function(np.eye(3)))
+
+
+@pytest.mark.parametrize(
+    "empty",
+    [lambda a: a.compact(0), lambda a: nd.add(a, a.T, nse=0), lambda a: nd.asarray(a.data, nse=0)],
+)
+def test_no_capacity_at_all_raises_while_tracing(empty):
+    with pytest.raises(nd.CapacityError, match="nse=0"):
+        jax.eval_shape(empty, nd.eye(2))
+    assert jax.eval_shape(empty, nd.zeros((2, 2))).nse == 0

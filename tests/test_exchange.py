@@ -186,6 +186,11 @@ def test_torch_keeps_dtypes(torch, dtype):
     assert_same(back, dense)
 
 
+def test_an_array_fetched_to_the_host_goes_to_torch(torch):
+    there = jax.device_get(sparse_from(MATRIX)).to_torch()
+    np.testing.assert_array_equal(there.to_dense().cpu(), MATRIX)
+
+
 def test_unchecked_torch_tensors(torch):
     make = lambda *args, **options: torch.sparse_coo_tensor(*args, (3,), **options)
     assert_same(nd.asarray(make([[2, 0, 2]], [1.0, 2, 4], requires_grad=True)), np.array([2, 0, 5]))
@@ -231,6 +236,14 @@ def test_mixed_expressions_stay_sparse(library):
     results = [a + other, other + a, a * other, a.T @ other]
     assert all(isinstance(x, nd.SparseArray) for x in results)
     assert_same(results, [2 * MATRIX, 2 * MATRIX, MATRIX**2, MATRIX.T @ MATRIX])
+
+
+def test_scipy_on_the_left_names_the_remedy():
+    a, s = sparse_from(MATRIX), scipy.sparse.csr_array(MATRIX)
+    for call in (lambda: s * a, lambda: s @ a.T):
+        with pytest.raises(TypeError, match=r"asarray\(S\)"):
+            call()
+    assert_same([nd.multiply(s, a), nd.matmul(s, a.T)], [MATRIX**2, MATRIX @ MATRIX.T])
 
 
 @pytest.mark.parametrize("name", ["COO", "CSR", "CSC"])
@@ -348,7 +361,7 @@ def test_pickle():
 
 def test_orbax(tmp_path):
     orbax = pytest.importorskip("orbax.checkpoint")
-    arrays = varied_arrays()
+    arrays = varied_arrays() | {"empty": nd.zeros((2, 3), format="bcsr").compact(1)}
     with orbax.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "step", arrays)
         checkpointer.wait_until_finished()
@@ -387,6 +400,22 @@ def test_optax_on_the_indices_is_refused(cls, name):
     a = sparse_from(MATRIX, format=cls.format)
     with pytest.raises(TypeError, match="tree_data"):
         jax.eval_shape(lambda a: optimizer.update(a, optimizer.init(a), a), a)
+
+
+@pytest.mark.parametrize("name", ["COO", "CSR", "CSC", "Pattern"])
+def test_float_indices_are_refused_in_every_class(name):
+    x = nd.eye(2).pattern if name == "Pattern" else getattr(nd, name).fromdense(MATRIX)
+    with pytest.raises(TypeError, match="tree_data"):
+        jax.tree.map(lambda leaf: 0.9 * leaf, x)
+
+
+@pytest.mark.parametrize("name", ["COO", "CSR", "CSC"])
+def test_tree_data_takes_plain_matrices(name):
+    params = [getattr(nd, name).fromdense(MATRIX)]
+    halved = jax.tree.map(lambda x: x / 2, nd.tree_data(params))
+    assert_same(nd.tree_with_data(params, halved)[0].todense(), MATRIX / 2)
+    with pytest.raises(ValueError, match="data has shape"):
+        params[0].with_data(halved[0][1:])
 
 
 def test_trees_of_summaries_are_not_refused():

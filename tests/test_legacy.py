@@ -348,6 +348,22 @@ def test_traced_products_take_long_unsorted_rows_with_duplicates(format):
     assert_same(uses(m), (x @ v, x.T @ block, block.T @ x, v[col]))
 
 
+@pytest.mark.parametrize("dtype", [bool, np.int8, jnp.bfloat16, np.complex64])
+def test_a_traced_coo_times_a_vector_in_each_kind_of_dtype(dtype):
+    # A running sum of ones in bfloat16 would stop at 256.
+    m = nd.COO((np.ones(512, dtype), np.zeros(512, int), np.arange(512)), shape=(2, 600))
+    x, y = np.ones(600, dtype), np.ones(2, dtype)
+    got = jax.jit(lambda m: (m @ x, y @ m))(m)
+    assert got[0].dtype == got[1].dtype == dtype
+    assert_same(got, (np.array([512, 0]).astype(dtype), np.arange(600) < 512))
+
+
+def test_padding_stays_out_of_the_gradients_of_a_traced_coo():
+    m = nd.COO(([2.0, np.nan], [0, 2], [0, 2]), shape=(2, 2))
+    gradients = jax.jit(nd.grad(lambda m, v: (m @ v).sum(), (0, 1)))(m, jnp.array([3.0, np.inf]))
+    assert (gradients[0].data.tolist(), gradients[1].tolist()) == ([3, 0], [2, 0])
+
+
 def test_a_transpose_shares_its_buffers():
     m = csr(nd)
     assert isinstance(m.T, nd.CSC) and isinstance(m.T.T, nd.CSR)

@@ -328,7 +328,7 @@ def test_other_float0_indices_are_left_alone():
     a = sparse_from(X)
     kept = []
     gradient = jax.grad(lambda a: kept.append(a) or a.sum(), allow_int=True)(a)
-    assert gradient.indices.dtype == jax.dtypes.float0
+    assert jax.tree.leaves(gradient)[1].dtype == jax.dtypes.float0
 
 
 def made_up(parameters):

@@ -1,5 +1,7 @@
 """Sparse arrays under JAX's transformations."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +67,34 @@ def test_gradients_live_on_the_pattern(cls, backend, width):
     want_value, want = jax.value_and_grad(loss)({"a": m, "x": x})
     assert_same([value, got["a"], got["x"]], [want_value, want["a"] * (m != 0), want["x"]], 1e-4)
     assert got["a"].indices is a.indices and not got["a"].data[-2:].any()
+
+
+def test_integer_arrays_may_sit_among_the_parameters():
+    loss = lambda tree: (tree["a"] @ tree["x"]).sum()
+    got = nd.grad(loss, allow_int=True)({"a": nd.eye(2, dtype=int), "x": jnp.ones(2)})
+    assert got["a"].dtype == jax.dtypes.float0 and got["x"].tolist() == [1, 1]
+
+
+def test_a_cotangent_from_jax_names_the_way_to_its_indices(cls):
+    a = sparse_from(M[0, 0], format=cls.format)
+    (cotangent,) = jax.vjp(nd.sum, a)[1](jnp.float32(2))
+    uses = [nd.todense, nd.sum, lambda g: g @ X[0, 0], lambda g: a - g, lambda g: nd.stack([a, g])]
+    uses += [lambda g: g.to_bcsr().sum(), lambda g: g.mT.data]
+    for use in (*uses, *map(jax.jit, uses), type(a).to_scipy):
+        with pytest.raises(TypeError, match=r"with_data\(derivative.data\)"):
+            use(cotangent)
+    assert f"nse={a.nse}" in repr(cotangent)
+    assert_same(a.with_data(cotangent.data), 2 * (M[0, 0] != 0))
+
+
+def test_a_tangent_never_takes_the_indices_of_another_threads_primal():
+    ours, theirs = sparse_from(np.eye(2)), sparse_from(np.eye(2)[::-1])
+    leaves, tree = jax.tree.flatten(ours)
+    primal = tree.unflatten(leaves)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(tree.unflatten, jax.tree.leaves(theirs)).result()
+    tangent = tree.unflatten(jax.tree.leaves(nd.as_tangent(ours)))
+    assert_same([primal, tangent, other], [ours, ours, theirs])
 
 
 def test_padding_keeps_nan_out_of_gradients():

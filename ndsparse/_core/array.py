@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,28 +40,24 @@ def _method(name: str) -> Any:
     return method
 
 
+class _Elsewhere:
+    """A name from SciPy or pydata `sparse` that is no attribute here. Its error says what is."""
+
+    def __init__(self, instead: str) -> None:
+        self._instead = instead
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, array: Any, owner: type) -> NoReturn:
+        raise AttributeError(f"{owner.__name__} has no {self._name!r}: use {self._instead}")
+
+
 class SparseArray(Storage):
     """The base class of `BCOO` and `BCSR`."""
 
     __array_priority__ = 1000
     __hash__ = None  # type: ignore[assignment]
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> Self:
-        # Optimisers cast their result back to integers, so this is the last chance to notice.
-        indices = children[1]
-        if (
-            isinstance(dtype := getattr(indices, "dtype", None), np.dtype)
-            and dtype.kind != "i"
-            and jnp.issubdtype(dtype, jnp.inexact)
-            and getattr(indices, "ndim", 0) >= cls._index_rank
-        ):
-            raise TypeError(
-                f"the indices of a sparse array became {dtype}: an optimiser or a tree.map took "
-                "them for parameters. Hand it ndsparse.tree_data(params), and put the result back "
-                "with ndsparse.tree_with_data(params, data)"
-            )
-        return super().tree_unflatten(static, children)
 
     @classmethod
     def fromdense(
@@ -120,7 +116,12 @@ class SparseArray(Storage):
         """
         return _api().to_torch(self, copy)
 
+    def copy(self) -> Self:
+        """This array in buffers of its own, such as to keep it when the original is donated."""
+        return jax.tree.map(jnp.copy, self)
+
     def to_bcoo(self) -> Any:
+        """The same array as BCOO."""
         return _api().to_bcoo(self)
 
     def to_bcsr(self) -> Any:
@@ -230,7 +231,10 @@ class SparseArray(Storage):
         return complex(self.item())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        raise TypeError("a sparse array is never made dense implicitly: call A.todense()")
+        raise TypeError(
+            "a sparse array is never made dense implicitly: call A.todense(). If SciPy asked, as "
+            "in S @ A, write ndsparse.asarray(S) @ A or S @ A.to_scipy()"
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return _api().array_ufunc(ufunc, method, inputs, kwargs)
@@ -291,6 +295,13 @@ class SparseArray(Storage):
     trace = _method("trace")
     var = _method("var")
     flatten = _method("ravel")
+
+    coords = _Elsewhere("A.to_bcoo().indices, which includes padding, or A.nonzero()")
+    multiply = _Elsewhere("A * B")
+    nnz = _Elsewhere("A.count_stored(), or A.nse for the capacity")
+    toarray = _Elsewhere("A.todense(), or ndsparse.asnumpy(A) for a NumPy array")
+    tocoo = _Elsewhere("A.to_bcoo()")
+    tocsr = _Elsewhere("A.to_bcsr()")
 
     __neg__ = _method("negative")
     __pos__ = _method("positive")

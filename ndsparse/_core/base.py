@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core import validation
@@ -81,9 +82,21 @@ class JAXSparse(abc.ABC):
         buffers, static = self.tree_flatten()
         return self.tree_unflatten(static, (data, *buffers[1:]))
 
+    def with_data(self, data: Any) -> Self:
+        """The same indices with other values, given in the order of `self.data`."""
+        data = jnp.asarray(validation.as_values(data))
+        if data.shape != self.data.shape:
+            raise ValueError(f"data has shape {data.shape}, but {self} takes {self.data.shape}")
+        return self._replace(data=data)
+
     def block_until_ready(self) -> Self:
         jax.block_until_ready(self.tree_flatten()[0])
         return self
 
 
 JAXSparse.register(SparseArray)
+
+
+def has_data(x: Any) -> bool:
+    """True for a sparse array of any format, COO, CSR and CSC included."""
+    return isinstance(x, JAXSparse)

@@ -44,10 +44,12 @@ class BCOO(SparseArray):
         unique_indices: bool = False,
         index_base: int = 0,
     ) -> "BCOO":
-        data, indices = args
+        data, indices = validation.unpack_buffers(cls, args, ("data", "indices"))
         indices, batch, extents, dense = checked_coordinates(indices, shape, index_base)
         data = checked_data(data, batch, indices.shape[-2], dense)
-        promised = indices_sorted and unique_indices and not _compat.is_concrete(indices)
+        if is_concrete := _compat.is_concrete(indices):
+            validation.warn_of_lost_entries(np.asarray(indices), extents, data)
+        promised = indices_sorted and unique_indices and not is_concrete
         if not (promised and extents):
             data, indices = canonical.canonicalize(data, indices, extents)
         return coo(canonical.to_device(data), canonical.to_device(indices), extents)
@@ -83,6 +85,14 @@ def counted_from_zero(indices: Any, index_base: int, name: str, padding: Any = F
 
 def checked_coordinates(indices: Any, shape: Any, index_base: int = 0) -> tuple[Any, Any, Any, Any]:
     """Indices of a kernel dtype with negative ones wrapped; the batch, sparse and dense shapes."""
+    if isinstance(indices, tuple) and any(
+        not isinstance(x, tuple) and validation.as_buffer(x).ndim == 1 for x in indices
+    ):
+        # With as many entries as axes, SciPy's (row, col) would pass for a list of entries.
+        raise TypeError(
+            "indices are one array with a row for each entry, not a tuple with a vector for each "
+            "axis: pass np.stack((row, col), -1), or use ndsparse.from_coords"
+        )
     shape, indices = validation.as_shape(shape), validation.as_buffer(indices)
     if indices.ndim < 2 or indices.ndim - 2 + indices.shape[-1] > len(shape):
         raise ValueError(

@@ -12,6 +12,7 @@ from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import checked_data, counted_from_zero
 from ndsparse._core.capacity import require
+from ndsparse._core.index_leaves import refuse_placeholder
 from ndsparse._core.storage import Buffers, register_format
 
 
@@ -45,7 +46,7 @@ class BCSR(SparseArray):
         unique_indices: bool = False,
         index_base: int = 0,
     ) -> "BCSR":
-        data, indices, indptr = args
+        data, indices, indptr = validation.unpack_buffers(cls, args, ("data", "indices", "indptr"))
         shape = validation.as_shape(shape)
         indices, indptr = checked_structure(indices, indptr, shape, index_base)
         n_batch = indptr.ndim - 1
@@ -66,7 +67,7 @@ class BCSR(SparseArray):
     @property
     def indptr(self) -> jax.Array:
         """Where each row starts, and the last one ends: `(*batch, rows + 1)`."""
-        return self._buffers.indptr
+        return refuse_placeholder(self._buffers.indptr)
 
     @classmethod
     def from_bcoo(cls, arr: SparseArray) -> "BCSR":

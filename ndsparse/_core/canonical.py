@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
+from ndsparse._core.index_leaves import refuse_placeholder
 from ndsparse._core.staging import staged
 from ndsparse._kernels import compressed
 from ndsparse._kernels.coordinates import Extents
@@ -49,8 +50,14 @@ def rows_are_canonical(indices: np.ndarray, indptr: np.ndarray) -> bool:
     return bool(((indices[..., 1:] > indices[..., :-1]) | starts_row[..., 1:nse]).all())
 
 
-decompress = staged(compressed.decompress)
-compress = staged(compressed.compress)
+@staged
+def decompress(indices: jax.Array, indptr: jax.Array, *, extents: Extents) -> jax.Array:
+    return compressed.decompress(refuse_placeholder(indices), indptr, extents=extents)
+
+
+@staged
+def compress(pairs: jax.Array, *, extents: Extents) -> Any:
+    return compressed.compress(refuse_placeholder(pairs), extents=extents)
 
 
 @staged

@@ -53,6 +53,12 @@ def choose_capacity(
         if nse is not None and needed > nse:
             raise CapacityError(message.format(needed))
         return needed if nse is None else nse, True
+    if nse == 0:
+        # The compiler would drop a check that only empty buffers depend on.
+        raise CapacityError(
+            f"{what} could need {bound} entries, and nse=0 cannot be checked while tracing: pass a "
+            "larger nse"
+        )
     if nse is not None:
         return nse, within_limit(counts, nse, message)
     if ask:

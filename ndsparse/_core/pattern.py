@@ -12,6 +12,7 @@ from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, checked_coordinates
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.index_leaves import refuse_float_indices
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.kernel import map_batch
@@ -59,6 +60,8 @@ class Pattern:
     ) -> None:
         indices, _, extents, dense = checked_coordinates(indices, shape, index_base)
         class_of(format, len(extents))
+        if _compat.is_concrete(indices):
+            validation.warn_of_lost_entries(np.asarray(indices), extents)
         unique, source, slot = _compat.at_trace_time(
             canonical.plan_assembly, indices, extents=extents
         )
@@ -87,6 +90,8 @@ class Pattern:
     def tree_unflatten(cls, static: Any, children: Any) -> "Pattern":
         self = object.__new__(cls)
         (self._structure, self._source, self._slot), self._static = children, static
+        indices = getattr(self._structure, "indices", None)
+        refuse_float_indices(indices, FORMATS[self.format]._index_rank)
         return self
 
     @property
@@ -135,12 +140,33 @@ class Pattern:
         return self.ones().with_data(data, n_dense=n_dense)
 
     def values_of(self, array: SparseArray) -> jax.Array:
-        """The values of an array on this pattern, such as a gradient, in the caller's order."""
-        if array.nse != self.nse or array._sparse_shape != self._static[1]:
+        """The values of an array on this pattern, such as a gradient, in the caller's order.
+
+        An array on another pattern raises, unless the indices are traced and its `nse` is equal.
+        """
+        extents = self._static[1]
+        fits = array.nse == self.nse and array._sparse_shape == extents
+        if not fits or _known_to_differ(self._structure, array._buffers, extents):
             raise ValueError(f"{array} was not made from {self}")
         if self._source is None:
             return array.data
         return _in_callers_order(array.data, self._source, self._slot, n_batch=array.n_batch)
+
+
+def _known_to_differ(a: Buffers, b: Buffers, extents: tuple[int, ...]) -> bool:
+    if a.indices is b.indices and a.indptr is b.indptr:
+        return False
+    if not _compat.is_concrete(a.indices, a.indptr, b.indices, b.indptr):
+        return False
+
+    def cells(x: Buffers) -> np.ndarray:
+        pairs = x.indices
+        if x.indptr is not None:
+            pairs = _compat.at_trace_time(canonical.decompress, pairs, x.indptr, extents=extents)
+        pairs = np.asarray(pairs)
+        return np.where(((pairs >= 0) & (pairs < extents)).all(-1, keepdims=True), pairs, -1)
+
+    return bool((cells(a) != cells(b)).any())
 
 
 def _with_batch_axes(positions: jax.Array, n_batch: int) -> jax.Array:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -12,6 +11,8 @@ import numpy as np
 
 from ndsparse import _compat
 from ndsparse._core import validation
+from ndsparse._core.capacity import require
+from ndsparse._core.index_leaves import PairingStatic, refuse_float_indices, refuse_placeholder
 
 
 class Buffers(NamedTuple):
@@ -42,31 +43,6 @@ class View(NamedTuple):
     axes: tuple[int, ...]
     compute: Callable[[], Buffers]
     trace: Any
-
-
-class _TreeStatic(tuple[Any, ...]):
-    """The static part of one array in one tree definition. It compares as a plain tuple.
-
-    The tangent of an index is a float0 placeholder. For a `custom_jvp` rule, JAX rebuilds the
-    primal and then its tangent from one tree definition, so the tangent finds its indices here.
-    """
-
-    _primal: tuple[Any, Any] | None = None
-
-    def __reduce__(self) -> Any:
-        return tuple, (tuple(self),)
-
-    def pair_up(self, array: "Storage", buffers: Buffers) -> Buffers:
-        """The buffers for `array`: with the indices of its primal, if it is such a tangent."""
-        earlier, self._primal = self._primal, None
-        if getattr(buffers.indices, "dtype", None) != jax.dtypes.float0:
-            # Weakly, since jit keeps tree definitions for as long as its programs.
-            self._primal = weakref.ref(array), _compat.trace_state()
-        elif (
-            earlier and earlier[1] == _compat.trace_state() and (primal := earlier[0]()) is not None
-        ):
-            return primal._buffers._replace(data=buffers.data, fill=buffers.fill)
-        return buffers
 
 
 class Storage:
@@ -105,14 +81,15 @@ class Storage:
         return buffers
 
     def tree_flatten(self) -> tuple[Buffers, Any]:
-        return self._buffers, _TreeStatic(self._static)
+        return self._buffers, PairingStatic(self._static)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
         # JAX also passes specs, None and other placeholders, so checks wait for the first use.
         self = object.__new__(cls)
         buffers = Buffers(*children)
-        if type(static) is _TreeStatic:
+        refuse_float_indices(buffers.indices, cls._index_rank)
+        if type(static) is PairingStatic:
             buffers = static.pair_up(self, buffers)
         self.__dict__.update(_static=tuple(static), _held=buffers)
         return self
@@ -155,7 +132,7 @@ class Storage:
     @property
     def indices(self) -> jax.Array:
         """Coordinates `(*batch, nse, n_sparse)` for BCOO; columns `(*batch, nse)` for BCSR."""
-        return self._buffers.indices
+        return refuse_placeholder(self._buffers.indices)
 
     @property
     def fill_value(self) -> Any:
@@ -257,15 +234,15 @@ class Storage:
             buffers = buffers.map_structure(lambda x: x.reshape((1,) * added + x.shape))
         batch = np.broadcast_shapes(data.shape[:n_batch], buffers.indices.shape[:n_batch])
         data = jnp.broadcast_to(data, batch + data.shape[n_batch:])
-        fill = (
-            None if self._fill is None else jnp.broadcast_to(self._fill, batch).astype(data.dtype)
-        )
+        fill = self._fill
+        fill = None if fill is None else jnp.broadcast_to(_fill_as(fill, data.dtype), batch)
         return self._wrap(buffers._replace(data=data, fill=fill), self._sparse_shape)
 
     def with_fill(self, fill_value: Any) -> Self:
         """The same entries, with absent ones reading `fill_value`, or structural zeros if None.
 
-        `with_fill(0)` gives a loop carry the tree structure of an array that has a fill value.
+        The value is cast to this array's dtype. `with_fill(0)` gives a loop carry the tree
+        structure of an array that has a fill value.
         """
         if fill_value is None:
             return self._replace(fill=None)
@@ -294,6 +271,20 @@ class Storage:
     def block_until_ready(self) -> Self:
         jax.block_until_ready(self._buffers)
         return self
+
+
+def _fill_as(fill: Any, dtype: np.dtype) -> Any:
+    """A fill value may lose precision to new values, but not a fraction or an imaginary part."""
+    cast = (fill if dtype.kind in "bc" else fill.real).astype(dtype)
+    is_real_float = jnp.issubdtype(dtype, jnp.floating)
+    if dtype == fill.dtype or dtype.kind == "c" or (is_real_float and fill.dtype.kind != "c"):
+        return cast
+    ok = require(
+        fill.imag == 0 if is_real_float else cast == fill,
+        f"the fill value does not fit the {dtype} of the new data: cast the data to {fill.dtype}, "
+        "or set another with with_fill first",
+    )
+    return jnp.where(ok, cast, jnp.zeros((), dtype))
 
 
 def _to_element(map_leaf: Any, _: Any, array: Storage, axis: int | None) -> Storage:

@@ -1,12 +1,14 @@
 """Checks on the buffers and arguments that users hand in."""
 
 import operator
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from ndsparse import _compat
 
@@ -33,10 +35,25 @@ def index_dtype_for(sizes: Iterable[int], at_least: Any = np.int32) -> np.dtype:
     return widest if needs_64 else np.dtype(np.int32)
 
 
+def unpack_buffers(cls: type, args: Any, names: Sequence[str]) -> Sequence[Any]:
+    """The first argument of a constructor, where other libraries take quite different things."""
+    if isinstance(args, tuple | list) and len(args) == len(names):
+        return args
+    got = f"{len(args)} items" if isinstance(args, tuple | list) else type(args).__name__
+    raise TypeError(
+        f"{cls.__name__} takes the tuple ({', '.join(names)}), got {got}: ndsparse.asarray "
+        "converts an array, and ndsparse.from_coords((row, col), data, shape) takes coordinates"
+    )
+
+
 def as_buffer(x: Any) -> Any:
     """A JAX or NumPy array. Host data stays on the host, at full width, until it is checked."""
     if isinstance(x, jax.Array):
         return x
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask: pass x.filled(0)")
+    if scipy.sparse.issparse(x):
+        raise TypeError(f"expected a dense array, got {type(x).__name__}: use ndsparse.asarray")
     return np.asarray(x) if _compat.is_concrete(x) else jnp.asarray(x)
 
 
@@ -44,7 +61,10 @@ def as_values(data: Any) -> Any:
     data = as_buffer(data)
     if not (jnp.issubdtype(data.dtype, jnp.number) or data.dtype == bool):
         raise TypeError(f"values must be numbers or booleans, got dtype {data.dtype}")
-    dtype = jax.dtypes.canonicalize_dtype(data.dtype)
+    if data.dtype.char in "gG":
+        raise TypeError(f"JAX has no {data.dtype}: cast the values to float64 or complex128")
+    native = data.dtype if data.dtype.isnative else data.dtype.newbyteorder()
+    dtype = jax.dtypes.canonicalize_dtype(native)
     if dtype != data.dtype and data.dtype.kind in "iu":
         _require_fit(np.asarray(data), dtype, "value")
     return data if dtype == data.dtype else data.astype(dtype)
@@ -107,6 +127,26 @@ def check_coordinates(indices: np.ndarray, extents: Sequence[int]) -> None:
                 f"index {lowest} is out of range for sparse axis {axis} of size {extent}: use an "
                 f"index from {-extent} to {extent - 1}, or {extent} to mark padding"
             )
+
+
+def warn_of_lost_entries(indices: np.ndarray, extents: Sequence[int], data: Any = None) -> None:
+    """Padding is out of range along every axis, or holds zero. Anything else was meant to count."""
+    if len(extents) < 2:
+        return
+    leading = indices[..., 0] >= extents[0]
+    lost = np.zeros_like(leading)
+    for axis in range(1, len(extents)):
+        lost |= (indices[..., axis] >= extents[axis]) != leading
+    if lost.any() and data is not None and _compat.is_concrete(data):
+        lost = lost & (np.asarray(data) != 0).any(tuple(range(lost.ndim, data.ndim)))
+    if lost.any():
+        first = np.broadcast_to(indices, (*lost.shape, len(extents)))[lost][0]
+        warnings.warn(
+            f"{lost.sum()} of the entries, first {first.tolist()}, lie outside {tuple(extents)} "
+            "and are left out as padding: enlarge shape, pass index_base=1 if they count from one, "
+            f"or mark padding as {list(extents)}",
+            stacklevel=3,
+        )
 
 
 def check_compressed(indices: np.ndarray, indptr: np.ndarray, columns: int) -> None:

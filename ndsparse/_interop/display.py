@@ -30,7 +30,7 @@ def _is_readable(tree: Any) -> bool:
 
 
 def _has_readable_pattern(a: SparseArray) -> bool:
-    return _is_readable(a._buffers[1:3]) and a.indices.dtype.kind == "i"
+    return _is_readable(a._buffers[1:3]) and a._buffers.indices.dtype.kind == "i"
 
 
 def _holder(a: SparseArray) -> SparseArray:

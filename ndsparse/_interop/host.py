@@ -83,7 +83,7 @@ def is_csr_matrix(a: SparseArray) -> bool:
 
 def csr_buffers(a: SparseArray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Views of the data, indices and indptr of a BCSR matrix, without the padding."""
-    data, indices, indptr = map(np.asarray, a._buffers[:3])
+    data, indices, indptr = map(np.asarray, (a.data, a.indices, a._buffers.indptr))
     return data[: indptr[-1]], indices[: indptr[-1]], indptr
 
 

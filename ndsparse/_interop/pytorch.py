@@ -67,7 +67,7 @@ def to_torch(a: SparseArray, copy: bool = False) -> Any:
     counts = stored.sum(-1)
     fewest, most = int(counts.min(initial=a.nse)), int(counts.max(initial=0))
     # DLPack describes memory on one device.
-    on_one_device = len(a.data.devices()) == 1
+    on_one_device = isinstance(a.data, jax.Array) and len(a.data.devices()) == 1
     data = torch.from_dlpack(a.data if on_one_device else jnp.asarray(np.asarray(a.data)))
     own = (lambda tensor: tensor.clone()) if copy else (lambda tensor: tensor)
     upload = lambda buffer: torch.tensor(buffer, device=data.device)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from ndsparse._core.base import has_data
 from ndsparse._ops.entries import clean_data, is_sparse
 
 
@@ -17,7 +18,8 @@ def tree_data(tree: Any) -> Any:
     >>> tree_data({"weights": ndsparse.eye(2), "scale": 3.0})
     {'scale': 3.0, 'weights': Array([1., 1.], dtype=float32)}
     """
-    return jax.tree.map(lambda x: clean_data(x) if is_sparse(x) else x, tree, is_leaf=is_sparse)
+    values = lambda x: clean_data(x) if is_sparse(x) else x.data if has_data(x) else x
+    return jax.tree.map(values, tree, is_leaf=has_data)
 
 
 def tree_with_data(tree: Any, data: Any) -> Any:
@@ -29,5 +31,5 @@ def tree_with_data(tree: Any, data: Any) -> Any:
     >>> tree_with_data(params, halved)[0].todense().tolist()
     [[0.5, 0.0], [0.0, 0.5]]
     """
-    rebuild = lambda x, values: x.with_data(values) if is_sparse(x) else values
-    return jax.tree.map(rebuild, tree, data, is_leaf=is_sparse)
+    rebuild = lambda x, values: x.with_data(values) if has_data(x) else values
+    return jax.tree.map(rebuild, tree, data, is_leaf=has_data)

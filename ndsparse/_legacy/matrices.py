@@ -1,7 +1,7 @@
 """COO, CSR and CSC: matrices that keep their buffers as given, and compute through BCOO or BCSR."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -14,10 +14,14 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO, checked_coordinates, coo
 from ndsparse._core.bcsr import BCSR, checked_structure
+from ndsparse._core.index_leaves import refuse_float_indices
+from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.backend import Backend, backend, current_backend
+from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.axes import as_axes
 from ndsparse._ops.matmul import matmul
+from ndsparse._ops.product import kernel_dtype
 
 
 def _matrix_shape(cls: type, shape: Any) -> tuple[int, ...]:
@@ -31,8 +35,6 @@ class _Matrix(JAXSparse):
 
     __array_priority__ = 1000
     _buffer_names: ClassVar[tuple[str, str, str]]
-    # The back end whose products with dense arrays can take these entries in the order given.
-    _backend_for_any_order: ClassVar[str]
     # The canonical form, once it is known and concrete.
     _converted: SparseArray | None = None
 
@@ -57,7 +59,7 @@ class _Matrix(JAXSparse):
 
     @abc.abstractmethod
     def _as_given(self) -> SparseArray:
-        """The buffers as an array that need not be canonical, for `_multiply` alone."""
+        """The buffers as an array that need not be canonical, for `_multiply_as_given` alone."""
 
     @classmethod
     @abc.abstractmethod
@@ -79,6 +81,7 @@ class _Matrix(JAXSparse):
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
+        refuse_float_indices(children[1], 1)
         self = object.__new__(cls)
         self.__dict__.update(zip(cls._buffer_names, children, strict=True), shape=static[0])
         return self
@@ -116,28 +119,26 @@ class _Matrix(JAXSparse):
             swapped._converted = self._canonical().T
         return swapped
 
-    def _multiply(self, other: Any, product: Callable[[Any, Any], Any]) -> Any:
+    def _multiply_as_given(self, x: Any, reflected: bool) -> jax.Array:
+        """The native products need the entries grouped by row, but no order within a row."""
+        return matmul(x, self._as_given()) if reflected else matmul(self._as_given(), x)
+
+    def _multiply(self, other: Any, reflected: bool) -> Any:
         is_dense = isinstance(other, jax.Array | np.ndarray) and other.ndim <= 2
         is_traced = not _compat.is_concrete(self.tree_flatten()[0][1:])
         if is_dense and is_traced and current_backend() == Backend():
             # Sorting on every call would cost several times as much as the product.
-            with backend(self._backend_for_any_order):
-                return product(self._as_given(), other)
-        return product(self._canonical(), _unwrap(other))
+            return self._multiply_as_given(other, reflected)
+        return matmul(other, self) if reflected else matmul(self, other)
 
     def __matmul__(self, other: Any) -> Any:
-        return self._multiply(other, matmul)
+        return self._multiply(other, reflected=False)
 
     def __rmatmul__(self, other: Any) -> Any:
-        return self._multiply(other, lambda a, x: matmul(x, a))
+        return self._multiply(other, reflected=True)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         raise TypeError("a sparse matrix is never made dense implicitly: call A.todense()")
-
-
-def _unwrap(x: Any) -> Any:
-    """A COO, CSR or CSC as an operand of the operations; anything else as it is."""
-    return x._canonical() if isinstance(x, _Matrix) else x
 
 
 def _vectors(cls: type, *buffers: Any) -> list[Any]:
@@ -166,7 +167,6 @@ class COO(_Matrix):
     """
 
     _buffer_names = ("data", "row", "col")
-    _backend_for_any_order = "portable"
     row: jax.Array
     col: jax.Array
 
@@ -179,7 +179,7 @@ class COO(_Matrix):
         cols_sorted: bool = False,
         index_base: int = 0,
     ) -> None:
-        data, row, col = args
+        data, row, col = validation.unpack_buffers(COO, args, self._buffer_names)
         row, col = _vectors(COO, row, col)
         if row.shape != col.shape:
             raise ValueError(f"row has {len(row)} indices and col {len(col)}: they must pair up")
@@ -216,16 +216,34 @@ class COO(_Matrix):
     def _as_given(self) -> SparseArray:
         return coo(self.data, jnp.stack([self.row, self.col], -1), self.shape)
 
+    def _multiply_as_given(self, x: Any, reflected: bool) -> jax.Array:
+        rows = self._swap_axes() if reflected else self
+        if x.shape == rows.shape[1:] and x.size:
+            return _times_vector(rows, x)
+        # These entries are not even grouped by row.
+        with backend("portable"):
+            return super()._multiply_as_given(x, reflected)
+
+
+@staged
+def _times_vector(a: COO, x: jax.Array) -> jax.Array:
+    """One gather and one scatter: a vector needs none of the portable product's chunks."""
+    dtype = jnp.result_type(a.dtype, x)
+    wide = accumulator_dtype(kernel_dtype(dtype))
+    stored = (a.row >= 0) & (a.row < a.shape[0]) & (a.col >= 0) & (a.col < a.shape[1])
+    factors = a.data, x.at[a.col].get(mode="clip", wrap_negative_indices=False)
+    left, right = (canonical.zero_unless(stored, factor.astype(wide)) for factor in factors)
+    sums = jnp.zeros(a.shape[0], wide).at[a.row]
+    return sums.add(left * right, mode="drop", wrap_negative_indices=False).astype(dtype)
+
 
 class _Compressed(_Matrix):
     _buffer_names = ("data", "indices", "indptr")
-    # The native products need the entries grouped by row, but no order within a row.
-    _backend_for_any_order = "auto"
     indices: jax.Array
     indptr: jax.Array
 
     def __init__(self, args: Sequence[Any], *, shape: Sequence[int], index_base: int = 0) -> None:
-        data, indices, indptr = args
+        data, indices, indptr = validation.unpack_buffers(type(self), args, self._buffer_names)
         self.shape = _matrix_shape(type(self), shape)
         indices, indptr = _vectors(type(self), indices, indptr)
         extents = self.shape[::-1] if isinstance(self, CSC) else self.shape

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from ndsparse._core import canonical
 from ndsparse._core.array import SparseArray
-from ndsparse._core.base import JAXSparse
+from ndsparse._core.base import has_data
 from ndsparse._core.bcoo import coo
 from ndsparse._core.capacity import require
 from ndsparse._ops import entries
@@ -21,17 +21,12 @@ Argnums = int | Sequence[int]
 Function = Callable[..., Any]
 
 
-def _has_data(x: Any) -> bool:
-    """True for COO, CSR and CSC too, which have gradients but no Jacobians."""
-    return isinstance(x, JAXSparse)
-
-
 def _map(function: Function, tree: Any, *rest: Any) -> Any:
-    return jax.tree.map(function, tree, *rest, is_leaf=_has_data)
+    return jax.tree.map(function, tree, *rest, is_leaf=has_data)
 
 
 def _values(tree: Any) -> Any:
-    return _map(lambda x: x.data if _has_data(x) else x, tree)
+    return _map(lambda x: x.data if has_data(x) else x, tree)
 
 
 def _of_values(fun: Function, argnums: Argnums, args: Any, kwargs: Any) -> tuple[Function, Any]:
@@ -42,7 +37,7 @@ def _of_values(fun: Function, argnums: Argnums, args: Any, kwargs: Any) -> tuple
     chosen = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in positions)
 
     def call(values: Any) -> Any:
-        rebuilt = _map(lambda x, v: x._replace(data=v) if _has_data(x) else v, chosen, values)
+        rebuilt = _map(lambda x, v: x._replace(data=v) if has_data(x) else v, chosen, values)
         updates = [rebuilt] if isinstance(argnums, int) else rebuilt
         full = list(args)
         for position, update in zip(positions, updates, strict=True):
@@ -54,8 +49,8 @@ def _of_values(fun: Function, argnums: Argnums, args: Any, kwargs: Any) -> tuple
 
 def _on_pattern(a: Any, derivative: jax.Array) -> Any:
     """A derivative `(*outputs, *a.data.shape)` as an array `(*outputs, *a.shape)`."""
-    if not is_sparse(a):
-        return a._replace(data=derivative) if _has_data(a) else derivative
+    if not is_sparse(a) or derivative.dtype == jax.dtypes.float0:
+        return a._replace(data=derivative) if has_data(a) else derivative
     result = a.with_data(derivative)
     # A zero fill keeps the tree structure of `a`, as optimisers need.
     fill = None if a._fill is None else jnp.zeros_like(result._fill)
@@ -100,7 +95,7 @@ def _cell_coordinates(a: SparseArray) -> jax.Array:
 
 
 def _jacobian_block(output: Any, a: Any, derivative: Any) -> Any:
-    if matrices := [x for x in (output, a) if _has_data(x) and not is_sparse(x)]:
+    if matrices := [x for x in (output, a) if has_data(x) and not is_sparse(x)]:
         raise TypeError(f"a Jacobian has more axes than {matrices[0]} can hold: use to_bcoo()")
     if not is_sparse(output):
         return _on_pattern(a, derivative)

@@ -38,7 +38,8 @@ def as_tangent(tree: Any) -> Any:
     """Sparse arrays as JAX wants tangents: with float0 placeholders for their indices.
 
     Apply it to what you pass to `jax.jvp` as a tangent, or return as one from a `custom_jvp` rule.
-    Other leaves of `tree` are kept.
+    A tangent must lie on the pattern of its primal, since only its values are kept: make one with
+    `primal.with_data`. Other leaves of `tree` stay as they are.
 
     >>> import ndsparse
     >>> a = ndsparse.eye(2)
