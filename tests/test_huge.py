@@ -137,5 +137,19 @@ def test_coordinates_stay_exact_past_64_bits():
         a.ravel()
 
 
+def test_millions_of_float32_values_sum_accurately(backend):
+    count = 2**21
+    values = np.full(count, 0.1, np.float32)
+
+    def sums(values, places):
+        promises = {"indices_sorted": True, "unique_indices": True}
+        line = nd.BCOO((values, places[:, None]), shape=(count,), **promises)
+        duplicates = nd.BCOO((values, 0 * places[:, None]), shape=(2,))
+        return duplicates.data[0], line.sum(), line.mean() * count
+
+    # Adding them one by one is off by 2%.
+    np.testing.assert_allclose(jax.jit(sums)(values, np.arange(count)), count * 0.1, rtol=2e-5)
+
+
 def test_a_bcsr_never_builds_a_huge_indptr():
     assert nd.BCSR(([1.0], [10**9 - 1], [0, 1]), shape=(1, 10**9)).T.nbytes < 100

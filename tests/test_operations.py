@@ -223,6 +223,44 @@ def test_capacity():
     assert a.compact(1, check=False).nse == 1
 
 
+NEED_ZERO_FILL = {
+    "product": lambda a: a @ M[0, 0],
+    "sparse product": lambda a: a @ nd.eye(4),
+    "scaling": lambda a: a * M[0],
+    "triangle": nd.tril,
+    "cumsum": lambda a: nd.cumsum(a, 0),
+    "nonzero": lambda a: nd.argwhere(a, size=12),
+    "pad": lambda a: nd.pad(a, 1),
+}
+
+
+@pytest.mark.parametrize("name", NEED_ZERO_FILL)
+def test_a_fill_value_is_checked_even_without_capacity(name, cls):
+    function = jax.jit(lambda a: nd.todense(NEED_ZERO_FILL[name](a)))
+    empty = nd.zeros((3, 4), format=cls.format)
+    assert not function(empty.with_fill(0)).any()
+    with pytest.raises(Exception, match="fill value"):
+        function(empty.with_fill(1)).block_until_ready()
+
+
+def test_integer_operands_that_jax_would_wrap_are_refused():
+    a, large = sparse_from(M), np.arange(4) * 2**40
+    for function in (lambda: a + large, lambda: a @ large, lambda: a * large[1]):
+        with pytest.raises(ValueError, match="does not fit int32"):
+            function()
+    assert_same(nd.asarray(large, np.float32), large)
+
+
+def test_arguments_of_the_wrong_kind():
+    foreign = sp.csr_array(M[0])
+    got = nd.sum(foreign, 0), nd.transpose(foreign), nd.todense(foreign), nd.where(foreign)
+    assert_same(got, (M[0].sum(0), M[0].T, M[0], np.where(M[0])))
+    with pytest.raises(TypeError, match="reshape takes a sparse array, not ndarray"):
+        nd.reshape(M, -1)
+    with pytest.raises(TypeError, match="key first"):
+        nd.random(3, 4, density=0.5)
+
+
 def test_order_keeping_operations_never_sort(backend):
     function = lambda a: (
         a[:, 1:, ::2],

@@ -1,7 +1,7 @@
 """Reducing runs of neighbouring values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -84,18 +84,26 @@ _segment = Kernel(
 )
 
 
+def segment_scan(
+    combine: Callable[[Any, Any], Any], values: jax.Array, ids: jax.Array
+) -> jax.Array:
+    """Accumulate `values (*batch, n, *rest)`, afresh in each run of `ids (*batch, n)`."""
+
+    def step(left: Any, right: Any) -> Any:
+        return jnp.where(left[1] == right[1], combine(left[0], right[0]), right[0]), right[1]
+
+    runs = jnp.expand_dims(ids, range(ids.ndim, values.ndim))
+    return lax.associative_scan(step, (values, runs), axis=ids.ndim - 1)[0]
+
+
 def _product_of_others(values: jax.Array, ids: jax.Array) -> jax.Array:
     """For each value, the product of the rest of its run. No division, so zeros are no trouble."""
 
     def before(values: jax.Array, ids: jax.Array) -> jax.Array:
-        def combine(left: Any, right: Any) -> Any:
-            return jnp.where(left[1] == right[1], left[0] * right[0], right[0]), right[1]
+        running = segment_scan(jnp.multiply, values, ids)
+        continues = (ids == jnp.roll(ids, 1)).at[:1].set(False)
+        return jnp.where(continues[:, None], jnp.roll(running, 1, 0), 1)
 
-        running, _ = lax.associative_scan(combine, (values, ids))
-        continues = (ids == jnp.roll(ids, 1, 0)).at[:1].set(False)
-        return jnp.where(continues, jnp.roll(running, 1, 0), 1)
-
-    ids = ids[:, None]
     return before(values, ids) * before(values[::-1], ids[::-1])[::-1]
 
 

@@ -41,6 +41,10 @@ def asarray(
     >>> asarray([[0, 1], [2, 0]], format="bcsr")
     BCSR(int32[2, 2], stored=2, nse=2, n_batch=0, n_dense=0, 28 B)
     """
+    holds_integers = isinstance(obj, np.ndarray) and obj.dtype.kind in "iu"
+    if holds_integers and dtype is not None and jnp.issubdtype(dtype, jnp.inexact):
+        # They need not fit 32 bits on their way.
+        obj = obj.astype(dtype)
     source: Any = obj if isinstance(obj, list | tuple) else as_operand(obj)
     if entries.is_sparse(source):
         result = update_layout(source, n_batch, n_dense, None, nse)

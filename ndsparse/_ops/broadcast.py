@@ -12,6 +12,7 @@ from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_shape, index_dtype_for
 from ndsparse._ops import entries
 from ndsparse._ops.axes import by_kind
+from ndsparse._ops.operands import takes_sparse
 from ndsparse._ops.reshape import Shape, reshape_kinds, with_rank
 
 
@@ -51,6 +52,7 @@ def with_batch_and_dense_shape(a: SparseArray, shape: Shape, *, share: bool) -> 
     return a if share else a.unshare()
 
 
+@takes_sparse
 def broadcast_to(a: SparseArray, shape: Any) -> SparseArray:
     """Repeat axes of size 1, and add leading batch axes.
 
@@ -93,6 +95,7 @@ def replicate(a: SparseArray, copies: Shape, *, whole: bool) -> SparseArray:
     return entries.like(a, reshape_kinds(grown, *by_kind(a, shape)))
 
 
+@takes_sparse
 def tile(a: SparseArray, reps: Any) -> SparseArray:
     """Lay copies of `a` side by side, `reps` of them along each axis."""
     reps = as_shape(reps)

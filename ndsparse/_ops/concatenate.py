@@ -23,7 +23,7 @@ from ndsparse._ops.capacity import resize_axis, trim
 from ndsparse._ops.convert import store_every_cell
 from ndsparse._ops.fill import common_fill, without_fill
 from ndsparse._ops.layout import common_split, make_sparse
-from ndsparse._ops.operands import array_operand
+from ndsparse._ops.operands import array_operand, takes_sparse
 from ndsparse._ops.reshape import Shape, expand_dims, ravel
 from ndsparse._ops.slicing import pad_with_absent, slice_axis
 
@@ -195,6 +195,7 @@ def block_diag(*arrays: Any) -> SparseArray:
     return _join_entries(blocks, [axis - blocks[0].n_batch for axis in last_two], "block_diag")
 
 
+@takes_sparse
 def split(a: SparseArray, indices_or_sections: Any, axis: int = 0) -> list[SparseArray]:
     """Cut an axis into equal sections, or at the given indices."""
     axis = as_axis(axis, a.ndim)

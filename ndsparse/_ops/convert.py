@@ -53,6 +53,7 @@ def todense(arr: Any) -> jax.Array:
     [0, 1, 2]
     """
     if not isinstance(arr, SparseArray):
+        arr = arr.toarray() if scipy.sparse.issparse(arr) else arr
         return arr.todense() if isinstance(arr, JAXSparse) else mark_dense(jnp.asarray(arr))
     if arr._view is not None:
         return todense(arr._view.source).transpose(arr._view.axes)

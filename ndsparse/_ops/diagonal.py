@@ -12,6 +12,7 @@ from ndsparse._ops.axes import as_axes, as_axis
 from ndsparse._ops.capacity import trim
 from ndsparse._ops.fill import without_fill
 from ndsparse._ops.layout import widen
+from ndsparse._ops.operands import takes_sparse
 
 
 def _clamped_offset(offset: int, rows: int, columns: int) -> int:
@@ -34,11 +35,13 @@ def _checked_triangle(a: SparseArray, k: int, lower: bool) -> SparseArray:
     return trim(_triangle(without_fill(a, "a triangle"), k=k, lower=lower))
 
 
+@takes_sparse
 def tril(a: SparseArray, k: int = 0) -> SparseArray:
     """The cells on and below the `k`-th diagonal of the last two axes."""
     return _checked_triangle(a, k, lower=True)
 
 
+@takes_sparse
 def triu(a: SparseArray, k: int = 0) -> SparseArray:
     """The cells on and above the `k`-th diagonal of the last two axes."""
     return _checked_triangle(a, k, lower=False)
@@ -58,6 +61,7 @@ def _diagonal(a: SparseArray, *, offset: int, axes: tuple[int, ...]) -> SparseAr
     return entries.like(a, entries.reorder(flat, indices, extents, 0 if in_order else None))
 
 
+@takes_sparse
 def diagonal(a: SparseArray, offset: int = 0, axis1: int = 0, axis2: int = 1) -> SparseArray:
     """A diagonal of two axes, as the last axis of the result.
 
@@ -71,6 +75,7 @@ def diagonal(a: SparseArray, offset: int = 0, axis1: int = 0, axis2: int = 1) ->
     )
 
 
+@takes_sparse
 def trace(
     a: SparseArray, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
 ) -> Any:
@@ -78,6 +83,7 @@ def trace(
     return reduce.sum(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
+@takes_sparse
 def diagonalize(a: SparseArray, axis: int = 0) -> SparseArray:
     """Add a last axis that repeats the coordinate along `axis`: a vector becomes its diagonal."""
     axis = as_axis(axis, a.ndim)

@@ -22,7 +22,7 @@ from ndsparse._ops.capacity import trim
 from ndsparse._ops.convert import todense
 from ndsparse._ops.entries import is_sparse
 from ndsparse._ops.layout import common_split
-from ndsparse._ops.operands import operand
+from ndsparse._ops.operands import operand, takes_sparse
 from ndsparse._ops.reshape import with_rank
 
 Function = Callable[..., Any]
@@ -214,6 +214,7 @@ def elemwise(function: Function, *args: Any, nse: int | None = None) -> Any:
     return combine(function, *args, nse=nse, stage=False)
 
 
+@takes_sparse
 def map_values(a: SparseArray, function: Function) -> SparseArray:
     """Apply a function to the stored values alone. Absent entries keep their value.
 

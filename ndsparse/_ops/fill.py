@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
 from ndsparse._core.capacity import require
-from ndsparse._ops.entries import Sparse
+from ndsparse._ops.entries import Sparse, to_format
 
 
 def depending_on(ok: Any, x: jax.Array) -> jax.Array:
@@ -18,15 +19,35 @@ def depending_on(ok: Any, x: jax.Array) -> jax.Array:
     return x if ok is True else jnp.where(ok, x, jnp.zeros((), x.dtype))
 
 
-def without_fill(a: Sparse, what: str) -> Sparse:
-    if (a._view.source if a._view else a)._fill is None:
+def after_check(ok: Any, a: SparseArray) -> Any:
+    """`a`, with its values tied to a run-time check."""
+    if ok is True:
         return a
-    ok = require(
-        _compat.at_trace_time(jnp.equal, a._fill, 0),
+    if a.nse:
+        return a._replace(data=depending_on(ok, a.data))
+    # Empty buffers can depend on nothing, so the array gets one slot of padding. Its contents
+    # differ on failure, or the compiler would fold the choice away.
+    data = jnp.full((*a._batch_shape, 1, *a._dense_shape), ~ok, a.dtype)
+    padding = depending_on(ok, jnp.asarray(a._sparse_shape, a.indices.dtype))
+    indices = jnp.broadcast_to(padding, (*a.indices.shape[: a.n_batch], 1, a.n_sparse))
+    return to_format(coo(data, indices, a._sparse_shape, a._fill), a.format)
+
+
+def require_zero_fill(a: SparseArray, what: str) -> Any:
+    """Raise now, or when the program runs. The result must depend on the flag returned."""
+    if (fill := (a._view.source if a._view else a)._fill) is None:
+        return True
+    return require(
+        _compat.at_trace_time(jnp.equal, fill, 0),
         f"{what} needs a fill value of zero, or its result would be dense: use "
         "A.with_fill(None) to leave absent entries out, or A.todense()",
     )
-    return a._replace(data=depending_on(ok, a.data), fill=None)
+
+
+def without_fill(a: Sparse, what: str) -> Sparse:
+    if (a._view.source if a._view else a)._fill is None:
+        return a
+    return after_check(require_zero_fill(a, what), a._replace(fill=None))
 
 
 def _agree(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -20,6 +20,7 @@ from ndsparse._ops.axes import as_axis, by_kind, data_axis, is_sparse_axis
 from ndsparse._ops.capacity import structure_of, trim
 from ndsparse._ops.convert import todense
 from ndsparse._ops.layout import make_sparse
+from ndsparse._ops.operands import takes_sparse
 from ndsparse._ops.ranges import Runs, find_runs, lay_out_runs
 from ndsparse._ops.reshape import Shape, expand_dims, ravel, squeeze
 from ndsparse._ops.rows import rows_in, take_rows
@@ -155,6 +156,7 @@ def getitem(a: SparseArray, key: Any, nse: int | None = None) -> Any:
     return entries.like(a, trim(result, nse, "this selection", floor=result.nse))
 
 
+@takes_sparse
 def take(a: SparseArray, indices: Any, axis: int | None = None, *, nse: int | None = None) -> Any:
     """The cells at `indices` along an axis. Taking rows costs only the rows taken.
 
@@ -168,6 +170,7 @@ def take(a: SparseArray, indices: Any, axis: int | None = None, *, nse: int | No
     return getitem(a, (*[slice(None)] * axis, indices), nse)
 
 
+@takes_sparse
 def unstack(a: SparseArray, *, axis: int = 0) -> tuple[Any, ...]:
     """The slices of an array along an axis."""
     axis = as_axis(axis, a.ndim)
@@ -179,6 +182,7 @@ def unstack(a: SparseArray, *, axis: int = 0) -> tuple[Any, ...]:
     return tuple(take(a, index, axis) for index in range(a.shape[axis]))
 
 
+@takes_sparse
 def dynamic_slice(a: SparseArray, start_indices: Sequence[Any], slice_sizes: Sequence[int]) -> Any:
     """A window of static size at offsets that may be traced, as `lax.dynamic_slice`. Never sorts.
 

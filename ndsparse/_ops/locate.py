@@ -14,8 +14,10 @@ from ndsparse._ops import entries
 from ndsparse._ops.capacity import compact
 from ndsparse._ops.fill import without_fill
 from ndsparse._ops.layout import widen
+from ndsparse._ops.operands import takes_sparse
 
 
+@takes_sparse
 def argwhere(a: SparseArray, *, size: int | None = None, fill_value: int = 0) -> jax.Array:
     """The coordinates `(count, ndim)` of the non-zero cells; see `nonzero`."""
     if size is None and not _compat.is_concrete(a):
@@ -27,6 +29,7 @@ def argwhere(a: SparseArray, *, size: int | None = None, fill_value: int = 0) ->
     return jnp.where(entries.stored_mask(found)[:, None], found.indices, fill_value)
 
 
+@takes_sparse
 def nonzero(
     a: SparseArray, *, size: int | None = None, fill_value: int = 0
 ) -> tuple[jax.Array, ...]:
@@ -45,6 +48,7 @@ class UniqueCounts(NamedTuple):
     counts: np.ndarray
 
 
+@takes_sparse
 def unique_counts(a: SparseArray) -> UniqueCounts:
     """The distinct values, ascending, and how many cells hold each. Not for use under jit."""
     if not _compat.is_concrete(a):
@@ -64,6 +68,7 @@ def unique_counts(a: SparseArray) -> UniqueCounts:
     return UniqueCounts(jnp.asarray(values[counts > 0]), counts[counts > 0])
 
 
+@takes_sparse
 def unique_values(a: SparseArray) -> Any:
     """The distinct values, ascending. Not for use under jit."""
     return unique_counts(a).values

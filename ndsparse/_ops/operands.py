@@ -1,8 +1,9 @@
 """What may stand beside a sparse array in an expression."""
 
+import functools
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import scipy.sparse
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
+from ndsparse._core.staging import Function
+from ndsparse._core.validation import as_values
 from ndsparse._ops.convert import from_scipy
 
 _READY = (SparseArray, np.ndarray, jax.Array, np.generic, numbers.Number)
@@ -21,6 +24,9 @@ CONVERTERS: list[Callable[[Any], Any]] = []
 
 def as_operand(x: Any) -> Any:
     """A sparse array, a dense array or a scalar; NotImplemented if `x` is none of them."""
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.dtype.itemsize == 8:
+        # JAX would wrap values that do not fit 32 bits round.
+        as_values(x)
     if isinstance(x, _READY):
         return x
     if scipy.sparse.issparse(x):
@@ -38,6 +44,21 @@ def operand(x: Any) -> Any:
     if (result := as_operand(x)) is NotImplemented:
         raise TypeError(f"expected an array or a number, got {type(x).__name__}")
     return result
+
+
+def takes_sparse(function: Function) -> Function:
+    """Convert a first argument that is another library's sparse array; refuse a dense one."""
+
+    @functools.wraps(function)
+    def checked(a: Any, *args: Any, **options: Any) -> Any:
+        if not isinstance(sparse := as_operand(a), SparseArray):
+            raise TypeError(
+                f"{function.__name__} takes a sparse array, not {type(a).__name__}: convert it "
+                "with ndsparse.asarray, or use jax.numpy"
+            )
+        return function(sparse, *args, **options)
+
+    return cast(Function, checked)
 
 
 def array_operand(x: Any) -> Any:

@@ -17,6 +17,7 @@ from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.coordinates import in_range, precedes
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.search import count_preceding
+from ndsparse._kernels.segment import segment_scan
 from ndsparse._kernels.sort import sort_entries
 from ndsparse._kernels.take import take_entries
 from ndsparse._ops import entries, ufuncs
@@ -25,6 +26,7 @@ from ndsparse._ops.capacity import drop_fill_entries, structure_of, trim
 from ndsparse._ops.fibres import Fibres, fibres_along
 from ndsparse._ops.fill import without_fill
 from ndsparse._ops.layout import make_sparse, widen
+from ndsparse._ops.operands import takes_sparse
 from ndsparse._ops.ranges import Runs, lay_out_runs
 from ndsparse._ops.reduce import Axes, reduce_with, require_cells, result_dtype
 from ndsparse._ops.reshape import ravel
@@ -53,12 +55,14 @@ def _arg_extreme(a: SparseArray, *, axes: Axes, op: str) -> SparseArray:
     return fibres.result(index.astype(jax.dtypes.canonicalize_dtype(np.int64)), None)
 
 
+@takes_sparse
 def argmax(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """The index of the first maximum; in the flattened array if `axis` is None."""
     require_cells(a, axis, "argmax")
     return reduce_with(_arg_extreme, a, axis, keepdims, op="max")
 
 
+@takes_sparse
 def argmin(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """The index of the first minimum; in the flattened array if `axis` is None."""
     require_cells(a, axis, "argmin")
@@ -134,6 +138,7 @@ def _sort(a: SparseArray, *, axis: int, descending: bool) -> SparseArray:
     )
 
 
+@takes_sparse
 def sort(
     a: SparseArray, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Any:
@@ -178,6 +183,7 @@ def _top_k(a: SparseArray, *, k: int, axis: int) -> tuple[SparseArray, SparseArr
     )
 
 
+@takes_sparse
 def top_k(a: SparseArray, k: int, axis: int = -1) -> tuple[SparseArray, SparseArray]:
     """The `k` largest cells along an axis and their indices, as `lax.top_k`; both are sparse.
 
@@ -206,19 +212,14 @@ def _runs_to_next_entry(a: SparseArray, *, axis: int) -> tuple[jax.Array, jax.Ar
 
 @staged
 def _running_sums(a: SparseArray, runs: Runs, *, axis: int) -> SparseArray:
-    def combine(left: Any, right: Any) -> Any:
-        return jnp.where(left[1] == right[1], left[0] + right[0], right[0]), right[1]
-
     fibres = fibres_along(a, [axis])
-    values = fibres.values.astype(accumulator_dtype(a.dtype))
-    sums, _ = lax.associative_scan(
-        combine, (values, along_entries(fibres.slot, values.ndim)), axis=a.n_batch
-    )
+    sums = segment_scan(jnp.add, fibres.values.astype(accumulator_dtype(a.dtype)), fibres.slot)
     fibre = jnp.where(runs.keep, take_entries(fibres.slot, runs.owner), fibres.capacity)
     data = take_entries(sums.astype(a.dtype), runs.owner)
     return _place(fibres, fibre, runs.position, data, fibres.length, None)
 
 
+@takes_sparse
 def cumsum(
     a: SparseArray, axis: int | None = None, dtype: Any = None, *, nse: int | None = None
 ) -> Any:

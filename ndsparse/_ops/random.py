@@ -83,6 +83,8 @@ def random(
     >>> random(jax.random.key(0), (10**5,) * 3, nse=1000).count_stored().item()
     1000
     """
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"random takes a key first, such as jax.random.key(0), not {key!r}")
     shape = validation.as_shape(shape)
     validation.check_split(len(shape), n_batch, n_dense)
     first_dense = len(shape) - n_dense

@@ -16,14 +16,16 @@ from ndsparse._ops.capacity import trim
 from ndsparse._ops.concatenate import concatenate
 from ndsparse._ops.create import zeros
 from ndsparse._ops.elementwise import is_zero_where_absent
-from ndsparse._ops.fill import depending_on
+from ndsparse._ops.fill import after_check, depending_on
 from ndsparse._ops.index import take
+from ndsparse._ops.operands import takes_sparse
 from ndsparse._ops.reshape import ravel
 from ndsparse._ops.slicing import pad_with_absent, slice_axis
 
 _COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
 
+@takes_sparse
 def pad(a: SparseArray, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     """Add a border, as `numpy.pad`. A constant one is absent, so it must equal the fill value.
 
@@ -44,10 +46,11 @@ def pad(a: SparseArray, pad_width: Any, mode: str = "constant", *, constant_valu
         _compat.at_trace_time(jnp.equal, constant_values, a.fill_value),
         "a sparse array can be padded only with its fill value: pass constant_values=A.fill_value",
     )
-    checked = a._replace(data=depending_on(ok, a.data))
+    checked = after_check(ok, a if a._fill is None else a._replace(fill=depending_on(ok, a._fill)))
     return pad_with_absent(checked, widths=tuple(map(tuple, widths.tolist())))
 
 
+@takes_sparse
 def repeat(a: SparseArray, repeats: Any, axis: int | None = None, *, nse: int | None = None) -> Any:
     """Repeat each cell along an axis, equally often or by a concrete array of counts."""
     a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
@@ -63,6 +66,7 @@ def repeat(a: SparseArray, repeats: Any, axis: int | None = None, *, nse: int | 
     return trim(result, nse, "repeat", floor=result.nse)
 
 
+@takes_sparse
 def diff(
     a: SparseArray, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None
 ) -> Any:

@@ -20,6 +20,7 @@ from ndsparse._ops.axes import as_axes, by_kind, data_axis, inverse
 from ndsparse._ops.capacity import trim
 from ndsparse._ops.convert import todense
 from ndsparse._ops.fibres import Fibres, fibres_along
+from ndsparse._ops.operands import takes_sparse
 from ndsparse._ops.reshape import reshape_kinds
 from ndsparse._ops.transpose import transpose
 
@@ -168,6 +169,7 @@ def _result_dtype(reduction: Callable[..., Any], dtype: Any, x64: bool) -> np.dt
     return jax.eval_shape(reduction, jax.ShapeDtypeStruct((1,), dtype)).dtype
 
 
+@takes_sparse
 def sum(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """The sum over axes: sparse, or a JAX scalar if no axis is left.
 
@@ -178,31 +180,37 @@ def sum(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool =
     return _reduction("sum", a, axis, keepdims, dtype)
 
 
+@takes_sparse
 def prod(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """The product over axes."""
     return _reduction("prod", a, axis, keepdims, dtype)
 
 
+@takes_sparse
 def max(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The maximum over axes."""
     return _reduction("max", a, axis, keepdims)
 
 
+@takes_sparse
 def min(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The minimum over axes."""
     return _reduction("min", a, axis, keepdims)
 
 
+@takes_sparse
 def any(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
     """Whether some cell is non-zero."""
     return _reduction("sum", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool))
 
 
+@takes_sparse
 def all(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
     """Whether every cell is non-zero."""
     return _reduction("prod", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool))
 
 
+@takes_sparse
 def count_nonzero(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The number of non-zero cells."""
     return sum(ufuncs.astype(a, bool), axis, keepdims=keepdims)

@@ -16,6 +16,7 @@ from ndsparse._kernels.reshape import reshape_coordinates
 from ndsparse._ops import entries
 from ndsparse._ops.axes import as_axes, by_kind
 from ndsparse._ops.layout import widen
+from ndsparse._ops.operands import takes_sparse
 from ndsparse._ops.transpose import transpose
 
 Shape = tuple[int, ...]
@@ -79,6 +80,7 @@ def _matching_prefix(old: Shape, new: Shape) -> tuple[int, int]:
     return 0, 0
 
 
+@takes_sparse
 def reshape(a: SparseArray, shape: Any, order: str = "C") -> SparseArray:
     """The same cells in another shape. Axes that merge with sparse ones turn sparse.
 
@@ -102,11 +104,13 @@ def reshape(a: SparseArray, shape: Any, order: str = "C") -> SparseArray:
     return entries.like(a, reshape_kinds(widen(a, old_batch, old_dense), *kinds))
 
 
+@takes_sparse
 def ravel(a: SparseArray, order: str = "C") -> SparseArray:
     """All cells along one axis."""
     return reshape(a, -1, order)
 
 
+@takes_sparse
 def squeeze(a: SparseArray, axis: Any = None) -> SparseArray:
     """Remove axes of size 1."""
     axes = [i for i, n in enumerate(a.shape) if n == 1] if axis is None else as_axes(axis, a.ndim)
@@ -116,6 +120,7 @@ def squeeze(a: SparseArray, axis: Any = None) -> SparseArray:
     return reshape_kinds(a, *kinds)
 
 
+@takes_sparse
 def expand_dims(a: SparseArray, axis: int | Sequence[int] = 0) -> SparseArray:
     """Insert axes of size 1: batch axes before the sparse ones, dense axes after them."""
     kinds = [list(kind) for kind in by_kind(a, a.shape)]

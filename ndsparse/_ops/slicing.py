@@ -24,6 +24,7 @@ from ndsparse._ops import entries
 from ndsparse._ops.axes import as_axes, as_axis, by_kind, data_axis, is_sparse_axis
 from ndsparse._ops.capacity import resize, structure_of, trim
 from ndsparse._ops.fill import fill_over_leading
+from ndsparse._ops.operands import takes_sparse
 from ndsparse._ops.ranges import find_runs
 from ndsparse._ops.reshape import ravel, reshape
 
@@ -77,6 +78,7 @@ def keep_capacity(model: SparseArray, result: SparseArray) -> SparseArray:
     )
 
 
+@takes_sparse
 def flip(a: SparseArray, axis: Any = None) -> SparseArray:
     """Reverse the given axes, or all of them. This never sorts, and keeps the capacity."""
     return _flip(a, axes=as_axes(axis, a.ndim))
@@ -98,6 +100,7 @@ def _roll(a: SparseArray, shifts: Sequence[Any], *, axes: tuple[int, ...]) -> Sp
     return keep_capacity(a, result)
 
 
+@takes_sparse
 def roll(a: SparseArray, shift: Any, axis: Any = None) -> SparseArray:
     """Shift cells along axes, wrapping round at the end. `shift` may be traced."""
     if axis is None:

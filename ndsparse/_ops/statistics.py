@@ -15,6 +15,7 @@ from ndsparse._ops import entries, order, reduce, ufuncs
 from ndsparse._ops.axes import as_axes
 from ndsparse._ops.elementwise import combine
 from ndsparse._ops.fibres import fibres_along
+from ndsparse._ops.operands import takes_sparse
 from ndsparse._ops.reduce import Axes, reduce_with, result_dtype
 
 
@@ -73,6 +74,7 @@ def _statistic(
     return reduce_with(_moment, a, axis, keepdims, **static)
 
 
+@takes_sparse
 def mean(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """The mean over axes."""
     dtype = jax.dtypes.canonicalize_dtype(dtype or result_dtype(jnp.mean, a.dtype))
@@ -81,6 +83,7 @@ def mean(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool 
     return ufuncs.astype(combine(jnp.true_divide, total, float(cells)), dtype)
 
 
+@takes_sparse
 def var(
     a: SparseArray,
     axis: Any = None,
@@ -96,16 +99,19 @@ def var(
     )
 
 
+@takes_sparse
 def std(a: SparseArray, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
     """The standard deviation over axes; takes the options of `var`."""
     return ufuncs.sqrt(var(a, axis, dtype, **options))
 
 
+@takes_sparse
 def nanmean(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """`mean`, ignoring NaN."""
     return _statistic(a, axis, dtype, keepdims, central=False, skip_nan=True)
 
 
+@takes_sparse
 def nanvar(
     a: SparseArray, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Any:
@@ -113,6 +119,7 @@ def nanvar(
     return _statistic(a, axis, dtype, keepdims, central=True, ddof=ddof, skip_nan=True)
 
 
+@takes_sparse
 def nanstd(a: SparseArray, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
     """`std`, ignoring NaN."""
     return ufuncs.sqrt(nanvar(a, axis, dtype, **options))
@@ -126,16 +133,19 @@ def _without_nan(a: SparseArray, value: float) -> SparseArray:
     return combine(_nan_as, a, value) if jnp.issubdtype(a.dtype, jnp.inexact) else a
 
 
+@takes_sparse
 def nansum(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """`sum`, ignoring NaN."""
     return reduce.sum(_without_nan(a, 0), axis, dtype, keepdims=keepdims)
 
 
+@takes_sparse
 def nanprod(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """`prod`, ignoring NaN."""
     return reduce.prod(_without_nan(a, 1), axis, dtype, keepdims=keepdims)
 
 
+@takes_sparse
 def nancumsum(
     a: SparseArray, axis: int | None = None, dtype: Any = None, *, nse: Any = None
 ) -> Any:
@@ -153,21 +163,25 @@ def _nan_extreme(
     return combine(jnp.where, all_nan, undefined, best)
 
 
+@takes_sparse
 def nanmax(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
     """`max`, ignoring NaN."""
     return _nan_extreme(reduce.max, -math.inf, math.nan, a, axis, keepdims)
 
 
+@takes_sparse
 def nanmin(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
     """`min`, ignoring NaN."""
     return _nan_extreme(reduce.min, math.inf, math.nan, a, axis, keepdims)
 
 
+@takes_sparse
 def nanargmax(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """`argmax`, ignoring NaN; -1 where there is nothing else, as in JAX."""
     return _nan_extreme(order.argmax, -math.inf, -1, a, axis, keepdims)
 
 
+@takes_sparse
 def nanargmin(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """`argmin`, ignoring NaN; -1 where there is nothing else, as in JAX."""
     return _nan_extreme(order.argmin, math.inf, -1, a, axis, keepdims)
@@ -176,6 +190,7 @@ def nanargmin(a: SparseArray, axis: int | None = None, *, keepdims: bool = False
 _NAN_REDUCTIONS = {"add": nansum, "multiply": nanprod, "maximum": nanmax, "minimum": nanmin}
 
 
+@takes_sparse
 def nanreduce(a: SparseArray, method: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """Reduce by the function `add`, `multiply`, `maximum` or `minimum`, ignoring NaN."""
     if (name := getattr(method, "__name__", method)) not in _NAN_REDUCTIONS:
@@ -183,6 +198,7 @@ def nanreduce(a: SparseArray, method: Any, axis: Any = None, *, keepdims: bool =
     return _NAN_REDUCTIONS[name](a, axis, keepdims=keepdims)  # type: ignore[operator]
 
 
+@takes_sparse
 def vector_norm(a: SparseArray, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
     """The `ord`-norm of the vectors along one or more axes."""
     dtype = result_dtype(jnp.linalg.norm, a.dtype)
@@ -196,6 +212,7 @@ def vector_norm(a: SparseArray, *, axis: Any = None, keepdims: bool = False, ord
     return ufuncs.astype(result, dtype)
 
 
+@takes_sparse
 def norm(a: SparseArray, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     """A vector or matrix norm, as `numpy.linalg.norm`, except those made of singular values.
 

@@ -18,6 +18,7 @@ from ndsparse._ops import entries
 from ndsparse._ops.axes import as_axes, as_axis, by_kind, data_axis
 from ndsparse._ops.capacity import structure_of
 from ndsparse._ops.layout import widen
+from ndsparse._ops.operands import takes_sparse
 
 
 def _permute_batch_and_dense(a: SparseArray, axes: Sequence[int]) -> SparseArray:
@@ -82,6 +83,7 @@ def permute(a: SparseArray, axes: Sequence[int]) -> SparseArray:
     return entries.like(a, _permute_within_kinds(widened, [order.index(axis) for axis in axes]))
 
 
+@takes_sparse
 def transpose(a: SparseArray, axes: Sequence[int] | None = None) -> SparseArray:
     """Permute the axes; by default, reverse them.
 
@@ -111,6 +113,7 @@ def transpose(a: SparseArray, axes: Sequence[int] | None = None) -> SparseArray:
     return view
 
 
+@takes_sparse
 def swapaxes(a: SparseArray, axis1: int, axis2: int) -> SparseArray:
     """Exchange two axes."""
     axes = list(range(a.ndim))
@@ -119,11 +122,13 @@ def swapaxes(a: SparseArray, axis1: int, axis2: int) -> SparseArray:
     return transpose(a, axes)
 
 
+@takes_sparse
 def matrix_transpose(a: SparseArray) -> SparseArray:
     """Exchange the last two axes."""
     return swapaxes(a, -2, -1)
 
 
+@takes_sparse
 def moveaxis(a: SparseArray, source: Any, destination: Any) -> SparseArray:
     """Move axes to new places; the others keep their order."""
     source, destination = as_axes(source, a.ndim), as_axes(destination, a.ndim)

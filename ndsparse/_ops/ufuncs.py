@@ -23,6 +23,7 @@ from ndsparse._ops.elementwise import (
 from ndsparse._ops.entries import is_sparse, like
 from ndsparse._ops.fill import without_fill
 from ndsparse._ops.layout import common_split
+from ndsparse._ops.locate import nonzero
 from ndsparse._ops.operands import operand
 from ndsparse._ops.reshape import with_rank
 
@@ -114,13 +115,17 @@ def _chooses_whole_elements(condition: Any, x: Any, y: Any) -> bool:
     return fits and varies_only_by_batch([condition, x, y])
 
 
-def where(condition: Any, x: Any, y: Any, /, *, nse: int | None = None) -> Any:
+def where(condition: Any, x: Any = None, y: Any = None, /, *, nse: int | None = None) -> Any:
     """`x` where `condition` holds, else `y`. Dense only if absent cells would differ.
+
+    Without `x` and `y` it is `nonzero(condition, size=nse)`.
 
     >>> import ndsparse
     >>> where(jnp.array([True, False]), ndsparse.eye(2), 0).todense().tolist()
     [[1.0, 0.0], [0.0, 0.0]]
     """
+    if x is None and y is None:
+        return nonzero(condition, size=nse)
     args = [operand(condition), operand(x), operand(y)]
     if _chooses_whole_elements(*args):
         flags = with_rank(jnp.asarray(condition), args[1].ndim)
