@@ -1,151 +1,167 @@
-"""Flags operations whose time, memory or compile time grows faster than their job.
+"""Flags operations whose time, peak memory or compile time grows faster than their job.
 
-Each runs under jit on a base array, on one with 10 times the entries, and on one with 10 times the
-cells and the same entries. Memory is the compiler's figure for scratch plus results.
+A job grows as its entries do, or as the bytes of its operands and dense results, of which
+an `indptr` is one. It needs Linux with glibc.
 """
 
 import argparse
+import ctypes
+import dataclasses
+import functools
+import os
 import re
 import sys
+import tempfile
 import time
+from pathlib import Path
 
+import growth_cases as cases
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import median_ms
-from tqdm import tqdm
+from growth_cases import Operands
+from matplotlib.figure import Figure
 
 import ndsparse as nd
 
-ROWS, COLUMNS, BATCH, WIDTH = 20_000, 20_000, 4, 8
-# Ten times the entries also leave the caches, which may cost a further factor.
-ALLOWED = {"entries": {"time": 30, "memory": 12}, "cells": {"time": 3, "memory": 1.5}}
-ALLOWED_COMPILE_GROWTH = 3
-
-ones = lambda *shape: jnp.arange(np.prod(shape), dtype=np.float32).reshape(shape) % 3
-first_rows = np.arange(0, 512 * 7, 7)
-
-OPERATIONS = {
-    "construct": lambda a, b: nd.BCOO(
-        (a.data[..., ::-1], a.to_bcoo().indices[..., ::-1, :]), shape=a.shape
-    ),
-    "add": lambda a, b: a + b,
-    "multiply": lambda a, b: a * b,
-    "multiply broadcast": lambda a, b: a * b.sum(2, keepdims=True),
-    "exp": lambda a, b: nd.exp(a),
-    "where": lambda a, b: nd.where(a > 0.5, a, b),
-    "compact": lambda a, b: (a * (a > 0.5)).compact(a.nse, remove_zeros=True),
-    "transpose": lambda a, b: a.to_bcoo().mT,
-    "transpose batch": lambda a, b: a.T,
-    "reshape": lambda a, b: a.to_bcoo().reshape(len(a), -1, 100, 100),
-    "concatenate": lambda a, b: nd.concatenate([a, b], 2),
-    "stack": lambda a, b: nd.stack([a, b]),
-    "pad": lambda a, b: nd.pad(a, 1),
-    "roll": lambda a, b: nd.roll(a, 5, 2),
-    "flip": lambda a, b: nd.flip(a),
-    "tile": lambda a, b: nd.tile(a, 2),
-    "repeat": lambda a, b: nd.repeat(a, 2, 2),
-    "tril": lambda a, b: nd.tril(a),
-    "diagonal": lambda a, b: nd.diagonal(a, 0, 1, 2),
-    "diff": lambda a, b: nd.diff(a),
-    "sum": lambda a, b: a.sum(),
-    "sum rows": lambda a, b: a.sum(2),
-    "sum columns": lambda a, b: a.sum(1),
-    "sum batch": lambda a, b: a.to_bcoo().sum(0),
-    "prod": lambda a, b: (a + 1).prod(2),
-    "max": lambda a, b: a.max(1),
-    "var": lambda a, b: a.var(2),
-    "argmax": lambda a, b: a.argmax(2),
-    "sort": lambda a, b: nd.sort(a),
-    "top_k": lambda a, b: nd.top_k(a, 2),
-    "norm": lambda a, b: nd.linalg.norm(a, axis=2),
-    "slice": lambda a, b: a[:, 5:-5, ::2],
-    "take": lambda a, b: nd.take(a, first_rows, 1, nse=a.nse),
-    "look up": lambda a, b: a[:, first_rows, first_rows],
-    "update": lambda a, b: a.at[:, first_rows, first_rows].add(1.0),
-    "nonzero": lambda a, b: nd.nonzero(a, size=len(a) * a.nse),
-    "kron": lambda a, b: nd.kron(a, ones(1, 2)),
-    "softmax": lambda a, b: nd.softmax(a),
-    "masked product": lambda a, b: nd.sampled_matmul(
-        ones(a.shape[1], 2), ones(2, COLUMNS), pattern=a[..., :COLUMNS]
-    ),
+LIBC = ctypes.CDLL(None)
+EVEN = {format: Operands(format) for format in ("bcoo", "bcsr")}
+KINDS = {
+    "even": EVEN["bcoo"],
+    "huge row": Operands("bcsr", skew="huge row"),
+    "empty rows": Operands("bcsr", rows=1_000_000),
+    "heavy element": Operands(skew="heavy element"),
 }
-# Their dense operand or result is as long as the axis that grows, so they are excused from that.
-WITH_DENSE_OPERAND = {
-    "matmul": lambda a, b: a @ ones(a.shape[2], WIDTH),
-    "matmul transposed": lambda a, b: a.mT @ ones(a.shape[1], WIDTH),
-    "matmul gradient": lambda a, b: nd.grad(lambda a: jnp.sin(a @ ones(a.shape[2], WIDTH)).sum())(
-        a
-    ),
-    "matmul max": lambda a, b: nd.matmul(a, ones(a.shape[2], WIDTH), reduce="max"),
-    "einsum": lambda a, b: nd.einsum("bij,i,j->b", a, ones(a.shape[1]), ones(a.shape[2])),
-}
+# How much more than the job each may grow. A larger job leaves the caches, and sorts more digits.
+SLACK = {"time": 3, "memory": 2, "compile": 3}
+# Smaller figures are noise: seconds, bytes, seconds.
+FLOOR = {"time": 1e-4, "memory": 2**21, "compile": 0.05}
 
 
-def make(kind, entries, columns, seed):
-    rng = np.random.default_rng(seed)
-    rows = 1_000_000 if kind == "empty rows" else ROWS
-    coords = [rng.integers(0, size, (BATCH, entries)) for size in (rows, columns)]
-    mask = np.ones((BATCH, entries), bool)
-    if kind == "huge row":
-        coords[0][:, : entries // 2] = 7
-    elif kind == "empty rows":
-        coords[0] %= 1000
-    elif kind == "heavy element":
-        mask[1:] = False
-    values = rng.random((BATCH, entries), np.float32)
-    format = "bcsr" if kind == "empty rows" else "bcoo"
-    return nd.from_coords(tuple(coords), values, (BATCH, rows, columns), mask=mask, format=format)
+@functools.cache
+def grown(operands, field):
+    """Cached, so that each set of operands is built once."""
+    return dataclasses.replace(operands, **{field: 10 * getattr(operands, field)})
 
 
-def measure(function, operands):
-    start = time.perf_counter()
-    compiled = jax.jit(function).lower(*operands).compile()
-    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
-    return {
-        "compile": seconds,
-        "memory": memory.temp_size_in_bytes + memory.output_size_in_bytes,
-        "time": median_ms(lambda: compiled(*operands)),
+def comparisons(kind):
+    """{label: (operands before, operands after)}"""
+    base = KINDS[kind]
+    # BCSR must pay for its rows, so one of the BCOO kinds tests that axis.
+    fields = ["entries", "rows" if kind == "heavy element" else "columns"]
+    pairs = {f"10x {f}": (base, grown(base, f)) for f in fields + ["batch"] * (kind == "even")}
+    return pairs if kind == "even" else pairs | {"against even": (EVEN[base.format], base)}
+
+
+def keep_freed_memory():
+    """Otherwise only large results would pay for fresh pages on every call."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    for option, value in [(trim_threshold, -1), (mmap_max, 0), (arena_max, 1)]:
+        LIBC.mallopt(option, value)
+
+
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_bytes(call):
+    """The process's own figure, which includes what native kernels and NumPy allocate."""
+    LIBC.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident_bytes("VmRSS")
+    result = call()
+    return result, resident_bytes("VmHWM") - before
+
+
+def cpu_seconds(call):
+    start = time.process_time()
+    call()
+    return time.process_time() - start
+
+
+def measure(expression, operands, constants):
+    names = set(re.findall(r"(?<![.\w\"/])[a-z]+\b", expression)) & set(vars(Operands))
+    arrays = {name: getattr(operands, name) for name in names - {"format"}}
+    function, figures = lambda arrays: eval(expression, constants | arrays), {}
+    if expression in cases.EAGER:
+        jax.block_until_ready(function(arrays))
+    else:
+        start = time.process_time()
+        function = jax.jit(function).lower(arrays).compile()
+        figures["compile"] = time.process_time() - start
+    call = lambda: jax.block_until_ready(function(arrays))
+    result, figures["memory"] = peak_bytes(call)
+    laps = [cpu_seconds(call)]
+    while len(laps) < 5 and sum(laps) < 0.05:
+        laps.append(cpu_seconds(call))
+    leaves = jax.tree.leaves(result, lambda x: isinstance(x, nd.SparseArray))
+    leaves += [x.indptr for x in leaves if isinstance(x, nd.BCSR)]
+    dense = [x for x in leaves if isinstance(x, jax.Array | np.ndarray)]
+    size = sum(x.nbytes for x in [*arrays.values(), *dense])
+    return figures | {
+        "time": min(laps),
+        "bytes": size,
+        "entries": operands.batch * operands.entries,
     }
 
 
-def report(name, function, inputs):
-    """One line, and whether it holds a flag."""
-    base, line, flagged = measure(function, inputs["base"]), "", False
-    for growth in ["entries"] + ["cells"] * (name in OPERATIONS):
-        grown = measure(function, inputs[growth])
-        line += f"  10x {growth}:"
-        for quantity, limit in (ALLOWED[growth] | {"compile": ALLOWED_COMPILE_GROWTH}).items():
-            ratio = grown[quantity] / base[quantity]
-            line += f" {quantity} {ratio:4.1f}" + ("!" if ratio > limit else " ")
-            flagged |= ratio > limit
-    return f"{name:19}{base['time']:8.2f} ms{line}", flagged
+def job_growth(before, after):
+    return max(after[size] / before[size] for size in ("entries", "bytes"))
+
+
+def ratios(before, after):
+    """{quantity: (its growth, whether that is too much)}"""
+    job = job_growth(before, after)
+    found = {q: after[q] / max(before[q], FLOOR[q]) for q in SLACK if q in before}
+    return {q: (x, x > SLACK[q] * (1 if q == "compile" else job)) for q, x in found.items()}
+
+
+def report(expression, kinds, constants):
+    """Print a line for each comparison, and return how many of them hold a flag."""
+    figures = functools.cache(lambda operands: measure(expression, operands, constants))
+    flags = 0
+    print(expression)
+    for kind in kinds:
+        for label, pair in comparisons(kind).items():
+            before, after = map(figures, pair)
+            if any(bad for _, bad in ratios(before, after).values()):
+                again = measure(expression, pair[1], constants)
+                after = {quantity: min(x, again[quantity]) for quantity, x in after.items()}
+            found = ratios(before, after)
+            cells = [f"{q} {x:6.1f}{'!' if bad else ' '}" for q, (x, bad) in found.items()]
+            job = f"job {job_growth(before, after):5.1f} "
+            print(f"    {kind:14}{label:13}{after['time'] * 1e3:9.2f} ms ", job, *cells, flush=True)
+            flags += any(bad for _, bad in found.values())
+    return flags
 
 
 def main():
-    kinds = ["uniform", "huge row", "empty rows", "heavy element"]
     cli = argparse.ArgumentParser(description=__doc__)
-    cli.add_argument("--entries", type=int, default=20_000, help="in each batch element")
-    cli.add_argument("--kinds", nargs="+", default=kinds, choices=kinds)
-    cli.add_argument("--only", default="", help="a regular expression for operation names")
+    cli.add_argument("--kinds", nargs="+", default=list(KINDS), choices=KINDS)
+    cli.add_argument("--only", default="", help="a regular expression that selects expressions")
     options = cli.parse_args()
-    chosen = {
-        k: f for k, f in (OPERATIONS | WITH_DENSE_OPERAND).items() if re.search(options.only, k)
-    }
-    sizes = {"base": (1, 1), "entries": (10, 1), "cells": (1, 10)}
-    flags = 0
-    for kind in options.kinds:
-        print(f"# {kind}")
-        inputs = {
-            growth: [make(kind, options.entries * more, COLUMNS * wider, seed) for seed in (0, 1)]
-            for growth, (more, wider) in sizes.items()
+    if missing := cases.uncovered():
+        sys.exit(f"neither measured nor excused in growth_cases.py: {', '.join(missing)}")
+    # With one core no thread spins, so CPU time is work, even on a busy machine.
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    keep_freed_memory()
+    work = [(expression, options.kinds) for expression in cases.JITTED + cases.EAGER]
+    if "even" in options.kinds:
+        work += [(expression, ["even"]) for expression in cases.JITTED_ONCE]
+    with tempfile.TemporaryDirectory() as folder:
+        constants = {
+            "nd": nd,
+            "jax": jax,
+            "jnp": jnp,
+            "Figure": Figure,
+            "folder": Path(folder),
+            "MESH": jax.sharding.Mesh(jax.devices()[:1], "devices"),
+            "ROW_GATHER": jax.lax.GatherDimensionNumbers((1,), (0,), (0,)),
+            "UNIT_STRIDES": {"window_strides": (1, 1), "padding": "VALID"},
         }
-        for name, function in tqdm(chosen.items(), leave=False, disable=None):
-            line, flagged = report(name, function, inputs)
-            tqdm.write(line)
-            flags += flagged
-    print(f"{flags} operations flagged with '!'")
-    return flags > 0
+        flags = [report(e, kinds, constants) for e, kinds in work if re.search(options.only, e)]
+    print(f"{len(flags)} expressions, {sum(flags)} comparisons flagged with '!'")
+    return any(flags)
 
 
 if __name__ == "__main__":
