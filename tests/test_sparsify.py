@@ -124,6 +124,13 @@ def test_traced_indices_that_leave_the_array():
     check(f, sparse_from(X), jnp.array([9, -1, 1, 1]), sparse=True)
 
 
+def test_a_slice_out_of_range_raises_for_an_array_without_capacity():
+    take = jax.jit(nd.sparsify(lambda a, rows: jnp.take(a, rows, 0)))
+    assert_same(take(nd.zeros((3, 4)), jnp.array([2])), np.zeros((1, 4)))
+    with pytest.raises(Exception, match="fill_value=0"):
+        jax.block_until_ready(take(nd.zeros((3, 4)), jnp.array([9])))
+
+
 def test_concrete_indices_that_leave_the_array():
     a, rows = sparse_from(X), np.array([1, 9])
     f = lambda a: a.at[rows].add(1.0)
@@ -307,6 +314,14 @@ def test_tangent_outside_the_pattern_raises():
     for other in (sparse_from(Y), FULL):
         with pytest.raises((RuntimeError, ValueError), match="outside the entries"):
             jax.block_until_ready(jax.jit(nd.grad(loss))(sparse_from(X), other))
+
+
+def test_tangent_of_a_result_without_capacity_raises():
+    product = jax.custom_jvp(lambda a, b: a * b)
+    product.defjvp(lambda x, t: (product(*x), t[1]))
+    loss = nd.sparsify(lambda a, b: product(a, b).sum())
+    with pytest.raises(NotImplementedError, match="outside the entries"):
+        jax.jit(nd.grad(loss, 1))(nd.zeros(X.shape), sparse_from(X))
 
 
 def test_tangent_is_a_sparse_array_in_a_plain_custom_jvp_rule(cls):

@@ -112,6 +112,13 @@ def test_jacobians(jacobian):
     assert_same(got, [(for_a * (m != 0), for_x) for for_a, for_x in want])
 
 
+@pytest.mark.parametrize("nse", [0, 1])
+def test_the_jacobian_of_a_fill_value_raises_under_jit(nse):
+    jacobian = jax.jit(nd.jacfwd(lambda s, a: a + s))
+    with pytest.raises(Exception, match="Jacobian of a fill value"):
+        jax.block_until_ready(jacobian(1.0, nd.zeros((2, 2), nse=nse)))
+
+
 def test_scan_remat_and_loop_carries(cls):
     m = dense_values((3, 4, 4))
     a, x = sparse_from(m, 1, format=cls.format), np.ones(4, np.float32)

@@ -15,7 +15,7 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.capacity import require
 from ndsparse._ops import entries
 from ndsparse._ops.entries import is_sparse
-from ndsparse._ops.fill import depending_on
+from ndsparse._ops.fill import after_check, depending_on
 
 Argnums = int | Sequence[int]
 Function = Callable[..., Any]
@@ -109,6 +109,10 @@ def _jacobian_block(output: Any, a: Any, derivative: Any) -> Any:
     return coo(*canonical.canonicalize(flat, jnp.concatenate(pairs, 1), shape), shape)
 
 
+def _checked(ok: Any, block: Any) -> Any:
+    return after_check(ok, block) if is_sparse(block) else depending_on(ok, block)
+
+
 def _jacobian(
     transform: Any, fun: Function, argnums: Argnums, has_aux: bool, kwargs: Any
 ) -> Function:
@@ -123,11 +127,11 @@ def _jacobian(
 
         differentiate = transform(with_outputs, has_aux=True, **kwargs)
         (derivatives, of_fills), (outputs, aux) = differentiate(_values(chosen))
-        for of_fill in jax.tree.leaves(of_fills):
-            ok = require(of_fill == 0, "the Jacobian of a fill value is dense: return A.todense()")
-            derivatives = jax.tree.map(functools.partial(depending_on, ok), derivatives)
         blocks = lambda output, row: _map(functools.partial(_jacobian_block, output), chosen, row)
         jacobian = _map(blocks, outputs, derivatives)
+        for of_fill in jax.tree.leaves(of_fills):
+            ok = require(of_fill == 0, "the Jacobian of a fill value is dense: return A.todense()")
+            jacobian = _map(functools.partial(_checked, ok), jacobian)
         return (jacobian, aux) if has_aux else jacobian
 
     return wrapped

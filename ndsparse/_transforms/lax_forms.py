@@ -17,7 +17,7 @@ from ndsparse._ops import entries, ufuncs
 from ndsparse._ops.axes import inverse
 from ndsparse._ops.broadcast import broadcast_to
 from ndsparse._ops.convert import store_every_cell, todense
-from ndsparse._ops.fill import depending_on
+from ndsparse._ops.fill import after_check
 from ndsparse._ops.index import dynamic_slice, getitem, take
 from ndsparse._ops.reshape import expand_dims, squeeze
 from ndsparse._ops.slicing import slice_axes
@@ -128,7 +128,7 @@ def _fill_misfits(result: SparseArray, fits: Any, fill_value: Any) -> SparseArra
         f"an index is out of range, and a slice full of {fill} is not sparse: pass mode='clip' or "
         "fill_value=0, or use todense()",
     )
-    return result._replace(data=depending_on(ok, result.data))
+    return after_check(ok, result)
 
 
 def gather(

@@ -82,7 +82,8 @@ def _tangent_buffers(a: SparseArray, tangent: Any) -> Buffers:
     if not deferred.holds_sparse(tangent):
         raise NotImplementedError(_OFF_PATTERN)
     tangent, ok = update_layout(deferred.build(tangent), a.n_batch, a.n_dense, None), True
-    if tangent._fill is not None and a._fill is None:
+    # Without capacity, the result has nothing that a run-time check could be tied to.
+    if (tangent._fill is not None and a._fill is None) or (tangent.nse and not a.nse):
         raise NotImplementedError(_OFF_PATTERN)
     if not tangent._has_pattern_of(a):
         covered = _data_on(tangent, a._replace(data=jnp.ones(a.data.shape, bool), fill=None))
