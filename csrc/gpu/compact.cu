@@ -1,4 +1,5 @@
 // Keeping the entries inside a box, in their order.
+#include "common/binding.h"
 #include "gpu/tiles.cuh"
 
 namespace ndsparse::gpu {
@@ -68,14 +69,9 @@ void Compact(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer indice
   });
 }
 
-NDSPARSE_HANDLER(compact, Compact,
-                 BindStreamAndScratch()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents")
-                     .Attr<Integers>("origin"));
+NDSPARSE_HANDLER(
+    compact, Compact,
+    (WithBuffers<1, 2>(BindStreamAndScratch()).Attr<Integers>("extents").Attr<Integers>("origin")));
 
 }  // namespace
 }  // namespace ndsparse::gpu

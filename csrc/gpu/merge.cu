@@ -4,6 +4,7 @@
 // step then decides alone whether it gives a result, by looking at its neighbour in the other list.
 #include <cub/block/block_scan.cuh>
 
+#include "common/binding.h"
 #include "common/keys.h"
 #include "gpu/tiles.cuh"
 
@@ -223,16 +224,9 @@ void Merge(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer a, ffi::
   });
 }
 
-NDSPARSE_HANDLER(merge, Merge,
-                 BindStreamAndScratch()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents")
-                     .Attr<bool>("intersect"));
+NDSPARSE_HANDLER(
+    merge, Merge,
+    (WithBuffers<2, 3>(BindStreamAndScratch()).Attr<Integers>("extents").Attr<bool>("intersect")));
 
 }  // namespace
 }  // namespace ndsparse::gpu

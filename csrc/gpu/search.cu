@@ -1,4 +1,5 @@
 // Counting the entries that precede each query, and its inverse for row pointers.
+#include "common/binding.h"
 #include "gpu/tiles.cuh"
 
 namespace ndsparse::gpu {
@@ -40,9 +41,13 @@ void Search(Stream stream, ffi::AnyBuffer indices, ffi::AnyBuffer queries,
   ThrowIfLaunchFailed();
 }
 
-// A tile is 31 stretches of 32 positions. One search per lane finds the rows at the ends of all the
-// stretches, and leaves only a few rows to choose from inside each.
-constexpr int kExpandTile = (kWarpSize - 1) * kWarpSize;
+// A tile is up to 31 stretches of 32 positions. One search per lane finds the rows at the ends of
+// all the stretches, and leaves only a few rows to choose from inside each. They are taken in turn,
+// so a small matrix gets short tiles.
+int ExpandTile(int64_t positions) {
+  constexpr int kEnoughWarps = 4096;
+  return kWarpSize * std::clamp<int64_t>(positions / (kWarpSize * kEnoughWarps), 3, kWarpSize - 1);
+}
 
 template <typename Index>
 __global__ void ExpandKernel(Tiling tiling, const Index* __restrict__ indptr, Index rows,
@@ -53,8 +58,8 @@ __global__ void ExpandKernel(Tiling tiling, const Index* __restrict__ indptr, In
   const auto find = [&](int64_t position, Index low, Index high) {
     return PartitionPoint(low, high, [&](Index row) { return row_ends[row] <= position; });
   };
-  const Index bound = find(tile.begin + Lane() * kWarpSize, 0, rows);
-  for (int stretch = 0; stretch < kWarpSize - 1; ++stretch) {
+  const Index bound = find(tile.begin + min(Lane() * kWarpSize, tiling.size), 0, rows);
+  for (int stretch = 0; stretch < tiling.size / kWarpSize; ++stretch) {
     const int64_t position = tile.begin + stretch * kWarpSize + Lane();
     const Index low = __shfl_sync(kWholeWarp, bound, stretch),
                 high = __shfl_sync(kWholeWarp, bound, stretch + 1);
@@ -65,7 +70,8 @@ __global__ void ExpandKernel(Tiling tiling, const Index* __restrict__ indptr, In
 // indptr: (*batch, rows + 1). row_of: (*batch, nse).
 void Expand(Stream stream, ffi::AnyBuffer indptr, ffi::Result<ffi::AnyBuffer> row_of,
             int64_t n_batch, int64_t nse) {
-  const Tiling tiling(BatchSize(indptr, n_batch), nse, kExpandTile);
+  const int64_t elements = BatchSize(indptr, n_batch);
+  const Tiling tiling(elements, nse, ExpandTile(elements * nse));
   WithIndexType(indptr, [&](auto zero) {
     using Index = decltype(zero);
     ExpandKernel<<<BlocksForWarps(tiling.count), kWarpsPerBlock * kWarpSize, 0, stream>>>(
@@ -75,20 +81,11 @@ void Expand(Stream stream, ffi::AnyBuffer indptr, ffi::Result<ffi::AnyBuffer> ro
   ThrowIfLaunchFailed();
 }
 
-NDSPARSE_HANDLER(search, Search,
-                 BindStream()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents"),
+NDSPARSE_HANDLER(search, Search, (WithBuffers<2, 1>(BindStream()).Attr<Integers>("extents")),
                  kGraphCompatible);
 
-NDSPARSE_HANDLER(
-    expand, Expand,
-    BindStream().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attr<int64_t>("n_batch").Attr<int64_t>(
-        "nse"),
-    kGraphCompatible);
+NDSPARSE_HANDLER(expand, Expand, (WithBuffers<1, 1>(BindStream()).Attr<int64_t>("nse")),
+                 kGraphCompatible);
 
 }  // namespace
 }  // namespace ndsparse::gpu

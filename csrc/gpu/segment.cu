@@ -3,6 +3,7 @@
 // A warp reduces a tile of rows and writes the runs that end inside it. The tile's last run may go
 // on, so its total and id become one row of a much shorter problem, and so on until one tile is
 // left.
+#include "common/binding.h"
 #include "common/reduction.h"
 #include "gpu/tiles.cuh"
 
@@ -154,12 +155,7 @@ void SegmentReduce(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer 
 }
 
 NDSPARSE_HANDLER(segment_reduce, SegmentReduce,
-                 BindStreamAndScratch()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<std::string_view>("op"));
+                 (WithBuffers<2, 1>(BindStreamAndScratch()).Attr<std::string_view>("op")));
 
 }  // namespace
 }  // namespace ndsparse::gpu

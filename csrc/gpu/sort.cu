@@ -5,6 +5,7 @@
 // take their counts from the device, and skip its passes when the input is already in order.
 #include <cub/device/device_scan.cuh>
 
+#include "common/binding.h"
 #include "gpu/sort_words.cuh"
 
 namespace ndsparse::gpu {
@@ -316,25 +317,16 @@ void Group(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer indices,
 }
 
 NDSPARSE_HANDLER(sort, Sort,
-                 BindStreamAndScratch()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents")
-                     .Attr<Integers>("axes")
-                     .Attr<int64_t>("n_keys"));
+                 (WithBuffers<1, 2>(BindStreamAndScratch())
+                      .Attr<Integers>("extents")
+                      .Attr<Integers>("axes")
+                      .Attr<int64_t>("n_keys")));
 
 NDSPARSE_HANDLER(group, Group,
-                 BindStreamAndScratch()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<Integers>("extents")
-                     .Attr<Integers>("axes")
-                     .Attr<int64_t>("n_keys"));
+                 (WithBuffers<1, 3>(BindStreamAndScratch())
+                      .Attr<Integers>("extents")
+                      .Attr<Integers>("axes")
+                      .Attr<int64_t>("n_keys")));
 
 }  // namespace
 }  // namespace ndsparse::gpu
