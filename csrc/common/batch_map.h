@@ -45,11 +45,20 @@ class BatchMap {
   NDSPARSE_HOST_DEVICE bool is_shared() const { return n_runs_ == 0; }
 
   NDSPARSE_HOST_DEVICE int64_t operator()(int64_t element) const {
-    if (is_identity_) return element;
-    int64_t mapped = 0, stride = 1;
+    return is_identity_ ? element : In<int64_t>(element);
+  }
+
+  // For a batch that `Integer` can count. A GPU divides 32 bits in far less code than 64.
+  template <typename Integer>
+  NDSPARSE_HOST_DEVICE Integer In(Integer element) const {
+    Integer mapped = 0, stride = 1;
+#ifdef __CUDA_ARCH__
+#pragma unroll(sizeof(Integer) == 4 ? 1 : kMaxRuns)
+#endif
     for (int run = 0; run < kMaxRuns && run < n_runs_; ++run) {
-      mapped += element / runs_[run].inner % runs_[run].extent * stride;
-      stride *= runs_[run].extent;
+      const Integer inner = runs_[run].inner, extent = runs_[run].extent;
+      mapped += element / inner % extent * stride;
+      stride *= extent;
     }
     return mapped;
   }

@@ -108,15 +108,19 @@ def multiply(
     batch, width = math.prod(result.shape[:-2]), result.shape[-1]
     wide = accumulator_dtype(result.dtype)
     sums: tuple[int, ...]
+    for_sweep: list[Spec] = []
     if transpose:
         plan = plans.for_entries(matrix.nse, matrix.n_pointers, batch, width)
         sums = (0,) if wide == result.dtype else result.shape
     else:
         plan = plans.for_product(matrix.nse + matrix.shape[0], batch, width, result.dtype)
         sums = (batch, plan.n_tiles, 2, width)
+        for_sweep = plans.sweep_workspace(matrix.nse, matrix.shape, batch, width, result.dtype)
+        if for_sweep:
+            plan = plan._replace(search_ahead=True)
     return native.call(
         "spmm" if c is None else "addmm",
-        [result, _first_rows(batch, plan), Spec(sums, wide)],
+        [result, _first_rows(batch, plan), Spec(sums, wide), *for_sweep],
         *[] if c is None else [jnp.broadcast_to(c, result.shape)],
         data,
         x,

@@ -8,11 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ndsparse._kernels.kernel import accumulator_dtype
+from ndsparse._kernels.kernel import Spec, accumulator_dtype
 
 # Fewer blocks than this leave part of a large GPU idle.
 _BLOCKS_TO_FILL = 1024
 _SMALLEST_TILE = 256
+_ROWS_PER_STRIP = 24
+# On an H100.
+_ROWS_PER_SWEEP = 200_000
+_COLUMNS_IN_L2 = 500_000
 
 
 class Plan(NamedTuple):
@@ -21,7 +25,6 @@ class Plan(NamedTuple):
     search_ahead: bool
     threads: int
     lanes: int = 1
-    packs_per_lane: int = 1
 
 
 def _ceil_div(count: int, step: int) -> int:
@@ -52,34 +55,45 @@ def for_product(n_items: int, batch: int, width: int, dtype: np.dtype) -> Plan:
         return Plan(*_cut(n_items, batch, 1536 if dtype.itemsize <= 4 else 1024), threads=128)
     packs, is_aligned = _packs(width, dtype)
     largest = _largest_tile(dtype)
-    # A small batch element stays whole, or nearly, so that its dense operand stays in L1.
-    is_small = n_items <= 2 * largest
     # Slices of the width keep more of the dense rows in L2.
-    if not is_aligned:
-        slices, per_lane = _ceil_div(packs, 64), 2
-    elif is_small and packs >= 16 and dtype.itemsize > 2:
-        slices, per_lane = max(1, packs * 4 // (16 * dtype.itemsize)), 2
-    else:
-        slices, per_lane = max(1, packs // 16), 1
-    lanes = _ceil_div(packs, slices * per_lane)
-    if is_aligned and not is_small and lanes >= 8:
-        largest = 768 if lanes >= 16 else 1024
+    slices = max(1, packs // 16) if is_aligned else _ceil_div(packs, 64)
+    lanes = _ceil_div(packs, slices if is_aligned else 2 * slices)
+    # A small batch element stays whole, or nearly, so that its dense operand stays in L1. Large
+    # matrices take small tiles, so that the rows in progress stay within L2.
+    if is_aligned and lanes >= 8 and n_items > 2 * largest:
+        largest = 1024 if lanes >= 16 else 768
     tiles = _cut(n_items, batch * slices, largest)
-    return Plan(*tiles, 256 if tiles[0] > 1024 else 128, lanes, per_lane)
+    is_heavy = tiles[0] > 1024 and is_aligned and lanes >= 16 and dtype.itemsize > 2
+    return Plan(*tiles, 512 if is_heavy else 256 if tiles[0] > 768 else 128, lanes)
+
+
+def sweep_workspace(
+    nse: int, shape: tuple[int, int], batch: int, width: int, dtype: np.dtype
+) -> list[Spec]:
+    """What csrc/gpu/products/sweep.cu needs, or nothing where no pattern could gain by it."""
+    fits = batch == 1 and nse < 2**30 and shape[1] < 2**27 and dtype.itemsize in (4, 8)
+    slices, rest = divmod(width * dtype.itemsize, 128)
+    if not (fits and rest == 0 and sweeping_pays(nse, shape, slices)):
+        return []
+    return [Spec((nse + _ceil_div(shape[0], _ROWS_PER_STRIP) + 2,), np.int32), Spec((nse,), dtype)]
+
+
+def sweeping_pays(nse: int, shape: tuple[int, int], slices: int) -> bool:
+    """Whether 128 bytes of each dense row overflow L2, and one sweep uses each row repeatedly."""
+    n_rows, n_columns = shape
+    entries_per_sweep = nse * _ROWS_PER_SWEEP // n_rows
+    is_large = n_rows >= _ROWS_PER_SWEEP and n_columns > _COLUMNS_IN_L2
+    return is_large and slices > 1 and entries_per_sweep >= 2.5 * n_columns
 
 
 def for_samples(nse: int, n_pointers: int, batch: int, width: int, dtype: np.dtype) -> Plan:
     packs, is_aligned = _packs(width, dtype)
     lanes = min(1 << (packs - 1).bit_length(), 16 if packs >= (32 if is_aligned else 64) else 8)
     n_items, is_wide = nse + n_pointers, packs >= 64
-    is_one_tile = n_items <= _largest_tile(dtype) and not is_wide
-    tiles = _cut(
-        n_items,
-        batch,
-        n_items if is_one_tile else 512 if is_wide else 1024,
-        searches=n_pointers > 0,
-    )
-    return Plan(*tiles, 256 if tiles[0] > 1024 else 128, lanes)
+    is_one_tile = n_items <= _largest_tile(dtype)
+    tiles = _cut(n_items, batch, n_items if is_one_tile else 1024, searches=n_pointers > 0)
+    threads = 128 << (tiles[0] > 1024) << is_wide
+    return Plan(*tiles, threads, lanes)
 
 
 def for_entries(nse: int, n_pointers: int, batch: int, width: int) -> Plan:

@@ -20,10 +20,10 @@ struct Listing {
   Tiling tiling;
 };
 
-__global__ void ListKernel(const __grid_constant__ Listing listing, int first_element) {
+__global__ void ListKernel(const __grid_constant__ Listing listing, StagedCoordinates staged,
+                           int first_element) {
   const Pattern& pattern = listing.pattern;
   const int element = first_element + blockIdx.z;
-  const StagedCoordinates staged(listing.tiling.size);
   const Tile tile = staged.Fill(pattern, listing.tiling, element);
   const int64_t first = element * pattern.nse + tile.first_entry;
 #pragma unroll 4
@@ -113,9 +113,10 @@ void OrderByColumn(const Launch& launch, const Pattern& pattern, const Values& v
   const Listing listing = {
       pattern,      values,       value_bytes, order.keys[start], order.payloads[start],
       element_step, launch.tiling};
-  const int shared_bytes = StagedCoordinates(launch.tiling.size).bytes();
+  const StagedCoordinates staged(launch.tiling.size);
   ForEachGrid(launch, launch.tiling.count, 1, [&](dim3 grid, int first_element) {
-    ListKernel<<<grid, launch.threads, shared_bytes, launch.stream>>>(listing, first_element);
+    ListKernel<<<grid, launch.threads, staged.bytes(), launch.stream>>>(listing, staged,
+                                                                        first_element);
   });
   in_blocks ? SortInBlocks(launch, pattern.nse, order)
             : SortAcrossDevice(launch, launch.batch * pattern.nse, key_bits, start, order);

@@ -3,7 +3,7 @@
 namespace ndsparse::gpu::products {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kFinishThreads = 128;
 
 // The first tile that holds a part of the row which `tile` inherits.
 __device__ int WhereRowStarts(const int* first_rows, int tile) {
@@ -19,7 +19,7 @@ __device__ int WhereRowStarts(const int* first_rows, int tile) {
 // One thread for each kSize columns of each tile but the first.
 template <typename T, int kSize>
 __global__ void FinishKernel(const __grid_constant__ Product<T> product, int64_t count) {
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t thread = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
   if (thread >= count) return;
   const int packs = product.width / kSize, offset = thread % packs * kSize;
   const int element = thread / packs / (product.tiling.count - 1);
@@ -42,7 +42,8 @@ template <typename T, int kSize>
 void Finish(const Launch& launch, const Product<T>& product) {
   const int64_t count = int64_t{launch.batch} * (launch.tiling.count - 1) * (launch.width / kSize);
   FinishKernel<T, kSize>
-      <<<CeilDiv<int64_t>(count, kThreads), kThreads, 0, launch.stream>>>(product, count);
+      <<<CeilDiv<int64_t>(count, kFinishThreads), kFinishThreads, 0, launch.stream>>>(product,
+                                                                                      count);
 }
 
 }  // namespace

@@ -15,7 +15,9 @@ struct Product {
   Writer<T> writer;
   Tiling tiling;
   Sum<T>* carries;
-  int width, lanes;
+  int width, lanes, n_groups;
+  unsigned row_bytes;
+  unsigned per_lanes;  // A thread's number times this has its group above the 20th bit.
 
   Product(const Launch& launch, const Pattern& pattern, const Values& values, const Operand& x,
           const Output& output, void* carries)
@@ -26,7 +28,10 @@ struct Product {
         tiling(launch.tiling),
         carries(static_cast<Sum<T>*>(carries)),
         width(launch.width),
-        lanes(launch.lanes) {}
+        lanes(launch.lanes),
+        n_groups(launch.threads / launch.lanes),
+        row_bytes(launch.width * sizeof(T)),
+        per_lanes((1 << 20) / launch.lanes + 1) {}
 
   // A tile's part of the row that it inherits; its part of the row that it leaves open follows.
   __device__ Sum<T>* Head(int element, int tile) const {

@@ -7,7 +7,7 @@ namespace ndsparse::gpu::products {
 // The row and column of each entry of a tile, in shared memory, for kernels that treat entries
 // independently. Only CSR needs the merge path for that; COO is simply cut into equal runs.
 struct StagedCoordinates : SharedArrays {
-  __host__ __device__ explicit StagedCoordinates(int tile_size)
+  explicit StagedCoordinates(int tile_size)
       : rows(Take<int>(tile_size)),
         columns(Take<int>(tile_size)),
         ends(Take<short>(tile_size + 1)) {}
@@ -26,9 +26,8 @@ struct StagedCoordinates : SharedArrays {
 
   static constexpr int kRun = 8;
 
-  int* rows;
-  int* columns;
-  short* ends;
+  SharedArray<int> rows, columns;
+  SharedArray<short> ends;
 
  private:
   template <typename Index>

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "common/batch.h"
+#include "common/binding.h"
 #include "gpu/products/launch.h"
 #include "gpu/vendor.h"
 
@@ -84,8 +85,7 @@ Launch MakeLaunch(Stream stream, ValueType type, int64_t width, Integers plan, R
                          static_cast<int>(width),
                          {at(0), at(1), first_rows->typed_data<int32_t>(), at(2) != 0},
                          at(3),
-                         at(4),
-                         at(5)};
+                         at(4)};
   Require(launch.tiling.size % 16 == 0 && launch.threads % 32 == 0 && launch.threads >= 64 &&
               launch.lanes <= launch.threads,
           "a bad launch plan");
@@ -94,8 +94,8 @@ Launch MakeLaunch(Stream stream, ValueType type, int64_t width, Integers plan, R
 
 // `operands` is data, x, indices and indptr, after c if there is one. `y` is c's buffer.
 void Multiply(Stream stream, ffi::RemainingArgs operands, Result y, Result first_rows, Result sums,
-              int64_t n_batch, int64_t layout_code, bool transpose, Integers plan, Factor alpha,
-              Factor beta) {
+              ffi::RemainingRets for_sweep, int64_t n_batch, int64_t layout_code, bool transpose,
+              Integers plan, Factor alpha, Factor beta) {
   const auto operand = [&](int i) { return operands.get<Buffer>(operands.size() - 4 + i).value(); };
   const Buffer data = operand(0), x = operand(1), indices = operand(2), indptr = operand(3);
   const Layout layout{layout_code};
@@ -113,7 +113,14 @@ void Multiply(Stream stream, ffi::RemainingArgs operands, Result y, Result first
     values.data += sizeof(int32_t);
   }
 
-  SearchAhead(launch, pattern);
+  const int* is_swept = nullptr;
+  if (!for_sweep.empty()) {
+    const auto part = [&](int i) { return *for_sweep.get<Buffer>(i).value(); };
+    is_swept =
+        TrySweep(launch, pattern, values, dense, output,
+                 {part(0).typed_data<int32_t>(), FromEnd(part(0), 1), part(1).untyped_data()});
+  }
+  SearchAhead(launch, pattern, is_swept);
   if (transpose) {
     MultiplyTransposed(launch, pattern, values, dense, output, sums->untyped_data());
   } else if (width == 1 && layout <= Layout::kCoo) {
@@ -167,6 +174,7 @@ auto BindMultiply() {
       .Ret<Buffer>()
       .Ret<Buffer>()
       .Ret<Buffer>()
+      .RemainingRets()
       .Attr<int64_t>("n_batch")
       .Attr<int64_t>("layout")
       .Attr<bool>("transpose")
@@ -178,16 +186,7 @@ auto BindMultiply() {
 NDSPARSE_HANDLER(spmm, Multiply, BindMultiply(), kGraphCompatible);
 NDSPARSE_HANDLER(addmm, Multiply, BindMultiply(), kGraphCompatible);
 NDSPARSE_HANDLER(sddmm, Sddmm,
-                 BindStream()
-                     .Arg<Buffer>()
-                     .Arg<Buffer>()
-                     .Arg<Buffer>()
-                     .Arg<Buffer>()
-                     .Ret<Buffer>()
-                     .Ret<Buffer>()
-                     .Attr<int64_t>("n_batch")
-                     .Attr<int64_t>("layout")
-                     .Attr<Integers>("plan"),
+                 (WithBuffers<4, 2>(BindStream()).Attr<int64_t>("layout").Attr<Integers>("plan")),
                  kGraphCompatible);
 NDSPARSE_HANDLER(by_column, ByColumn,
                  BindStream()

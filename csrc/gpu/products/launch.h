@@ -56,7 +56,7 @@ struct Launch {
   ValueType type;
   int batch, width;
   Tiling tiling;
-  int threads, lanes, packs_per_lane;
+  int threads, lanes;
 };
 
 // The transposed matrix as sorted coordinates, twice over: sorting moves it back and forth.
@@ -68,8 +68,17 @@ struct ColumnOrder {
   int column_bits;
 };
 
-// Goes before each of the others.
-void SearchAhead(const Launch&, const Pattern&);
+struct SweepWorkspace {
+  int* integers;
+  int64_t n_integers;
+  void* values;  // (nse)
+};
+
+// Null if this GPU cannot sweep. Otherwise the device decides from the pattern, and says there.
+const int* TrySweep(const Launch&, const Pattern&, const Values&, const Operand& x, const Output&,
+                    const SweepWorkspace&);
+// Goes before each of those below. Where `*is_swept`, it leaves their tiles empty.
+void SearchAhead(const Launch&, const Pattern&, const int* is_swept = nullptr);
 // `carries` is (batch, tiles, 2, width) in the accumulator's type; see carry.cuh.
 void MultiplyVector(const Launch&, const Pattern&, const Values&, const Operand& x, const Output&,
                     void* carries);

@@ -39,10 +39,10 @@ __device__ void AddAtomically(float* target, Pack<float, 4> terms) {
 }
 
 template <typename T, int kSize>
-__global__ void ScatterKernel(const __grid_constant__ Problem<T> problem, int first_element) {
+__global__ void ScatterKernel(const __grid_constant__ Problem<T> problem, StagedCoordinates staged,
+                              int first_element) {
   const Pattern& pattern = problem.pattern;
   const int element = first_element + blockIdx.z;
-  const StagedCoordinates staged(problem.tiling.size);
   const Tile tile = staged.Fill(pattern, problem.tiling, element);
 
   const int64_t width = problem.width;
@@ -96,10 +96,10 @@ void Combine(const Launch& launch, const Output& output, const Sum<T>* sums, int
 template <typename T, int kSize>
 void Scatter(const Launch& launch, const Problem<T>& problem) {
   const int slices = CeilDiv(launch.width / kSize, launch.threads);
-  const int shared_bytes = StagedCoordinates(launch.tiling.size).bytes();
+  const StagedCoordinates staged(launch.tiling.size);
   ForEachGrid(launch, launch.tiling.count, slices, [&](dim3 grid, int first_element) {
     ScatterKernel<T, kSize>
-        <<<grid, launch.threads, shared_bytes, launch.stream>>>(problem, first_element);
+        <<<grid, launch.threads, staged.bytes(), launch.stream>>>(problem, staged, first_element);
   });
 }
 

@@ -17,10 +17,9 @@ struct Problem {
 
 template <typename T>
 struct Staged : StagedCoordinates {
-  __host__ __device__ explicit Staged(int tile_size)
-      : StagedCoordinates(tile_size), dots(Take<Sum<T>>(tile_size)) {}
+  explicit Staged(int tile_size) : StagedCoordinates(tile_size), dots(Take<Sum<T>>(tile_size)) {}
 
-  Sum<T>* dots;
+  SharedArray<Sum<T>> dots;
 };
 
 // Sums each of kCount values over a group of at least kCount lanes; lane i gets the i-th sum.
@@ -44,12 +43,15 @@ template <typename T, int kSize>
 __global__ void __maxnreg__(sizeof(T) * kSize < 16 ? 48
                             : sizeof(T) <= 4       ? 64
                                                    : 72)
-    SampleKernel(const __grid_constant__ Problem problem, int first_element) {
+    SampleKernel(const __grid_constant__ Problem problem, Staged<T> staged, int first_element) {
   // For wider types it is quicker to load a repeated row of `x` again, from L1.
   constexpr bool kReuse = sizeof(T) <= 4;
   const Pattern& pattern = problem.pattern;
   const int element = first_element + blockIdx.z;
-  const Staged<T> staged(problem.tiling.size);
+  PrefetchIfSmall<T>(pattern, problem.tiling, problem.y, element, pattern.n_columns, problem.width,
+                     problem.width * sizeof(T));
+  PrefetchIfSmall<T>(pattern, problem.tiling, problem.x, element, pattern.n_rows, problem.width,
+                     problem.width * sizeof(T));
   const Tile tile = staged.Fill(pattern, problem.tiling, element);
 
   const int width = problem.width, lanes = problem.lanes, lane_bits = __ffs(lanes) - 1;
@@ -111,10 +113,10 @@ __global__ void __maxnreg__(sizeof(T) * kSize < 16 ? 48
 
 template <typename T, int kSize>
 void Run(const Launch& launch, const Problem& problem) {
-  const int shared_bytes = Staged<T>(launch.tiling.size).bytes();
+  const Staged<T> staged(launch.tiling.size);
   ForEachGrid(launch, launch.tiling.count, 1, [&](dim3 grid, int first_element) {
     SampleKernel<T, kSize>
-        <<<grid, launch.threads, shared_bytes, launch.stream>>>(problem, first_element);
+        <<<grid, launch.threads, staged.bytes(), launch.stream>>>(problem, staged, first_element);
   });
 }
 

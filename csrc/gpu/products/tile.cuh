@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "gpu/products/launch.h"
+#include "gpu/products/shared.cuh"
 #include "gpu/products/values.cuh"
 
 namespace ndsparse::gpu::products {
@@ -28,14 +29,9 @@ __device__ Integer Clamp(Integer value, Integer low, Integer high) {
   return min(max(value, low), high);
 }
 
-// Out of line, because its divisions would otherwise be most of every kernel's code.
-inline __device__ __noinline__ int MapPartlyShared(const BatchMap& map, int element) {
-  return map(element);
-}
-
 template <typename T>
 __device__ const T* Element(const Operand& operand, int element) {
-  const int own = operand.is_partly_shared ? MapPartlyShared(operand.map, element) : element;
+  const int own = operand.is_partly_shared ? operand.map.In<unsigned>(element) : element;
   return reinterpret_cast<const T*>(operand.data + own * operand.element_bytes);
 }
 
@@ -74,6 +70,19 @@ class Reader {
   // -1 if out of range.
   __device__ int CheckColumn(Index column) const {
     return IsColumn(column) ? static_cast<int>(column) : -1;
+  }
+
+  __device__ int Column(int64_t entry) const { return CheckColumn(__ldg(ColumnAddress(entry))); }
+
+  // Where a row starts, for any row up to and including `n_rows`. Only for an `nse` that is an int.
+  __device__ int FirstEntry(int row) const {
+    if (pattern_.is_csr) return row ? Clamp<int64_t>(__ldg(rows_ + row), 0, pattern_.nse) : 0;
+    int low = 0, high = pattern_.nse;
+    while (low < high) {
+      const int middle = low + (high - low) / 2;
+      Row(middle) < row ? low = middle + 1 : high = middle;
+    }
+    return low;
   }
 
   // Not for CSR. Padding lies in the row after the last.
@@ -163,6 +172,25 @@ __device__ auto WithReader(const Pattern& pattern, int element, Body&& body) {
                           : body(Reader<int32_t>(pattern, element));
 }
 
+// A small batch element will use most of its dense operand. Asking for all of it at once, in order,
+// is quicker than waiting for the entries to name its rows. The whole block calls.
+template <typename T>
+__device__ void PrefetchIfSmall(const Pattern& pattern, const Tiling& tiling, const Operand& dense,
+                                int element, int n_rows, int width, int slice_bytes) {
+  constexpr int kLine = 128, kMostLines = 1024;
+  if (tiling.count > 2 || dense.element_bytes == 0) return;
+  const unsigned row_bytes = width * sizeof(T), first_byte = blockIdx.y * slice_bytes;
+  const unsigned lines = min(slice_bytes, row_bytes - first_byte) / kLine;
+  if (n_rows > pattern.nse / 4 || n_rows * lines > kMostLines) return;
+  const char* first = Element<char>(dense, element) + first_byte;
+#pragma unroll 1
+  for (unsigned i = threadIdx.x; i < n_rows * lines; i += blockDim.x) {
+    const unsigned row = Divide(i, lines);
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(RowAt(first, row, row_bytes) + (i - row * lines) * kLine));
+  }
+}
+
 // This block's tile, given the first row of it and of the next.
 inline __device__ Tile TileBetween(const Pattern& pattern, int tile_size, int row, int next_row) {
   const int64_t first_entry = int64_t{blockIdx.x} * tile_size - row;
@@ -179,6 +207,7 @@ inline __device__ int* FirstRows(const Tiling& tiling, int element) {
 template <typename Index>
 __device__ Tile FindTile(const Pattern& pattern, const Tiling& tiling, const Reader<Index>& reader,
                          int element) {
+  if (tiling.count == 1) return TileBetween(pattern, tiling.size, 0, pattern.n_rows);
   int* rows = FirstRows(tiling, element) + blockIdx.x;
   if (tiling.search_ahead) return TileBetween(pattern, tiling.size, rows[0], rows[1]);
   __shared__ int found[2];
@@ -192,26 +221,5 @@ __device__ Tile FindTile(const Pattern& pattern, const Tiling& tiling, const Rea
   __syncthreads();
   return TileBetween(pattern, tiling.size, found[0], found[1]);
 }
-
-// Hands out consecutive arrays of a block's shared memory. On the host it only counts.
-class SharedArrays {
- public:
-  template <typename T>
-  __host__ __device__ T* Take(int count) {
-    const int offset = bytes_;
-    bytes_ += CeilDiv<int>(count * sizeof(T), 16) * 16;
-#ifdef __CUDA_ARCH__
-    extern __shared__ uint4 memory[];
-    return reinterpret_cast<T*>(reinterpret_cast<char*>(memory) + offset);
-#else
-    return static_cast<void>(offset), nullptr;
-#endif
-  }
-
-  int bytes() const { return bytes_; }
-
- private:
-  int bytes_ = 0;
-};
 
 }  // namespace ndsparse::gpu::products

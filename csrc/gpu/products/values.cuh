@@ -97,6 +97,17 @@ __device__ Complex<Real> ShuffleXor(Complex<Real> value, int lane_mask) {
   return {ShuffleXor(value.re, lane_mask), ShuffleXor(value.im, lane_mask)};
 }
 
+// From lane `source` modulo `lanes` of the caller's group. The whole warp calls.
+template <typename T>
+__device__ T Shuffle(T value, int source, int lanes) {
+  return __shfl_sync(kWholeWarp, value, source, lanes);
+}
+
+template <typename Real>
+__device__ Complex<Real> Shuffle(Complex<Real> value, int source, int lanes) {
+  return {Shuffle(value.re, source, lanes), Shuffle(value.im, source, lanes)};
+}
+
 // Gives each lane the sum over its group. The whole warp calls; `lanes` is a power of two.
 template <typename T>
 __device__ T SumOverLanes(T value, int lanes) {
