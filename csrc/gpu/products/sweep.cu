@@ -243,8 +243,8 @@ bool HasTheSharedMemory() {
 const int* TrySweep(const Launch& launch, const Pattern& pattern, const Values& values,
                     const Operand& x, const Output& output, const SweepWorkspace& workspace) {
   const int n_strips = CeilDiv<int64_t>(pattern.n_rows, kRowsPerStrip);
-  Require(launch.batch == 1 && launch.tiling.search_ahead && pattern.nse < 1 << 30 &&
-              pattern.n_columns < 1 << (32 - kRowBits) &&
+  Require(launch.batch == 1 && launch.tiling.count > 1 && launch.tiling.search_ahead &&
+              pattern.nse < 1 << 30 && pattern.n_columns < 1 << (32 - kRowBits) &&
               workspace.n_integers == pattern.nse + n_strips + 2,
           "a bad plan for the sweep");
   Sweep sweep;
