@@ -1,31 +1,9 @@
-"""Sound batches of sparse matrices, and the ways in which their buffers can go bad."""
+"""The ways in which the buffers of a batch of sparse arrays can go bad."""
 
 import jax
 import numpy as np
 
 import ndsparse as nd
-
-
-def small_integers(rng, *shape):
-    """Sums of these are exact in any order."""
-    return rng.integers(-3, 4, shape, np.int8).astype(np.float32)
-
-
-def sound_array(rng, format, index, batch, extents, nse):
-    """Ragged, with padding in every element, a long first line and many empty ones."""
-    indices = np.full((batch, nse, len(extents)), extents, index)
-    for element in indices:
-        count = rng.integers(nse * 7 // 8, nse)
-        cells = rng.integers(extents, size=(count, len(extents)))
-        cells[: count // 16, 0] = 0
-        cells[count // 2 :, 0] //= 4
-        cells = np.unique(cells[cells[:, 0] % 5 < 4], axis=0)
-        element[: len(cells)] = cells
-    data = np.where(indices[..., 0] < extents[0], small_integers(rng, batch, nse), 0)
-    if format == "bcoo":
-        return nd.BCOO((data, indices), shape=(batch, *extents))
-    indptr = [np.searchsorted(rows, np.arange(extents[0] + 1)) for rows in indices[..., 0]]
-    return nd.BCSR((data, indices[..., 1], np.array(indptr, index)), shape=(batch, *extents))
 
 
 def is_sparse(x):

@@ -6,10 +6,10 @@ Under a sanitizer (docs/limits.md) they also see every access outside a buffer.
 
 import contextlib
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import kernel_families as families
 import numpy as np
 import pytest
 from corruption import (
@@ -17,10 +17,9 @@ from corruption import (
     corrupted,
     is_sparse,
     padding_of,
-    small_integers,
-    sound_array,
     with_junk_in_padding,
 )
+from kernel_families import Layout
 
 import ndsparse as nd
 from ndsparse._kernels import native
@@ -28,25 +27,6 @@ from ndsparse._kernels import native
 BACKENDS = {"auto": {}, "vendor": {"name": "vendor"}, "deterministic": {"deterministic": True}}
 # What a kernel may say in place of an unspecified result.
 REFUSALS = ("corrupt indices", "pass a larger nse")
-
-
-class Layout(NamedTuple):
-    format: str
-    index: str
-    batch: int
-    rows: int
-    columns: int
-    nse: int
-
-    def __str__(self):
-        return f"{self.format}-{self.index}-{self.batch}x{self.nse}"
-
-    def array(self, rng, extents=None, nse=None):
-        extents = extents or (self.rows, self.columns)
-        return sound_array(rng, self.format, self.index, self.batch, extents, nse or self.nse)
-
-    def dense(self, rng, *shape):
-        return small_integers(rng, self.batch, *shape)
 
 
 # From 2**15 entries on, threads share an element and a sort leaves the cache. A GPU cuts the
@@ -61,117 +41,17 @@ LAYOUTS = [
 ]
 
 
-def with_gradients(function, *values):
-    result, pull = jax.vjp(function, *values)
-    return result, pull(jnp.ones_like(result))
-
-
-# Each family gives a function of one batch element, and sound operands for the whole batch.
-
-
-def dense_products(rng, layout):
-    def function(a, prepared, dense):
-        results = []
-        for x, y in dense:
-            b = a.astype(x.dtype)
-            results += [b @ x, b.T @ y, nd.sampled_matmul(y, x.T, pattern=b)]
-        x, y = dense[1]
-        scaled = nd.addmm(y, a, x, alpha=2, beta=3), nd.addmm(x, a.T, y, alpha=2, beta=3)
-        return results, scaled, prepared.T @ y, a @ jnp.stack([x, x])
-
-    kinds = [(1, np.float32), (8, np.float32), (33, np.float32), (64, jnp.bfloat16)]
-    sizes = layout.columns, layout.rows
-    dense = [[layout.dense(rng, n, width).astype(dtype) for n in sizes] for width, dtype in kinds]
-    return function, (layout.array(rng), layout.array(rng).prepare(), dense)
-
-
-def rearrangements(rng, layout):
-    def function(a, b, rows, columns):
-        buffers = (a.data, a.indices, a.indptr) if a.format == "bcsr" else (a.data, a.indices)
-        wide = a.with_data(jnp.repeat(a.data[:, None], 16, 1), n_dense=1)
-        return {
-            "constructed": type(a)(buffers, shape=a.shape),
-            "converted": a.to_bcoo() if a.format == "bcsr" else a.to_bcsr(),
-            "merged": (a + b, a * b, nd.maximum(a, b)),
-            "sorted": (a.T, wide.transpose((1, 0, 2)), a.sum(0), wide.max(0)),
-            "picked": (nd.take(a, rows, 0, nse=2 * a.nse), a[rows, columns], a[2:, 1:-2]),
-        }
-
-    side = min(layout.rows, layout.columns)
-    picks = rng.integers(1, side, (2, layout.batch, side // 3), layout.index)
-    return function, (layout.array(rng), layout.array(rng), *picks)
-
-
-def long_keys(rng, layout):
-    """No machine word holds these coordinates, so sorts take several rounds."""
-
-    def function(a, b):
-        return a + b, a * b, a.transpose((2, 1, 0)), a.sum(1)
-
-    return function, [layout.array(rng, (2**30, 2**29, 2**28)) for _ in range(2)]
-
-
-def _right_factor(rng, layout, columns):
-    return layout.array(rng, (layout.columns, columns), layout.nse // 16 + 9)
-
-
-def sparse_products(rng, layout):
-    def function(a, b, mask, narrow):
-        whole = nd.matmul(a, b, nse=8 * a.nse)
-        sampled = lambda x, y: nd.sampled_matmul(a.with_data(x), b.with_data(y), pattern=mask).data
-        dense = lambda x, y: nd.matmul(a.with_data(x), narrow.with_data(y), dense_output=True)
-        return (
-            whole,
-            with_gradients(sampled, a.data, b.data),
-            with_gradients(dense, a.data, narrow.data),
-        )
-
-    factors = [_right_factor(rng, layout, columns) for columns in (layout.columns, 24)]
-    return function, (layout.array(rng), factors[0], layout.array(rng), factors[1])
-
-
-def planned_products(rng, layout):
-    """The plan itself goes bad. Terms that its pattern lacks may end up in any batch element."""
-
-    def function(plan, x, y):
-        return with_gradients(lambda x, y: plan(x, y).data, x, y)
-
-    a, b = layout.array(rng), _right_factor(rng, layout, layout.rows)
-    plan = jax.jit(jax.vmap(functools.partial(nd.ProductPlan, nse=8 * a.nse)))(a, b)
-    return function, (plan, a.data, b.data)
-
-
-def graph_layers(rng, layout):
-    def function(a, prepared, q, k, v):
-        attend = lambda pattern: functools.partial(nd.attention, pattern=pattern)
-        return {
-            "attention": [with_gradients(attend(x), q / 4, k / 4, v) for x in (a, prepared)],
-            "softmax": nd.softmax(a),
-            "extremum": nd.matmul(a, v[:, 0], reduce="max"),
-        }
-
-    sizes = layout.rows, layout.columns, layout.columns
-    dense = [layout.dense(rng, n, 2, 16) for n in sizes]
-    return function, (layout.array(rng), layout.array(rng).prepare(), *dense)
-
-
-def convolutions(rng, layout):
-    def function(a, kernel):
-        x = a.with_data(jnp.repeat(a.data[:, None], 5, 1), n_dense=1)
-        layer = lambda data, kernel: nd.conv(x.with_data(data), kernel, submanifold=True).data
-        return with_gradients(layer, x.data, kernel)
-
-    return function, (layout.array(rng, nse=layout.nse // 4), layout.dense(rng, 3, 3, 5, 9))
-
-
 FAMILIES = {
-    dense_products: (LAYOUTS, ["auto", "vendor", "deterministic"]),
-    rearrangements: (LAYOUTS, ["auto"]),
-    long_keys: (LAYOUTS[1:4:2], ["auto"]),
-    sparse_products: (LAYOUTS[:1] + LAYOUTS[3:5], ["auto", "deterministic"]),
-    planned_products: ([x._replace(batch=1) for x in LAYOUTS[::4]], ["auto", "deterministic"]),
-    graph_layers: (LAYOUTS[:5], ["auto", "deterministic"]),
-    convolutions: (LAYOUTS[1:5:3], ["auto"]),
+    families.dense_products: (LAYOUTS, ["auto", "vendor", "deterministic"]),
+    families.rearrangements: (LAYOUTS, ["auto"]),
+    families.long_keys: (LAYOUTS[1:4:2], ["auto"]),
+    families.sparse_products: (LAYOUTS[:1] + LAYOUTS[3:5], ["auto", "deterministic"]),
+    families.planned_products: (
+        [x._replace(batch=1) for x in LAYOUTS[::4]],
+        ["auto", "deterministic"],
+    ),
+    families.graph_layers: (LAYOUTS[:5], ["auto", "deterministic"]),
+    families.convolutions: (LAYOUTS[1:5:3], ["auto"]),
 }
 
 
@@ -260,7 +140,7 @@ def eager_product(operands):
 
 def test_corrupt_buffers_in_an_eager_sparse_product(request):
     rng, layout = np.random.default_rng(0), LAYOUTS[0]
-    operands = layout.array(rng), _right_factor(rng, layout, layout.rows)
+    operands = layout.array(rng), families.right_factor(rng, layout, layout.rows)
     check_corruptions(rng, eager_product, operands, [*CORRUPTIONS] * request.config.option.draws)
 
 

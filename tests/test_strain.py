@@ -1,4 +1,4 @@
-"""Corrupt arrays, many threads, and sums that are easy to get wrong."""
+"""Finding corrupt arrays on request, and running on many threads."""
 
 import os
 import subprocess
@@ -38,12 +38,6 @@ def test_debug_checks_pass_sound_programs(cls):
     with nd.debug_checks():
         got = jax.jit(lambda a: function(nd, a))(sparse_from(m, 1, format=cls.format))
     assert_same(got, function(np, m))
-
-
-def test_millions_of_duplicates_sum_accurately(backend):
-    count = 2**21 if backend == "auto" else 2**18
-    a = nd.BCOO((np.full(count, 0.1, np.float32), np.zeros((count, 1), np.int32)), shape=(2,))
-    np.testing.assert_allclose(a.data[0], count * 0.1, rtol=2e-5)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 16])

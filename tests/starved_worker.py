@@ -1,0 +1,69 @@
+"""For test_memory.py: a sort with too little room for XLA's buffers, and for the kernel's own."""
+
+import contextlib
+import resource
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import ndsparse as nd
+
+BATCH, NSE, CELLS = 4, 5_000_000, 2**30
+# For one batch element. It is over the 64 MiB that malloc may hold in reserve for a thread.
+WORKSPACE = 16 * NSE
+ON_CPU = jax.default_backend() == "cpu"
+
+
+@contextlib.contextmanager
+def room_on_host(size):
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + size, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+@contextlib.contextmanager
+def room_on_device(size):
+    pool = jax.devices()[0].memory_stats()
+    ballast = jax.device_put(np.zeros(pool["bytes_limit"] - pool["bytes_in_use"] - size, np.uint8))
+    ballast.block_until_ready()
+    yield
+    ballast.delete()
+
+
+descending = np.arange(NSE, dtype=np.int32)[::-1] * (CELLS // NSE)
+operands = jax.device_put(
+    (np.ones((BATCH, NSE), np.float32), np.tile(descending[:, None], (BATCH, 1, 1)))
+)
+sort = jax.jit(lambda x: nd.BCOO(x, shape=(BATCH, CELLS))).lower(operands).compile()
+needs = sort.memory_analysis()
+for_xla = needs.output_size_in_bytes + needs.temp_size_in_bytes
+
+
+def check_with_enough_room():
+    result = sort(operands)
+    assert (np.asarray(result.indices[-1, :, 0]) == descending[::-1]).all()
+
+
+def error_with(room):
+    with (room_on_host if ON_CPU else room_on_device)(room):
+        try:
+            sort(operands).block_until_ready()
+        except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+            return str(error)
+    return "no error"
+
+
+rooms = [(for_xla // 4, "XLA"), (for_xla + WORKSPACE // 2, "kernel")]
+if ON_CPU:
+    # The calling thread gets its workspace, and the threads that come to help do not.
+    rooms.append((for_xla + WORKSPACE * 3 // 2, "kernel"))
+check_with_enough_room()
+for room, culprit in rooms:
+    message = error_with(room)
+    assert "out of memory" in message.lower(), (room, message)
+    assert ("ndsparse: out of memory" in message) == (culprit == "kernel"), (room, message)
+    check_with_enough_room()
+print("recovered every time")
