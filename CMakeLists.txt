@@ -3,6 +3,7 @@ project(ndsparse LANGUAGES CXX)
 
 set(NDSPARSE_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO (when nvcc is found)")
 set(NDSPARSE_ROCM AUTO CACHE STRING "Build the ROCm module: ON, OFF, or AUTO (when ROCm is found)")
+option(NDSPARSE_SANITIZE "Build the CPU module with AddressSanitizer and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

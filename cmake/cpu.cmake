@@ -21,3 +21,17 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 endif()
 
 ndsparse_add_module(_cpu ${cpu_libraries})
+
+if(NDSPARSE_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # These treble the time to compile. ASan still sees a stray pointer when it is used.
+  set(left_out -fno-sanitize=null,alignment,pointer-overflow,object-size,vptr
+               -fno-sanitize-address-use-after-scope)
+  foreach(library ${cpu_libraries})
+    target_compile_options(${library} PRIVATE ${sanitizers} ${left_out} -Og -g1
+                           --param=asan-instrumentation-with-call-threshold=0)
+    target_compile_definitions(${library} PRIVATE _GLIBCXX_ASSERTIONS)
+  endforeach()
+  target_precompile_headers(cpu_handlers PRIVATE <xla/ffi/api/ffi.h>)
+  target_link_options(_cpu PRIVATE ${sanitizers})
+endif()
