@@ -1,7 +1,7 @@
 """Flags operations whose time, peak memory or compile time grows faster than their job.
 
-A job grows as its entries do, or as the bytes of its operands and dense results, of which
-an `indptr` is one. It needs Linux with glibc.
+A job grows as its entries do, or as the bytes of its operands or of its dense results, of
+which an `indptr` is one. It needs Linux with glibc.
 """
 
 import argparse
@@ -97,16 +97,12 @@ def measure(expression, operands, constants):
     leaves = jax.tree.leaves(result, lambda x: isinstance(x, nd.SparseArray))
     leaves += [x.indptr for x in leaves if isinstance(x, nd.BCSR)]
     dense = [x for x in leaves if isinstance(x, jax.Array | np.ndarray)]
-    size = sum(x.nbytes for x in [*arrays.values(), *dense])
-    return figures | {
-        "time": min(laps),
-        "bytes": size,
-        "entries": operands.batch * operands.entries,
-    }
+    sizes = [sum(x.nbytes for x in part) for part in (arrays.values(), dense)]
+    return figures | {"time": min(laps), "job": (operands.batch * operands.entries, *sizes)}
 
 
 def job_growth(before, after):
-    return max(after[size] / before[size] for size in ("entries", "bytes"))
+    return max(new / max(old, 1) for old, new in zip(before["job"], after["job"], strict=True))
 
 
 def ratios(before, after):

@@ -114,7 +114,7 @@ def roll(a: SparseArray, shift: Any, axis: Any = None) -> SparseArray:
     return _roll(a, shifts, axes=tuple(axes))
 
 
-def _as_slice(window: range) -> slice:
+def as_slice(window: range) -> slice:
     if not window:
         return slice(0, 0)
     return slice(window.start, None if window.stop < 0 else window.stop, window.step)
@@ -125,7 +125,7 @@ def _slice(a: SparseArray, *, windows: tuple[range, ...]) -> SparseArray:
     result = a
     for axis, window in enumerate(windows):
         if not is_sparse_axis(a, axis) and window != range(a.shape[axis]):
-            cut = lambda x, i, window=window: x[(slice(None),) * i + (_as_slice(window),)]
+            cut = lambda x, i, window=window: x[(slice(None),) * i + (as_slice(window),)]
             result = map_plain_axis(result, axis, cut)
     sparse = by_kind(a, windows)[1]
     ascending = [range(0) if not w else w if w.step > 0 else w[::-1] for w in sparse]

@@ -24,6 +24,7 @@ from ndsparse._ops.index import getitem
 from ndsparse._ops.layout import update_layout, widen, with_index_dtype
 from ndsparse._ops.operands import operand
 from ndsparse._ops.selection import NEW, QUERIES, Selection, parse
+from ndsparse._ops.slicing import as_slice
 
 # How an update meets the old value, and how updates of one cell meet each other.
 _RULES: dict[str, tuple[Any, str]] = {
@@ -140,29 +141,51 @@ def _update(
     return a._replace(data=_updated_data(a, selection, values, op))
 
 
+def _untouched_axes(a: SparseArray, selection: Selection, values: SparseArray) -> tuple[int, int]:
+    """How many batch and dense axes `values` can keep on its way into `a`.
+
+    Making them sparse and back would multiply a traced capacity by their size.
+    """
+    layout, n_batch, n_dense = selection.layout, 0, 0
+    while n_batch < min(a.n_batch, values.n_batch, a.ndim - 1) and layout[n_batch] == n_batch:
+        n_batch += 1
+    for axis in range(a.ndim - 1, n_batch, -1)[: min(a.n_dense, values.n_dense)]:
+        if layout[axis - a.ndim] != axis or selection.windows[axis] != range(a.shape[axis]):
+            break
+        n_dense += 1
+    return n_batch, n_dense
+
+
 def _embed(a: SparseArray, selection: Selection, values: SparseArray, op: str) -> SparseArray:
     """Sparse values at the cells of `a` that they are meant for."""
-    flat = widen(broadcast_to(without_fill(values, "an update"), selection.shape), 0, 0)
-    dtype = index_dtype_for(a.shape, flat.indices.dtype)
+    values = broadcast_to(without_fill(values, "an update"), selection.shape)
+    n_batch, n_dense = _untouched_axes(a, selection, values)
+    flat, axes = widen(values, n_batch, n_dense).unshare(), range(n_batch, a.ndim - n_dense)
+    dtype, extents = index_dtype_for(a.shape, flat.indices.dtype), a.shape[n_batch : axes.stop]
     own, keep = iter(entries.coordinates(flat, *a.shape)), entries.stored_mask(flat)
     columns: dict[int, jax.Array] = {}
-    for part in selection.layout:
+    for part in selection.layout[n_batch : len(selection.layout) - n_dense]:
         places = [next(own) for _ in selection.sizes(part)]
         if part == QUERIES:
-            query = entries.ravel_coordinates(
-                places, selection.query_shape, jnp.zeros(flat.nse, dtype)
-            )
+            zero = jnp.zeros(keep.shape, dtype)
+            query = entries.ravel_coordinates(places, selection.query_shape, zero)
             columns |= {i: gather_or(x, query, -1) for i, x in _queries(selection, dtype).items()}
             if op == "set":
                 numbers = jnp.arange(1, math.prod(selection.query_shape) + 1)
                 last = _distinct_queries(a, selection, numbers, "last")[2]
-                keep &= gather_or(
-                    jnp.zeros(len(numbers) + 1, bool).at[last].set(True), query + 1, False
-                )
+                is_last = jnp.zeros(len(numbers) + 1, bool).at[last].set(True)
+                keep &= gather_or(is_last, query + 1, False)
         elif part != NEW:
             columns[part] = selection.windows[part].start + places[0] * selection.windows[part].step
-    listed = entries.pack([columns[axis] for axis in range(a.ndim)], keep, a.shape)
-    embedded = coo(*canonical.canonicalize(flat.data.astype(a.dtype), listed, a.shape), a.shape)
+    listed = entries.pack([columns[axis] for axis in axes], keep, extents)
+    data, indices = canonical.canonicalize(flat.data.astype(a.dtype), listed, extents)
+
+    def in_batch(x: jax.Array, absent: Any) -> jax.Array:
+        elements = tuple(as_slice(selection.windows[axis]) for axis in range(n_batch))
+        empty = jnp.full(a.shape[:n_batch] + x.shape[n_batch:], jnp.asarray(absent, x.dtype))
+        return empty.at[elements].set(x)
+
+    embedded = coo(in_batch(data, 0), in_batch(indices, extents), extents)
     return update_layout(embedded, a.n_batch, a.n_dense, None)
 
 
