@@ -223,7 +223,7 @@ def test_capacity():
     assert a.compact(1, check=False).nse == 1
 
 
-@pytest.mark.parametrize("key", [np.s_[:], np.s_[::-2, 1:], np.s_[1:, [2, 0]], np.s_[:, 1]])
+@pytest.mark.parametrize("key", [np.s_[:], np.s_[::-2, 1:], np.s_[1:, [2, 0]], np.s_[:, 1, 2:]])
 def test_sparse_updates_keep_batch_and_dense_axes_out_of_the_capacity(key):
     x = dense_values((5, 40, 6), density=0.02)
     y = dense_values(x[key].shape, density=0.02, seed=1)

@@ -88,12 +88,17 @@ def segment_scan(
     combine: Callable[[Any, Any], Any], values: jax.Array, ids: jax.Array
 ) -> jax.Array:
     """Accumulate `values (*batch, n, *rest)`, afresh in each run of `ids (*batch, n)`."""
+    axis, size = ids.ndim - 1, ids.shape[-1]
 
-    def step(left: Any, right: Any) -> Any:
-        return jnp.where(left[1] == right[1], combine(left[0], right[0]), right[0]), right[1]
+    def double_reach(level: jax.Array, running: jax.Array) -> jax.Array:
+        reach = 1 << level
+        joins = (jnp.arange(size) >= reach) & (jnp.roll(ids, reach, axis) == ids)
+        joins = jnp.expand_dims(joins, range(ids.ndim, values.ndim))
+        extend = lambda x: jnp.where(joins, combine(jnp.roll(x, reach, axis), x), x)
+        return lax.cond(joins.any(), extend, lambda x: x, running)
 
-    runs = jnp.expand_dims(ids, range(ids.ndim, values.ndim))
-    return lax.associative_scan(step, (values, runs), axis=ids.ndim - 1)[0]
+    # `lax.associative_scan` unrolls its levels, and takes seconds to compile.
+    return lax.fori_loop(0, max(size - 1, 0).bit_length(), double_reach, values)
 
 
 def _product_of_others(values: jax.Array, ids: jax.Array) -> jax.Array:

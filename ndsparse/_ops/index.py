@@ -126,9 +126,9 @@ def _gather(a: SparseArray, arrays: dict[int, Any], nse: int | None) -> tuple[Sp
     place = min(axes) if is_plain else a.n_batch
     others = [axis for axis in range(a.ndim) if axis not in axes]
     a = permute(a, [*others[:place], *axes, *others[place:]])
-    return _gather_plain(a, indices, axis=place) if is_plain else _gather_sparse(
-        a, indices, nse
-    ), place
+    if is_plain:
+        return _gather_plain(a, indices, axis=place), place
+    return _gather_sparse(a, indices, nse), place
 
 
 def getitem(a: SparseArray, key: Any, nse: int | None = None) -> Any:

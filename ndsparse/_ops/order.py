@@ -107,10 +107,8 @@ def _place(
 ) -> Any:
     """An array from entries that are listed fibre by fibre, with their positions ascending."""
     (axis,) = fibres.axes
-    columns, extents = (
-        list(jnp.unstack(take_entries(fibres.indices, fibre), axis=-1)),
-        list(fibres.extents),
-    )
+    columns = list(jnp.unstack(take_entries(fibres.indices, fibre), axis=-1))
+    extents = list(fibres.extents)
     used = take_entries(in_range(fibres.indices, extents), fibre)
     columns.insert(axis, position)
     extents.insert(axis, length)
@@ -144,6 +142,8 @@ def sort(
 ) -> Any:
     """Sort the cells along an axis, absent ones included. NaN counts as largest.
 
+    The sort is always stable.
+
     >>> import ndsparse
     >>> sort(ndsparse.asarray(jnp.array([2, 0, -1, 0]))).todense().tolist()
     [-1, 0, 0, 2]
@@ -173,9 +173,8 @@ def _top_k(a: SparseArray, *, k: int, axis: int) -> tuple[SparseArray, SparseArr
     positions = fibres.positions()
     gaps = jnp.stack([fibres.slot, positions - fibres.ranks()], -1)
     wanted = jnp.stack([fibre, place - above + 1], -1).astype(gaps.dtype)
-    passed = count_preceding(gaps, wanted, (fibres.capacity, fibres.length)) - jnp.minimum(
-        starts, nse
-    )
+    passed = count_preceding(gaps, wanted, (fibres.capacity, fibres.length))
+    passed -= jnp.minimum(starts, nse)
     indices = jnp.where(is_absent, place - above + passed, take_entries(positions, source))
     return (
         entries.like(a, _place(fibres, fibre, place, values, k, fibres.array._fill)),

@@ -37,11 +37,9 @@ def as_number(count: int, dtype: Any) -> Any:
     """A count of any size in `dtype`; integers wrap, as their sums do."""
     if jnp.issubdtype(dtype, jnp.inexact):
         return np.asarray(float(count), dtype)
-    return (
-        np.asarray(count > 0)
-        if dtype.kind == "b"
-        else np.asarray(count % 2**64, np.uint64).astype(dtype)
-    )
+    if dtype.kind == "b":
+        return np.asarray(count > 0)
+    return np.asarray(count % 2**64, np.uint64).astype(dtype)
 
 
 def _power(base: jax.Array, exponent: int) -> jax.Array:
@@ -64,17 +62,14 @@ def _reduce_fibres(fibres: Fibres, op: str) -> SparseArray:
         return fibres.result(stored, None)
     fill, (always, more) = entries.fill_like_data(a), fibres.absent()
     if op == "sum":
-        rest = _repeated(op, fill, always) + jnp.where(
-            more > 0, fill, jnp.zeros_like(fill)
-        ) * more.astype(a.dtype)
-        total = stored + rest
+        # A fibre without absent cells must not meet an infinite fill value.
+        rest = jnp.where(more > 0, fill, jnp.zeros_like(fill)) * more.astype(a.dtype)
+        total = stored + (_repeated(op, fill, always) + rest)
     elif op == "prod":
         total = stored * _power(fill, always)
         for bit in range(builtins.min(fibres.length, a.nse).bit_length()):
-            total, fill = (
-                total * jnp.where((more >> bit) & 1, fill, jnp.ones_like(fill)),
-                fill * fill,
-            )
+            total = total * jnp.where((more >> bit) & 1, fill, jnp.ones_like(fill))
+            fill = fill * fill
     else:
         best = jnp.maximum if op == "max" else jnp.minimum
         total = jnp.where((more > 0) | (always > 0), best(stored, fill), stored)

@@ -218,11 +218,7 @@ def pad_with_absent(a: SparseArray, *, widths: tuple[tuple[int, int], ...]) -> S
         columns, stored, data = [spread(x) for x in columns], spread(stored), grow(data)
         if (fill := fill_over_leading(a, 0)) is not None:
             fill = jnp.broadcast_to(fill, stored.shape[:-1])
-            data = (
-                data
-                if a.n_sparse
-                else jnp.where(
-                    along_entries(stored, data.ndim), data, along_entries(fill, data.ndim)
-                )
-            )
+            if a.n_sparse == 0:
+                inside, border = (along_entries(x, data.ndim) for x in (stored, fill))
+                data = jnp.where(inside, data, border)
     return entries.like(a, coo(data, entries.pack(columns, stored, extents), extents, fill))

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.array import SparseArray
-from ndsparse._core.canonical import along_entries
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops import entries, order, reduce, ufuncs
@@ -51,9 +50,7 @@ def _moment(
         result = jnp.where(freedom > 0, spread / freedom, jnp.nan)
         empty = jnp.where(length > ddof, _squared(fill - fill), jnp.nan)
     batch = fibres.array._batch_shape
-    empty = jnp.broadcast_to(empty, along_entries(jnp.zeros(batch), values.ndim).shape).reshape(
-        batch
-    )
+    empty = jnp.broadcast_to(empty, batch + (1,) * (values.ndim - len(batch))).reshape(batch)
     is_zero = a._fill is None and fibres.length > ddof
     return ufuncs.astype(fibres.result(result, None if is_zero else empty), dtype)
 

@@ -149,9 +149,8 @@ def _untouched_axes(a: SparseArray, selection: Selection, values: SparseArray) -
     layout, n_batch, n_dense = selection.layout, 0, 0
     while n_batch < min(a.n_batch, values.n_batch, a.ndim - 1) and layout[n_batch] == n_batch:
         n_batch += 1
-    for axis in range(a.ndim - 1, n_batch, -1)[: min(a.n_dense, values.n_dense)]:
-        if layout[axis - a.ndim] != axis or selection.windows[axis] != range(a.shape[axis]):
-            break
+    most = min(a.n_dense, values.n_dense, a.ndim - 1 - n_batch)
+    while n_dense < most and layout[-1 - n_dense] == a.ndim - 1 - n_dense:
         n_dense += 1
     return n_batch, n_dense
 
@@ -179,13 +178,14 @@ def _embed(a: SparseArray, selection: Selection, values: SparseArray, op: str) -
             columns[part] = selection.windows[part].start + places[0] * selection.windows[part].step
     listed = entries.pack([columns[axis] for axis in axes], keep, extents)
     data, indices = canonical.canonicalize(flat.data.astype(a.dtype), listed, extents)
-
-    def in_batch(x: jax.Array, absent: Any) -> jax.Array:
-        elements = tuple(as_slice(selection.windows[axis]) for axis in range(n_batch))
-        empty = jnp.full(a.shape[:n_batch] + x.shape[n_batch:], jnp.asarray(absent, x.dtype))
-        return empty.at[elements].set(x)
-
-    embedded = coo(in_batch(data, 0), in_batch(indices, extents), extents)
+    nse, batch = data.shape[n_batch], a.shape[:n_batch]
+    elements = [as_slice(selection.windows[axis]) for axis in range(n_batch)]
+    block = [as_slice(selection.windows[axis]) for axis in range(axes.stop, a.ndim)]
+    zeros = jnp.zeros((*batch, nse, *a.shape[axes.stop :]), a.dtype)
+    padding = jnp.full((*batch, nse, len(extents)), jnp.asarray(extents, indices.dtype))
+    embedded = coo(
+        zeros.at[*elements, :, *block].set(data), padding.at[*elements].set(indices), extents
+    )
     return update_layout(embedded, a.n_batch, a.n_dense, None)
 
 
