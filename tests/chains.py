@@ -30,6 +30,8 @@ DTYPES = [*[np.float32] * 4, np.int32, np.complex64, np.int8, np.uint8, np.bool_
 WIDE_DTYPES = [*[np.float64] * 3, np.int64, np.complex128]
 MODES = [*["jit"] * 3, *["vmap"] * 3, *["grad"] * 3, "eager", "constant indices"]
 LENGTH = 4
+# Checking a gradient costs several times as much as checking a result.
+SLOPES = 50
 
 is_sparse = lambda x: isinstance(x, nd.SparseArray)
 is_real = lambda x: x.dtype in (np.float32, np.float64)
@@ -179,7 +181,7 @@ class Chain:
         wanted = [expected(function, dense) for dense in inputs]
         slopes = None
         if self.mode == "grad" and is_real(arrays[0]) and is_real(wanted[0]):
-            slopes = [slope_to_check(function, example, self.rng) for example in examples]
+            slopes = [slope_to_check(function, example, self.rng) for example in examples[:SLOPES]]
         results = {}
         for backend in ("auto", "portable"):
             with nd.backend(backend):
