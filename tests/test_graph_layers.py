@@ -187,26 +187,79 @@ def value_and_gradients(function, *args):
     return out, pull(normal(*out.shape))
 
 
+@pytest.fixture
+def transposing(request, monkeypatch):
+    """Prepares a pattern so that a GPU's gradient finds its columns in the named way."""
+    if request.param == "sorted":
+        monkeypatch.setattr(attention_fused, "_MOST_COUNTED", 0)
+        monkeypatch.setattr(attention_fused, "_ENOUGH_THREADS", 1)
+    with ndsparse.backend(deterministic=request.param == "stable"):
+        yield lambda a: a.prepare() if request.param == "prepared" else a
+
+
+def attention_by_hand(q, k, v, mask):
+    """The result and the gradients of `attend_and_pull`, in NumPy."""
+    g = normal(*q.shape[:-1], v.shape[-1])
+    q, k, v, g = (x.swapaxes(-3, -2).astype(float) for x in (q, k, v, g))
+    scale = q.shape[-1] ** -0.5
+    weights = np.exp(scale * q @ k.mT) * mask[..., None, :, :]
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-30)
+    out = weights @ v
+    slopes = scale * weights * (g @ v.mT - (g * out).sum(-1, keepdims=True))
+    results = out, slopes @ k, slopes.mT @ q, weights.mT @ g
+    out, *gradients = (x.swapaxes(-3, -2).astype(np.float32) for x in results)
+    return out, tuple(gradients)
+
+
+def attend_and_pull(function, mask, *args):
+    run = lambda mask, *args: value_and_gradients(lambda *x: function(*x, mask), *args)
+    return jax.jit(run)(mask, *args)
+
+
 @pytest.mark.parametrize(
-    ("cls", "heads", "depth", "value_depth", "prepared"),
+    ("cls", "batch", "heads", "depth", "value_depth", "transposing"),
     [
-        (BCSR, 4, 16, 16, False),
-        (BCOO, 3, 8, 20, True),
-        (BCSR, 1, 4, 3, True),
-        (BCOO, 2, 19, 32, False),
+        (BCSR, (), 4, 16, 16, "counted"),
+        (BCSR, (), 5, 16, 16, "sorted"),
+        (BCOO, (), 3, 8, 20, "prepared"),
+        (BCSR, (), 1, 4, 3, "prepared"),
+        (BCOO, (2,), 2, 19, 32, "sorted"),
+        (BCOO, (2,), 3, 4, 4, "counted"),
+        (BCSR, (2,), 3, 8, 8, "stable"),
     ],
+    indirect=["transposing"],
 )
-def test_attention_on_skewed_rows(cls, heads, depth, value_depth, prepared, monkeypatch):
-    # On a GPU, the case with four heads then sorts by column as a large graph would.
-    monkeypatch.setattr(attention_fused, "_SORTED_QUADS", 0 if heads == 4 else np.inf)
-    dense = skewed()
-    a = padded(cls, dense).prepare() if prepared else padded(cls, dense)
-    q, k = normal(300, heads, depth), normal(2500, heads, depth)
-    run = jax.jit(
-        lambda f, mask, *args: value_and_gradients(lambda *x: f(*x, mask), *args), static_argnums=0
+def test_attention_on_skewed_rows_and_columns(cls, batch, heads, depth, value_depth, transposing):
+    dense = skewed(300, 1200)
+    dense = np.stack([dense, dense[::-1] * (normal(300, 1200) > 0)]) if batch else dense
+    dense = dense.mT if heads == 3 else dense
+    a = transposing(padded(cls, dense, n_batch=len(batch)))
+    rows, columns = dense.shape[-2:]
+    q, k = normal(*batch, rows, heads, depth), normal(*batch, columns, heads, depth)
+    args = q, k, normal(*batch, columns, heads, value_depth, seed=1)
+    assert_close(
+        attend_and_pull(ndsparse.attention, a, *args), attention_by_hand(*args, dense != 0)
     )
-    args = q, k, normal(2500, heads, value_depth, seed=1)
-    assert_close(run(ndsparse.attention, a, *args), run(dense_attention, dense != 0, *args))
+
+
+def test_deterministic_attention_is_repeatable():
+    a, q, k = padded(BCOO, skewed(300, 1200).T), normal(1200, 4, 16), normal(300, 4, 16)
+    run = jax.jit(lambda a, *args: value_and_gradients(lambda *x: ndsparse.attention(*x, a), *args))
+    with ndsparse.backend(deterministic=True):
+        runs = {b"".join(x.tobytes() for x in jax.tree.leaves(run(a, q, k, k))) for _ in range(4)}
+    assert len(runs) == 1
+
+
+def test_stacked_attention_layers_in_a_loop():
+    """Enough calls for XLA to record them as a CUDA graph."""
+    dense = holey(40, 40)
+
+    def network(function, x, mask):
+        layer = lambda x, _: (function(x, x, function(x, x, x, mask), mask) + x / 2, None)
+        return jax.lax.scan(layer, x, length=3)[0]
+
+    run = lambda f, mask: attend_and_pull(functools.partial(network, f), mask, normal(40, 2, 4))
+    assert_close(run(ndsparse.attention, padded(BCSR, dense)), run(dense_attention, dense != 0))
 
 
 @pytest.mark.parametrize(
@@ -217,8 +270,10 @@ def test_attention_broadcasts(shape, n_batch, q_batch, k_batch):
     dense = holey(*shape)
     a = padded(BCOO, dense, n_batch=n_batch)
     args = normal(*q_batch, 6, 5, 4), normal(*k_batch, 7, 5, 4), normal(7, 5, 65)
-    run = lambda f, mask: jax.jit(lambda: value_and_gradients(lambda *x: f(*x, mask), *args))()
-    assert_close(run(ndsparse.attention, a), run(dense_attention, dense != 0))
+    assert_close(
+        attend_and_pull(ndsparse.attention, a, *args),
+        attend_and_pull(dense_attention, dense != 0, *args),
+    )
 
 
 def test_attention_derivatives():
@@ -263,15 +318,30 @@ def test_attention_with_huge_scores_and_nan_in_unseen_keys(backend):
     assert gradient[:, 0, 0].tolist() == [0.5, 0.5, 0, 0]
 
 
-def test_attention_is_fused_unless_the_portable_back_end_is_chosen(backend):
+def test_attention_with_infinite_and_nan_scores_in_long_rows(backend):
+    keys = np.arange(900)
+    a = padded(BCSR, np.array([keys < 600, keys < 300, keys > 100, keys == 899]))
+    k = np.zeros((900, 1, 4), np.float32)
+    k[:300, 0, 0], k[700, 0, 0] = -np.inf, np.nan
+    q, v = np.ones((4, 1, 4), np.float32), np.repeat(keys, 4).reshape(k.shape).astype(np.float32)
+    out, gradient = value_and_sum_gradient(lambda v: ndsparse.attention(q, k, v, a), v)
+    np.testing.assert_allclose(out[:, 0, 0], [449.5, 0, np.nan, 899], rtol=1e-5)
+    np.testing.assert_array_equal(gradient[[0, 700], 0, 0], [0, np.nan])
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_attention_is_fused_unless_the_portable_back_end_is_chosen(backend, dtype):
     platform = "cpu" if jax.default_backend() == "cpu" else "cuda"
-    a, q = padded(BCSR, holey(4, 4)), normal(4, 2, 4)
+    a, q = padded(BCSR, holey(4, 4)), normal(4, 2, 4).astype(dtype)
     text = jax.jit(jax.grad(lambda q: ndsparse.attention(q, q, q, a).sum())).lower(q).as_text()
     is_native = backend == "auto" and native.has_handler(platform, "attention")
     assert ("@ndsparse_attention_backward" in text) == ("custom_call @nds" in text) == is_native
 
 
-def test_corrupt_indices_are_survived(cls):
+@pytest.mark.parametrize(
+    ("cls", "transposing"), [(BCOO, "counted"), (BCSR, "sorted")], indirect=["transposing"]
+)
+def test_corrupt_indices_are_survived(cls, transposing):
     a, x, rng = padded(cls, skewed(40, 900)), normal(900, 2, 4), np.random.default_rng(0)
     wild = lambda z: rng.choice([-(2**31), -1, 0, 3, 39, 40, 899, 900, 2**31 - 1], z.shape)
     mixed = lambda z: np.where(rng.random(z.shape) < 0.3, wild(z), z).astype(z.dtype)

@@ -2,23 +2,12 @@
 // describes them in ndsparse/_kernels/{attention,extremum,neighbours}.py.
 #pragma once
 
+#include "common/binding.h"
 #include "common/entry_list.h"
 
 namespace ndsparse {
 
 using AnyResult = ffi::Result<ffi::AnyBuffer>;
-
-// Adds `kArgs` operands and `kResults` results to a binding, and then `n_batch`.
-template <int kArgs, int kResults, typename Binding>
-auto WithBuffers(Binding binding) {
-  if constexpr (kArgs > 0) {
-    return WithBuffers<kArgs - 1, kResults>(std::move(binding).template Arg<ffi::AnyBuffer>());
-  } else if constexpr (kResults > 0) {
-    return WithBuffers<0, kResults - 1>(std::move(binding).template Ret<ffi::AnyBuffer>());
-  } else {
-    return std::move(binding).template Attr<int64_t>("n_batch");
-  }
-}
 
 // The inputs of attention. `result` is any one that has the full batch shape.
 struct AttentionInputs {

@@ -11,12 +11,17 @@ auto Bind() {
   return WithBuffers<kArgs, kResults>(BindStream());
 }
 
-NDSPARSE_HANDLER(attention, Attention, (Bind<5, 4>().Attr<float>("scale").Attr<int64_t>("tile")),
-                 kGraphCompatible);
-NDSPARSE_HANDLER(
-    attention_backward, AttentionGradients,
-    (Bind<10, 4>().Attr<float>("scale").Attr<int64_t>("tile").Attr<bool>("is_prepared")),
-    kGraphCompatible);
+template <int kArgs, int kResults>
+auto BindAttention() {
+  return Bind<kArgs, kResults>()
+      .template Attr<float>("scale")
+      .template Attr<int64_t>("span")
+      .template Attr<int64_t>("tile");
+}
+
+NDSPARSE_HANDLER(attention, Attention, (BindAttention<5, 3>()), kGraphCompatible);
+NDSPARSE_HANDLER(attention_backward, AttentionGradients,
+                 (BindAttention<10, 9>().Attr<int64_t>("transposed")), kGraphCompatible);
 NDSPARSE_HANDLER(extremum, RowExtremum, (Bind<4, 3>().Attr<bool>("is_max")), kGraphCompatible);
 NDSPARSE_HANDLER(convolve, Convolve, (Bind<3, 1>()), kGraphCompatible);
 NDSPARSE_HANDLER(correlate, Correlate, (Bind<3, 1>()), kGraphCompatible);

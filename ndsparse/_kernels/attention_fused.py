@@ -16,29 +16,41 @@ from ndsparse._kernels.sort import sort_entries
 
 # On a GPU, one warp at most holds a head, four values to a thread.
 _QUAD, _DEEPEST = 4, 128
-# A GPU tile is this many entries: short ones fill the device, and long ones leave less to merge.
-_SHORTEST_TILE, _LONGEST_TILE, _ENOUGH_THREADS = 24, 128, 2**19
-_STAGED_FOR_EACH_THREAD = 8
-# From here on, sorting by column costs less than the atomic additions that it spares the gradient.
-_SORTED_WIDTH, _SORTED_QUADS = 8, 2**25
+_BLOCK_THREADS, _CACHE_LINE_QUADS, _MOST_SPANS, _SHARE_FLOATS = 128, 8, 2**16 - 1, 16
+# A GPU tile is this many entries: short ones fill the device, and long ones leave less to join.
+_SHORTEST_TILE, _LONGEST_TILE, _ENOUGH_THREADS, _STAGED_FOR_EACH_THREAD = 16, 64, 2**19, 12
+# Beyond this many entries, a counting sort's scattered writes miss L2 and a radix sort is quicker.
+_MOST_COUNTED = 2**21
+# Besides a count for each column, it keeps a total for each block and pads to a quad.
+_SPARE_COUNTS = 512 + _QUAD
+_GIVEN, _BY_COUNTING, _BY_SORTING = range(3)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 class _GpuLayout:
-    """The GPU kernels want every dense operand with the whole batch, and with one depth."""
+    """The GPU kernels want every dense operand with the whole batch, and with one depth.
+
+    csrc/gpu/layers/walk.cuh explains spans, tiles and shares.
+    """
 
     def __init__(self, batch: tuple[int, ...], q: Any, v: Any, nse: int) -> None:
         self.batch, self.heads = batch, q.shape[-2]
-        self.depth = max(_QUAD, 1 << (max(q.shape[-1], v.shape[-1]) - 1).bit_length())
-        width = self.heads * self.depth // _QUAD
+        self.depth = _power_of_two(max(_QUAD, q.shape[-1], v.shape[-1]))
+        width, nodes = self.heads * self.depth // _QUAD, max(q.shape[-3], v.shape[-3])
+        span = max(min(_power_of_two(width), _CACHE_LINE_QUADS), self.depth // _QUAD)
         quads = math.prod(batch) * width
-        longest = min(_LONGEST_TILE, _STAGED_FOR_EACH_THREAD * width)
-        self.tile = min(max(nse * quads // _ENOUGH_THREADS // 4 * 4, _SHORTEST_TILE), longest)
-        self.tiles = -(-nse // self.tile)
-        self.repays_sort = width >= _SORTED_WIDTH and nse * quads >= _SORTED_QUADS
+        longest = min(_LONGEST_TILE, _STAGED_FOR_EACH_THREAD * span)
+        tile = min(max(nse * quads // _ENOUGH_THREADS // 4 * 4, _SHORTEST_TILE), longest)
+        blocks = -(-nse * span // (_BLOCK_THREADS * tile))
+        self.params: dict[str, Any] = {"span": span, "tile": tile}
+        self.shares = Spec((blocks, quads, _SHARE_FLOATS), np.float32)
         self.fits = (
             self.depth <= _DEEPEST
-            and quads * max(q.shape[-3], v.shape[-3], self.tiles) < 2**31
-            and not current_backend().deterministic
+            and quads * max(nodes, blocks) < 2**31
+            and width <= _MOST_SPANS * span
         )
 
     def spec(self, rows: int, depth: int | None = None) -> Spec:
@@ -76,12 +88,30 @@ def forward(
     gpu = _GpuLayout(results[0].shape[:n_batch], q, v, indices.shape[n_batch])
     if not gpu.fits:
         return None
-    # Each tile has room for its share of a row that an earlier tile began.
-    specs = [gpu.spec(q.shape[-3]), results[1], gpu.spec(gpu.tiles), gpu.spec(gpu.tiles, _QUAD)]
-    dense = map(gpu.widen, (q, k, v))
+    specs, dense = [gpu.spec(q.shape[-3]), results[1], gpu.shares], map(gpu.widen, (q, k, v))
     return _narrow(
-        native.call("attention", specs, *dense, *matrix, tile=gpu.tile, **params), results
+        native.call("attention", specs, *dense, *matrix, **gpu.params, **params), results
     )
+
+
+def _transposition(
+    matrix: Sequence[jax.Array], plan: Sequence[jax.Array], shape: tuple[int, int], n_batch: int
+) -> tuple[int, Sequence[jax.Array], list[Spec]]:
+    """How a GPU handler gets the transposed matrix, the list if it is given, and its workspace."""
+    nse = matrix[0].shape[n_batch]
+    if not plan and nse <= _MOST_COUNTED and current_backend().deterministic:
+        is_coo = matrix[0].ndim == n_batch + 2
+        pairs = matrix[0] if is_coo else jnp.stack(jnp.broadcast_arrays(*matrix), -1)
+        plan = [sort_entries(pairs, shape, (1, 0), 1)[0]] * 2
+    if plan:
+        return _GIVEN, entry_list(plan[0], plan[1], n_batch), [Spec((1,), np.int32)] * 3
+    batch = np.broadcast_shapes(*(x.shape[:n_batch] for x in matrix))
+    listed = Spec((*batch, nse, 2), np.int32)
+    if nse <= _MOST_COUNTED:
+        counts = Spec((math.prod(batch) * shape[1] + _SPARE_COUNTS,), np.int32)
+        return _BY_COUNTING, matrix, [listed, listed, counts]
+    # CUB asks for under a byte for each entry.
+    return _BY_SORTING, matrix, [listed, listed, Spec((nse + 2**16,), np.uint8)]
 
 
 def backward(
@@ -98,13 +128,11 @@ def backward(
     gpu = _GpuLayout(results[0].shape[:n_batch], q, v, indices.shape[n_batch])
     if not gpu.fits:
         return None
-    specs = [*(gpu.spec(x.shape[-3]) for x in (q, k, v)), gpu.spec(q.shape[-3], _QUAD)]
+    source, given, workspace = _transposition(matrix, plan, (q.shape[-3], k.shape[-3]), n_batch)
+    summaries = gpu.spec(q.shape[-3], _QUAD)
+    specs = [*(gpu.spec(x.shape[-3]) for x in (q, k, v)), summaries, *[gpu.shares] * 2, *workspace]
     dense = [*map(gpu.widen, (q, k, v, out)), gpu.widen(statistics, 2), gpu.widen(g)]
-    if gpu.repays_sort and not plan:
-        pairs = matrix[0] if indices.ndim == n_batch + 2 else jnp.stack(matrix, -1)
-        plan = [sort_entries(pairs, (q.shape[-3], k.shape[-3]), (1, 0), 1)[0], indptr]
-    transposed = entry_list(plan[0], plan[1], n_batch) if plan else matrix
-    params.update(tile=gpu.tile, is_prepared=bool(plan))
+    params.update(gpu.params, transposed=source)
     return _narrow(
-        native.call("attention_backward", specs, *dense, *matrix, *transposed, **params), results
+        native.call("attention_backward", specs, *dense, *matrix, *given, **params), results
     )

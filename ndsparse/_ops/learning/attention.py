@@ -78,8 +78,8 @@ def attention(
         q: `(..., queries, heads, depth)`. Leading axes broadcast with those of the others.
         k: `(..., keys, heads, depth)`.
         v: `(..., keys, heads, value_depth)`.
-        pattern: `(..., queries, keys)`; its values play no part. The gradient is quicker after
-            `pattern.prepare()`.
+        pattern: `(..., queries, keys)`; its values play no part. On a GPU, the gradient is
+            quicker after `pattern.prepare()`.
         scale: multiplies the scores; by default `1 / sqrt(depth)`.
 
     Returns:

@@ -1,0 +1,286 @@
+// Reducing each row of a matrix over values that its entries gather. A thread takes one quad, four
+// values of one head, through a tile of consecutive entries, so the work is even however long the
+// rows are. The parts of a row are joined in a fixed order, first within a block and then across
+// blocks, so the result is repeatable.
+//
+// These loops are short enough for address arithmetic to matter. So every dense operand has the
+// whole batch and one width, and a single 32-bit offset, in quads, serves them all.
+//
+// A pass (see attention.cuh) says what is reduced:
+//   Own Load(offset), Prefetch(offset)    the row's operands
+//   Begin<kBits>(own, offset, is_new)     called by the whole warp before each entry
+//   Gathered Gather(offset)               the column's operands
+//   Add<kBits>(sum, own, gathered)        called by the whole warp; a head has 2^kBits lanes
+//   Write(offset, sum)                    `Sum` has +=, and starts as that of an empty row
+#pragma once
+
+#include "gpu/layers/chain.cuh"
+
+namespace ndsparse::gpu {
+namespace {
+
+// A block's threads are groups of `span` lanes, each with a tile of `length` entries. The grid
+// takes one span of the width after another, so that less of the gathered operands competes for L2.
+struct Layout {
+  Layout(const AttentionInputs& in, int64_t nse, int64_t span, int64_t tile_length)
+      : elements(in.elements),
+        width(AsIndex<int32_t>(in.heads * in.depth / 4)),
+        head_bits(BitsFor(in.depth / 4)),
+        span_bits(BitsFor(span)),
+        length(AsIndex<int16_t>(tile_length)) {
+    Require(in.depth == 4 << head_bits && in.value_depth == in.depth && span == 1 << span_bits &&
+                head_bits <= span_bits && span <= kWarpSize,
+            "a head does not fit a warp");
+    Require(in.q.is_own() && in.k.is_own() && in.v.is_own(), "an operand lacks the whole batch");
+    Require(length > 0 && length % 4 == 0, "a tile has a bad length");
+    blocks = DivideUp(nse, block_length());
+    AsIndex<int32_t>(in.elements * std::max<int64_t>({in.rows, in.columns, blocks}) * width);
+  }
+  NDSPARSE_HOST_DEVICE int tiles() const { return kLayerThreads >> span_bits; }
+  NDSPARSE_HOST_DEVICE int block_length() const { return tiles() * length; }
+  NDSPARSE_HOST_DEVICE int64_t block_quads() const { return int64_t{elements} * blocks * width; }
+
+  int elements, width, head_bits, span_bits, length;
+  unsigned blocks;  // for each batch element
+};
+
+// One block's parts of the rows that it has in common with the blocks before and after it.
+template <typename Sum>
+struct Shares {
+  Sum continued, begun;
+};
+
+template <typename Pass>
+struct Walk {
+  Walk(const Pass& pass, const EntryList& list, int64_t rows, const Layout& layout,
+       const Buffer& room)
+      : pass(pass),
+        list(list),
+        layout(layout),
+        row_warps(DivideUp(rows, kWarpSize)),
+        shares(DataOf<Shares<typename Pass::Sum>>(room)) {
+    Require(room.size_bytes() >= layout.block_quads() * sizeof(*shares),
+            "each block needs room for its shares");
+  }
+
+  Pass pass;
+  EntryList list;
+  Layout layout;
+  unsigned row_warps;  // for each batch element
+  Shares<typename Pass::Sum>* shares;
+};
+
+// The offsets of an entry's row and column. Padding has the row -1, and the column 0.
+struct alignas(8) Offsets {
+  int row, column;
+};
+
+template <int kCount>
+struct alignas(16) SeveralOffsets {
+  Offsets at[kCount];
+};
+
+// Fills `staged` from -1 up to and including the block's length. False if it is all padding.
+__device__ bool StageOffsets(const EntryList& list, const Layout& layout, Offsets* staged) {
+  constexpr int kInFlight = 4;
+  const unsigned element = blockIdx.x / layout.blocks;
+  const Entries matrix = list[element];
+  const int count = layout.block_length();
+  const int64_t begin = int64_t{blockIdx.x % layout.blocks} * count;
+  bool has_entries = false;
+  for (int first = int(threadIdx.x) - 1; first <= count; first += kInFlight * kLayerThreads) {
+    Cell cells[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      cells[i] = matrix[begin + min(first + i * kLayerThreads, count)];
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int row = (element * matrix.n_rows + cells[i].row) * layout.width;
+      const int column = (element * matrix.n_columns + cells[i].column) * layout.width;
+      has_entries |= cells[i].row >= 0;
+      if (const int at = first + i * kLayerThreads; at <= count) {
+        staged[at] = cells[i].row < 0 ? Offsets{-1, 0} : Offsets{row, column};
+      }
+    }
+  }
+  return __syncthreads_or(has_entries);
+}
+
+// Writes the rows that lie within one block, and leaves shares of the others. A walk that
+// `needs_previous` waits for the kernel in front of it; another runs beside that kernel.
+template <typename Pass, int kBits>
+__global__ void __launch_bounds__(kLayerThreads, Pass::kResidentBlocks)
+    WalkTiles(const __grid_constant__ Walk<Pass> walk, bool needs_previous) {
+  using Sum = typename Pass::Sum;
+  constexpr int kInFlight = Pass::kInFlight, kNoRow = -2;
+  extern __shared__ uint4 walk_memory[];
+  // By thread, the sum over the row that its tile continues.
+  Sum* const continued = reinterpret_cast<Sum*>(walk_memory);
+  Offsets* const staged = reinterpret_cast<Offsets*>(continued + kLayerThreads) + 2;
+  const Pass& pass = walk.pass;
+  const Layout& layout = walk.layout;
+  if (needs_previous || blockIdx.x + 1 == gridDim.x) AwaitPrevious();
+  AdmitNext();
+  if (!StageOffsets(walk.list, layout, staged)) return;
+
+  const int tile = threadIdx.x >> layout.span_bits, lane = threadIdx.x - (tile << layout.span_bits);
+  // Lanes beyond the width repeat the last head, down to writing the same values.
+  const unsigned quad = min((blockIdx.y << layout.span_bits) + lane,
+                            layout.width - (1 << kBits) + lane % (1 << kBits));
+  const auto continues = [&](int later_tile, int row) {
+    const Offsets* first = staged + later_tile * layout.length;
+    return first[-1].row == row && first[0].row == row;
+  };
+  const Offsets* const entries = staged + tile * layout.length;
+  const int continued_row = continues(tile, entries->row) ? entries->row : -1;
+
+  int row = kNoRow;
+  typename Pass::Own own = {};
+  Sum sum;
+#pragma unroll 1
+  for (int done = 0; done < layout.length; done += kInFlight) {
+    const auto next = *reinterpret_cast<const SeveralOffsets<kInFlight>*>(entries + done);
+    typename Pass::Gathered gathered[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) gathered[i] = pass.Gather(next.at[i].column + quad);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int before = i ? next.at[i - 1].row : row;
+      if (next.at[i].row != before) pass.Prefetch(max(next.at[i].row, 0) + quad);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const bool is_new = next.at[i].row != row;
+      const unsigned offset = max(next.at[i].row, 0) + quad;
+      if (is_new) {
+        own = pass.Load(offset);
+        if (row == continued_row) {
+          continued[threadIdx.x] = sum;
+        } else if (row >= 0) {
+          pass.Write(row + quad, sum);
+        }
+        row = next.at[i].row, sum = {};
+      }
+      pass.template Begin<kBits>(own, offset, is_new);
+      pass.template Add<kBits>(sum, own, gathered[i]);
+    }
+  }
+  if (row == continued_row) continued[threadIdx.x] = sum;
+  __syncthreads();
+
+  // Adds what later tiles hold of a row, and tells whether the next block has more.
+  const auto join = [&](int row, Sum& sum) {
+    int later = tile + 1;
+    for (; later < layout.tiles() && continues(later, row); ++later) {
+      sum += continued[(later << layout.span_bits) + lane];
+    }
+    return later == layout.tiles() && continues(later, row);
+  };
+  Shares<Sum>& shares = walk.shares[blockIdx.x * layout.width + quad];
+  if (row >= 0 && row != continued_row) {
+    if (join(row, sum)) {
+      shares.begun = sum;
+    } else {
+      pass.Write(row + quad, sum);
+    }
+  }
+  if (tile == 0 && continued_row >= 0) {
+    sum = continued[threadIdx.x];
+    join(continued_row, sum);
+    shares.continued = sum;
+  }
+}
+
+// One warp looks for 32 rows among the entries.
+template <typename Pass>
+__device__ void WriteEmptyRows(const Walk<Pass>& walk, unsigned warp) {
+  const unsigned element = warp / walk.row_warps, first_row = warp % walk.row_warps * kWarpSize;
+  const Entries matrix = walk.list[element];
+  const unsigned own_row = first_row + Lane();
+  const int found = PartitionPoint(0, matrix.nse, [&](int entry) {
+    // Rows that come from row pointers tell the padding by themselves.
+    return unsigned(matrix.stride == 1 ? matrix.rows[entry] : matrix[entry].row) < own_row;
+  });
+  const bool is_empty = own_row < matrix.n_rows && matrix[found].row != own_row;
+  for (unsigned left = __ballot_sync(kWholeWarp, is_empty); left; left &= left - 1) {
+    const unsigned row = element * matrix.n_rows + first_row + __ffs(left) - 1;
+    for (int quad = Lane(); quad < walk.layout.width; quad += kWarpSize) {
+      walk.pass.Write(row * walk.layout.width + quad, {});
+    }
+  }
+}
+
+// One thread sums a quad of the row that a block begins and leaves unfinished, if there is one.
+template <typename Pass>
+__device__ void JoinShares(const Walk<Pass>& walk, unsigned at) {
+  const Layout& layout = walk.layout;
+  const unsigned quad = at % layout.width, block = at / layout.width % layout.blocks;
+  const unsigned element = at / layout.width / layout.blocks;
+  const Entries matrix = walk.list[element];
+  const auto row_at = [&](int64_t later, int shift = 0) {
+    return matrix[(block + later) * layout.block_length() + shift].row;
+  };
+  const int row = row_at(1);
+  const bool begins =
+      (row >= 0) & (row_at(1, -1) == row) & (row_at(0, -1) != row | row_at(0) != row);
+  int beyond = 2;
+  while (begins && row_at(beyond) == row) beyond *= 2;
+  const int end = PartitionPoint(beyond / 2 + 1, beyond, [&](int i) { return row_at(i) == row; });
+  AwaitPrevious();
+  if (!begins) return;
+  typename Pass::Sum sum = walk.shares[at].begun;
+#pragma unroll 4
+  for (int later = 1; later < end; ++later) sum += walk.shares[at + later * layout.width].continued;
+  walk.pass.Write((element * matrix.n_rows + row) * layout.width + quad, sum);
+}
+
+template <typename Pass>
+NDSPARSE_HOST_DEVICE int64_t EmptyRowThreads(const Walk<Pass>& walk) {
+  return int64_t{walk.layout.elements} * walk.row_warps * kWarpSize;
+}
+
+template <typename Pass>
+__device__ void FinishWalk(const Walk<Pass>& walk) {
+  const int64_t beyond = ThreadNumber() - EmptyRowThreads(walk);
+  if (beyond < 0) return WriteEmptyRows(walk, ThreadNumber() / kWarpSize);
+  if (beyond < walk.layout.block_quads()) JoinShares(walk, beyond);
+}
+
+template <typename... Passes>
+struct Walks : Walk<Passes>... {
+  __device__ void Finish(int wanted) const {
+    int number = 0;
+    ((number++ == wanted ? FinishWalk<Passes>(*this) : void()), ...);
+  }
+};
+
+// Its searches need only the entries, so they overlap the end of the last walk.
+template <typename Several>
+__global__ void __launch_bounds__(kLayerThreads)
+    FinishWalks(const __grid_constant__ Several walks) {
+  walks.Finish(blockIdx.y);
+}
+
+template <typename Pass, int kBits = 0>
+void Start(Chain& chain, const Walk<Pass>& walk, bool needs_previous = true) {
+  const Layout& layout = walk.layout;
+  if constexpr (1 << kBits < kWarpSize) {
+    if (layout.head_bits > kBits) return Start<Pass, kBits + 1>(chain, walk, needs_previous);
+  }
+  const dim3 grid(layout.elements * layout.blocks, DivideUp(layout.width, 1 << layout.span_bits));
+  const size_t shared_bytes =
+      kLayerThreads * sizeof(typename Pass::Sum) + (layout.block_length() + 3) * sizeof(Offsets);
+  chain.Launch(grid, shared_bytes, WalkTiles<Pass, kBits>, walk, needs_previous);
+}
+
+// Writes the rows that `Start` leaves: the empty ones, and those of several blocks.
+template <typename... Passes>
+void Finish(Chain& chain, const Walk<Passes>&... walks) {
+  const int64_t threads = std::max({EmptyRowThreads(walks) + walks.layout.block_quads()...});
+  const dim3 grid(DivideUp(threads, kLayerThreads), sizeof...(Passes));
+  chain.Launch(grid, 0, FinishWalks<Walks<Passes...>>, Walks<Passes...>{walks...});
+}
+
+}  // namespace
+}  // namespace ndsparse::gpu
