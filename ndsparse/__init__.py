@@ -92,11 +92,17 @@ from ndsparse._ops.create import (
 from ndsparse._ops.diagonal import diagonal, diagonalize, trace, tril, triu
 from ndsparse._ops.elementwise import elemwise, map_values
 from ndsparse._ops.index import dynamic_slice, take, unstack
-from ndsparse._ops.learning import ConvPlan, attention, conv, log_softmax, pool, softmax
+from ndsparse._ops.learning.attention import attention
+from ndsparse._ops.learning.conv import ConvPlan, conv
+from ndsparse._ops.learning.pool import pool
+from ndsparse._ops.learning.softmax import log_softmax, softmax
 from ndsparse._ops.locate import argwhere, nonzero, unique_counts, unique_values
 from ndsparse._ops.matmul import addmm, dot_general, matmul, sampled_matmul
 from ndsparse._ops.order import argmax, argmin, cumsum, sort, top_k
-from ndsparse._ops.planned import ProductPlan, TransposePlan, UnionPlan, gather, scatter_add
+from ndsparse._ops.planned.gather import gather, scatter_add
+from ndsparse._ops.planned.product_plan import ProductPlan
+from ndsparse._ops.planned.transpose_plan import TransposePlan
+from ndsparse._ops.planned.union_plan import UnionPlan
 from ndsparse._ops.random import random
 from ndsparse._ops.rearrange import diff, pad, repeat
 from ndsparse._ops.reduce import all, any, count_nonzero, max, min, prod, sum
