@@ -98,7 +98,8 @@ def measure(expression, operands, constants):
     leaves += [x.indptr for x in leaves if isinstance(x, nd.BCSR)]
     dense = [x for x in leaves if isinstance(x, jax.Array | np.ndarray)]
     sizes = [sum(x.nbytes for x in part) for part in (arrays.values(), dense)]
-    return figures | {"time": min(laps), "job": (operands.batch * operands.entries, *sizes)}
+    job = [] if expression in cases.LOOK_UPS else [operands.batch * operands.entries, *sizes]
+    return figures | {"time": min(laps), "job": [operands.batch, *job]}
 
 
 def job_growth(before, after):

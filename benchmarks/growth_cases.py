@@ -65,8 +65,11 @@ def _lines(text):
     return [line.strip() for line in text.strip().splitlines()]
 
 
+# More entries make these no larger a job.
+LOOK_UPS = ["a[:, picks, picks]", "a[0, picks[0], picks[0]]"]
+
 # Run under jit, on every kind of pattern.
-JITTED = _lines("""
+JITTED = LOOK_UPS + _lines("""
     nd.BCOO((coo.data[:, ::-1], coo.indices[:, ::-1]), shape=coo.shape)
     nd.BCSR((csr.data, csr.indices, csr.indptr), shape=csr.shape)
     nd.Pattern(coo.indices[:, ::-1], coo.shape).with_data(coo.data)
@@ -120,7 +123,6 @@ JITTED = _lines("""
     nd.top_k(a, 2)
     nd.cumsum(nd.sort(a), 2, nse=a.nse), nd.nancumsum(nd.sort(a), 2, nse=a.nse)
     a[:, 5:-5, ::2]
-    a[:, picks, picks]
     nd.take(a, picks, 1, nse=a.nse)
     nd.take(a, picks, 2, nse=a.nse)
     nd.dynamic_slice(a, (0, picks[0], picks[0]), (1, 5000, 5000))

@@ -59,10 +59,14 @@ def versus(ours, numpys):
     return lambda xp, *arrays: (ours if xp is nd else numpys)(*arrays)
 
 
+def no_fill(a):
+    """For operations that would ignore a fill value, which the dense twin cannot."""
+    return without_fill(a, "this step")
+
+
 def only_nonzeros(a):
     """For operations in which a stored zero differs from an absent cell."""
-    a = without_fill(a, "this step")
-    scalars = nd.asarray(a, n_batch=min(a.n_batch, a.ndim - 1), n_dense=0)
+    scalars = nd.asarray(no_fill(a), n_batch=min(a.n_batch, a.ndim - 1), n_dense=0)
     return nd.compact(scalars.unshare(), remove_zeros=True)
 
 
@@ -264,7 +268,7 @@ def select(draw, x):
 def on_pattern(draw, x):
     options = [
         versus(lambda a, y, z: nd.scatter_add(z, a), lambda x, y, z: z + x),
-        versus(lambda a, y, z: a * nd.gather(z, a.pattern), lambda x, y, z: x * z),
+        versus(lambda a, y, z: no_fill(a) * nd.gather(z, a.pattern), lambda x, y, z: x * z),
         versus(lambda a, y, z: a + nd.map_values(y, jnp.square), lambda x, y, z: x + y * y),
         versus(lambda a, y, z: nd.UnionPlan(a, y)(a, y, beta=2), lambda x, y, z: x + 2 * y),
         versus(nd.sparsify(lambda x, y, z: (x * z + y).T), lambda x, y, z: (x * z + y).T),
@@ -436,7 +440,7 @@ def special_product(draw, x):
     batch, (m, n), k = draw.broadcastable(x.shape[:-2]), x.shape[-2:], draw.pick([1, 3, 9])
     dense, sparse = (make((*batch, n, k), x.dtype) for make in (draw.dense, draw.sparse))
     prepared = lambda a: nd.asarray(a, n_batch=a.ndim - 2, n_dense=0).prepare()
-    sampled = lambda a, y, z: a * nd.sampled_matmul(z, y.mT, pattern=a)
+    sampled = lambda a, y, z: no_fill(a) * nd.sampled_matmul(z, y.mT, pattern=a)
     rows = draw.dense((*batch, m, k), x.dtype)
     options = [
         (versus(lambda a, y: nd.ProductPlan(a, y)(a, y), np.matmul), sparse),

@@ -190,6 +190,13 @@ def test_traced_offsets_of_any_integer_type(dtype):
     assert_same(jax.jit(move)(sparse_from(x), dtype(i)), (x[[i]], np.roll(x, i), x[i : i + 2]))
 
 
+def test_a_bcsr_look_up_reads_only_its_rows():
+    operands = sparse_from(M, 1, format="bcsr", spare=20_000), *np.indices(M.shape[1:], np.int32)
+    look_up = jax.jit(lambda a, rows, columns: a[:, rows, columns]).lower(*operands).compile()
+    assert_same(look_up(*operands), M)
+    assert look_up.memory_analysis().temp_size_in_bytes < 20_000
+
+
 def test_a_flip_can_be_one_branch_of_cond():
     either = lambda a, flag: jax.lax.cond(flag, lambda a: a[..., ::-1], lambda a: a, a)
     assert_same(jax.jit(either)(sparse_from(M, 1, spare=20), True), M[..., ::-1])

@@ -50,7 +50,7 @@ def find_runs(a: SparseArray, queries: jax.Array) -> Sequence[jax.Array]:
     if isinstance(a, BCSR) and depth == 1:
         starts = take_entries(a.indptr, queries[..., 0])
         return starts, take_entries(a.indptr, queries[..., 0] + 1) - starts
-    if isinstance(a, BCSR) and depth == 2 and a.nse and a.size:
+    if isinstance(a, BCSR) and depth == 2 and a.nse and 0 not in a._sparse_shape:
         indices, indptr, queries = _compat.vary_alike([a.indices, a.indptr, queries])
         return map_batch(_bisect_row, a.n_batch)(indices, indptr, queries)
     indices = to_bcoo(a).indices
