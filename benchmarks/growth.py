@@ -1,7 +1,7 @@
 """Flags operations whose time, peak memory or compile time grows faster than their job.
 
-A job grows as its entries do, or as the bytes of its operands or of its dense results, of
-which an `indptr` is one. It needs Linux with glibc.
+A job grows as its entries do, or as the bytes of an operand or of its dense results, of which
+an `indptr` is one. It needs Linux with glibc.
 """
 
 import argparse
@@ -97,7 +97,7 @@ def measure(expression, operands, constants):
     leaves = jax.tree.leaves(result, lambda x: isinstance(x, nd.SparseArray))
     leaves += [x.indptr for x in leaves if isinstance(x, nd.BCSR)]
     dense = [x for x in leaves if isinstance(x, jax.Array | np.ndarray)]
-    sizes = [sum(x.nbytes for x in part) for part in (arrays.values(), dense)]
+    sizes = [*(arrays[name].nbytes for name in sorted(arrays)), sum(x.nbytes for x in dense)]
     job = [] if expression in cases.LOOK_UPS else [operands.batch * operands.entries, *sizes]
     return figures | {"time": min(laps), "job": [operands.batch, *job]}
 

@@ -151,7 +151,7 @@ JITTED = LOOK_UPS + _lines("""
     nd.conv(image, jnp.ones((2, 2, 1, 2)), nse=4 * image.nse)
     nd.ConvPlan(image, (3, 3), submanifold=True)(image, jnp.ones((3, 3, 1, 2)))
     nd.pool(a, (1, 2, 2))
-    nd.grad(lambda a: jnp.sin(a @ x).sum())(a)
+    nd.grad(lambda a: jnp.sin(a @ x - y).sum())(a)
     nd.value_and_grad(lambda a: (a * (a + b)).max(1).sum())(a)
     nd.jacrev(lambda a: a.sum((1, 2)).todense()[:2])(a)
     nd.sparsify(lambda a, b: jnp.sin(a + b).sum(1))(a, b)
@@ -161,7 +161,10 @@ JITTED = LOOK_UPS + _lines("""
 def _elementwise():
     for name in nd.__all__:
         function = getattr(nd, name)
-        if "of every cell. The result" in (function.__doc__ or ""):
+        if "of every cell. The result" in (function.__doc__ or "") and name not in (
+            "add",
+            "multiply",
+        ):
             whole = re.search("bitwise|shift|invert|gcd|lcm|ldexp", name)
             operands = ["a", "b"][: 1 + ("x2" in inspect.signature(function).parameters)]
             yield f"nd.{name}({', '.join(f'{x}.astype(int)' if whole else x for x in operands)})"

@@ -268,7 +268,9 @@ def select(draw, x):
 def on_pattern(draw, x):
     options = [
         versus(lambda a, y, z: nd.scatter_add(z, a), lambda x, y, z: z + x),
-        versus(lambda a, y, z: no_fill(a) * nd.gather(z, a.pattern), lambda x, y, z: x * z),
+        versus(
+            lambda a, y, z: no_fill(a) * nd.gather(z, no_fill(a).pattern), lambda x, y, z: x * z
+        ),
         versus(lambda a, y, z: a + nd.map_values(y, jnp.square), lambda x, y, z: x + y * y),
         versus(lambda a, y, z: nd.UnionPlan(a, y)(a, y, beta=2), lambda x, y, z: x + 2 * y),
         versus(nd.sparsify(lambda x, y, z: (x * z + y).T), lambda x, y, z: (x * z + y).T),
@@ -440,7 +442,7 @@ def special_product(draw, x):
     batch, (m, n), k = draw.broadcastable(x.shape[:-2]), x.shape[-2:], draw.pick([1, 3, 9])
     dense, sparse = (make((*batch, n, k), x.dtype) for make in (draw.dense, draw.sparse))
     prepared = lambda a: nd.asarray(a, n_batch=a.ndim - 2, n_dense=0).prepare()
-    sampled = lambda a, y, z: no_fill(a) * nd.sampled_matmul(z, y.mT, pattern=a)
+    sampled = lambda a, y, z: no_fill(a) * nd.sampled_matmul(z, y.mT, pattern=no_fill(a))
     rows = draw.dense((*batch, m, k), x.dtype)
     options = [
         (versus(lambda a, y: nd.ProductPlan(a, y)(a, y), np.matmul), sparse),

@@ -11,6 +11,7 @@ import argparse
 import collections
 import itertools
 import json
+import logging
 import sys
 import time
 import traceback
@@ -257,6 +258,8 @@ def main():
     jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_default_matmul_precision", "highest")
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # JAX logs a traceback for every refusal on the portable path.
+    logging.disable()
 
     options.log.touch()
     records = {r["seed"]: r for r in map(json.loads, options.log.read_text().splitlines())}

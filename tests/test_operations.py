@@ -102,6 +102,11 @@ def test_gradients_of_reductions(name):
     assert_same(jax.jit(nd.grad(loss(nd)))(sparse_from(m, 1)), want, 1e-4)
 
 
+def test_the_spread_of_equal_cells_has_a_zero_gradient():
+    a = sparse_from(np.float32([[2, 2], [1, 3]]))
+    assert_same(nd.grad(lambda a: a.std(1).sum())(a), np.array([[0, 0], [-0.5, 0.5]]))
+
+
 @pytest.mark.parametrize("axis", [1, 2])
 def test_top_k_counts_absent_cells(axis):
     m = np.where(np.arange(4) == 1, -1, M) - 5 * (np.arange(3) == 1)[:, None] * (M != 0)

@@ -22,6 +22,12 @@ def _squared(x: jax.Array) -> jax.Array:
     return jnp.real(x * jnp.conj(x))
 
 
+def _root(variance: jax.Array) -> jax.Array:
+    """The square root, whose derivative is zero rather than NaN where all cells agree."""
+    flat = variance == 0
+    return jnp.where(flat, 0, jnp.sqrt(jnp.where(flat, 1, variance)))
+
+
 @staged
 def _moment(
     a: SparseArray, *, axes: Axes, central: bool, ddof: float, skip_nan: bool, dtype: Any
@@ -99,7 +105,7 @@ def var(
 @takes_sparse
 def std(a: SparseArray, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
     """The standard deviation over axes; takes the options of `var`."""
-    return ufuncs.sqrt(var(a, axis, dtype, **options))
+    return combine(_root, var(a, axis, dtype, **options))
 
 
 @takes_sparse
@@ -119,7 +125,7 @@ def nanvar(
 @takes_sparse
 def nanstd(a: SparseArray, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
     """`std`, ignoring NaN."""
-    return ufuncs.sqrt(nanvar(a, axis, dtype, **options))
+    return combine(_root, nanvar(a, axis, dtype, **options))
 
 
 def _nan_as(x: jax.Array, value: Any) -> jax.Array:
