@@ -187,8 +187,7 @@ struct RowWalker {
 
 // Adds the terms of one row to `cells`, which has a place for every column.
 template <typename T>
-NDSPARSE_HOT_LOOP void AddRow(const RowWalker walker, int32_t row, const T* a, const T* b,
-                              T* cells) {
+NDSPARSE_WALK void AddRow(const RowWalker& walker, int32_t row, const T* a, const T* b, T* cells) {
   const auto add_terms = [&](int64_t entry, int64_t begin, int64_t end) {
     const T factor = a[entry];
     walker.ForColumns(walker.b.indices, begin, end,

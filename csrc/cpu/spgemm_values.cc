@@ -87,7 +87,7 @@ class Product {
     ClearPadding(rows, c_.rows(), c.indptr, c_.nse(), out, T{});
   }
 
-  void SumIntoDense(Rows rows) const {
+  NDSPARSE_HOT_LOOP void SumIntoDense(Rows rows) const {
     const RowWalker walker(factors_, rows.element);
     const T *a = values_.a[rows.element], *b = values_.b[rows.element];
     for (int32_t row = rows.begin; row < rows.end; ++row) {
