@@ -21,18 +21,22 @@ class Batched {
   Batched(const ffi::AnyBuffer& buffer, const ffi::AnyBuffer& result, int64_t n_batch)
       : data_(DataOf<T>(buffer)),
         map_(buffer, result, n_batch),
-        size_(buffer.element_count() / BatchSize(buffer, n_batch)) {}
+        copies_(BatchSize(buffer, n_batch)),
+        size_(buffer.element_count() / copies_) {}
 
   NDSPARSE_HOST_DEVICE T* operator[](int64_t element) const {
     return data_ + map_(element) * size_;
   }
   // The number of values in one element.
   NDSPARSE_HOST_DEVICE int64_t size() const { return size_; }
+  // The number of elements that the buffer itself holds.
+  int64_t copies() const { return copies_; }
+  const BatchMap& map() const { return map_; }
 
  private:
   T* data_;
   BatchMap map_;
-  int64_t size_;
+  int64_t copies_, size_;
 };
 
 // The row pointers ascend and stay within the indices. The columns can be anything.
@@ -65,6 +69,7 @@ struct Factors {
 
   // A guess at the number of terms a[i, k] * b[k, j] in one element, from the shapes alone.
   int64_t TypicalTerms() const { return a.nse() * DivideUp(b.nse(), std::max(b.rows(), 1)); }
+  double TermsPerRow() const { return 1.0 * a.nse() / a.rows() * b.nse() / b.rows(); }
 };
 
 // The values of all three matrices; the wanted one is the result. A dense `c` has no pattern.
@@ -108,7 +113,7 @@ void WithProductType(const ffi::AnyBuffer& values, Body body) {
   body(0ull);
 }
 
-// What the three handlers are called with: after any values, the indices and indptr of each matrix.
+// What the handlers are called with: after any values, the indices and indptr of each matrix.
 struct ProductCall {
   ffi::RemainingArgs operands;
   ffi::AnyBuffer result;

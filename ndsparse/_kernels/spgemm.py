@@ -26,6 +26,8 @@ from ndsparse._kernels.take import take_entries
 A, B, C = range(3)
 # What the pattern of `c` holds: any cells, at least those of the product, or all of them.
 SOME, PRODUCT, DENSE = range(3)
+# The number of entries of a product, if the row pointers of an operand are corrupt.
+CORRUPT = -1
 
 
 class Csr(NamedTuple):
@@ -33,18 +35,22 @@ class Csr(NamedTuple):
     indptr: Any
 
 
+def _has_sound_rows(indices: jax.Array, indptr: jax.Array) -> jax.Array:
+    return (indptr[1:] >= indptr[:-1]).all() & (indptr[0] == 0) & (indptr[-1] <= len(indices))
+
+
 def _with_safe_rows(*buffers: jax.Array) -> list[jax.Array]:
     """Pairs of indices and indptr, emptied if corrupt: overlapping rows would multiply the work."""
     safe = []
     for indices, indptr in zip(buffers[::2], buffers[1::2], strict=True):
-        is_valid = (indptr[..., 1:] >= indptr[..., :-1]).all(-1, keepdims=True)
-        is_valid &= (indptr[..., :1] == 0) & (indptr[..., -1:] <= indices.shape[-1])
-        safe += [indices, jnp.where(is_valid, indptr, 0)]
+        safe += [indices, jnp.where(_has_sound_rows(indices, indptr), indptr, 0)]
     return safe
 
 
 def _portable_count(*matrices: jax.Array, columns: int) -> Sequence[jax.Array]:
-    return spgemm_portable.count(*_with_safe_rows(*matrices), columns=columns)
+    indptr, total = spgemm_portable.count(*_with_safe_rows(*matrices), columns=columns)
+    is_sound = _has_sound_rows(*matrices[:2]) & _has_sound_rows(*matrices[2:])
+    return indptr, jnp.where(is_sound, total, CORRUPT)
 
 
 def _portable_fill(*matrices: jax.Array, columns: int, nse: int) -> Sequence[jax.Array]:
@@ -84,11 +90,6 @@ def _has_rows(matrices: Sequence[jax.Array], columns: int) -> bool:
     return columns > 0 and min(matrices[1].shape[-1], matrices[3].shape[-1]) > 1
 
 
-def _for_handler(platform: str, *matrices: jax.Array) -> Sequence[jax.Array]:
-    # The CPU handlers check the rows themselves, which is quicker there.
-    return matrices if platform == "cpu" else _with_safe_rows(*matrices)
-
-
 def _native_count(
     platform: str, results: Sequence[Spec], *matrices: jax.Array, backend: Backend, **params: Any
 ) -> Sequence[jax.Array] | None:
@@ -96,10 +97,7 @@ def _native_count(
         native.has_handler(platform, "spgemm_count") and _has_rows(matrices, params["columns"])
     ):
         return None
-    if platform == "cpu":
-        return native.call("spgemm_count", results, *matrices, **params)
-    (counts,) = native.call("spgemm_count", results[:1], *_with_safe_rows(*matrices), **params)
-    return spgemm_portable.counts_to_indptr(counts)
+    return native.call("spgemm_count", results, *matrices, **params)
 
 
 def _native_fill(
@@ -112,8 +110,7 @@ def _native_fill(
 ) -> Sequence[jax.Array] | None:
     if not (native.has_handler(platform, "spgemm_fill") and _has_rows(matrices, columns)):
         return None
-    operands = *_for_handler(platform, *matrices[:4]), matrices[4]
-    return native.call("spgemm_fill", results, *operands, n_batch=n_batch, columns=columns)
+    return native.call("spgemm_fill", results, *matrices, n_batch=n_batch, columns=columns)
 
 
 def _native_values(
@@ -122,14 +119,14 @@ def _native_values(
     x, y, *matrices = operands
     if not (native.has_handler(platform, "spgemm") and _has_rows(matrices, params["columns"])):
         return None
-    matrices = list(_for_handler(platform, *matrices))
     if platform == "cpu":
         return native.call("spgemm", results, x, y, *matrices, **params)
     if backend.deterministic and params["wanted"] == B:
         x, y, *matrices = _as_forward_product(x, y, *matrices, **params)
         params |= {"wanted": C, "cover": SOME}
     params["deterministic"] = backend.deterministic
-    return native.call("spgemm", results, x, y, *matrices, **params)
+    flags = Spec((*results[0].shape[: params["n_batch"]], 4), np.int32)
+    return native.call("spgemm", [*results, flags], x, y, *matrices, **params)[:1]
 
 
 def _as_forward_product(
@@ -143,7 +140,7 @@ def _as_forward_product(
         cells = jnp.arange(shape[0] * columns + 1, dtype=np.int32)[(None,) * (a_data.ndim - 1)]
         c_data = c_data.reshape(*c_data.shape[:-2], -1)
         c = cells[..., :-1] % columns, cells[..., ::columns]
-    transposed = _with_safe_rows(*compress(pairs, extents=shape[::-1]))
+    transposed = compress(pairs, extents=shape[::-1])
     return take_entries(a_data, source), c_data, *transposed, *c, *b
 
 
@@ -234,7 +231,7 @@ def _transpose(
 
 
 def count_product(a: Csr, b: Csr, columns: int) -> Sequence[jax.Array]:
-    """The indptr of `a @ b`, and its number of entries: `TOO_MANY` if that overflows."""
+    """The indptr of `a @ b`, and its number of entries, which may be `TOO_MANY` or `CORRUPT`."""
     return _count(*a, *b, n_batch=a.indices.ndim - 1, columns=columns)
 
 

@@ -78,18 +78,15 @@ def _fold_cells(
         return _fold_terms(step, start, matrices, columns)[2]
 
 
-def counts_to_indptr(counts: jax.Array) -> list[jax.Array]:
-    """Row pointers and their total, which is `TOO_MANY` if int32 cannot hold it."""
-    indptr = jnp.cumsum(counts, -1, np.int32)
-    total = jnp.where((indptr < 0).any(-1), np.int32(TOO_MANY), indptr[..., -1])
-    return [indptr, total]
-
-
 def count(*matrices: jax.Array, columns: int) -> Sequence[jax.Array]:
+    """Row pointers and their total, which is `TOO_MANY` if int32 cannot hold it."""
+
     def add(counts: jax.Array, row: jax.Array, _: jax.Array, keep: jax.Array) -> jax.Array:
         return counts.at[row + 1].add(keep.astype(np.int32), mode="drop")
 
-    return counts_to_indptr(_fold_cells(add, jnp.zeros_like(matrices[1]), matrices, columns))
+    counts = _fold_cells(add, jnp.zeros_like(matrices[1]), matrices, columns)
+    indptr = jnp.cumsum(counts, dtype=np.int32)
+    return indptr, jnp.where((indptr < 0).any(), np.int32(TOO_MANY), indptr[-1])
 
 
 def fill(*matrices: jax.Array, columns: int, nse: int) -> Sequence[jax.Array]:

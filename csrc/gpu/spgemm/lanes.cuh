@@ -10,25 +10,35 @@ namespace ndsparse::gpu {
 
 constexpr int kProductThreads = 128;
 constexpr int kFewLanes = 8;
+// The terms in an average row up to which most rows suit a smaller group.
+constexpr int kTermsForOneLane = 12, kTermsForFourLanes = 52;
+// For kernels that learn on the device how much they have to do: enough to fill it, and few enough
+// to cost little if there is nothing.
+constexpr int64_t kStandbyBlocks = 4096;
 
 // Every lane of a group makes the same calls; the groups of one warp need not.
 template <int kLanes>
 struct Lanes {
   static constexpr int kPerBlock = kProductThreads / kLanes;
+  // Added to the length of each group's shared array, it starts them in different banks.
+  static constexpr int kSkew = std::min(kLanes, kFewLanes);
 
   __device__ static int lane() { return threadIdx.x % kLanes; }
   __device__ static int group() { return threadIdx.x / kLanes; }
   __device__ static int shift() { return Lane() / kLanes * kLanes; }
   __device__ static unsigned mask() { return kWholeWarp >> (kWarpSize - kLanes) << shift(); }
 
-  __device__ static void Sync() { __syncwarp(mask()); }
+  __device__ static void Sync() {
+    if (kLanes > 1) __syncwarp(mask());
+  }
   __device__ static unsigned Ballot(bool vote) {
-    return (__ballot_sync(mask(), vote) & mask()) >> shift();
+    return kLanes == 1 ? vote : (__ballot_sync(mask(), vote) & mask()) >> shift();
   }
 
   // The value that another lane holds.
   template <typename T>
   __device__ static T From(int source, T value) {
+    if (kLanes == 1) return value;
     unsigned words[sizeof(T) / 4];
     memcpy(words, &value, sizeof(T));
 #pragma unroll
@@ -38,22 +48,44 @@ struct Lanes {
   }
 
   // The sum over this lane and those before it.
-  __device__ static int SumThrough(int value) {
+  template <typename Count>
+  __device__ static Count SumThrough(Count value) {
 #pragma unroll
     for (int step = 1; step < kLanes; step *= 2) {
-      const int earlier = __shfl_up_sync(mask(), value, step, kLanes);
+      const Count earlier = __shfl_up_sync(mask(), value, step, kLanes);
       if (lane() >= step) value += earlier;
     }
     return value;
   }
 
-  template <typename T>
-  __device__ static T Sum(T value) {
+  template <typename T, typename Combine>
+  __device__ static T Reduce(T value, Combine combine) {
 #pragma unroll
-    for (int step = kLanes / 2; step > 0; step /= 2) value += From(lane() ^ step, value);
+    for (int step = kLanes / 2; step > 0; step /= 2)
+      value = combine(value, From(lane() ^ step, value));
     return value;
   }
 };
+
+template <typename Count>
+struct BlockSums {
+  Count before, all;
+};
+
+// The sums over the earlier threads of a block and over all of them.
+template <int kWarps, typename Count>
+__device__ BlockSums<Count> SumOverBlock(Count own) {
+  using Warp = Lanes<kWarpSize>;
+  const Count through = Warp::SumThrough(own);
+  if (kWarps == 1) return {through - own, Warp::From(kWarpSize - 1, through)};
+  __shared__ Count warp_sums[kWarps];
+  const int warp = threadIdx.x / kWarpSize;
+  __syncthreads();
+  if (Lane() == kWarpSize - 1) warp_sums[warp] = through;
+  __syncthreads();
+  const Count sum = Lane() < kWarps ? warp_sums[Lane()] : 0, sums = Warp::SumThrough(sum);
+  return {Warp::From(warp, sums - sum) + through - own, Warp::From(kWarpSize - 1, sums)};
+}
 
 // Positions in one matrix. They are unsigned so that stepping past the end cannot overflow.
 struct Span {

@@ -1,7 +1,7 @@
 // The values of a sparse product on a given pattern, and its two gradients.
 #pragma once
 
-#include "gpu/spgemm_lanes.cuh"
+#include "gpu/spgemm/corrupt_rows.cuh"
 
 namespace ndsparse::gpu {
 
@@ -15,6 +15,10 @@ struct ValuesJob {
   ProductValues<T> values;
   Wanted wanted;
   bool dense;
+  CorruptRows corrupt;
+  // Set on the device if a row of `a` has more than `longest_tiled` entries.
+  unsigned* has_long_rows;
+  unsigned longest_tiled = 0;
 };
 
 // Ascending columns: `count` that are listed, or without a list, those from `first` on.
@@ -79,12 +83,13 @@ __device__ RowTile DenseTile(unsigned rows, unsigned columns, int64_t item) {
 }
 
 // A group sums a tile in shared memory, one entry of `a` after another, so results are repeatable.
+// It writes zeros for rows of `a` that are too long for that.
 template <typename T, int kLanes, int kSize>
 __global__ void __launch_bounds__(kProductThreads)
     SumTilesKernel(const __grid_constant__ ValuesJob<T> job, BlockGrid grid) {
   using Group = Lanes<kLanes>;
-  __shared__ int32_t all_columns[Group::kPerBlock][kSize + kFewLanes];
-  __shared__ T all_sums[Group::kPerBlock][kSize + kFewLanes];
+  __shared__ int32_t all_columns[Group::kPerBlock][kSize + Group::kSkew];
+  __shared__ T all_sums[Group::kPerBlock][kSize + Group::kSkew];
   int32_t* const columns = all_columns[Group::group()];
   T* const sums = all_sums[Group::group()];
 
@@ -92,22 +97,28 @@ __global__ void __launch_bounds__(kProductThreads)
   const int64_t item = grid.block() * Group::kPerBlock + Group::group();
   const CsrPattern a = job.factors.a[element], b = job.factors.b[element], c = job.c[element];
   T* out = job.values.c[element];
+  const bool is_corrupt = job.corrupt.In(element);
   RowTile tile;
   if (job.dense) {
     tile = DenseTile<kSize>(rows, job.factors.columns, item);
     out += int64_t{tile.row} * job.factors.columns;
   } else {
     const int64_t nse = job.c.nse(), padding_end = std::min((item + 1) * kSize, nse);
-    for (int64_t at = std::max<int64_t>(item * kSize, c.indptr[rows]) + Group::lane();
-         at < padding_end; at += kLanes) {
+    const int64_t used = is_corrupt ? 0 : c.indptr[rows];
+    for (int64_t at = std::max(item * kSize, used) + Group::lane(); at < padding_end;
+         at += kLanes) {
       out[at] = T{};
     }
-    tile = SparseTile<kSize>(c, rows, DivideUp(nse, kSize), item);
+    if (!is_corrupt) tile = SparseTile<kSize>(c, rows, DivideUp(nse, kSize), item);
   }
   const Cells cells{columns, tile.span.begin, tile.span.size()};
   if (cells.count == 0) return;
 
-  const Span entries = RowOf(a, rows, tile.row);
+  Span entries = is_corrupt ? Span{} : RowOf(a, rows, tile.row);
+  if (entries.size() > job.longest_tiled) {
+    entries = {};
+    *job.has_long_rows = 1;
+  }
 #pragma unroll 4
   for (unsigned cell = Group::lane(); cell < cells.count; cell += kLanes) {
     columns[cell] = job.dense ? cells.first + cell : c.indices[cells.first + cell];
@@ -152,15 +163,12 @@ __device__ void AddAtomically(ComplexPair<T>* sum, ComplexPair<T> term) {
   atomicAdd(&sum->imag, term.imag);
 }
 
-// A group takes as many entries of `a` as it has lanes, whatever their rows. Sums for `a` stay in
+// Each lane of a group brings one entry of `a`, of any row, or none: `nse`. Sums for `a` stay in
 // the group; those for `b` and `c` are added atomically to a result that starts as zeros.
-template <typename T, int kLanes>
-__global__ void __launch_bounds__(kProductThreads)
-    SumEntriesKernel(const __grid_constant__ ValuesJob<T> job, BlockGrid grid) {
+template <int kLanes, typename T>
+__device__ void SumEntries(const ValuesJob<T>& job, unsigned element, unsigned entry) {
   using Group = Lanes<kLanes>;
-  const unsigned element = grid.element(), rows = job.factors.a.rows();
-  const unsigned entry = grid.block() * kProductThreads + threadIdx.x,
-                 columns = job.factors.columns;
+  const unsigned rows = job.factors.a.rows(), columns = job.factors.columns;
   const CsrPattern a = job.factors.a[element], b = job.factors.b[element], c = job.c[element];
   T *const a_values = job.values.a[element], *const b_values = job.values.b[element];
   T* const c_values = job.values.c[element];
@@ -168,9 +176,11 @@ __global__ void __launch_bounds__(kProductThreads)
   // For a dense `c`, a span of rows instead of positions.
   Span own, own_cells;
   T own_value{};
-  if (entry < static_cast<unsigned>(a.indptr[rows])) {
+  if (!job.corrupt.In(element) && entry < static_cast<unsigned>(a.indptr[rows])) {
     const unsigned row = LastUpTo(a.indptr, rows, entry);
-    own = RowOf(b, job.factors.b.rows(), a.indices[entry]);
+    if (RowOf(a, rows, row).size() > job.longest_tiled) {
+      own = RowOf(b, job.factors.b.rows(), a.indices[entry]);
+    }
     own_cells = job.dense ? Span{row, row + 1} : RowOf(c, rows, row);
     if (job.wanted != Wanted::kA) own_value = a_values[entry];
   }
@@ -193,7 +203,7 @@ __global__ void __launch_bounds__(kProductThreads)
       }
     });
     if (job.wanted == Wanted::kA) {
-      sum = Group::Sum(sum);
+      sum = Group::Reduce(sum, [](T x, T y) { return x += y, x; });
       if (Group::lane() == owner) own_value = sum;
     }
   }
@@ -202,8 +212,47 @@ __global__ void __launch_bounds__(kProductThreads)
   }
 }
 
+template <typename T, int kLanes>
+__global__ void __launch_bounds__(kProductThreads)
+    SumEntriesKernel(const __grid_constant__ ValuesJob<T> job, BlockGrid grid, int per_group) {
+  using Group = Lanes<kLanes>;
+  if (job.wanted == Wanted::kC && !*job.has_long_rows) return;
+  const int64_t nse = job.factors.a.nse();
+  const int64_t step = int64_t{grid.per_element} * Group::kPerBlock * per_group;
+  for (int64_t first = (grid.block() * Group::kPerBlock + Group::group()) * per_group; first < nse;
+       first += step) {
+    SumEntries<kLanes>(job, grid.element(),
+                       Group::lane() < per_group ? first + Group::lane() : nse);
+  }
+}
+
+inline bool HasShortRows(const CsrBatch& matrix) {
+  return matrix.nse() <= int64_t{2 * kFewLanes} * matrix.rows();
+}
+
+template <int kLanes, typename T>
+void LaunchEntries(Stream stream, const ValuesJob<T>& job, int per_group) {
+  const int64_t elements = job.factors.elements;
+  const int64_t needed = DivideUp(job.factors.a.nse(), Lanes<kLanes>::kPerBlock * per_group);
+  const int64_t most = job.wanted == Wanted::kC ? DivideUp(kStandbyBlocks, elements) : needed;
+  const BlockGrid grid(elements, std::min(needed, most));
+  SumEntriesKernel<T, kLanes><<<grid.count, kProductThreads, 0, stream>>>(job, grid, per_group);
+}
+
+// A group works through its entries in turn, so it takes few unless they fill the device.
+template <typename T>
+void SumByEntries(Stream stream, const ValuesJob<T>& job) {
+  constexpr int64_t kBusyWarps = 32768;
+  const int per_warp =
+      std::clamp<int64_t>(job.factors.elements * job.factors.a.nse() / kBusyWarps, 1, kWarpSize);
+  if (per_warp >= kWarpSize / 2 && HasShortRows(job.factors.b)) {
+    return LaunchEntries<kFewLanes>(stream, job, kFewLanes);
+  }
+  LaunchEntries<kWarpSize>(stream, job, per_warp);
+}
+
 template <int kLanes, int kSize, typename T>
-void SumTiles(Stream stream, const ValuesJob<T>& job) {
+void LaunchTiles(Stream stream, const ValuesJob<T>& job) {
   const int64_t rows = job.factors.a.rows();
   const int64_t items =
       job.dense ? rows * DivideUp(job.factors.columns, kSize) : rows + DivideUp(job.c.nse(), kSize);
@@ -211,30 +260,41 @@ void SumTiles(Stream stream, const ValuesJob<T>& job) {
   SumTilesKernel<T, kLanes, kSize><<<grid.count, kProductThreads, 0, stream>>>(job, grid);
 }
 
+// A tile is to hold most rows whole. The smallest would be too slow at a long row of `a`.
 template <typename T>
-void RunValuesJob(Stream stream, const ValuesJob<T>& job, const ffi::AnyBuffer& result,
-                  bool deterministic) {
-  // Rows of `a` that are longer than this on average are too few and too slow for a group each.
-  constexpr int64_t kLongestTiledRow = 2048;
-  constexpr int kSmallTile = 64, kLargeTile = 512;
-  const Factors& factors = job.factors;
-  const int64_t rows = factors.a.rows();
-  const bool has_short_rows = factors.b.nse() <= int64_t{2 * kFewLanes} * factors.b.rows();
-  if (job.wanted == Wanted::kC && (deterministic || factors.a.nse() <= kLongestTiledRow * rows)) {
-    if (has_short_rows && job.values.c.size() <= kSmallTile * 3 / 4 * rows) {
-      SumTiles<kFewLanes, kSmallTile>(stream, job);
-    } else {
-      SumTiles<kWarpSize, kLargeTile>(stream, job);
-    }
-  } else {
-    if (job.wanted != Wanted::kA) {
-      ThrowIfFailed(cudaMemsetAsync(result.untyped_data(), 0, result.size_bytes(), stream));
-    }
-    const BlockGrid grid(factors.elements, DivideUp(factors.a.nse(), kProductThreads));
-    const auto kernel =
-        has_short_rows ? SumEntriesKernel<T, kFewLanes> : SumEntriesKernel<T, kWarpSize>;
-    kernel<<<grid.count, kProductThreads, 0, stream>>>(job, grid);
+void SumByTiles(Stream stream, const ValuesJob<T>& job, bool takes_every_row) {
+  const double cells = 1.0 * job.values.c.size() / job.factors.a.rows();
+  const double terms = job.factors.TermsPerRow();
+  if (!takes_every_row) {
+    if (terms <= kTermsForOneLane && cells <= 12) return LaunchTiles<1, 16>(stream, job);
+    if (terms <= kTermsForFourLanes && cells <= 26) return LaunchTiles<4, 32>(stream, job);
   }
+  if (HasShortRows(job.factors.b)) {
+    if (cells <= 48) return LaunchTiles<kFewLanes, 64>(stream, job);
+    if (cells <= 96) return LaunchTiles<kFewLanes, 128>(stream, job);
+  }
+  LaunchTiles<kWarpSize, 512>(stream, job);
+}
+
+// The entries of a row of `a` past which one group would still be at it when the others are done.
+inline unsigned LongestTiledRow(const Factors& factors, int64_t cells) {
+  constexpr int64_t kLeast = 32, kMost = 2048, kTimesAverage = 4, kCellsPerEntry = 32768;
+  const int64_t above_average = kTimesAverage * factors.a.nse() / factors.a.rows();
+  return std::clamp(std::max(above_average, factors.elements * cells / kCellsPerEntry), kLeast,
+                    kMost);
+}
+
+template <typename T>
+void RunValuesJob(Stream stream, ValuesJob<T> job, const ffi::AnyBuffer& result,
+                  bool deterministic) {
+  if (job.wanted == Wanted::kB) {
+    ThrowIfFailed(cudaMemsetAsync(result.untyped_data(), 0, result.size_bytes(), stream));
+  } else if (job.wanted == Wanted::kC) {
+    job.longest_tiled =
+        deterministic ? job.factors.a.nse() : LongestTiledRow(job.factors, job.values.c.size());
+    SumByTiles(stream, job, deterministic);
+  }
+  if (job.longest_tiled < static_cast<unsigned>(job.factors.a.nse())) SumByEntries(stream, job);
   ThrowIfLaunchFailed();
 }
 
