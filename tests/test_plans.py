@@ -151,5 +151,66 @@ def test_batched_plans_under_vmap():
     assert_same(apply(nd.UnionPlan(a, b), a, b), x + y)
     assert_same(apply(nd.TransposePlan(a, (0, 2, 1)), a), x.mT)
     assert_same(apply(jax.vmap(nd.ProductPlan)(a, b), a, b), x @ y)
-    with pytest.raises(ValueError, match="cannot be mapped"):
-        apply(nd.ProductPlan(a, b), a, b)
+    assert_same(apply(nd.ProductPlan(a, b), a, b), x @ y)
+    assert_same(jax.vmap(nd.ProductPlan)(a, b)(a, b), x @ y)
+
+
+def test_scan_maps_a_product_plan_with_its_transposes_and_mask():
+    x, y, mask = (dense_values((2, 3, 3), seed=seed) for seed in range(3))
+    a, b, pattern = (sparse_from(z, 1, format="bcsr") for z in (x, y, mask))
+    plan = nd.ProductPlan(a, b, pattern=pattern, transpose_a=True)
+    got = jax.lax.map(lambda z: z[0](stacked(z[1]), z[2]).todense(), (plan, a.data, b))
+    assert_same(got, stacked((mask != 0) * (x.mT @ y)).swapaxes(0, 1))
+
+
+def test_a_product_plan_cannot_be_mapped_along_its_rows():
+    a = sparse_from(np.ones((1, 1), "f"), 1)
+    with pytest.raises(ValueError, match="batch axes that both its operands have"):
+        jax.vmap(lambda plan: plan(a.data[0], a.data[0]))(nd.ProductPlan(a, a))
+
+
+def test_plans_have_second_derivatives_in_both_modes():
+    product, union, transpose = nd.ProductPlan(A, B), nd.UnionPlan(A, C), nd.TransposePlan(A)
+
+    def planned(u):
+        gathered = nd.scatter_add(Z, nd.gather(A.with_data(u).todense() ** 2, C))
+        return product(u, B), union(u, C, alpha=u[0]), transpose(u), gathered
+
+    def dense(u):
+        x = A.with_data(u).todense()
+        return x @ Y, u[0] * x + Z, x.T, Z + (Z != 0) * x**2
+
+    def hessians(function):
+        loss = lambda u: sum((nd.todense(x) ** 2).sum() for x in function(u))
+        u = jnp.nan_to_num(A.data)
+        return jax.jacfwd(jax.grad(loss))(u), jax.jacrev(jax.jacfwd(loss))(u)
+
+    assert_same(*jax.jit(lambda: (hessians(planned), hessians(dense)))())
+
+
+CORNER, OTHER = (nd.BCOO(([1.0], [cell]), shape=(2, 2)) for cell in ([0, 1], [1, 0]))
+EMPTY = nd.zeros((2, 2))
+
+
+@pytest.mark.parametrize(
+    ("plan", "planned"), [(nd.ProductPlan, CORNER), (nd.UnionPlan, EMPTY.compact(nse=1))]
+)
+def test_a_plan_without_entries_still_refuses_a_misfit(plan, planned):
+    plan = plan(planned, planned)
+    assert plan.pattern.nse == 0
+    with pytest.raises(Exception, match="not where this plan expects"):
+        jax.jit(lambda a: plan(a, planned).todense())(OTHER).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [
+        lambda fill: nd.ProductPlan(CORNER, CORNER)(CORNER.with_fill(fill), CORNER),
+        lambda fill: CORNER.with_fill(fill) @ CORNER,
+        lambda fill: nd.matmul(CORNER, EMPTY.with_fill(fill), nse=2),
+        lambda fill: nd.matmul(CORNER, EMPTY.with_fill(fill), dense_output=True),
+    ],
+)
+def test_a_product_without_entries_still_refuses_a_fill_value(multiply):
+    with pytest.raises(Exception, match="fill value of zero"):
+        jax.jit(lambda fill: nd.todense(multiply(fill)))(1.0).block_until_ready()

@@ -61,13 +61,34 @@ def repeating():
     return sp.block_diag([blocks, band], "csr"), sp.block_diag([band, blocks], "csr")
 
 
+def tiny_rows():
+    m = with_row_lengths([300, 20, *np.random.default_rng(2).integers(0, 5, 2998)], 3000)
+    return m, m
+
+
+def wide_bands():
+    """Rows with many terms in few columns, which repeat for longer than one run."""
+    band = sp.diags_array([1, 2, 3] * 11, offsets=range(-16, 17), shape=(150, 150), dtype="f")
+    return band.tocsr(), band.tocsr()
+
+
+def scattered():
+    """Rows with up to thousands of terms, and many columns for each."""
+    a = with_row_lengths([2, 9, 25, 60, 150], 200)
+    return a, with_row_lengths([30] * 200, 3_000_000, seed=1)
+
+
 def long_rows():
     return with_row_lengths([5000, 4000], 6000), with_row_lengths([20] * 6000, 50, seed=1)
 
 
 @pytest.mark.parametrize(
     ("matrices", "backend"),
-    [(m, "auto") for m in (skewed, short_rows, repeating, long_rows)] + [(long_rows, "portable")],
+    [
+        (m, "auto")
+        for m in (skewed, short_rows, tiny_rows, repeating, wide_bands, scattered, long_rows)
+    ]
+    + [(long_rows, "portable")],
 )
 def test_product_and_gradients_match_scipy(matrices, backend):
     x, y = matrices()
@@ -160,7 +181,8 @@ def test_transposed_operands_and_exact_size(cls):
 
 def test_operands_of_one_size_whose_products_differ_in_size():
     column, row = np.eye(3, dtype="f")[[0, 0, 0]], np.eye(3, dtype="f")[[0, 0, 0]].T
-    for x, y in [(column, row), (row, column), (column, row), (column, row)]:
+    # After two products of one size, an accelerator guesses: rightly, too high, too low.
+    for x, y in 3 * [(column, row)] + 2 * [(row, column)] + [(column, row)]:
         got = nd.BCSR.fromdense(x) @ nd.BCSR.fromdense(y)
         assert got.nse == np.count_nonzero(x @ y)
         assert_same(got, x @ y)
@@ -300,8 +322,14 @@ def test_corrupt_indices_stay_in_bounds(backend):
 
     wild = rng.choice([-1, -(2**31), 2**31 - 1, 60, *range(60)], a.nse).astype(np.int32)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(run(a._replace(indices=wild))))
-    overlapping = np.resize([0, a.nse, 2**31 - 1, -5], 61).astype(np.int32)
-    try:
-        assert run(a._replace(indptr=overlapping))[0] == 0
-    except (ValueError, jax.errors.JaxRuntimeError) as error:
-        assert "corrupt indices" in str(error)
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [nd.matmul, nd.ProductPlan, jax.jit(lambda a, b: nd.matmul(a, b, nse=11))],
+    ids=["eager", "plan", "jit"],
+)
+def test_corrupt_row_pointers_raise_wherever_the_size_is_read(backend, multiply):
+    overlapping = jnp.resize(jnp.array([0, B.nse, 2**31 - 1, -5]), len(B.indptr))
+    with pytest.raises(Exception, match="corrupt indices"):
+        jax.block_until_ready(multiply(A, B._replace(indptr=overlapping)))

@@ -76,20 +76,28 @@ class Expected:
         return cls(pattern, tuple(None if i in free else size for i, size in enumerate(shape)))
 
     def accept(self, operand: Any, name: str) -> SparseArray:
-        """An array of at least the planned rank, from an array that fits or from its values."""
+        """The array of `examine`, with its values tied to the check."""
+        array, ok = self.examine(operand, name)
+        return array if ok is True else array._replace(data=depending_on(ok, array.data))
+
+    def examine(self, operand: Any, name: str) -> tuple[SparseArray, Any]:
+        """An array of at least the planned rank, from an array that fits or from its values.
+
+        Returns:
+            The array, and a flag that the result must depend on: computing it raises on a misfit.
+        """
         is_array = isinstance(operand, SparseArray)
         array = operand if is_array else self.pattern.with_data(operand)
         array = with_rank(array, max(array.ndim, len(self.shape), len(self.pattern.shape)))
         self._check_shapes(array, name)
         planned = self.pattern._structure
         if not is_array or (array.indices is planned.indices and array._buffers[2] is planned[2]):
-            return array
+            return array, True
         structures = structure_of(array), structure_of(skeleton(self.pattern))
-        ok = require(
+        return array, require(
             _compat.at_trace_time(_same_entries, *structures),
             f"the entries of {name} are not where this plan expects them: make a new plan",
         )
-        return array if ok is True else array._replace(data=depending_on(ok, array.data))
 
     def _check_shapes(self, array: SparseArray, name: str) -> None:
         pattern, (_, extents, dense) = self.pattern, self.pattern._static

@@ -1,16 +1,16 @@
 """The symbolic phase of `a @ b`, kept for reuse."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.pattern import Pattern
-from ndsparse._ops.fill import without_fill
 from ndsparse._ops.matmul_axes import check_matmul_shapes, matmul_labels, with_rank_lazily
-from ndsparse._ops.planned.contraction import plan_contraction
 from ndsparse._ops.planned.expected import Expected, Plan
 from ndsparse._ops.planned.patterns import skeleton, skeleton_of_rank
+from ndsparse._ops.planned.phases import Contraction, plan_contraction, require_zero_fills
 from ndsparse._ops.product import Labels
 
 
@@ -77,7 +77,7 @@ class ProductPlan(Plan):
     """
 
     _children = ("_a", "_b", "_contraction")
-    _static = ("transpose_a", "transpose_b", "_n_batch")
+    _static = ("transpose_a", "transpose_b")
 
     def __init__(
         self,
@@ -95,7 +95,6 @@ class ProductPlan(Plan):
         mask = None if pattern is None else skeleton_of_rank(pattern, ndim)
         labels = labels_for_matrices(left, right, mask, transpose_a, transpose_b)
         self._contraction = plan_contraction(left, right, labels, nse=nse, pattern=mask)
-        self._n_batch = self.pattern.n_batch
         roles = self._contraction.recipe.roles
         free = lambda split: [i for i, x in enumerate(split.batch[: ndim - 2]) if x in roles.riding]
         self._a = Expected.of(a, left.shape, free(roles.left))
@@ -113,11 +112,17 @@ class ProductPlan(Plan):
         Values come in the order of `a.data`, or in the caller's order for a `Pattern`. Leading
         batch axes may be added. Anything else that does not fit the plan raises, under jit too.
         """
-        if self.pattern.n_batch != self._n_batch:
-            raise ValueError(
-                f"this plan was made for {self._n_batch} batch axes, and cannot be mapped: "
-                "call it on whole batches, or make it inside vmap"
-            )
-        a = without_fill(self._a.accept(a, "the left operand"), "a product")
-        b = without_fill(self._b.accept(b, "the right operand"), "a product")
-        return self._contraction(a.data, b.data)
+        planned_a, planned_b, contraction = self._after_mapping()
+        a, a_fits = planned_a.examine(a, "the left operand")
+        b, b_fits = planned_b.examine(b, "the right operand")
+        return contraction(a.data, b.data, ok=a_fits & b_fits & require_zero_fills(a, b))
+
+    def _after_mapping(self) -> tuple[Expected, Expected, Contraction]:
+        """The parts of the plan, less the batch axes that vmap or scan took from its leaves."""
+        roles = self._contraction.recipe.roles
+        mapped = len(roles.result.batch) - self.pattern.n_batch
+        if mapped <= 0:
+            return self._a, self._b, self._contraction
+        recipe = self._contraction.recipe._replace(roles=roles.without_leading(mapped))
+        a, b = (dataclasses.replace(x, shape=x.shape[mapped:]) for x in (self._a, self._b))
+        return a, b, dataclasses.replace(self._contraction, recipe=recipe)

@@ -56,6 +56,17 @@ class Roles(NamedTuple):
     def cells(self, labels: Iterable[int]) -> int:
         return math.prod(self.shape_of(labels))
 
+    def without_leading(self, count: int) -> "Roles":
+        """The roles in one element of the first `count` batch axes."""
+        splits, gone = (self.left, self.right, self.result), self.riding[:count]
+        if len(gone) < count or any(split.batch[:count] != gone for split in splits):
+            raise ValueError(
+                "a plan can be mapped only along batch axes that both its operands have: call it "
+                "on whole batches, or make it inside vmap"
+            )
+        left, right, result = (split._replace(batch=split.batch[count:]) for split in splits)
+        return self._replace(left=left, right=right, result=result, riding=self.riding[count:])
+
 
 class Outline(NamedTuple):
     """All that is static about an operand."""

@@ -15,6 +15,7 @@ from ndsparse._core.staging import staged
 from ndsparse._kernels.merge import merge_entries
 from ndsparse._ops import entries
 from ndsparse._ops.capacity import fit
+from ndsparse._ops.fill import after_check
 from ndsparse._ops.layout import common_split, widen
 from ndsparse._ops.planned.expected import Expected, Plan
 from ndsparse._ops.planned.patterns import (
@@ -109,10 +110,11 @@ class UnionPlan(Plan):
         """
         if shapes := [jnp.shape(x) for x in (alpha, beta) if x is not None and jnp.shape(x)]:
             raise ValueError(f"alpha and beta must be scalars, got shape {shapes[0]}: use jax.vmap")
-        a, b = self._a.accept(a, "the first operand"), self._b.accept(b, "the second operand")
+        a, a_fits = self._a.examine(a, "the first operand")
+        b, b_fits = self._b.examine(b, "the second operand")
         arrays = [with_rank(x, max(a.ndim, b.ndim, len(self.pattern.shape))) for x in (a, b)]
         n_batch, n_dense = split_like(arrays[0], self.pattern)
         values: tuple[jax.Array, Any] = _combine(
             arrays, (alpha, beta), self._sources, n_batch=n_batch, n_dense=n_dense
         )
-        return with_pattern(self.pattern, *values)
+        return after_check(a_fits & b_fits, with_pattern(self.pattern, *values))
