@@ -63,7 +63,7 @@ def for_product(n_items: int, batch: int, width: int, dtype: np.dtype) -> Plan:
     if is_aligned and lanes >= 8 and n_items > 2 * largest:
         largest = 1024 if lanes >= 16 else 768
     tiles = _cut(n_items, batch * slices, largest)
-    is_heavy = tiles[0] > 1024 and is_aligned and lanes >= 16 and dtype.itemsize > 2
+    is_heavy = tiles[0] > 1536 and is_aligned and lanes >= 16 and dtype.itemsize > 2
     return Plan(*tiles, 512 if is_heavy else 256 if tiles[0] > 768 else 128, lanes)
 
 
@@ -92,8 +92,8 @@ def for_samples(nse: int, n_pointers: int, batch: int, width: int, dtype: np.dty
     n_items, is_wide = nse + n_pointers, packs >= 64
     is_one_tile = n_items <= _largest_tile(dtype)
     tiles = _cut(n_items, batch, n_items if is_one_tile else 1024, searches=n_pointers > 0)
-    threads = 128 << (tiles[0] > 1024) << is_wide
-    return Plan(*tiles, threads, lanes)
+    threads = 256 if tiles[0] > 1024 else 128
+    return Plan(*tiles, 2 * threads if is_wide else threads, lanes)
 
 
 def for_entries(nse: int, n_pointers: int, batch: int, width: int) -> Plan:

@@ -40,7 +40,7 @@ __device__ T SumEachOverLanes(T (&parts)[kCount], int lane, int lanes) {
 }
 
 template <typename T, int kSize>
-__global__ void __maxnreg__(sizeof(T) * kSize < 16 ? 48
+__global__ void __maxnreg__(sizeof(T) * kSize < 16 ? 56
                             : sizeof(T) <= 4       ? 64
                                                    : 72)
     SampleKernel(const __grid_constant__ Problem problem, Staged<T> staged, int first_element) {
