@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cpu/binding.h"
 #include "cpu/simd/layers.h"
 #include "cpu/team.h"
 
@@ -293,16 +294,11 @@ void Correlate(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer sources, AnyResu
   });
 }
 
-template <int kArgs, int kResults>
-auto Bind() {
-  return WithBuffers<kArgs, kResults>(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>());
-}
-
-NDSPARSE_HANDLER(attention, Attention, (Bind<5, 2>().Attr<float>("scale")));
-NDSPARSE_HANDLER(attention_backward, AttentionGradients, (Bind<8, 3>().Attr<float>("scale")));
-NDSPARSE_HANDLER(extremum, RowExtremum, (Bind<4, 2>().Attr<bool>("is_max")));
-NDSPARSE_HANDLER(convolve, Convolve, (Bind<3, 1>()));
-NDSPARSE_HANDLER(correlate, Correlate, (Bind<3, 1>()));
+NDSPARSE_HANDLER(attention, Attention, (BindOnPool<5, 2>().Attr<float>("scale")));
+NDSPARSE_HANDLER(attention_backward, AttentionGradients, (BindOnPool<8, 3>().Attr<float>("scale")));
+NDSPARSE_HANDLER(extremum, RowExtremum, (BindOnPool<4, 2>().Attr<bool>("is_max")));
+NDSPARSE_HANDLER(convolve, Convolve, (BindOnPool<3, 1>()));
+NDSPARSE_HANDLER(correlate, Correlate, (BindOnPool<3, 1>()));
 
 }  // namespace
 }  // namespace ndsparse::cpu
