@@ -117,7 +117,7 @@ def with_gradient(function, example):
 def slope_to_check(function, example, rng):
     """A point near `example`, a direction among its stored values, and NumPy's slope there.
 
-    None at a kink, where the two one-sided differences disagree.
+    None at a kink, where the one-sided differences disagree, and if `function` rounds to float32.
     """
     shift = lambda values: values + rng.uniform(-0.1, 0.1, values.shape).astype(values.dtype)
     point = [with_values(x, shift) if is_real(x) else x for x in example]
@@ -129,7 +129,7 @@ def slope_to_check(function, example, rng):
     }
     moved = lambda by: [x + by * direction[i] if i in direction else x for i, x in enumerate(dense)]
     before, at, after = (expected(function, moved(by)) for by in (-1e-6, 0, 1e-6))
-    if not np.isfinite([before, after]).all():
+    if at.dtype != float or not np.isfinite([before, after]).all():
         return None
     left, right = (at - before) * 1e6, (after - at) * 1e6
     if not np.allclose(left, right, 1e-3, 1e-3):
