@@ -16,6 +16,7 @@ nav:
   - migration.md
   - performance.md
   - limits.md
+  - growth.md
   - architecture.md
   - api.md
 plugins:
