@@ -159,7 +159,8 @@ def test_every_handler_is_reached(platform, monkeypatch):
     rng = np.random.default_rng(0)
     # The cache of compiled programs would hide a product of a size that it has seen.
     nse = 23 + native.PLATFORMS.index(platform)
-    eager_product([LAYOUTS[4].array(rng, (19, 19), nse) for _ in range(2)])
+    with jax.default_device("cpu"):
+        eager_product([LAYOUTS[4].array(rng, (19, 19), nse) for _ in range(2)])
     by_turns = lambda case: FAMILIES[case[0]][0].index(case[1])
     for family, layout, backend_name in sorted((x.values for x in cases(platform)), key=by_turns):
         with chosen(layout, backend_name):

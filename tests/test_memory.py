@@ -64,9 +64,11 @@ def leaks(functions):
     return {name: growth(name) for name, slack in SLACK.items() if growth(name) > slack}
 
 
-def compiled(family, layout=SMALL):
-    function, operands = family(np.random.default_rng(0), layout)
-    program, operands = jax.jit(jax.vmap(function)), jax.device_put(operands)
+def compiled(family, backend_name="auto"):
+    function, operands = family(np.random.default_rng(0), SMALL)
+    operands = jax.device_put(operands)
+    with nd.backend(backend_name):
+        program = jax.jit(jax.vmap(function)).lower(*operands).compile()
     return lambda: program(*operands)
 
 
@@ -87,9 +89,7 @@ def test_compiled_calls_leak_nothing():
         compiled(families.convolutions),
     ]
     if not ON_CPU:
-        with nd.backend("vendor"):
-            products = compiled(families.dense_products)
-        programs.append(nd.backend("vendor")(products))
+        programs.append(compiled(families.dense_products, "vendor"))
     assert not leaks(programs)
 
 
