@@ -77,8 +77,8 @@ def compiled(family, backend_name="auto"):
 
 @needs_glibc
 def test_a_small_leak_would_be_seen():
-    kept = []
-    assert set(leaks([lambda: LIBC.malloc(40 if ON_CPU else 10_000), *[tuple] * 6])) == {"malloc bytes"}
+    kept, size = [], 40 if ON_CPU else 10_000
+    assert set(leaks([lambda: LIBC.malloc(size), *[tuple] * 6])) == {"malloc bytes"}
     assert "Python blocks" in leaks([lambda: kept.append(object()), *[tuple] * 6])
 
 
