@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -12,6 +13,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 # Compiling dominates these tests, and their arrays are too small to need optimised code.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+# Tracing makes so many objects that the default would spend much of the time collecting.
+gc.set_threshold(100_000)
 
 _SEEDED = {
     "deadline": None,
