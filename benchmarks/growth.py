@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from growth_cases import Operands
 from matplotlib.figure import Figure
+from resident import peak_bytes
 
 import ndsparse as nd
 
@@ -58,19 +59,6 @@ def keep_freed_memory():
     trim_threshold, mmap_max, arena_max = -1, -4, -8
     for option, value in [(trim_threshold, -1), (mmap_max, 0), (arena_max, 1)]:
         LIBC.mallopt(option, value)
-
-
-def resident_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-def peak_bytes(call):
-    """The process's own figure, which includes what native kernels and NumPy allocate."""
-    LIBC.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident_bytes("VmRSS")
-    result = call()
-    return result, resident_bytes("VmHWM") - before
 
 
 def cpu_seconds(call):

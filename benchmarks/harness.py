@@ -5,7 +5,6 @@ disagrees with the row's is marked WRONG. `lead` is the fastest peer's time over
 """
 
 import argparse
-import ctypes
 import gc
 import json
 import os
@@ -22,6 +21,7 @@ import jax
 import numpy as np
 import peers
 import report
+from resident import peak_bytes
 from tqdm import tqdm
 
 
@@ -98,21 +98,14 @@ def median_ms(call):
     return float(np.median(laps)) * 1e3
 
 
-def _status_bytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 def scratch_share(call):
     """Temporary memory over the size of the arguments: XLA's, or on Linux CPUs the process's."""
     size = lambda tree: sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
     scratch = call.function.lower(*call.args).compile().memory_analysis().temp_size_in_bytes
     if not peers.GPU and platform.libc_ver()[0] == "glibc":
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _status_bytes("VmRSS")
-        result = peers.wait(call())
-        scratch = max(scratch, _status_bytes("VmHWM") - before - size(result))
+        result, peak = peak_bytes(lambda: peers.wait(call()))
+        scratch = max(scratch, peak - size(result))
     return scratch / size(call.args)
 
 
