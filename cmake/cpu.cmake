@@ -1,4 +1,5 @@
-file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cc)
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cc)
+list(FILTER cpu_sources EXCLUDE REGEX csrc/cpu/simd/)
 add_library(cpu_handlers OBJECT ${cpu_sources})
 target_link_libraries(cpu_handlers PUBLIC ndsparse_common)
 set(cpu_libraries cpu_handlers)

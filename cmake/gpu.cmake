@@ -9,9 +9,9 @@ function(ndsparse_cannot_build option reason)
   message(STATUS "ndsparse: ${option} is off because ${reason}")
 endfunction()
 
-# The .cc files only call the vendor's libraries, so the host compiler builds them for either one.
-file(GLOB gpu_host_sources CONFIGURE_DEPENDS csrc/gpu/*.cc)
-file(GLOB gpu_kernel_sources CONFIGURE_DEPENDS csrc/gpu/*.cu csrc/gpu/products/*.cu csrc/gpu/products/*.cc)
+# These only call the vendor's libraries, so the host compiler builds them for either one.
+file(GLOB gpu_host_sources CONFIGURE_DEPENDS csrc/gpu/runtime/*.cc csrc/gpu/vendor/*.cc)
+file(GLOB gpu_kernel_sources CONFIGURE_DEPENDS csrc/gpu/*/*.cu csrc/gpu/spmm/*.cc)
 
 if(NDSPARSE_CUDA)
   include(CheckLanguage)
@@ -43,7 +43,7 @@ if(NDSPARSE_CUDA)
                                ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} "${CUSPARSE_INCLUDE_DIR}")
     target_link_libraries(cuda_handlers PUBLIC ndsparse_common CUDA::cudart_static ${CMAKE_DL_LIBS})
     ndsparse_add_module(_cuda cuda_handlers)
-    # cuSPARSE is opened on first use (csrc/gpu/vendor.h): NVIDIA's wheels first, then the toolkit.
+    # cuSPARSE is opened on first use (csrc/gpu/runtime/api.h): NVIDIA's wheels first, then the toolkit.
     set_target_properties(_cuda PROPERTIES INSTALL_RPATH
       "$ORIGIN/../../nvidia/cu${cuda_major}/lib;$ORIGIN/../../nvidia/cusparse/lib;${CUDAToolkit_LIBRARY_DIR}")
   endif()

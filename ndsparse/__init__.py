@@ -1,6 +1,8 @@
 """N-dimensional batched sparse arrays for JAX."""
 
-from ndsparse import linalg
+import sys as _sys
+
+from ndsparse import _old_paths, linalg
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO
@@ -60,7 +62,7 @@ from ndsparse._legacy.matrices import (
     csr_todense,
 )
 from ndsparse._legacy.sampling import bcoo_dot_general_sampled, bcoo_extract, bcsr_extract
-from ndsparse._ops.aliases import (
+from ndsparse._ops.building.aliases import (
     as_coo,
     asCOO,
     asnumpy,
@@ -73,13 +75,9 @@ from ndsparse._ops.aliases import (
     permute_dims,
     result_type,
 )
-from ndsparse._ops.asarray import asarray
-from ndsparse._ops.broadcast import broadcast_arrays, broadcast_shapes, broadcast_to, tile
-from ndsparse._ops.capacity import compact, count_stored
-from ndsparse._ops.concatenate import block_diag, concatenate, split, stack
-from ndsparse._ops.contract import dot, einsum, kron, outer, tensordot, vecdot
-from ndsparse._ops.convert import todense
-from ndsparse._ops.create import (
+from ndsparse._ops.building.asarray import asarray
+from ndsparse._ops.building.concatenate import block_diag, concatenate, split, stack
+from ndsparse._ops.building.create import (
     diags,
     from_coords,
     full,
@@ -89,45 +87,13 @@ from ndsparse._ops.create import (
     zeros,
     zeros_like,
 )
-from ndsparse._ops.diagonal import diagonal, diagonalize, trace, tril, triu
-from ndsparse._ops.elementwise import elemwise, map_values
-from ndsparse._ops.index import dynamic_slice, take, unstack
-from ndsparse._ops.learning.attention import attention
-from ndsparse._ops.learning.conv import ConvPlan, conv
-from ndsparse._ops.learning.pool import pool
-from ndsparse._ops.learning.softmax import log_softmax, softmax
-from ndsparse._ops.locate import argwhere, nonzero, unique_counts, unique_values
-from ndsparse._ops.matmul import addmm, dot_general, matmul, sampled_matmul
-from ndsparse._ops.order import argmax, argmin, cumsum, sort, top_k
-from ndsparse._ops.planned.gather import gather, scatter_add
-from ndsparse._ops.planned.product_plan import ProductPlan
-from ndsparse._ops.planned.transpose_plan import TransposePlan
-from ndsparse._ops.planned.union_plan import UnionPlan
-from ndsparse._ops.random import random
-from ndsparse._ops.rearrange import diff, pad, repeat
-from ndsparse._ops.reduce import all, any, count_nonzero, max, min, prod, sum
-from ndsparse._ops.reshape import expand_dims, ravel, reshape, squeeze
-from ndsparse._ops.slicing import flip, roll
-from ndsparse._ops.statistics import (
-    allclose,
-    array_equal,
-    mean,
-    nanargmax,
-    nanargmin,
-    nancumsum,
-    nanmax,
-    nanmean,
-    nanmin,
-    nanprod,
-    nanreduce,
-    nanstd,
-    nansum,
-    nanvar,
-    std,
-    var,
-)
-from ndsparse._ops.transpose import matrix_transpose, moveaxis, swapaxes, transpose
-from ndsparse._ops.ufuncs import (
+from ndsparse._ops.building.pad_repeat_diff import diff, pad, repeat
+from ndsparse._ops.building.random import random
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.resize import compact, count_stored
+from ndsparse._ops.elementwise.apply import elemwise, map_values
+from ndsparse._ops.elementwise.nonzero import argwhere, nonzero, unique_counts, unique_values
+from ndsparse._ops.elementwise.ufuncs import (
     abs,
     absolute,
     acos,
@@ -246,6 +212,42 @@ from ndsparse._ops.ufuncs import (
     trunc,
     where,
 )
+from ndsparse._ops.indexing.read import dynamic_slice, take, unstack
+from ndsparse._ops.layers.attention import attention
+from ndsparse._ops.layers.conv import ConvPlan, conv
+from ndsparse._ops.layers.pool import pool
+from ndsparse._ops.layers.softmax import log_softmax, softmax
+from ndsparse._ops.plans.gather import gather, scatter_add
+from ndsparse._ops.plans.transpose_plan import TransposePlan
+from ndsparse._ops.plans.union_plan import UnionPlan
+from ndsparse._ops.products.einsum import dot, einsum, kron, outer, tensordot, vecdot
+from ndsparse._ops.products.matmul import addmm, dot_general, matmul, sampled_matmul
+from ndsparse._ops.products.sparse_sparse.product_plan import ProductPlan
+from ndsparse._ops.reductions.order import argmax, argmin, cumsum, sort, top_k
+from ndsparse._ops.reductions.reduce import all, any, count_nonzero, max, min, prod, sum, trace
+from ndsparse._ops.reductions.statistics import (
+    allclose,
+    array_equal,
+    mean,
+    nanargmax,
+    nanargmin,
+    nancumsum,
+    nanmax,
+    nanmean,
+    nanmin,
+    nanprod,
+    nanreduce,
+    nanstd,
+    nansum,
+    nanvar,
+    std,
+    var,
+)
+from ndsparse._ops.shape.broadcast import broadcast_arrays, broadcast_shapes, broadcast_to, tile
+from ndsparse._ops.shape.diagonal import diagonal, diagonalize, tril, triu
+from ndsparse._ops.shape.reshape import expand_dims, ravel, reshape, squeeze
+from ndsparse._ops.shape.slicing import flip, roll
+from ndsparse._ops.shape.transpose import matrix_transpose, moveaxis, swapaxes, transpose
 from ndsparse._transforms.derivatives import grad, jacfwd, jacrev, value_and_grad
 from ndsparse._transforms.derivatives import jacrev as jacobian
 from ndsparse._transforms.devices import RowBlocks, map_shards, shard_batch, split_rows
@@ -553,3 +555,7 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+__version__ = "0.1.0"
+
+_old_paths.install(linalg, _sys.modules[__name__])

@@ -6,24 +6,15 @@ from ndsparse._interop.display import describe, describe_in_html
 from ndsparse._interop.pydata import to_pydata
 from ndsparse._interop.pytorch import to_torch
 from ndsparse._interop.scipy_arrays import to_scipy
-from ndsparse._ops.capacity import compact, count_stored
-from ndsparse._ops.contract import dot
-from ndsparse._ops.convert import from_scipy, fromdense, todense
-from ndsparse._ops.diagonal import diagonal, trace
-from ndsparse._ops.elementwise import map_values
-from ndsparse._ops.entries import to_bcoo, to_bcsr
-from ndsparse._ops.index import getitem, take
-from ndsparse._ops.layout import update_layout
-from ndsparse._ops.locate import nonzero
-from ndsparse._ops.matmul import matmul
-from ndsparse._ops.operands import as_operand
-from ndsparse._ops.order import argmax, argmin, cumsum, sort
-from ndsparse._ops.rearrange import repeat
-from ndsparse._ops.reduce import all, any, max, min, prod, sum
-from ndsparse._ops.reshape import ravel, reshape, squeeze
-from ndsparse._ops.statistics import mean, std, var
-from ndsparse._ops.transpose import matrix_transpose, prepare, swapaxes, transpose
-from ndsparse._ops.ufuncs import (
+from ndsparse._ops.building.pad_repeat_diff import repeat
+from ndsparse._ops.common.convert import from_scipy, fromdense, todense
+from ndsparse._ops.common.entries import to_bcoo, to_bcsr
+from ndsparse._ops.common.operands import as_operand
+from ndsparse._ops.common.resize import compact, count_stored
+from ndsparse._ops.common.split import update_layout
+from ndsparse._ops.elementwise.apply import map_values
+from ndsparse._ops.elementwise.nonzero import nonzero
+from ndsparse._ops.elementwise.ufuncs import (
     abs,
     add,
     astype,
@@ -55,6 +46,15 @@ from ndsparse._ops.ufuncs import (
     round,
     subtract,
 )
-from ndsparse._ops.update import At
+from ndsparse._ops.indexing.read import getitem, take
+from ndsparse._ops.indexing.write import At
+from ndsparse._ops.products.einsum import dot
+from ndsparse._ops.products.matmul import matmul
+from ndsparse._ops.reductions.order import argmax, argmin, cumsum, sort
+from ndsparse._ops.reductions.reduce import all, any, max, min, prod, sum, trace
+from ndsparse._ops.reductions.statistics import mean, std, var
+from ndsparse._ops.shape.diagonal import diagonal
+from ndsparse._ops.shape.reshape import ravel, reshape, squeeze
+from ndsparse._ops.shape.transpose import matrix_transpose, prepare, swapaxes, transpose
 from ndsparse._protocols.array_api import array_namespace
 from ndsparse._protocols.numpy_functions import array_function, array_ufunc

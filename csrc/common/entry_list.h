@@ -1,4 +1,5 @@
-// A batched matrix as the row and the column of each entry; see ndsparse/_kernels/entry_list.py.
+// A batched matrix as the row and the column of each entry; see
+// ndsparse/_kernels/layers/entry_list.py.
 #pragma once
 
 #include "common/per_element.h"

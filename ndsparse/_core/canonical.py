@@ -10,12 +10,12 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core.index_leaves import refuse_placeholder
 from ndsparse._core.staging import staged
-from ndsparse._kernels import compressed
-from ndsparse._kernels.coordinates import Extents
-from ndsparse._kernels.fused import sum_groups
-from ndsparse._kernels.segment import segment_reduce
-from ndsparse._kernels.sort import group_entries
-from ndsparse._kernels.take import take_entries
+from ndsparse._kernels.structure import compressed
+from ndsparse._kernels.structure.coordinates import Extents
+from ndsparse._kernels.structure.fused import sum_groups
+from ndsparse._kernels.structure.segment import segment_reduce
+from ndsparse._kernels.structure.sort import group_entries
+from ndsparse._kernels.structure.take import take_entries
 
 # Up to here NumPy sorts faster than XLA compiles, which matters for many small graphs.
 _HOST_SORT_LIMIT = 2**14

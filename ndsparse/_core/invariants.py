@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from ndsparse import _compat
 from ndsparse._core.capacity import require
 from ndsparse._core.storage import Storage
-from ndsparse._kernels.coordinates import in_range, precedes
 from ndsparse._kernels.kernel import map_batch
+from ndsparse._kernels.structure.coordinates import in_range, precedes
 
 Array = TypeVar("Array", bound=Storage)
 

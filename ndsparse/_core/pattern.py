@@ -16,7 +16,7 @@ from ndsparse._core.index_leaves import refuse_float_indices
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.kernel import map_batch
-from ndsparse._kernels.take import take_entries
+from ndsparse._kernels.structure.take import take_entries
 
 FORMATS: dict[str, type[SparseArray]] = {"bcoo": BCOO, "bcsr": BCSR}
 

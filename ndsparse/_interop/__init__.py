@@ -3,7 +3,7 @@
 from ndsparse._interop.jax_sparse import from_jax_sparse
 from ndsparse._interop.pydata import from_pydata
 from ndsparse._interop.pytorch import from_torch
-from ndsparse._ops.operands import CONVERTERS
+from ndsparse._ops.common.operands import CONVERTERS
 
 # The operations lie below this layer, so they learn of these libraries here.
 CONVERTERS.extend([from_pydata, from_torch, from_jax_sparse])

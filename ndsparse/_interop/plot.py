@@ -8,7 +8,7 @@ import numpy as np
 
 from ndsparse._interop import host, raster
 from ndsparse._interop.optional import import_optional
-from ndsparse._ops.operands import operand
+from ndsparse._ops.common.operands import operand
 
 
 def _draw(ax: Any, shades: np.ndarray, frame: raster.Frame, cmap: Any) -> None:

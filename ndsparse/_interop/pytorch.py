@@ -11,8 +11,8 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._interop import host
 from ndsparse._interop.optional import import_optional, is_instance
-from ndsparse._ops.reshape import reshape
-from ndsparse._ops.transpose import swapaxes
+from ndsparse._ops.shape.reshape import reshape
+from ndsparse._ops.shape.transpose import swapaxes
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu"}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._interop import host
-from ndsparse._ops.axes import as_axes
+from ndsparse._ops.common.axes import as_axes
 
 
 class Frame(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from ndsparse._core.base import has_data
-from ndsparse._ops.entries import clean_data, is_sparse
+from ndsparse._ops.common.entries import clean_data, is_sparse
 
 
 def tree_data(tree: Any) -> Any:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
 from ndsparse._legacy.matrices import COO, CSC, CSR
-from ndsparse._ops import create
-from ndsparse._ops.random import random
+from ndsparse._ops.building import create
+from ndsparse._ops.building.random import random
 
 _MATRICES: dict[str, Any] = {"coo": COO, "csr": CSR, "csc": CSC}
 _FORMATS = ("bcoo", "bcsr", *_MATRICES)

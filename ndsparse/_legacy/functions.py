@@ -16,17 +16,19 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
-from ndsparse._ops import entries, reduce, ufuncs
-from ndsparse._ops.capacity import compact
-from ndsparse._ops.concatenate import concatenate
-from ndsparse._ops.convert import todense
-from ndsparse._ops.fill import without_fill
-from ndsparse._ops.index import dynamic_slice
-from ndsparse._ops.layout import update_layout
-from ndsparse._ops.matmul import dot_general
-from ndsparse._ops.reshape import reshape, squeeze
-from ndsparse._ops.slicing import flip, slice_axes
-from ndsparse._ops.transpose import transpose
+from ndsparse._ops.building.concatenate import concatenate
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.common.resize import compact
+from ndsparse._ops.common.split import update_layout
+from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.indexing.read import dynamic_slice
+from ndsparse._ops.products.matmul import dot_general
+from ndsparse._ops.reductions import reduce
+from ndsparse._ops.shape.reshape import reshape, squeeze
+from ndsparse._ops.shape.slicing import flip, slice_axes
+from ndsparse._ops.shape.transpose import transpose
 from ndsparse._transforms import lax_forms
 from ndsparse._transforms.sparsify.interpreter import sparsify
 

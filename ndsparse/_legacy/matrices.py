@@ -19,9 +19,9 @@ from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.backend import Backend, backend, current_backend
 from ndsparse._kernels.kernel import accumulator_dtype
-from ndsparse._ops.axes import as_axes
-from ndsparse._ops.matmul import matmul
-from ndsparse._ops.product import kernel_dtype
+from ndsparse._ops.common.axes import as_axes
+from ndsparse._ops.products.matmul import matmul
+from ndsparse._ops.products.sparse_dense import kernel_dtype
 
 
 def _matrix_shape(cls: type, shape: Any) -> tuple[int, ...]:

@@ -15,9 +15,9 @@ from ndsparse._core.bcoo import checked_coordinates, coo
 from ndsparse._core.bcsr import checked_structure
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
-from ndsparse._ops import entries
-from ndsparse._ops.align import sample
-from ndsparse._ops.matmul import dot_general_labels, sampled_matmul
+from ndsparse._ops.common import entries
+from ndsparse._ops.elementwise.align import sample
+from ndsparse._ops.products.matmul import dot_general_labels, sampled_matmul
 
 Shape = tuple[int, ...]
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 import ndsparse
-from ndsparse._ops.entries import is_sparse
+from ndsparse._ops.common.entries import is_sparse
 
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 # Code that makes an array of the shape of a sparse one must not get a dense one.

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import ndsparse
-from ndsparse._ops.operands import array_operand, as_operand
+from ndsparse._ops.common.operands import array_operand, as_operand
 
 Function = Callable[..., Any]
 

@@ -13,9 +13,9 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.base import has_data
 from ndsparse._core.bcoo import coo
 from ndsparse._core.capacity import require
-from ndsparse._ops import entries
-from ndsparse._ops.entries import is_sparse
-from ndsparse._ops.fill import after_check, depending_on
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.entries import is_sparse
+from ndsparse._ops.common.fill import after_check, depending_on
 
 Argnums = int | Sequence[int]
 Function = Callable[..., Any]

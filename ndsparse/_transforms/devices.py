@@ -14,9 +14,9 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.storage import Buffers
-from ndsparse._ops.entries import is_sparse
-from ndsparse._ops.fill import without_fill
-from ndsparse._ops.operands import operand
+from ndsparse._ops.common.entries import is_sparse
+from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.common.operands import operand
 
 
 def _specs(tree: Any, spec: jax.P) -> Any:

@@ -13,15 +13,16 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import require
 from ndsparse._core.validation import as_shape, index_dtype_for
-from ndsparse._ops import entries, ufuncs
-from ndsparse._ops.axes import inverse
-from ndsparse._ops.broadcast import broadcast_to
-from ndsparse._ops.convert import store_every_cell, todense
-from ndsparse._ops.fill import after_check
-from ndsparse._ops.index import dynamic_slice, getitem, take
-from ndsparse._ops.reshape import expand_dims, squeeze
-from ndsparse._ops.slicing import slice_axes
-from ndsparse._ops.transpose import transpose
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.axes import inverse
+from ndsparse._ops.common.convert import store_every_cell, todense
+from ndsparse._ops.common.fill import after_check
+from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.indexing.read import dynamic_slice, getitem, take
+from ndsparse._ops.shape.broadcast import broadcast_to
+from ndsparse._ops.shape.reshape import expand_dims, squeeze
+from ndsparse._ops.shape.slicing import slice_axes
+from ndsparse._ops.shape.transpose import transpose
 
 Mode = lax.GatherScatterMode
 # The axes of a selection are labelled: a window by the axis of the operand that it spans, and an

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import ndsparse
-from ndsparse._kernels.compressed import compress
-from ndsparse._kernels.fused import combine_entries, sum_groups, transpose_values
-from ndsparse._kernels.sort import group_entries
+from ndsparse._kernels.structure.compressed import compress
+from ndsparse._kernels.structure.fused import combine_entries, sum_groups, transpose_values
+from ndsparse._kernels.structure.sort import group_entries
 
 NAMES = ["add", "subtract", "multiply", "sum", "sum_in_order", "transpose"]
 

@@ -17,7 +17,8 @@ import pytest
 import scipy.sparse as sp
 
 import ndsparse
-from ndsparse._kernels import native, products
+from ndsparse._kernels import native
+from ndsparse._kernels.spmm import primitives
 
 ON_CPU = jax.default_backend() == "cpu"
 NATIVE = ["auto"] if ON_CPU else ["auto", "vendor"]
@@ -125,18 +126,20 @@ def make_operands(rng, structure, dtype, width, data_batch=None, dense_batch=Non
 
 
 def all_products(data, by_row, by_column, matrix, shape):
-    forward = products.spmm(data, by_column, matrix, shape)
-    back = products.spmm(data, by_row, matrix, shape, transpose=True)
+    forward = primitives.spmm(data, by_column, matrix, shape)
+    back = primitives.spmm(data, by_row, matrix, shape, transpose=True)
     # Beside values that are batched further, these still have the result's shape.
     start = lambda x, result: jnp.broadcast_to(x, result.shape)
     return {
         "spmm": forward,
         "spmm_t": back,
-        "sddmm": products.sddmm(by_row, by_column, matrix),
-        "addmm": products.addmm(
+        "sddmm": primitives.sddmm(by_row, by_column, matrix),
+        "addmm": primitives.addmm(
             start(by_row, forward), data, by_column, matrix, shape, False, 2, -3
         ),
-        "addmm_t": products.addmm(start(by_column, back), data, by_row, matrix, shape, True, -1, 1),
+        "addmm_t": primitives.addmm(
+            start(by_column, back), data, by_row, matrix, shape, True, -1, 1
+        ),
     }
 
 
@@ -281,7 +284,7 @@ def test_infinity_stays_infinite_at_every_width(backend):
     matrix = Structure.from_cells([[0]], (1, 1)).buffers("csr")
     for width in (3, 9, 33):
         rows = np.where(np.eye(width, dtype=bool), np.float32("inf"), np.float32(1))[:, None]
-        samples = products.sddmm(rows, rows, [buffer[None] for buffer in matrix])
+        samples = primitives.sddmm(rows, rows, [buffer[None] for buffer in matrix])
         assert np.isposinf(samples[:, 0]).all()
 
 
@@ -292,16 +295,16 @@ def test_addmm_factors(backend):
     for transpose in (False, True):
         product = structure.spmm(data, x, transpose)
         rest = data, x, structure.buffers("csr"), (9, 9), transpose
-        assert_same(products.addmm(c, *rest, 1 + 2j, -1j), (1 + 2j) * product - 1j * c)
-        assert_same(products.addmm(c * np.nan, *rest, 0.5, 0), 0.5 * product)
-        assert_same(products.addmm(c * np.nan, *rest, 1, 0), product)
+        assert_same(primitives.addmm(c, *rest, 1 + 2j, -1j), (1 + 2j) * product - 1j * c)
+        assert_same(primitives.addmm(c * np.nan, *rest, 0.5, 0), 0.5 * product)
+        assert_same(primitives.addmm(c * np.nan, *rest, 1, 0), product)
 
 
 def test_addmm_with_a_shared_accumulator(backend):
     rng = np.random.default_rng(8)
     structure = Structure.random(rng, (6, 5), 12)
     data, c, x = make_operands(rng, structure, "float32", 4, dense_batch=(3,))
-    add = lambda x: products.addmm(c[0], data, x, structure.buffers("csr"), (6, 5), False, 1, 1)
+    add = lambda x: primitives.addmm(c[0], data, x, structure.buffers("csr"), (6, 5), False, 1, 1)
     assert_same(jax.vmap(add)(x), structure.spmm(data, x, False) + c[0])
 
 
@@ -314,7 +317,7 @@ def test_every_half_precision_value_rounds_to_nearest_even(dtype):
     matrix = Structure.from_cells([[0, 1, 2]], (3, 1), padding=0).buffers("csr")
     with np.errstate(all="ignore"):
         want = data.astype(np.float32)[:, None] * x.astype(np.float32)
-        assert_same(products.spmm(data, x, matrix, (3, 1)), want)
+        assert_same(primitives.spmm(data, x, matrix, (3, 1)), want)
 
 
 @pytest.mark.parametrize("form", FORMATS)

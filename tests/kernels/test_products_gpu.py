@@ -20,7 +20,8 @@ from kernels.test_products import (
 )
 
 import ndsparse
-from ndsparse._kernels import native, products, products_gpu_own, products_gpu_vendor
+from ndsparse._kernels import native
+from ndsparse._kernels.spmm import cuda, primitives, vendor
 
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 VENDOR_HANDLERS = {"vendor_spmm", "vendor_sddmm"}
@@ -108,7 +109,7 @@ def test_cuda_lowers_to_the_chosen_back_end(lower, name, deterministic, called):
 def test_only_wide_transposed_products_are_ordered_by_column(lower, width, called):
     n, spec = 2**20, jax.ShapeDtypeStruct
     matrix = spec((16 * n,), "int32"), spec((n + 1,), "int32")
-    product = functools.partial(products.spmm, shape=(n, n), transpose=True)
+    product = functools.partial(primitives.spmm, shape=(n, n), transpose=True)
     operands = spec((16 * n,), "float32"), spec((n, width), "float32")
     assert lower("cuda", product, *operands, matrix) == called
 
@@ -130,9 +131,9 @@ def test_the_vendor_only_sees_valid_csr(form, index):
     rng = np.random.default_rng(1)
     structure = Structure.from_cells([rng.integers(35, size=30)], (5, 7), padding=50)
     indices, indptr = structure.buffers(form, index)
-    n_rows, n_columns = products_gpu_vendor.safe_shape((5, 7), len(indices))
+    n_rows, n_columns = vendor.safe_shape((5, 7), len(indices))
     for matrix in zip(corruptions(rng, indices), corruptions(rng, indptr), strict=True):
-        safe = products_gpu_vendor.safe_csr(*(jnp.asarray(x, index) for x in matrix), (5, 7))
+        safe = vendor.safe_csr(*(jnp.asarray(x, index) for x in matrix), (5, 7))
         assert safe.indptr[0] == 0
         assert safe.indptr[n_rows] == safe.columns.size <= n_rows * n_columns
         assert (np.diff(safe.indptr) >= 0).all()
@@ -152,7 +153,7 @@ def test_ordering_by_column(most, dtype, deterministic):
 @needs_gpu
 @pytest.mark.parametrize("fits_one_key", [True, False])
 def test_ordering_a_shared_pattern(fits_one_key, deterministic, monkeypatch):
-    monkeypatch.setattr(products_gpu_own, "can_order_by_column", lambda _: fits_one_key)
+    monkeypatch.setattr(cuda, "can_order_by_column", lambda _: fits_one_key)
     rng = np.random.default_rng(3)
     structure = Structure.random(rng, (200, 70_000), 20_000, batch=(3, 1))
     operands = make_operands(rng, structure, "float32", 5, (3, 2), (1, 2))
@@ -166,7 +167,7 @@ def test_deterministic_transposes_repeat_bitwise(width, deterministic):
     structure = uneven_structure("huge column", rng)
     shapes = [x.shape for x in make_operands(rng, structure, "float32", width)]
     data, x, _ = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
-    product = lambda: products.spmm(data, x, structure.buffers("csr"), structure.shape, True)
+    product = lambda: primitives.spmm(data, x, structure.buffers("csr"), structure.shape, True)
     first = product()
     np.testing.assert_allclose(first, structure.spmm(data, x, True), atol=0.01)
     for _ in range(5):
@@ -260,7 +261,7 @@ def test_dense_operands_of_more_than_2_to_the_31_elements():
     x = jax.jit(lambda: row_values(jnp.arange(n)))()
 
     def check_product(transpose, targets, sources):
-        y = products.spmm(data.astype(x.dtype), x, matrix, (n, n), transpose)
+        y = primitives.spmm(data.astype(x.dtype), x, matrix, (n, n), transpose)
         got, count = jax.jit(lambda y: (y[targets], y.any(-1).sum()))(y)
         assert_same(got, data[:, None] * np.asarray(row_values(sources)))
         assert count == 3
@@ -270,4 +271,4 @@ def test_dense_operands_of_more_than_2_to_the_31_elements():
     with ndsparse.backend(deterministic=True):
         check_product(True, columns, rows)
     want = (row_values(rows).astype(float) * row_values(columns)).sum(-1)
-    assert_same(products.sddmm(x, x, matrix), np.asarray(want))
+    assert_same(primitives.sddmm(x, x, matrix), np.asarray(want))

@@ -8,15 +8,16 @@ from kernels.test_products import FORMATS, Structure, assert_same, check, every_
 from kernels.test_products_gpu import corruptions, needs_gpu
 
 import ndsparse
-from ndsparse._kernels import native, products_gpu_own, products_gpu_plan
+from ndsparse._kernels import native
 from ndsparse._kernels.kernel import Spec
+from ndsparse._kernels.spmm import cuda, launch
 
 SHAPE = 250_007, 260_003
 
 
 @pytest.fixture
 def always_try(monkeypatch):
-    monkeypatch.setattr(products_gpu_plan, "sweeping_pays", lambda *_: True)
+    monkeypatch.setattr(launch, "sweeping_pays", lambda *_: True)
     with jax.enable_x64(True):
         yield
     jax.clear_caches()
@@ -39,12 +40,12 @@ def multiply(data, x, matrix, monkeypatch):
     call, results = native.call, []
     with monkeypatch.context() as patch:
         patch.setattr(native, "call", lambda *a, **k: results.extend(call(*a, **k)) or results)
-        y = products_gpu_own.multiply(
+        y = cuda.multiply(
             Spec((SHAPE[0], x.shape[1]), x.dtype),
             None,
             data,
             x,
-            products_gpu_own.Matrix.of(*map(jnp.asarray, matrix), SHAPE),
+            cuda.Matrix.of(*map(jnp.asarray, matrix), SHAPE),
             transpose=False,
             alpha=(1.0, 0.0),
             beta=(0.0, 0.0),
@@ -67,7 +68,7 @@ def multiply(data, x, matrix, monkeypatch):
 )
 def test_only_large_wide_products_get_a_workspace(n, degree, batch, width, dtype, is_tried):
     sizes = degree * n, (n, n), batch, width, jnp.dtype(dtype)
-    assert bool(products_gpu_plan.sweep_workspace(*sizes)) == is_tried
+    assert bool(launch.sweep_workspace(*sizes)) == is_tried
 
 
 @needs_gpu

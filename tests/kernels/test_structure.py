@@ -9,14 +9,14 @@ import pytest
 from jax.test_util import check_grads
 
 import ndsparse
-from ndsparse._kernels.compact import compact_entries
-from ndsparse._kernels.compressed import merge_rows, pick_rows, transpose_rows
-from ndsparse._kernels.expand import expand_indptr
-from ndsparse._kernels.merge import merge_entries
-from ndsparse._kernels.search import count_preceding
-from ndsparse._kernels.segment import segment_reduce
-from ndsparse._kernels.sort import group_entries, sort_entries
-from ndsparse._kernels.take import take_entries
+from ndsparse._kernels.structure.compact import compact_entries
+from ndsparse._kernels.structure.compressed import merge_rows, pick_rows, transpose_rows
+from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.merge import merge_entries
+from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.segment import segment_reduce
+from ndsparse._kernels.structure.sort import group_entries, sort_entries
+from ndsparse._kernels.structure.take import take_entries
 
 BIG = 2**31 - 1
 # Enough entries for several threads, or many GPU blocks, to share one batch element.

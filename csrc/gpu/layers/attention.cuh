@@ -214,7 +214,7 @@ void Attention(Stream stream, Buffer q, Buffer k, Buffer v, Buffer rows, Buffer 
   Finish(chain, walk);
 }
 
-// Where the transposed matrix comes from. ndsparse/_kernels/attention_fused.py chooses.
+// Where the transposed matrix comes from. ndsparse/_kernels/layers/attention_native.py chooses.
 enum class Transposed : int64_t { kGiven, kByCounting, kBySorting };
 
 void AttentionGradients(Stream stream, Buffer q, Buffer k, Buffer v, Buffer out, Buffer statistics,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/layers.h"
-#include "gpu/tiles.cuh"
+#include "gpu/structure/tiles.cuh"
 
 namespace ndsparse::gpu {
 

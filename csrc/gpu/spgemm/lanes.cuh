@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "common/spgemm.h"
-#include "gpu/tiles.cuh"
+#include "gpu/structure/tiles.cuh"
 
 namespace ndsparse::gpu {
 

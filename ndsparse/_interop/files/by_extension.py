@@ -18,8 +18,8 @@ from ndsparse._core.validation import as_shape
 from ndsparse._interop import host
 from ndsparse._interop.files import binsparse, frostt, matrix_market, npz
 from ndsparse._interop.files.text import Lines
-from ndsparse._ops.asarray import asarray
-from ndsparse._ops.operands import operand
+from ndsparse._ops.building.asarray import asarray
+from ndsparse._ops.common.operands import operand
 
 PathLike = str | os.PathLike[str]
 

@@ -14,7 +14,7 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._interop import host
 from ndsparse._interop.files import binsparse
 from ndsparse._interop.pydata import from_gcxs
-from ndsparse._ops.operands import operand
+from ndsparse._ops.common.operands import operand
 
 VERSION = 1
 

@@ -17,10 +17,10 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.pattern import FORMATS
 from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import index_dtype_for
-from ndsparse._ops import entries
-from ndsparse._ops.capacity import fit
-from ndsparse._ops.create import zeros
-from ndsparse._ops.layout import widen, with_index_dtype
+from ndsparse._ops.building.create import zeros
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.resize import fit
+from ndsparse._ops.common.split import widen, with_index_dtype
 from ndsparse._transforms.sparsify import deferred
 from ndsparse._transforms.sparsify.deferred import Shape
 

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse import _compat
-from ndsparse._ops.align import on_union
-from ndsparse._ops.broadcast import broadcast_to
-from ndsparse._ops.convert import todense
-from ndsparse._ops.elementwise import apply, is_zero_where_absent, varies_only_by_batch
-from ndsparse._ops.entries import is_sparse
-from ndsparse._ops.fill import without_fill
-from ndsparse._ops.layout import common_split
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.entries import is_sparse
+from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.common.split import common_split
+from ndsparse._ops.elementwise.align import on_union
+from ndsparse._ops.elementwise.apply import apply, is_zero_where_absent, varies_only_by_batch
+from ndsparse._ops.shape.broadcast import broadcast_to
 from ndsparse._transforms.sparsify import deferred
 from ndsparse._transforms.sparsify.deferred import Formula, Shape
 

@@ -18,9 +18,9 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import affordable
 from ndsparse._core.storage import Buffers
-from ndsparse._ops import entries
-from ndsparse._ops.index import getitem
-from ndsparse._ops.layout import update_layout
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.split import update_layout
+from ndsparse._ops.indexing.read import getitem
 from ndsparse._transforms.sparsify import deferred
 from ndsparse._transforms.sparsify.boundary import (
     DENSE,

@@ -14,12 +14,13 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._core.capacity import require
 from ndsparse._core.storage import Buffers
-from ndsparse._ops import entries, reduce
-from ndsparse._ops.capacity import count_stored
-from ndsparse._ops.convert import todense
-from ndsparse._ops.entries import is_sparse
-from ndsparse._ops.fill import depending_on
-from ndsparse._ops.layout import common_split, update_layout
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.entries import is_sparse
+from ndsparse._ops.common.fill import depending_on
+from ndsparse._ops.common.resize import count_stored
+from ndsparse._ops.common.split import common_split, update_layout
+from ndsparse._ops.reductions import reduce
 from ndsparse._transforms.sparsify import deferred
 from ndsparse._transforms.sparsify.boundary import Boundary, describe
 from ndsparse._transforms.sparsify.control_flow import Run, Values, types_of

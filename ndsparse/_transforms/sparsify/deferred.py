@@ -16,11 +16,12 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries
-from ndsparse._ops import align, entries
-from ndsparse._ops.broadcast import broadcast_to
-from ndsparse._ops.convert import todense
-from ndsparse._ops.elementwise import is_constant
-from ndsparse._ops.entries import is_sparse
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.entries import is_sparse
+from ndsparse._ops.elementwise import align
+from ndsparse._ops.elementwise.apply import is_constant
+from ndsparse._ops.shape.broadcast import broadcast_to
 from ndsparse._transforms import lax_forms
 
 Shape = tuple[int, ...]

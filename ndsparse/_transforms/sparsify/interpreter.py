@@ -12,10 +12,10 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ndsparse import _compat
-from ndsparse._ops.axes import inverse
-from ndsparse._ops.convert import todense
-from ndsparse._ops.elementwise import is_constant
-from ndsparse._ops.entries import is_sparse
+from ndsparse._ops.common.axes import inverse
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.entries import is_sparse
+from ndsparse._ops.elementwise.apply import is_constant
 from ndsparse._transforms.sparsify import cellwise, control_flow, deferred
 from ndsparse._transforms.sparsify.custom_derivatives import call_with_rule
 from ndsparse._transforms.sparsify.rules import RULES

@@ -14,21 +14,22 @@ import numpy as np
 from jax import lax
 
 from ndsparse._kernels.dense_marker import marker
-from ndsparse._ops import order, reduce, ufuncs
-from ndsparse._ops.axes import inverse
-from ndsparse._ops.broadcast import tile
-from ndsparse._ops.concatenate import concatenate, split, stack
-from ndsparse._ops.create import zeros
-from ndsparse._ops.entries import is_sparse
-from ndsparse._ops.index import unstack
-from ndsparse._ops.layout import make_sparse
-from ndsparse._ops.learning.conv import conv
-from ndsparse._ops.learning.pool import pool
-from ndsparse._ops.matmul import dot_general
-from ndsparse._ops.rearrange import pad
-from ndsparse._ops.reshape import expand_dims, reshape, squeeze
-from ndsparse._ops.slicing import flip, slice_axes, slice_axis
-from ndsparse._ops.transpose import transpose
+from ndsparse._ops.building.concatenate import concatenate, split, stack
+from ndsparse._ops.building.create import zeros
+from ndsparse._ops.building.pad_repeat_diff import pad
+from ndsparse._ops.common.axes import inverse
+from ndsparse._ops.common.entries import is_sparse
+from ndsparse._ops.common.split import make_sparse
+from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.indexing.read import unstack
+from ndsparse._ops.layers.conv import conv
+from ndsparse._ops.layers.pool import pool
+from ndsparse._ops.products.matmul import dot_general
+from ndsparse._ops.reductions import order, reduce
+from ndsparse._ops.shape.broadcast import tile
+from ndsparse._ops.shape.reshape import expand_dims, reshape, squeeze
+from ndsparse._ops.shape.slicing import flip, slice_axes, slice_axis
+from ndsparse._ops.shape.transpose import transpose
 from ndsparse._transforms import lax_forms
 from ndsparse._transforms.sparsify.deferred import (
     build,

@@ -1,0 +1,102 @@
+// Keeping the entries inside a box, in their order.
+#include <algorithm>
+#include <vector>
+
+#include "cpu/runtime/binding.h"
+#include "cpu/runtime/team.h"
+#include "cpu/structure/rows.h"
+
+namespace ndsparse::cpu {
+namespace {
+
+template <typename Index>
+struct Box {
+  std::vector<Index> origin, extents;
+};
+
+// Calls found(positions, count) for the rows of a share that lie in the box. Listing a block at a
+// time needs no branch per row.
+template <typename Index, int kRank, typename Found>
+void Select(const Index* rows, Share share, const Box<Index>& box, Rank<kRank> rank, Found found) {
+  using Unsigned = std::make_unsigned_t<Index>;
+  constexpr int64_t kBlock = 512;
+  const auto origin = PerAxis(box.origin, rank), extents = PerAxis(box.extents, rank);
+  Index positions[kBlock];
+  for (int64_t begin = share.begin; begin < share.end; begin += kBlock) {
+    int64_t count = 0;
+    for (int64_t i = begin, end = std::min(begin + kBlock, share.end); i < end; ++i) {
+      bool inside = true;
+      for (int axis = 0; axis < rank; ++axis) {
+        inside &= static_cast<Unsigned>(rows[i * rank + axis]) - origin[axis] <
+                  static_cast<Unsigned>(extents[axis]);
+      }
+      positions[count] = i;
+      count += inside;
+    }
+    found(positions, count);
+  }
+}
+
+template <typename Index, int kRank>
+void CompactElement(const Team& team, const Index* rows, Index nse, const Box<Index>& box,
+                    Rank<kRank> rank, std::vector<int64_t>& offsets, Index* kept, Index* source) {
+  std::fill(offsets.begin(), offsets.end(), 0);
+  if (team.parts() > 1) {
+    team.Split(nse, [&](Share share) {
+      Select(rows, share, box, rank,
+             [&](const Index*, int64_t count) { offsets[share.part] += count; });
+    });
+    CountsToOffsets(offsets);
+  }
+  team.Split(nse, [&](Share share) {
+    const auto origin = PerAxis(box.origin, rank);
+    int64_t next = offsets[share.part];
+    Select(rows, share, box, rank, [&](const Index* positions, int64_t count) {
+      std::copy_n(positions, count, source + next);
+      Index* out = kept + next * rank;
+      for (int64_t i = 0; i < count; ++i) {
+        const auto* row = reinterpret_cast<const std::make_unsigned_t<Index>*>(rows) +
+                          int64_t{positions[i]} * rank;
+        for (int axis = 0; axis < rank; ++axis) *out++ = row[axis] - origin[axis];
+      }
+      next += count;
+    });
+    offsets[share.part] = next;
+  });
+  const int64_t used = offsets.back();
+  team.Split(nse - used, [&](Share share) {
+    PadRows(kept, used + share.begin, used + share.end, box.extents);
+    std::fill(source + used + share.begin, source + used + share.end, nse);
+  });
+}
+
+// indices, kept: (*batch, nse, d). source: (*batch, nse).
+void Compact(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::Result<ffi::AnyBuffer> kept,
+             ffi::Result<ffi::AnyBuffer> source, int64_t n_batch, Integers extents,
+             Integers origin) {
+  const size_t d = TrailingDim(indices, 1);
+  Require(extents.size() == d && origin.size() == d,
+          "each coordinate needs an extent and an origin");
+  WithIndexType(indices, [&](auto zero) {
+    using Index = decltype(zero);
+    const Index nse = AsIndex<Index>(TrailingDim(indices, 2));
+    const Box<Index> box{AsIndices<Index>(origin), AsIndices<Index>(extents)};
+    Index *all_kept = OutputOf<Index>(kept), *sources = OutputOf<Index>(source);
+    ForElements(pool, BatchSize(indices, n_batch), nse,
+                [&](const Team& team, int64_t first, int64_t last) {
+                  std::vector<int64_t> offsets(team.parts());
+                  WithRank<Index>(d, [&](auto rank) {
+                    for (int64_t at = first * nse; at < last * nse; at += nse) {
+                      CompactElement(team, DataOf<Index>(indices) + at * rank, nse, box, rank,
+                                     offsets, all_kept + at * rank, sources + at);
+                    }
+                  });
+                });
+  });
+}
+
+NDSPARSE_HANDLER(compact, Compact,
+                 (BindOnPool<1, 2>().Attr<Integers>("extents").Attr<Integers>("origin")));
+
+}  // namespace
+}  // namespace ndsparse::cpu

@@ -1,0 +1,112 @@
+// Counting the entries that precede each query, and its inverse for row pointers.
+#include <algorithm>
+#include <vector>
+
+#include "cpu/runtime/binding.h"
+#include "cpu/runtime/team.h"
+#include "cpu/structure/rows.h"
+
+namespace ndsparse::cpu {
+namespace {
+
+// Queries go in blocks that halve their ranges in step, so that their cache misses overlap. An
+// ascending block first gallops from the last answer to its own end, which makes a sweep linear.
+template <typename Index, int kRank>
+void SearchShare(const Index* rows, int64_t count, int64_t stride, const Index* queries,
+                 Rank<kRank> rank, Share share, Index* answers) {
+  constexpr int64_t kBlock = 32;
+  const auto precedes = [=](int64_t entry, int64_t query) {
+    return Precedes(rows + entry * stride, queries + query * rank, rank);
+  };
+  for (int64_t begin = share.begin; begin < share.end; begin += kBlock) {
+    const int64_t end = std::min(begin + kBlock, share.end);
+    bool ascends = begin > share.begin;
+    for (int64_t i = begin; ascends && i < end; ++i) {
+      ascends = !Precedes(queries + i * rank, queries + (i - 1) * rank, rank);
+    }
+    int64_t low = 0, span = count;
+    if (ascends) {
+      low = answers[begin - 1];
+      for (span = kBlock; low + span < count && precedes(low + span, end - 1);) span *= 2;
+      span = std::min(span, count - low);
+    }
+    std::fill(answers + begin, answers + end, low);
+    for (; span > 0; span /= 2) {
+      const int64_t half = span / 2, stride_if_before = span - half;
+      for (int64_t i = begin; i < end; ++i) {
+        answers[i] += -int64_t{precedes(answers[i] + half, i)} & stride_if_before;
+      }
+    }
+  }
+}
+
+// indices: (*batch, nse, d). queries: (*batch, q, k). counts: (*batch, q).
+void Search(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer queries,
+            ffi::Result<ffi::AnyBuffer> counts, int64_t n_batch, Integers extents) {
+  const int64_t d = extents.size(), q = TrailingDim(queries, 2), k = TrailingDim(queries, 1);
+  Require(TrailingDim(indices, 1) == d && k <= d, "each coordinate needs an extent");
+  Require(indices.element_type() == queries.element_type(), "queries need the type of the indices");
+  const BatchMap map_indices(indices, *counts, n_batch), map_queries(queries, *counts, n_batch);
+  WithIndexType(indices, [&](auto zero) {
+    using Index = decltype(zero);
+    const int64_t nse = AsIndex<Index>(TrailingDim(indices, 2));
+    const std::vector<Index> limits = AsIndices<Index>(extents);
+    Index* answers = OutputOf<Index>(counts);
+    constexpr int64_t kWorkPerQuery = 4;
+    ForElements(pool, BatchSize(*counts, n_batch), q * kWorkPerQuery,
+                [&](const Team& team, int64_t first, int64_t last) {
+                  for (int64_t element = first; element < last; ++element) {
+                    const Index* rows = DataOf<Index>(indices) + map_indices(element) * nse * d;
+                    const Index* asked = DataOf<Index>(queries) + map_queries(element) * q * k;
+                    const int64_t count = CountEntries(rows, nse, limits);
+                    team.Split(q, [&](Share share) {
+                      WithRank<Index>(k, [&](auto rank) {
+                        SearchShare(rows, count, d, asked, rank, share, answers + element * q);
+                      });
+                    });
+                  }
+                });
+  });
+}
+
+// Marks where each row starts and carries the marks forward: no branch depends on a row's length.
+template <typename Index>
+void ExpandShare(const Index* row_ends, int64_t rows, Share share, Index* row_of) {
+  constexpr int64_t kBlock = 2048;
+  int64_t row =
+      PartitionPoint<int64_t>(0, rows, [&](int64_t r) { return row_ends[r] <= share.begin; });
+  for (int64_t begin = share.begin; begin < share.end; begin += kBlock) {
+    const int64_t end = std::min(begin + kBlock, share.end);
+    Index current = row;
+    std::fill(row_of + begin, row_of + end, 0);
+    for (; row < rows && row_ends[row] < end; ++row) {
+      row_of[std::max<int64_t>(row_ends[row], begin)] = row + 1;
+    }
+    for (int64_t i = begin; i < end; ++i) row_of[i] = current = std::max(current, row_of[i]);
+  }
+}
+
+// indptr: (*batch, rows + 1). row_of: (*batch, nse).
+void Expand(ffi::ThreadPool pool, ffi::AnyBuffer indptr, ffi::Result<ffi::AnyBuffer> row_of,
+            int64_t n_batch, int64_t nse) {
+  WithIndexType(indptr, [&](auto zero) {
+    using Index = decltype(zero);
+    const int64_t rows = AsIndex<Index>(TrailingDim(indptr, 1) - 1);
+    Index* out = OutputOf<Index>(row_of);
+    ForElements(pool, BatchSize(indptr, n_batch), (nse + rows) / 2,
+                [&](const Team& team, int64_t first, int64_t last) {
+                  for (int64_t element = first; element < last; ++element) {
+                    const Index* row_ends = DataOf<Index>(indptr) + element * (rows + 1) + 1;
+                    team.Split(nse, [&](Share share) {
+                      ExpandShare(row_ends, rows, share, out + element * nse);
+                    });
+                  }
+                });
+  });
+}
+
+NDSPARSE_HANDLER(search, Search, (BindOnPool<2, 1>().Attr<Integers>("extents")));
+NDSPARSE_HANDLER(expand, Expand, (BindOnPool<1, 1>().Attr<int64_t>("nse")));
+
+}  // namespace
+}  // namespace ndsparse::cpu

@@ -1,0 +1,131 @@
+// Reducing runs of values with equal ids.
+//
+// Threads take equal shares of the values, however long the runs. A share writes the segments that
+// start inside it; what it adds to an earlier segment is carried over afterwards.
+#include <algorithm>
+#include <vector>
+
+#include "common/reduction.h"
+#include "cpu/runtime/binding.h"
+#include "cpu/runtime/team.h"
+#include "cpu/structure/blend.h"
+
+namespace ndsparse::cpu {
+namespace {
+
+// The values [begin, end) of one element, and the segments (after, through] that they may write.
+struct Stretch {
+  int64_t begin, end, after, through;
+};
+
+template <typename Op, typename Index>
+void ReduceStretch(const void* untyped_values, const Index* ids, int64_t width, Stretch stretch,
+                   void* untyped_totals, void* untyped_out) {
+  using Total = typename Op::Total;
+  const auto* values = static_cast<const typename Op::Value*>(untyped_values);
+  auto* out = static_cast<typename Op::Value*>(untyped_out);
+  Total *carry = static_cast<Total*>(untyped_totals), *totals = carry + width;
+  const auto is_owned = [&](int64_t id) { return id > stretch.after && id <= stretch.through; };
+  int64_t i = stretch.begin;
+  const auto reduce_run = [&](int64_t id, Total* into) {
+    std::fill_n(into, width, Op::kIdentity);
+    for (; i < stretch.end && ids[i] == id; ++i) {
+      for (int64_t c = 0; c < width; ++c) into[c] = Op::Combine(into[c], values[i * width + c]);
+    }
+  };
+  if (width > 1) {
+    reduce_run(stretch.after, carry);
+    while (i < stretch.end) {
+      const int64_t id = ids[i];
+      reduce_run(id, totals);
+      if (is_owned(id)) std::copy_n(totals, width, out + id * width);
+    }
+    return;
+  }
+  Total total = Op::kIdentity;
+  for (; i < stretch.end && ids[i] == stretch.after; ++i) total = Op::Combine(total, values[i]);
+  *carry = total;
+  for (int64_t previous = stretch.after; i < stretch.end; previous = ids[i++]) {
+    total = Op::Combine(Blend(ids[i] == previous, total, Op::kIdentity), values[i]);
+    if (is_owned(ids[i])) out[ids[i]] = total;
+  }
+}
+
+// The typed loops, behind pointers so that the code around them is compiled once per index type.
+template <typename Index>
+struct Loops {
+  template <typename Op>
+  explicit Loops(Op) : reduce(ReduceStretch<Op, Index>) {
+    using Value = typename Op::Value;
+    clear = [](void* out, int64_t count) {
+      std::fill_n(static_cast<Value*>(out), count, static_cast<Value>(Op::kIdentity));
+    };
+    carry_over = [](const void* carry, int64_t width, void* untyped_out) {
+      auto* out = static_cast<Value*>(untyped_out);
+      const auto* totals = static_cast<const typename Op::Total*>(carry);
+      for (int64_t c = 0; c < width; ++c) out[c] = Op::Combine(out[c], totals[c]);
+    };
+  }
+
+  void (*reduce)(const void*, const Index*, int64_t, Stretch, void*, void*);
+  void (*clear)(void*, int64_t);
+  void (*carry_over)(const void*, int64_t, void*);
+};
+
+// values: (*batch, n, width). ids: (*batch, n). reduced: (*batch, segments, width).
+template <typename Index>
+void ReduceBatch(ffi::ThreadPool& pool, const Loops<Index>& loops, ffi::AnyBuffer values,
+                 ffi::AnyBuffer all_ids, ffi::Result<ffi::AnyBuffer>& reduced, int64_t n_batch) {
+  const int64_t n = TrailingDim(values, 2), width = TrailingDim(values, 1);
+  const int64_t segments = TrailingDim(*reduced, 2);
+  const int64_t row_bytes = width * ffi::ByteWidth(values.element_type());
+  // Two rows of totals for each part, and a cache line between parts.
+  const int64_t totals_bytes = 2 * width * sizeof(double) + 64;
+  Require(TrailingDim(all_ids, 1) == n, "each value needs an id");
+  const BatchMap map_values(values, *reduced, n_batch), map_ids(all_ids, *reduced, n_batch);
+  char* all_out = OutputOf<char>(reduced);
+  ForElements(
+      pool, BatchSize(*reduced, n_batch), (n + segments / 4) * DivideUp(width, 4),
+      [&](const Team& team, int64_t first, int64_t last) {
+        const auto totals = Workspace<char>(team.parts() * totals_bytes);
+        std::vector<int64_t> limits(team.parts() + 1, -1);
+        limits.back() = segments - 1;
+        for (int64_t element = first; element < last; ++element) {
+          const Index* ids = DataOf<Index>(all_ids) + map_ids(element) * n;
+          char* out = all_out + element * segments * row_bytes;
+          const int64_t used =
+              PartitionPoint<int64_t>(0, n, [&](int64_t i) { return IsBelow(ids[i], segments); });
+          for (int64_t part = 1; part < team.parts(); ++part) {
+            const int64_t begin = team.Boundary(used, part);
+            limits[part] =
+                std::clamp<int64_t>(begin ? ids[begin - 1] : -1, limits[part - 1], segments - 1);
+          }
+          team.Split(segments, [&](Share share) {
+            loops.clear(out + share.begin * row_bytes, (share.end - share.begin) * width);
+          });
+          team.Split(used, [&](Share share) {
+            loops.reduce(DataOf<char>(values) + map_values(element) * n * row_bytes, ids, width,
+                         {share.begin, share.end, limits[share.part], limits[share.part + 1]},
+                         &totals[share.part * totals_bytes], out);
+          });
+          for (int64_t part = 1; part < team.parts(); ++part) {
+            if (limits[part] < 0) continue;
+            loops.carry_over(&totals[part * totals_bytes], width, out + limits[part] * row_bytes);
+          }
+        }
+      });
+}
+
+void SegmentReduce(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::AnyBuffer ids,
+                   ffi::Result<ffi::AnyBuffer> reduced, int64_t n_batch, std::string_view op) {
+  WithIndexType(ids, [&](auto zero) {
+    WithReduction(values, op, [&](auto reduction) {
+      ReduceBatch(pool, Loops<decltype(zero)>(reduction), values, ids, reduced, n_batch);
+    });
+  });
+}
+
+NDSPARSE_HANDLER(segment_reduce, SegmentReduce, (BindOnPool<2, 1>().Attr<std::string_view>("op")));
+
+}  // namespace
+}  // namespace ndsparse::cpu

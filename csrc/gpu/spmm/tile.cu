@@ -1,0 +1,32 @@
+#include "gpu/spmm/tile.cuh"
+
+namespace ndsparse::gpu::products {
+namespace {
+
+constexpr int kSearchThreads = 128;
+constexpr int kProbes = 8;
+
+__global__ void SearchKernel(const __grid_constant__ Pattern pattern, Tiling tiling,
+                             const int* is_swept, int first_element) {
+  const int element = first_element + blockIdx.z;
+  const int tile = blockIdx.x * (kSearchThreads / kProbes) + threadIdx.x / kProbes;
+  if (tile > tiling.count) return;
+  const int row = WithReader(pattern, element, [&](const auto& reader) {
+    if (is_swept && *is_swept) return pattern.n_rows;
+    return reader.template RowsBefore<kProbes>(int64_t{tile} * tiling.size);
+  });
+  if (threadIdx.x % kProbes == 0) FirstRows(tiling, element)[tile] = row;
+}
+
+}  // namespace
+
+void SearchAhead(const Launch& launch, const Pattern& pattern, const int* is_swept) {
+  if (!launch.tiling.search_ahead) return;
+  const int blocks = CeilDiv(launch.tiling.count + 1, kSearchThreads / kProbes);
+  ForEachGrid(launch, blocks, 1, [&](dim3 grid, int first_element) {
+    SearchKernel<<<grid, kSearchThreads, 0, launch.stream>>>(pattern, launch.tiling, is_swept,
+                                                             first_element);
+  });
+}
+
+}  // namespace ndsparse::gpu::products

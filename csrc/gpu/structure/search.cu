@@ -1,0 +1,91 @@
+// Counting the entries that precede each query, and its inverse for row pointers.
+#include "common/binding.h"
+#include "gpu/structure/tiles.cuh"
+
+namespace ndsparse::gpu {
+namespace {
+
+// Ascending queries take the same turns for most of the way, so a warp shares those loads.
+template <typename Index>
+__global__ void SearchKernel(Tiling tiling, const Index* __restrict__ indices, BatchMap map_indices,
+                             int64_t nse, const __grid_constant__ PerAxis<Index> extents,
+                             const Index* __restrict__ queries, BatchMap map_queries, int64_t q,
+                             Rank<0> k, Index* counts) {
+  if (WarpId() >= tiling.count) return;
+  const Tile tile = tiling[WarpId()];
+  const int64_t at = tile.begin + Lane();
+  if (at >= q) return;
+  const Rank<0> rank{extents.rank};
+  const Index* rows = indices + map_indices(tile.element) * nse * rank;
+  const Index* query = queries + (map_queries(tile.element) * q + at) * k;
+  counts[tile.element * q + at] = PartitionPoint<Index>(0, nse, [&](int64_t i) {
+    return Precedes(rows + i * rank, query, k) && IsEntry(rows + i * rank, extents, rank);
+  });
+}
+
+// indices: (*batch, nse, d). queries: (*batch, q, k). counts: (*batch, q).
+void Search(Stream stream, ffi::AnyBuffer indices, ffi::AnyBuffer queries,
+            ffi::Result<ffi::AnyBuffer> counts, int64_t n_batch, Integers extents) {
+  const int64_t d = extents.size(), q = TrailingDim(queries, 2), k = TrailingDim(queries, 1);
+  Require(TrailingDim(indices, 1) == d && k <= d, "each coordinate needs an extent");
+  Require(indices.element_type() == queries.element_type(), "queries need the type of the indices");
+  const Tiling tiling(BatchSize(*counts, n_batch), q, kWarpSize);
+  WithIndexType(indices, [&](auto zero) {
+    using Index = decltype(zero);
+    SearchKernel<<<BlocksForWarps(tiling.count), kWarpsPerBlock * kWarpSize, 0, stream>>>(
+        tiling, DataOf<Index>(indices), BatchMap(indices, *counts, n_batch),
+        AsIndex<Index>(TrailingDim(indices, 2)), PerAxis<Index>(AsIndices<Index>(extents)),
+        DataOf<Index>(queries), BatchMap(queries, *counts, n_batch), q,
+        Rank<0>{static_cast<int>(k)}, DataOf<Index>(*counts));
+  });
+  ThrowIfLaunchFailed();
+}
+
+// A tile is up to 31 stretches of 32 positions. One search per lane finds the rows at the ends of
+// all the stretches, and leaves only a few rows to choose from inside each. They are taken in turn,
+// so a small matrix gets short tiles.
+int ExpandTile(int64_t positions) {
+  constexpr int kEnoughWarps = 4096;
+  return kWarpSize * std::clamp<int64_t>(positions / (kWarpSize * kEnoughWarps), 3, kWarpSize - 1);
+}
+
+template <typename Index>
+__global__ void ExpandKernel(Tiling tiling, const Index* __restrict__ indptr, Index rows,
+                             int64_t nse, Index* row_of) {
+  if (WarpId() >= tiling.count) return;
+  const Tile tile = tiling[WarpId()];
+  const Index* row_ends = indptr + tile.element * (int64_t{rows} + 1) + 1;
+  const auto find = [&](int64_t position, Index low, Index high) {
+    return PartitionPoint(low, high, [&](Index row) { return row_ends[row] <= position; });
+  };
+  const Index bound = find(tile.begin + min(Lane() * kWarpSize, tiling.size), 0, rows);
+  for (int stretch = 0; stretch < tiling.size / kWarpSize; ++stretch) {
+    const int64_t position = tile.begin + stretch * kWarpSize + Lane();
+    const Index low = __shfl_sync(kWholeWarp, bound, stretch),
+                high = __shfl_sync(kWholeWarp, bound, stretch + 1);
+    if (position < nse) row_of[tile.element * nse + position] = find(position, low, high);
+  }
+}
+
+// indptr: (*batch, rows + 1). row_of: (*batch, nse).
+void Expand(Stream stream, ffi::AnyBuffer indptr, ffi::Result<ffi::AnyBuffer> row_of,
+            int64_t n_batch, int64_t nse) {
+  const int64_t elements = BatchSize(indptr, n_batch);
+  const Tiling tiling(elements, nse, ExpandTile(elements * nse));
+  WithIndexType(indptr, [&](auto zero) {
+    using Index = decltype(zero);
+    ExpandKernel<<<BlocksForWarps(tiling.count), kWarpsPerBlock * kWarpSize, 0, stream>>>(
+        tiling, DataOf<Index>(indptr), AsIndex<Index>(TrailingDim(indptr, 1) - 1), nse,
+        DataOf<Index>(*row_of));
+  });
+  ThrowIfLaunchFailed();
+}
+
+NDSPARSE_HANDLER(search, Search, (WithBuffers<2, 1>(BindStream()).Attr<Integers>("extents")),
+                 kGraphCompatible);
+
+NDSPARSE_HANDLER(expand, Expand, (WithBuffers<1, 1>(BindStream()).Attr<int64_t>("nse")),
+                 kGraphCompatible);
+
+}  // namespace
+}  // namespace ndsparse::gpu

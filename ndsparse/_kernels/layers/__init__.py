@@ -1,0 +1,1 @@
+"""Kernels of the graph and image layers."""

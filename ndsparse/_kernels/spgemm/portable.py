@@ -1,0 +1,133 @@
+"""Sparse times sparse in plain JAX, for one batch element, a bounded number of terms at a time.
+
+A term is one product `a[i, k] * b[k, j]`. There can be far more of them than entries, so they are
+numbered in row-major order of `a` and visited in chunks.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ndsparse._kernels.structure.coordinates import gather_or, in_range
+from ndsparse._kernels.structure.expand import portable_expand
+from ndsparse._kernels.structure.search import portable_search
+
+_SMALLEST_CHUNK = 1024
+TOO_MANY = 2**31 - 1
+
+
+class _Terms(NamedTuple):
+    """Terms past the last one, and those of corrupt entries, have the column `columns`."""
+
+    row: jax.Array
+    column: jax.Array
+    in_a: jax.Array
+    in_b: jax.Array
+
+
+def _fold_terms(
+    step: Callable[[Any, _Terms], Any], state: Any, matrices: Sequence[jax.Array], columns: int
+) -> Any:
+    """Fold `step` over chunks. Each also holds the first term of the next, for looking ahead."""
+    a_indices, a_indptr, b_indices, b_indptr = matrices
+    if not (a_indices.size and b_indices.size and columns and len(b_indptr) > 1):
+        return state
+    rows, chunk = len(a_indptr) - 1, max(_SMALLEST_CHUNK, len(a_indices), len(b_indices))
+    (a_rows,) = portable_expand(a_indptr, nse=len(a_indices))
+    lengths = jnp.where(a_rows < rows, gather_or(jnp.diff(b_indptr), a_indices, 0), 0)
+    b_ends = gather_or(b_indptr[1:], a_indices, 0)
+    ends = jnp.cumsum(lengths, dtype=np.int64)
+
+    def visit(carry: Any) -> Any:
+        first, state = carry
+        term = first + jnp.arange(chunk + 1, dtype=np.int64)
+        in_a = jnp.searchsorted(ends, term, side="right").astype(np.int32)
+        in_b = (b_ends[in_a] - (ends[in_a] - term)).astype(np.int32)
+        column = gather_or(b_indices, in_b, columns)
+        column = jnp.where((term < ends[-1]) & (column >= 0) & (column < columns), column, columns)
+        return first + chunk, step(state, _Terms(gather_or(a_rows, in_a, rows), column, in_a, in_b))
+
+    return lax.while_loop(lambda carry: carry[0] < ends[-1], visit, (np.int64(0), state))[1]
+
+
+def _fold_cells(
+    emit: Callable[..., Any], state: Any, matrices: Sequence[jax.Array], columns: int
+) -> Any:
+    """Fold `emit(state, rows, columns, keep)` over the distinct cells, in row-major order."""
+    rows, longest_row = len(matrices[1]) - 1, min(columns, len(matrices[2]))
+
+    def step(carry: Any, terms: _Terms) -> Any:
+        # The row that a chunk leaves unfinished joins the next chunk.
+        open_row, open_columns, state = carry
+        row = jnp.concatenate([jnp.full(longest_row, open_row), terms.row[:-1]])
+        column = jnp.concatenate([open_columns, terms.column[:-1]])
+        row, column = lax.sort((row, column), num_keys=2)
+        differs = (row[1:] != row[:-1]) | (column[1:] != column[:-1])
+        distinct = jnp.pad(differs, (1, 0), constant_values=True) & (column < columns)
+        stays = distinct & (row == terms.row[-1])
+        target = jnp.where(stays, jnp.cumsum(stays, dtype=np.int32) - 1, longest_row)
+        open_columns = jnp.full_like(open_columns, columns).at[target].set(column, mode="drop")
+        return terms.row[-1], open_columns, emit(state, row, column, distinct & ~stays)
+
+    start = (np.int32(rows), jnp.full(longest_row, columns, np.int32), state)
+    with jax.enable_x64(True):
+        return _fold_terms(step, start, matrices, columns)[2]
+
+
+def count(*matrices: jax.Array, columns: int) -> Sequence[jax.Array]:
+    """Row pointers and their total, which is `TOO_MANY` if int32 cannot hold it."""
+
+    def add(counts: jax.Array, row: jax.Array, _: jax.Array, keep: jax.Array) -> jax.Array:
+        return counts.at[row + 1].add(keep.astype(np.int32), mode="drop")
+
+    counts = _fold_cells(add, jnp.zeros_like(matrices[1]), matrices, columns)
+    indptr = jnp.cumsum(counts, dtype=np.int32)
+    return indptr, jnp.where((indptr < 0).any(), np.int32(TOO_MANY), indptr[-1])
+
+
+def fill(*matrices: jax.Array, columns: int, nse: int) -> Sequence[jax.Array]:
+    def append(state: Any, _: jax.Array, column: jax.Array, keep: jax.Array) -> Any:
+        indices, used = state
+        through = used + jnp.cumsum(keep, dtype=np.int64)
+        return indices.at[jnp.where(keep, through - 1, nse)].set(column, mode="drop"), through[-1]
+
+    with jax.enable_x64(True):
+        start = jnp.full(nse, columns, np.int32), jnp.zeros((), np.int64)
+    return _fold_cells(append, start, matrices[:4], columns)[:1]
+
+
+def values(
+    x: jax.Array,
+    y: jax.Array,
+    *matrices: jax.Array,
+    result: jax.ShapeDtypeStruct,
+    columns: int,
+    wanted: int,
+    dense: bool,
+) -> jax.Array:
+    zeros = jnp.zeros(result.shape, result.dtype)
+    if not (x.size and y.size):
+        return zeros
+    shape = (len(matrices[1]) - 1, columns)
+    c_indices, c_indptr = matrices[4:]
+    c_cells = jnp.stack([*portable_expand(c_indptr, nse=len(c_indices)), c_indices], -1)
+
+    def add(total: jax.Array, terms: _Terms) -> jax.Array:
+        row, column, in_a, in_b = (part[:-1] for part in terms)
+        cells = jnp.stack([row, column], -1)
+        found = in_range(cells, shape)
+        in_c: Any = (row, column)
+        if not dense:
+            (in_c,) = portable_search(c_cells, cells, extents=shape)
+            found &= (gather_or(c_cells, in_c, -1) == cells).all(-1)
+        places = [in_a, in_b, in_c]
+        target = places.pop(wanted)
+        product = jnp.where(found, x[places[0]] * y[places[1]], 0)
+        return total.at[target].add(product, mode="drop")
+
+    with jax.enable_x64(True):
+        return _fold_terms(add, zeros, matrices[:4], columns)

@@ -1,0 +1,264 @@
+"""Sparse times sparse: the pattern of a product, and its values on any pattern.
+
+Matrices are CSR with int32 indices. Values have one dtype of 32 bits or more, and integers are
+signed. The sum of `a[i, k] * b[k, j] * c[i, j]` is linear in each of its three matrices, and one
+kernel computes its derivative for whichever is `wanted`. For `c` that is the product, sampled on
+the pattern of `c`; the other two are the product's gradients. So the kernel is its own transpose.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad
+
+from ndsparse._kernels import native
+from ndsparse._kernels.backend import Backend
+from ndsparse._kernels.kernel import Kernel, NativeRule, Spec, sum_to_operand
+from ndsparse._kernels.spgemm import portable
+from ndsparse._kernels.spmm.primitives import define_bilinear_jvp
+from ndsparse._kernels.structure.compressed import compress, decompress
+from ndsparse._kernels.structure.sort import sort_entries
+from ndsparse._kernels.structure.take import take_entries
+
+A, B, C = range(3)
+# What the pattern of `c` holds: any cells, at least those of the product, or all of them.
+SOME, PRODUCT, DENSE = range(3)
+# The number of entries of a product, if the row pointers of an operand are corrupt.
+CORRUPT = -1
+
+
+class Csr(NamedTuple):
+    indices: Any
+    indptr: Any
+
+
+def _has_sound_rows(indices: jax.Array, indptr: jax.Array) -> jax.Array:
+    return (indptr[1:] >= indptr[:-1]).all() & (indptr[0] == 0) & (indptr[-1] <= len(indices))
+
+
+def _with_safe_rows(*buffers: jax.Array) -> list[jax.Array]:
+    """Pairs of indices and indptr, emptied if corrupt: overlapping rows would multiply the work."""
+    safe = []
+    for indices, indptr in zip(buffers[::2], buffers[1::2], strict=True):
+        safe += [indices, jnp.where(_has_sound_rows(indices, indptr), indptr, 0)]
+    return safe
+
+
+def _portable_count(*matrices: jax.Array, columns: int) -> Sequence[jax.Array]:
+    indptr, total = portable.count(*_with_safe_rows(*matrices), columns=columns)
+    is_sound = _has_sound_rows(*matrices[:2]) & _has_sound_rows(*matrices[2:])
+    return indptr, jnp.where(is_sound, total, CORRUPT)
+
+
+def _portable_fill(*matrices: jax.Array, columns: int, nse: int) -> Sequence[jax.Array]:
+    return portable.fill(*_with_safe_rows(*matrices[:4]), columns=columns, nse=nse)
+
+
+def _portable_values(x: jax.Array, y: jax.Array, *matrices: jax.Array, **params: Any) -> Any:
+    (result,) = _values_types(x, y, *matrices, **params)
+    params["dense"] = params.pop("cover") == DENSE
+    return (portable.values(x, y, *_with_safe_rows(*matrices), result=result, **params),)
+
+
+def _portable_whole(*operands: jax.Array, **params: Any) -> Any:
+    return _whole_in_two_steps(*operands, n_batch=0, backend=Backend("portable"), **params)
+
+
+def _whole_types(x: Spec, *_: Spec, columns: int, nse: int) -> list[Spec]:
+    return [Spec((nse,), np.int32), Spec((nse,), x.dtype)]
+
+
+def _count_types(a_indices: Spec, a_indptr: Spec, *_: Spec, columns: int) -> list[Spec]:
+    return [a_indptr, Spec((), np.int32)]
+
+
+def _fill_types(*_: Spec, columns: int, nse: int) -> list[Spec]:
+    return [Spec((nse,), np.int32)]
+
+
+def _values_types(x: Any, y: Any, *matrices: Any, columns: int, wanted: int, cover: int) -> Any:
+    if cover == DENSE and wanted == C:
+        return [Spec((matrices[1].shape[0] - 1, columns), x.dtype)]
+    return [Spec(matrices[2 * wanted].shape, x.dtype)]
+
+
+def _has_rows(matrices: Sequence[jax.Array], columns: int) -> bool:
+    """The handlers take no matrix without cells."""
+    return columns > 0 and min(matrices[1].shape[-1], matrices[3].shape[-1]) > 1
+
+
+def _native_count(
+    platform: str, results: Sequence[Spec], *matrices: jax.Array, backend: Backend, **params: Any
+) -> Sequence[jax.Array] | None:
+    if not (
+        native.has_handler(platform, "spgemm_count") and _has_rows(matrices, params["columns"])
+    ):
+        return None
+    return native.call("spgemm_count", results, *matrices, **params)
+
+
+def _native_fill(
+    platform: str,
+    results: Sequence[Spec],
+    *matrices: jax.Array,
+    n_batch: int,
+    columns: int,
+    **_: Any,
+) -> Sequence[jax.Array] | None:
+    if not (native.has_handler(platform, "spgemm_fill") and _has_rows(matrices, columns)):
+        return None
+    return native.call("spgemm_fill", results, *matrices, n_batch=n_batch, columns=columns)
+
+
+def _native_values(
+    platform: str, results: Sequence[Spec], *operands: jax.Array, backend: Backend, **params: Any
+) -> Sequence[jax.Array] | None:
+    x, y, *matrices = operands
+    if not (native.has_handler(platform, "spgemm") and _has_rows(matrices, params["columns"])):
+        return None
+    if platform == "cpu":
+        return native.call("spgemm", results, x, y, *matrices, **params)
+    if backend.deterministic and params["wanted"] == B:
+        x, y, *matrices = _as_forward_product(x, y, *matrices, **params)
+        params |= {"wanted": C, "cover": SOME}
+    params["deterministic"] = backend.deterministic
+    flags = Spec((*results[0].shape[: params["n_batch"]], 4), np.int32)
+    return native.call("spgemm", [*results, flags], x, y, *matrices, **params)[:1]
+
+
+def _as_forward_product(
+    a_data: jax.Array, c_data: jax.Array, *matrices: jax.Array, columns: int, cover: int, **_: Any
+) -> Sequence[jax.Array]:
+    """The gradient for `b` as `a.T @ c` on the pattern of `b`, which needs no atomic additions."""
+    a, b, c = matrices[:2], matrices[2:4], matrices[4:]
+    shape = (a[1].shape[-1] - 1, b[1].shape[-1] - 1)
+    pairs, source = sort_entries(decompress(*a, extents=shape), shape, (1, 0), 1)
+    if cover == DENSE:
+        cells = jnp.arange(shape[0] * columns + 1, dtype=np.int32)[(None,) * (a_data.ndim - 1)]
+        c_data = c_data.reshape(*c_data.shape[:-2], -1)
+        c = cells[..., :-1] % columns, cells[..., ::columns]
+    transposed = compress(pairs, extents=shape[::-1])
+    return take_entries(a_data, source), c_data, *transposed, *c, *b
+
+
+def _whole_in_two_steps(
+    x: jax.Array, y: jax.Array, *matrices: jax.Array, nse: int, **params: Any
+) -> Any:
+    (indices,) = _fill(*matrices, nse=nse, **params)
+    operands = x, y, *matrices[:4], indices, matrices[4]
+    return indices, *_values(*operands, wanted=C, cover=PRODUCT, **params)
+
+
+def _native_whole(
+    platform: str, results: Sequence[Spec], *operands: jax.Array, **params: Any
+) -> Any:
+    if not (
+        native.has_handler(platform, "spgemm_whole") and _has_rows(operands[2:], params["columns"])
+    ):
+        return _whole_in_two_steps(*operands, **params)
+    return native.call(
+        "spgemm_whole", results, *operands, n_batch=params["n_batch"], columns=params["columns"]
+    )
+
+
+def _everywhere(rule: NativeRule) -> dict[str, NativeRule]:
+    return dict.fromkeys(native.PLATFORMS, rule)
+
+
+_count = Kernel("spgemm_count", _portable_count, _count_types, _everywhere(_native_count))
+_fill = Kernel("spgemm_fill", _portable_fill, _fill_types, _everywhere(_native_fill))
+_values = Kernel("spgemm", _portable_values, _values_types, _everywhere(_native_values))
+_whole = Kernel("spgemm_whole", _portable_whole, _whole_types, _everywhere(_native_whole))
+define_bilinear_jvp(_values)
+
+
+def _stack_where_shared(
+    b: Any, data: list[jax.Array], matrices: Sequence[jax.Array], params: dict[str, Any]
+) -> Any:
+    """Stack `a` and `c` along the batch axes that share `b`, if copies of `b` would outweigh them.
+
+    The padding of each element becomes one more row, in which `a` meets nothing.
+    """
+    n_batch, dense = params["n_batch"], params["cover"] == DENSE
+    batch = np.broadcast_shapes(*(x.shape[:n_batch] for x in (*data, *matrices)))
+    shared = [i for i in range(n_batch) if all(x.shape[i] == 1 for x in (b, *matrices[2:4]))]
+    copies, own = (
+        math.prod(batch[i] for i in shared),
+        sum(math.prod(x.shape[n_batch:]) for x in data),
+    )
+    longest = max(x.shape[-1] for x in (*matrices[:2], *matrices[4:]))
+    if copies <= 1 or b.shape[-1] <= own or copies * longest >= portable.TOO_MANY:
+        return data, matrices
+
+    def stack(x: jax.Array) -> jax.Array:
+        lead = [batch[i] if i in shared else x.shape[i] for i in range(n_batch)]
+        x = jnp.broadcast_to(x, (*lead, *x.shape[n_batch:]))
+        x = jnp.moveaxis(x, shared, range(n_batch - len(shared), n_batch))
+        lead = [1 if i in shared else size for i, size in enumerate(lead)]
+        return x.reshape(*lead, copies * x.shape[n_batch], *x.shape[n_batch + 1 :])
+
+    def stack_matrix(indices: jax.Array, indptr: jax.Array, padding: int) -> Sequence[jax.Array]:
+        nse = indices.shape[-1]
+        indices = jnp.where(jnp.arange(nse, dtype=np.int32) < indptr[..., -1:], indices, padding)
+        starts = stack(indptr) + jnp.repeat(
+            nse * jnp.arange(copies, dtype=np.int32), indptr.shape[-1]
+        )
+        end = jnp.full_like(starts[..., :1], copies * nse)
+        return stack(indices), jnp.concatenate([starts, end], -1)
+
+    c_data = jnp.pad(data[1], [(0, 0)] * n_batch + [(0, 1), (0, 0)]) if dense else data[1]
+    c = matrices[4:] if dense else stack_matrix(matrices[4], matrices[5], 0)
+    a = stack_matrix(matrices[0], matrices[1], -1)
+    return [stack(data[0]), stack(c_data)], (*a, *matrices[2:4], *c)
+
+
+@_values.define_transpose
+def _transpose(
+    cotangent: jax.Array, x: Any, y: Any, *matrices: Any, wanted: int, **params: Any
+) -> Any:
+    roles = [x, y]
+    roles.insert(wanted, cotangent)
+    unknown = next(role for role in (A, B, C) if ad.is_undefined_primal(roles[role]))
+    operand = roles.pop(unknown)
+    if unknown == B:
+        roles, matrices = _stack_where_shared(operand.aval, roles, matrices, params)
+    (back,) = _values(*roles, *matrices, wanted=unknown, **params)
+    back = sum_to_operand(back, operand, params["n_batch"])
+    return *((back, None) if operand is x else (None, back)), *[None] * len(matrices)
+
+
+def count_product(a: Csr, b: Csr, columns: int) -> Sequence[jax.Array]:
+    """The indptr of `a @ b`, and its number of entries, which may be `TOO_MANY` or `CORRUPT`."""
+    return _count(*a, *b, n_batch=a.indices.ndim - 1, columns=columns)
+
+
+def fill_product(a: Csr, b: Csr, indptr: jax.Array, columns: int, nse: int) -> jax.Array:
+    """The sorted column indices of `a @ b`, given its `indptr`, which ends at `nse` or before."""
+    return _fill(*a, *b, indptr, n_batch=a.indices.ndim - 1, columns=columns, nse=nse)[0]
+
+
+def product_values(
+    a_data: jax.Array, b_data: jax.Array, a: Csr, b: Csr, c: Csr | None, columns: int, masked: bool
+) -> jax.Array:
+    """`a @ b` at the entries of `c`, or as `(*batch, rows, columns)` if `c` is None.
+
+    Unless `masked`, `c` is the product's own pattern.
+    """
+    n_batch, cover = a_data.ndim - 1, DENSE if c is None else SOME if masked else PRODUCT
+    c = c or Csr(*np.zeros((2,) + (1,) * a_data.ndim, np.int32))
+    params: dict[str, Any] = {"n_batch": n_batch, "columns": columns, "wanted": C, "cover": cover}
+    return _values(a_data, b_data, *a, *b, *c, **params)[0]
+
+
+def whole_product(
+    a_data: jax.Array, b_data: jax.Array, a: Csr, b: Csr, indptr: jax.Array, columns: int, nse: int
+) -> Sequence[jax.Array]:
+    """`fill_product` and `product_values` in one walk over the terms. It has no derivative."""
+    batch = np.broadcast_shapes(a_data.shape[:-1], b_data.shape[:-1], indptr.shape[:-1])
+    # A pattern that several sets of values share is listed only once.
+    run = _whole if batch == indptr.shape[:-1] else _whole_in_two_steps
+    return run(a_data, b_data, *a, *b, indptr, n_batch=len(batch), columns=columns, nse=nse)

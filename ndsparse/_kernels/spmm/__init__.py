@@ -1,0 +1,1 @@
+"""Sparse times dense, and dense times dense sampled at a pattern."""

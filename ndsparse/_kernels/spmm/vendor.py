@@ -1,0 +1,150 @@
+"""Products through cuSPARSE and hipSPARSE.
+
+Both libraries trust their indices and know nothing of padding, so every matrix is first rewritten
+as valid CSR whose padding lies, as zeros, in a spare row. That is plain JAX, which ROCm runs too.
+
+A strided batch of CSR matrices must share its row pointers, or cuSPARSE silently gives wrong
+results. Other batches go as one block-diagonal matrix.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ndsparse._kernels import native
+from ndsparse._kernels.kernel import Spec, accumulator_dtype, map_batch
+from ndsparse._kernels.structure.coordinates import in_range
+
+# Older cuSPARSE wants every batch element on a 16-byte boundary.
+_ALIGNMENT = 4
+
+
+class SafeCsr(NamedTuple):
+    columns: jax.Array
+    indptr: jax.Array
+    is_entry: jax.Array  # Of the original capacity, which `columns` may exceed.
+
+
+def _aligned(count: int) -> int:
+    return -(-count // _ALIGNMENT) * _ALIGNMENT
+
+
+def _pad(x: jax.Array, axis: int, size: int, value: int = 0) -> jax.Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, size - x.shape[axis])
+    return jnp.pad(x, widths, constant_values=value)
+
+
+def safe_shape(shape: tuple[int, int], nse: int) -> tuple[int, int]:
+    """With a spare row, and with the room for every slot that cuSPARSE insists on."""
+    columns = _aligned(shape[1])
+    return _aligned(max(shape[0] + 1, -(-_aligned(nse) // columns))), columns
+
+
+def safe_csr(indices: jax.Array, indptr: jax.Array, shape: tuple[int, int]) -> SafeCsr:
+    """One batch element as a valid matrix of `safe_shape`, whatever its buffers hold."""
+    nse = indices.shape[0]
+    safe_rows, safe_columns = safe_shape(shape, nse)
+    index = jnp.int32 if max(safe_rows, safe_columns, _aligned(nse)) < 2**31 else jnp.int64
+    if indices.ndim == 1:
+        ends = lax.cummax(jnp.clip(indptr[1:], 0, nse).astype(index))
+        columns = indices
+        is_entry = in_range(columns[:, None], shape[1:]) & (jnp.arange(nse, dtype=index) < ends[-1])
+    else:
+        columns, is_entry = indices[:, 1], in_range(indices, shape)
+        rows = jnp.where(is_entry, indices[:, 0], shape[0])
+        ends = jnp.zeros(shape[0], index).at[rows].add(1, mode="drop").cumsum(dtype=index)
+    return SafeCsr(
+        _pad(jnp.where(is_entry, columns, 0).astype(index), 0, _aligned(nse)),
+        _pad(jnp.pad(ends, (1, 0)), 0, safe_rows + _ALIGNMENT, _aligned(nse)),
+        is_entry,
+    )
+
+
+def _one_batch_axis(
+    batch: tuple[int, ...], *arrays: jax.Array, share: bool = True
+) -> list[jax.Array]:
+    """A strided batch can share these among all its elements or none."""
+    n_batch = len(batch)
+    if share and all(math.prod(x.shape[:n_batch]) == 1 for x in arrays):
+        batch = (1,) * n_batch
+    own = [x.shape[n_batch:] for x in arrays]
+    return [
+        jnp.broadcast_to(x, batch + s).reshape(-1, *s) for x, s in zip(arrays, own, strict=True)
+    ]
+
+
+def _dense(batch: tuple[int, ...], x: jax.Array, n_rows: int) -> jax.Array:
+    return _one_batch_axis(batch, _pad(x.astype(accumulator_dtype(x.dtype)), -2, n_rows))[0]
+
+
+def _safe_batch(indices: jax.Array, indptr: jax.Array, shape: tuple[int, int]) -> SafeCsr:
+    return map_batch(functools.partial(safe_csr, shape=shape), indptr.ndim - 1)(indices, indptr)
+
+
+def _has_one_indptr(indices: jax.Array, indptr: jax.Array) -> bool:
+    holds_rows = indptr if indices.ndim == indptr.ndim else indices
+    return math.prod(holds_rows.shape[: indptr.ndim - 1]) == 1
+
+
+def _block_diagonal(
+    batch: tuple[int, ...], safe: SafeCsr, shape: tuple[int, int]
+) -> list[jax.Array]:
+    columns, indptr = _one_batch_axis(batch, safe.columns, safe.indptr, share=False)
+    count, nse = columns.shape
+    index = jnp.int32 if count * max(nse, *shape) < 2**31 else jnp.int64
+    element = jnp.arange(count, dtype=index)[:, None]
+    ends = (indptr[:, 1 : shape[0] + 1] + element * nse).ravel()
+    return [(columns + element * shape[1]).reshape(1, -1), jnp.pad(ends, (1, 0))[None]]
+
+
+def _stacked(batch: tuple[int, ...], x: jax.Array) -> jax.Array:
+    """The batch elements of `x (1 or all, n, ...)`, one below the other."""
+    return jnp.broadcast_to(x, (math.prod(batch), *x.shape[1:])).reshape(1, -1, *x.shape[2:])
+
+
+def spmm(
+    result: Spec,
+    data: jax.Array,
+    x: jax.Array,
+    indices: jax.Array,
+    indptr: jax.Array,
+    shape: tuple[int, int],
+    transpose: bool,
+) -> jax.Array:
+    """The product in the accumulator's dtype."""
+    batch, (n_out, width) = result.shape[:-2], result.shape[-2:]
+    safe, extents = _safe_batch(indices, indptr, shape), safe_shape(shape, data.shape[-1])
+    x = _dense(batch, x, extents[not transpose])
+    data = _pad(jnp.where(safe.is_entry, data.astype(x.dtype), 0), -1, safe.columns.shape[-1])
+    data, *matrix = _one_batch_axis(batch, data, safe.columns, safe.indptr)
+    spec = Spec((math.prod(batch), extents[transpose], width), x.dtype)
+    if not _has_one_indptr(indices, indptr):
+        data, x = _stacked(batch, data), _stacked(batch, x)
+        matrix = _block_diagonal(batch, safe, extents)
+        spec = Spec((1, math.prod(spec.shape[:2]), width), x.dtype)
+    (y,) = native.call("vendor_spmm", [spec], data, x, *matrix, transpose=transpose)
+    return y.reshape(*batch, -1, width)[..., :n_out, :]
+
+
+def sddmm(
+    result: Spec,
+    x: jax.Array,
+    y: jax.Array,
+    indices: jax.Array,
+    indptr: jax.Array,
+    can_stride: bool,
+) -> jax.Array:
+    batch, nse, shape = result.shape[:-1], result.shape[-1], (x.shape[-2], y.shape[-2])
+    safe, extents = _safe_batch(indices, indptr, shape), safe_shape(shape, nse)
+    x, y = _dense(batch, x, extents[0]), _dense(batch, y, extents[1])
+    if can_stride and _has_one_indptr(indices, indptr):
+        matrix = _one_batch_axis(batch, safe.columns, safe.indptr, share=False)
+    else:
+        x, y, matrix = _stacked(batch, x), _stacked(batch, y), _block_diagonal(batch, safe, extents)
+    (samples,) = native.call("vendor_sddmm", [Spec(matrix[0].shape, x.dtype)], x, y, *matrix)
+    return jnp.where(safe.is_entry, samples.reshape(*batch, -1)[..., :nse], 0).astype(result.dtype)

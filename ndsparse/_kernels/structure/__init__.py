@@ -1,0 +1,1 @@
+"""Kernels that sort, merge, search and move entries."""

@@ -1,0 +1,113 @@
+"""Compressed rows: to and from coordinates, and the operations that can skip that detour."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ndsparse._kernels.composed import ComposedKernel
+from ndsparse._kernels.kernel import Spec
+from ndsparse._kernels.structure.coordinates import Extents
+from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.merge import merge_entries, merged_capacity
+from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.sort import sort_entries
+from ndsparse._kernels.structure.take import take_entries
+
+
+def decompress(indices: jax.Array, indptr: jax.Array, *, extents: Extents) -> jax.Array:
+    """BCSR's buffers as coordinates."""
+    rows = expand_indptr(indptr, indices.shape[-1])
+    columns = jnp.where(rows < extents[0], indices, extents[1])
+    return jnp.stack(jnp.broadcast_arrays(rows, columns), -1)
+
+
+def compress(coordinates: jax.Array, *, extents: Extents) -> tuple[jax.Array, jax.Array]:
+    """Canonical coordinates as BCSR's `indices` and `indptr`."""
+    rows = jnp.arange(extents[0] + 1, dtype=coordinates.dtype)
+    queries = rows.reshape((1,) * (coordinates.ndim - 2) + (-1, 1))
+    return coordinates[..., 1], count_preceding(coordinates, queries, extents)
+
+
+def _transpose_by_coordinates(
+    indices: jax.Array, indptr: jax.Array, *, columns: int
+) -> Sequence[jax.Array]:
+    extents = (indptr.shape[-1] - 1, columns)
+    pairs, source = sort_entries(decompress(indices, indptr, extents=extents), extents, (1, 0), 1)
+    return *compress(pairs, extents=extents[::-1]), source
+
+
+def _merge_by_coordinates(
+    *buffers: jax.Array, columns: int, intersect: bool
+) -> Sequence[jax.Array]:
+    extents = (buffers[1].shape[-1] - 1, columns)
+    a, b = decompress(*buffers[:2], extents=extents), decompress(*buffers[2:], extents=extents)
+    pairs, source_a, source_b = merge_entries(a, b, extents, intersect=intersect)
+    return *compress(pairs, extents=extents), source_a, source_b
+
+
+def _pick_by_gathers(
+    indices: jax.Array, indptr: jax.Array, rows: jax.Array, *, columns: int, nse: int
+) -> Sequence[jax.Array]:
+    height = indptr.shape[-1] - 1
+    rows = jnp.where(rows < 0, rows + height, rows).clip(0, height - 1)
+    starts = take_entries(indptr, rows)
+    ends = jnp.cumsum(take_entries(indptr, rows + 1) - starts, -1, rows.dtype)
+    # No length is negative, so a total that wraps round passes through a negative value.
+    ends = jnp.where(lax.cummin(ends, ends.ndim - 1) < 0, jnp.iinfo(rows.dtype).max, ends)
+    offsets = jnp.pad(ends, [(0, 0)] * (ends.ndim - 1) + [(1, 0)])
+    owner = expand_indptr(offsets, nse)
+    source = take_entries(starts - offsets[..., :-1], owner) + jnp.arange(nse, dtype=rows.dtype)
+    used = (owner < rows.shape[-1]) & (source >= 0) & (source < indices.shape[-1])
+    source = jnp.where(used, source, indices.shape[-1])
+    return jnp.where(used, take_entries(indices, source), columns), offsets, source
+
+
+def _pick_types(indices: Spec, indptr: Spec, rows: Spec, *, columns: int, nse: int) -> list[Spec]:
+    entries = Spec((nse,), indices.dtype)
+    return [entries, Spec((rows.shape[0] + 1,), indices.dtype), entries]
+
+
+def _transpose_types(indices: Spec, indptr: Spec, *, columns: int) -> list[Spec]:
+    return [indices, Spec((columns + 1,), indices.dtype), indices]
+
+
+def _merge_types(
+    a: Spec, indptr: Spec, b: Spec, _: Spec, *, columns: int, intersect: bool
+) -> list[Spec]:
+    entries = Spec((merged_capacity(a.shape[0], b.shape[0], intersect),), a.dtype)
+    return [entries, indptr, entries, entries]
+
+
+_transpose = ComposedKernel("transpose_rows", _transpose_by_coordinates, _transpose_types)
+_merge = ComposedKernel("merge_rows", _merge_by_coordinates, _merge_types)
+_pick = ComposedKernel("pick_rows", _pick_by_gathers, _pick_types)
+
+
+def transpose_rows(indices: jax.Array, indptr: jax.Array, columns: int) -> Sequence[jax.Array]:
+    """The `indices` and `indptr` of the transpose, and `source` as in `sort_entries`."""
+    return _transpose(indices, indptr, n_batch=indptr.ndim - 1, columns=columns)
+
+
+def merge_rows(
+    a: Sequence[jax.Array], b: Sequence[jax.Array], columns: int, *, intersect: bool = False
+) -> Sequence[jax.Array]:
+    """`merge_entries` for two canonical pairs `(indices, indptr)` of one dtype.
+
+    Returns:
+        `indices`, `indptr`, and each entry's position in `a` and in `b`.
+    """
+    return _merge(*a, *b, n_batch=a[0].ndim - 1, columns=columns, intersect=intersect)
+
+
+def pick_rows(
+    indices: jax.Array, indptr: jax.Array, rows: jax.Array, columns: int, nse: int
+) -> Sequence[jax.Array]:
+    """Put the `rows (*batch, q)` end to end; they wrap and clamp as JAX's indices do.
+
+    Returns:
+        `indices`, `indptr` and `source`. The `indptr` counts all entries, up to the limit of its
+        dtype, so the caller must check that it ends within `nse`.
+    """
+    return _pick(indices, indptr, rows, n_batch=rows.ndim - 1, columns=columns, nse=nse)

@@ -1,0 +1,44 @@
+"""Binary search among canonical entries."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ndsparse._kernels.index_kernel import IndexKernel
+from ndsparse._kernels.kernel import Spec
+from ndsparse._kernels.structure.coordinates import Extents, in_range, precedes
+
+
+def portable_search(
+    indices: jax.Array, queries: jax.Array, *, extents: Extents
+) -> Sequence[jax.Array]:
+    nse = indices.shape[0]
+
+    def halve(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        entry = indices.at[middle].get(mode="clip")
+        before = in_range(entry, extents) & precedes(entry[:, : queries.shape[1]], queries)
+        before &= low < high
+        return jnp.where(before, middle + 1, low), jnp.where(before, high, middle)
+
+    low = jnp.zeros(queries.shape[0], indices.dtype)
+    return (lax.fori_loop(0, nse.bit_length(), halve, (low, low + nse))[0] if nse else low,)
+
+
+def _result_types(indices: Spec, queries: Spec, **_: object) -> list[Spec]:
+    return [Spec(queries.shape[:1], indices.dtype)]
+
+
+_search = IndexKernel("search", portable_search, _result_types)
+
+
+def count_preceding(indices: jax.Array, queries: jax.Array, extents: Extents) -> jax.Array:
+    """For each query, the number of entries whose leading coordinates come before it.
+
+    `indices (*batch, nse, d)` is canonical. `queries (*batch, q, k)` has `k <= d`, the same dtype,
+    and any values.
+    """
+    return _search(indices, queries, n_batch=indices.ndim - 2, extents=extents)[0]

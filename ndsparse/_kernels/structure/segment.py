@@ -1,0 +1,149 @@
+"""Reducing runs of neighbouring values."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ndsparse._kernels import native
+from ndsparse._kernels.index_kernel import is_native_index
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, sum_to_operand
+from ndsparse._kernels.structure.take import take_entries
+
+_SCATTERS = {
+    "sum": jax.ops.segment_sum,
+    "prod": jax.ops.segment_prod,
+    "max": jax.ops.segment_max,
+    "min": jax.ops.segment_min,
+}
+_SUM_BLOCK = 1024
+
+
+def _portable(values: jax.Array, ids: jax.Array, *, segments: int, op: str) -> Sequence[jax.Array]:
+    wide = values.astype(accumulator_dtype(values.dtype))
+    size = ids.shape[0]
+    if op == "sum" and size > _SUM_BLOCK and jnp.issubdtype(wide.dtype, jnp.inexact):
+        # Summing blocks first keeps the rounding error of a long run small.
+        starts = (jnp.arange(size) % _SUM_BLOCK == 0) | (ids != jnp.roll(ids, 1))
+        block = jnp.cumsum(starts, dtype=ids.dtype) - 1
+        wide = jax.ops.segment_sum(wide, block, size)
+        ids = jnp.full_like(ids, segments).at[block].set(ids)
+    return (_SCATTERS[op](wide, ids, segments).astype(values.dtype),)
+
+
+def _result_types(values: Spec, ids: Spec, *, segments: int, op: str) -> list[Spec]:
+    return [Spec((segments, values.shape[1]), values.dtype)]
+
+
+def _handler_dtype(dtype: np.dtype, op: str) -> np.dtype | None:
+    """The type in which a handler can reduce `dtype` exactly, if there is one."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return accumulator_dtype(dtype) if dtype.itemsize > 1 else None
+    if dtype.kind in "iu" and dtype.itemsize < 4:
+        return np.dtype(np.int32)
+    if dtype.kind == "i" or (dtype.kind == "u" and op in ("sum", "prod")):
+        return np.dtype(f"i{dtype.itemsize}")
+    return None
+
+
+def _native(
+    platform: str,
+    results: Sequence[Spec],
+    values: jax.Array,
+    ids: jax.Array,
+    *,
+    n_batch: int,
+    op: str,
+    **_: Any,
+) -> Sequence[jax.Array] | None:
+    if not (native.has_handler(platform, "segment_reduce") and is_native_index(ids)):
+        return None
+
+    def reduce(values: jax.Array) -> jax.Array:
+        spec = Spec(results[0].shape, values.dtype)
+        return native.call("segment_reduce", [spec], values, ids, n_batch=n_batch, op=op)[0]
+
+    if values.dtype.kind == "c" and op == "sum":
+        return [lax.complex(reduce(values.real), reduce(values.imag))]
+    dtype = _handler_dtype(values.dtype, op)
+    if dtype is None:
+        return None
+    reduced = reduce(values.astype(dtype))
+    if op in ("max", "min") and dtype.kind == "i" and dtype != values.dtype:
+        # Empty segments hold the identity of the wider type.
+        reduced = reduced.clip(np.iinfo(values.dtype).min, np.iinfo(values.dtype).max)
+    return [reduced.astype(values.dtype)]
+
+
+_segment = Kernel(
+    "segment_reduce", _portable, _result_types, dict.fromkeys(native.PLATFORMS, _native)
+)
+
+
+def segment_scan(
+    combine: Callable[[Any, Any], Any], values: jax.Array, ids: jax.Array
+) -> jax.Array:
+    """Accumulate `values (*batch, n, *rest)`, afresh in each run of `ids (*batch, n)`."""
+    axis, size = ids.ndim - 1, ids.shape[-1]
+
+    def double_reach(level: jax.Array, running: jax.Array) -> jax.Array:
+        reach = 1 << level
+        joins = (jnp.arange(size) >= reach) & (jnp.roll(ids, reach, axis) == ids)
+        joins = jnp.expand_dims(joins, range(ids.ndim, values.ndim))
+        extend = lambda x: jnp.where(joins, combine(jnp.roll(x, reach, axis), x), x)
+        return lax.cond(joins.any(), extend, lambda x: x, running)
+
+    # `lax.associative_scan` unrolls its levels, and takes seconds to compile.
+    return lax.fori_loop(0, max(size - 1, 0).bit_length(), double_reach, values)
+
+
+def _product_of_others(values: jax.Array, ids: jax.Array) -> jax.Array:
+    """For each value, the product of the rest of its run. No division, so zeros are no trouble."""
+
+    def before(values: jax.Array, ids: jax.Array) -> jax.Array:
+        running = segment_scan(jnp.multiply, values, ids)
+        continues = (ids == jnp.roll(ids, 1)).at[:1].set(False)
+        return jnp.where(continues[:, None], jnp.roll(running, 1, 0), 1)
+
+    return before(values, ids) * before(values[::-1], ids[::-1])[::-1]
+
+
+@_segment.define_jvp
+def _jvp(primals: Any, tangents: Any, *, op: str, **params: Any) -> Any:
+    (values, ids), tangent = primals, tangents[0]
+    (result,) = _segment(values, ids, op=op, **params)
+    total = lambda terms: _segment(terms, ids, op="sum", **params)[0]
+    if op == "sum":
+        return [result], [total(tangent)]
+    if op == "prod":
+        others = map_batch(_product_of_others, params["n_batch"])(values, ids)
+        return [result], [total(tangent * others)]
+    # Ties share the derivative equally, as in jnp.max.
+    wins = values == take_entries(result, ids)
+    ties = jnp.maximum(total(wins.astype(values.dtype)), 1)
+    return [result], [total(jnp.where(wins, tangent, 0)) / ties]
+
+
+@_segment.define_transpose
+def _transpose(cotangent: jax.Array, values: Any, ids: jax.Array, *, n_batch: int, **_: Any) -> Any:
+    return sum_to_operand(take_entries(cotangent, ids), values, n_batch), None
+
+
+def segment_reduce(values: jax.Array, ids: jax.Array, segments: int, op: str = "sum") -> jax.Array:
+    """Reduce `values (*batch, n, *rest)` to `(*batch, segments, *rest)` by `ids (*batch, n)`.
+
+    `ids` ascend, but for a tail that is out of range and is ignored. `op` is "sum", "prod", "max"
+    or "min". An empty segment gets the identity, and NaN propagates.
+    """
+    if values.dtype == bool:
+        as_bytes = values.astype(jnp.uint8)
+        return segment_reduce(as_bytes, ids, segments, "max" if op in ("sum", "max") else "min") > 0
+    n_batch = ids.ndim - 1
+    lead, rest = values.shape[: n_batch + 1], values.shape[n_batch + 1 :]
+    flat = values.reshape(*lead, math.prod(rest))
+    (reduced,) = _segment(flat, ids, n_batch=n_batch, segments=segments, op=op)
+    return reduced.reshape(*reduced.shape[:-1], *rest)

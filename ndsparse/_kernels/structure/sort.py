@@ -1,0 +1,80 @@
+"""Putting entries in row-major order, and grouping duplicates."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ndsparse._kernels.index_kernel import IndexKernel
+from ndsparse._kernels.kernel import Spec
+from ndsparse._kernels.structure.coordinates import Extents, gather_or, in_range, pad_unless
+
+
+def _portable_sort(
+    indices: jax.Array, *, extents: Extents, axes: tuple[int, ...], n_keys: int
+) -> Sequence[jax.Array]:
+    nse = indices.shape[0]
+    padding = tuple(extents[axis] for axis in axes)
+    valid = in_range(indices, extents)
+    kept = pad_unless(valid, indices[:, list(axes)], padding)
+    source = jnp.where(valid, jnp.arange(nse, dtype=indices.dtype), nse)
+    source = lax.sort((*kept.T[:n_keys], source), num_keys=n_keys + 1)[-1]
+    return gather_or(kept, source, jnp.asarray(padding)), source
+
+
+def _portable_group(
+    indices: jax.Array, *, extents: Extents, axes: tuple[int, ...], n_keys: int
+) -> Sequence[jax.Array]:
+    nse = indices.shape[0]
+    ordered, source = _portable_sort(indices, extents=extents, axes=axes, n_keys=n_keys)
+    differs = (ordered[1:] != ordered[:-1]).any(-1)
+    slot = jnp.cumsum(jnp.pad(differs, (1, 0)), dtype=indices.dtype)
+    slot = jnp.where(source < nse, slot, nse)
+    padding = jnp.asarray([extents[axis] for axis in axes], indices.dtype)
+    unique = jnp.broadcast_to(padding, ordered.shape).at[slot].set(ordered, mode="drop")
+    return unique, source, slot
+
+
+def _sort_types(indices: Spec, *, axes: tuple[int, ...], **_: object) -> list[Spec]:
+    nse = indices.shape[0]
+    return [Spec((nse, len(axes)), indices.dtype), Spec((nse,), indices.dtype)]
+
+
+def _group_types(indices: Spec, *, axes: tuple[int, ...], **_: object) -> list[Spec]:
+    ordered, source = _sort_types(indices, axes=axes)
+    return [ordered, source, source]
+
+
+_sort = IndexKernel("sort", _portable_sort, _sort_types)
+_group = IndexKernel("group", _portable_group, _group_types)
+
+
+def sort_entries(
+    indices: jax.Array, extents: Extents, axes: tuple[int, ...], n_keys: int
+) -> tuple[jax.Array, jax.Array]:
+    """Stably sort `indices[..., axes]` by its first `n_keys` coordinates, padding last.
+
+    `indices (*batch, nse, d)` may hold padding anywhere: a row with any coordinate outside
+    `extents`. `axes` is not empty. The caller knows that the other coordinates end up in order.
+
+    Returns:
+        The sorted coordinates `(*batch, nse, len(axes))`, equal to their extents in the padding,
+        and `source (*batch, nse)`: where each came from, or `nse` in the padding.
+    """
+    ordered, source = _sort(
+        indices, n_batch=indices.ndim - 2, extents=extents, axes=axes, n_keys=n_keys
+    )
+    return ordered, source
+
+
+def group_entries(
+    indices: jax.Array, extents: Extents, axes: tuple[int, ...], n_keys: int
+) -> Sequence[jax.Array]:
+    """Like `sort_entries`, but equal neighbours share one row of the result.
+
+    Returns:
+        The distinct coordinates, `source` as in `sort_entries`, and `slot (*batch, nse)`: the row
+        that each sorted entry belongs to, or `nse` in the padding.
+    """
+    return _group(indices, n_batch=indices.ndim - 2, extents=extents, axes=axes, n_keys=n_keys)

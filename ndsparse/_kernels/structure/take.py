@@ -1,0 +1,64 @@
+"""Gathering values along the entry axis."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ndsparse._kernels.index_kernel import is_native_index
+from ndsparse._kernels.kernel import Kernel, Spec, map_batch, sum_to_operand
+from ndsparse._kernels.structure.coordinates import gather_or
+
+# XLA gathers narrow rows as quickly as the handler, and can fuse that with what follows. But even a
+# short gather makes it hand the program to another thread, which takes longer than the gather.
+_WIDE_ROW_BYTES = 64
+_SHORT_GATHER = 2**15
+
+
+def _portable(values: jax.Array, source: jax.Array) -> Sequence[jax.Array]:
+    return (gather_or(values, source, 0),)
+
+
+def _result_types(values: Spec, source: Spec) -> list[Spec]:
+    return [Spec((*source.shape, values.shape[1]), values.dtype)]
+
+
+def _native(
+    platform: str, results: Sequence[Spec], values: jax.Array, source: jax.Array, **params: Any
+) -> Sequence[jax.Array] | None:
+    has_whole_bytes = values.dtype.kind in "biufc" or values.dtype == jnp.bfloat16
+    is_wide = values.shape[-1] * values.dtype.itemsize >= _WIDE_ROW_BYTES
+    is_quicker = is_wide or results[0].size <= _SHORT_GATHER
+    if not (has_whole_bytes and is_quicker and is_native_index(source)):
+        return None
+    return _take.call_handler(platform, results, values, source, **params)
+
+
+_take = Kernel("take", _portable, _result_types, {"cpu": _native})
+
+
+@_take.define_jvp
+def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    values, source = primals
+    return _take(values, source, **params), _take(tangents[0], source, **params)
+
+
+@_take.define_transpose
+def _transpose(
+    cotangent: jax.Array, values: Any, source: jax.Array, *, n_batch: int, **_: Any
+) -> Any:
+    def scatter(updates: jax.Array, targets: jax.Array) -> jax.Array:
+        zeros = jnp.zeros(values.aval.shape[n_batch:], updates.dtype)
+        return zeros.at[targets].add(updates, mode="drop", wrap_negative_indices=False)
+
+    return sum_to_operand(map_batch(scatter, n_batch)(cotangent, source), values, n_batch), None
+
+
+def take_entries(values: jax.Array, source: jax.Array) -> jax.Array:
+    """`values (*batch, n, *rest)` at `source (*batch, m)`; zero where that is out of range."""
+    n_batch = source.ndim - 1
+    lead, rest = values.shape[: n_batch + 1], values.shape[n_batch + 1 :]
+    (taken,) = _take(values.reshape(*lead, math.prod(rest)), source, n_batch=n_batch)
+    return taken.reshape(*taken.shape[:-1], *rest)

@@ -1,0 +1,1 @@
+"""Making arrays, from nothing or from other arrays."""

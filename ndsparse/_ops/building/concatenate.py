@@ -1,0 +1,207 @@
+"""Joining arrays, and cutting them apart."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.canonical import to_device
+from ndsparse._core.staging import staged
+from ndsparse._core.storage import Buffers
+from ndsparse._core.validation import index_dtype_for
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.axes import as_axis, by_kind, data_axis
+from ndsparse._ops.common.convert import store_every_cell
+from ndsparse._ops.common.fill import common_fill, without_fill
+from ndsparse._ops.common.operands import array_operand, takes_sparse
+from ndsparse._ops.common.resize import resize_axis, trim
+from ndsparse._ops.common.split import common_split, make_sparse
+from ndsparse._ops.elementwise.align import on_union
+from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel
+from ndsparse._ops.shape.slicing import pad_with_absent, slice_axis
+
+# Past this many concrete arrays NumPy joins the buffers, since XLA would compile for each shape.
+_MANY_ARRAYS = 8
+
+
+def _unify(arrays: Sequence[Any], what: str) -> list[SparseArray]:
+    """Sparse arrays of one rank, split and dtype."""
+    arrays = [array_operand(x) for x in arrays]
+    model = next(filter(entries.is_sparse, arrays), None)
+    if model is None:
+        raise ValueError(f"{what} needs at least one sparse array")
+    if ranks := {x.ndim for x in arrays} - {model.ndim}:
+        raise ValueError(
+            f"{what} needs arrays of one rank, got {model.ndim} and {ranks.pop()} axes"
+        )
+    dtype = jnp.result_type(*{x.dtype for x in arrays})
+
+    def convert(x: Any) -> SparseArray:
+        if not entries.is_sparse(x):
+            x = store_every_cell(x, model)
+        cast = x._buffers.map_values(lambda values: values.astype(dtype))
+        return x if x.dtype == dtype else x._wrap(cast, x._sparse_shape)
+
+    return common_split([convert(x) for x in arrays])
+
+
+def _namespace(arrays: Sequence[SparseArray]) -> tuple[Any, list[Buffers]]:
+    buffers = [a._buffers._replace(plan=()) for a in arrays]
+    if len(arrays) > _MANY_ARRAYS and _compat.is_concrete(buffers):
+        return np, jax.device_get(buffers)
+    return jnp, buffers
+
+
+def _repadded(xp: Any, indices: Any, old: Shape, new: Shape, origin: Any = 0) -> Any:
+    """Coordinates moved by `origin` into a larger shape, in which old padding is in range."""
+    stored = ((indices >= 0) & (indices < np.asarray(old, indices.dtype))).all(-1, keepdims=True)
+    dtype = index_dtype_for(new, indices.dtype)
+    return xp.where(
+        stored, indices.astype(dtype) + np.asarray(origin, dtype), np.asarray(new, dtype)
+    )
+
+
+def _join_batches(arrays: Sequence[SparseArray], axis: int, extents: Shape, *, new: bool) -> Any:
+    """Along a batch axis, or a `new` one. Smaller sparse shapes grow to `extents`."""
+    compressed = all(isinstance(a, BCSR) for a in arrays)
+    model, arrays = arrays[0], [(a if compressed else entries.to_bcoo(a)).unshare() for a in arrays]
+    xp, parts = _namespace(arrays)
+    n_batch, nse = model.n_batch, max(a.nse for a in arrays)
+    has_fill = any(part.fill is not None for part in parts)
+
+    def enlarge(a: SparseArray, part: Buffers) -> Buffers:
+        if compressed:
+            indices = resize_axis(part.indices, n_batch, nse, extents[1], xp)
+            indptr = resize_axis(part.indptr, n_batch, extents[0] + 1, part.indptr[..., -1:], xp)
+        else:
+            indices = _repadded(xp, part.indices, a._sparse_shape, extents)
+            indices, indptr = resize_axis(indices, n_batch, nse, extents, xp), None
+        fill = xp.zeros(a._batch_shape, a.dtype) if has_fill and part.fill is None else part.fill
+        return Buffers(resize_axis(part.data, n_batch, nse, 0, xp), indices, indptr, fill)
+
+    join = lambda *leaves: to_device((xp.stack if new else xp.concatenate)(leaves, axis))
+    buffers = jax.tree.map(join, *map(enlarge, arrays, parts))
+    return entries.like(model, arrays[0]._wrap(buffers, extents))
+
+
+@staged
+def _in_order(data: Any, indices: Any, fill: Any, *, extents: Shape, n_keys: int) -> SparseArray:
+    return entries.reorder(coo(data, indices, extents, fill), indices, extents, n_keys)
+
+
+def _join_entries(arrays: Sequence[SparseArray], axes: Sequence[int], what: str) -> SparseArray:
+    """Place each array after the one before it, along all the given sparse axes at once."""
+    model, n_batch = arrays[0], arrays[0].n_batch
+    arrays = [entries.to_bcoo(a) for a in arrays]
+    steps = [[n if i in axes else 0 for i, n in enumerate(a._sparse_shape)] for a in arrays]
+    origins = [[0] * model.n_sparse, *np.cumsum(np.array(steps, object), 0).tolist()]
+    extents = tuple(origins[-1][i] if i in axes else n for i, n in enumerate(model._sparse_shape))
+    xp, parts = _namespace(arrays)
+    own = np.broadcast_shapes(*{a.indices.shape[:n_batch] for a in arrays})
+    moved = [
+        xp.broadcast_to(
+            _repadded(xp, part.indices, a._sparse_shape, extents, origin),
+            (*own, a.nse, len(extents)),
+        )
+        for a, part, origin in zip(arrays, parts, origins, strict=False)
+    ]
+    data, indices = (
+        to_device(xp.concatenate(x, n_batch)) for x in ([p.data for p in parts], moved)
+    )
+    joined = _in_order(data, indices, common_fill(arrays, what), extents=extents, n_keys=axes[0])
+    return entries.like(model, joined)
+
+
+def _require_equal_shapes(arrays: Sequence[SparseArray], free: Sequence[int], hint: str) -> None:
+    rest = lambda a: [size for axis, size in enumerate(a.shape) if axis not in free]
+    if other := [a for a in arrays if rest(a) != rest(arrays[0])]:
+        raise ValueError(f"cannot join shapes {arrays[0].shape} and {other[0].shape}: {hint}")
+
+
+def concatenate(arrays: Sequence[Any], axis: int | None = 0, *, nse: int | None = None) -> Any:
+    """Join arrays along an existing axis. Formats and splits may differ, and some may be dense."""
+    if axis is None:
+        arrays, axis = [ravel(x) if entries.is_sparse(x) else jnp.ravel(x) for x in arrays], 0
+    arrays = _unify(arrays, "concatenate")
+    model, axis = arrays[0], as_axis(axis, arrays[0].ndim)
+    _require_equal_shapes(arrays, [axis], f"they may differ only along axis {axis}")
+    if axis < model.n_batch:
+        result = _join_batches(arrays, axis, model._sparse_shape, new=False)
+    elif axis < model.n_batch + model.n_sparse:
+        result = _join_entries(arrays, [axis - model.n_batch], "concatenate")
+    else:
+        aligned = on_union(arrays)
+        data = jnp.concatenate([a.data for a in aligned], data_axis(model, axis))
+        fill = common_fill(arrays, "concatenate") if model.n_sparse else None
+        result = aligned[0]._replace(data=data, fill=fill)
+    return trim(result, nse, "concatenate", floor=result.nse)
+
+
+def stack(
+    arrays: Sequence[Any], axis: int = 0, *, pad: bool = False, nse: int | None = None
+) -> Any:
+    """Join arrays along a new axis, which is a batch axis if it comes before the sparse ones.
+
+    Args:
+        arrays: sparse arrays with any numbers of entries.
+        axis: where the new axis goes.
+        pad: extend smaller arrays with absent entries, at the end of each axis.
+        nse: the capacity of the result.
+
+    >>> import ndsparse
+    >>> stack([ndsparse.eye(2), ndsparse.eye(3)], pad=True).shape
+    (2, 3, 3)
+    """
+    arrays = _unify(arrays, "stack")
+    model, axis = arrays[0], as_axis(axis, arrays[0].ndim + 1)
+    _require_equal_shapes(arrays, range(model.ndim) if pad else (), "pass pad=True to extend them")
+    shape = tuple(map(max, zip(*(a.shape for a in arrays), strict=True)))
+    along_batch = axis <= model.n_batch
+
+    def extend(a: SparseArray) -> SparseArray:
+        widths = [(0, full - own) for own, full in zip(a.shape, shape, strict=True)]
+        if along_batch:
+            widths[a.n_batch : a.ndim - a.n_dense] = [(0, 0)] * a.n_sparse
+        return pad_with_absent(a, widths=tuple(widths)) if any(map(any, widths)) else a
+
+    arrays = [extend(a) for a in arrays]
+    if not along_batch:
+        return entries.like(
+            model, concatenate([expand_dims(a, axis) for a in arrays], axis, nse=nse)
+        )
+    result = _join_batches(arrays, axis, by_kind(model, shape)[1], new=True)
+    return trim(result, nse, "stack", floor=result.nse)
+
+
+def block_diag(*arrays: Any) -> SparseArray:
+    """Matrices along the diagonal of a larger one. Takes them one by one, or as one list.
+
+    >>> import ndsparse
+    >>> block_diag(ndsparse.eye(2), ndsparse.eye(1, 3)).shape
+    (3, 5)
+    """
+    blocks = arrays[0] if len(arrays) == 1 and isinstance(arrays[0], list | tuple) else arrays
+    blocks = [without_fill(a, "block_diag") for a in _unify(blocks, "block_diag")]
+    last_two = [as_axis(axis, blocks[0].ndim) for axis in (-2, -1)]
+    _require_equal_shapes(blocks, last_two, "they may differ only along the last two axes")
+    blocks = [make_sparse(a, last_two) for a in blocks]
+    return _join_entries(blocks, [axis - blocks[0].n_batch for axis in last_two], "block_diag")
+
+
+@takes_sparse
+def split(a: SparseArray, indices_or_sections: Any, axis: int = 0) -> list[SparseArray]:
+    """Cut an axis into equal sections, or at the given indices."""
+    axis = as_axis(axis, a.ndim)
+    cuts, size = np.asarray(indices_or_sections).tolist(), a.shape[axis]
+    if not isinstance(cuts, list):
+        if cuts <= 0 or size % cuts:
+            raise ValueError(f"an axis of size {size} does not split into {cuts} equal sections")
+        cuts = [size // cuts * section for section in range(1, cuts)]
+    return [slice_axis(a, axis, slice(*ends)) for ends in itertools.pairwise([0, *cuts, size])]

@@ -1,0 +1,1 @@
+"""The pieces that operations are built from."""

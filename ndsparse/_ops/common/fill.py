@@ -1,0 +1,83 @@
+"""Requirements on fill values. Traced ones are checked when the program runs."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
+from ndsparse._core.capacity import require
+from ndsparse._ops.common.entries import Sparse, to_format
+
+
+def depending_on(ok: Any, x: jax.Array) -> jax.Array:
+    """`x`, tied to a run-time check so that the compiler keeps the check."""
+    return x if ok is True else jnp.where(ok, x, jnp.zeros((), x.dtype))
+
+
+def after_check(ok: Any, a: SparseArray) -> Any:
+    """`a`, with its values tied to a run-time check."""
+    if ok is True:
+        return a
+    if a.nse:
+        return a._replace(data=depending_on(ok, a.data))
+    # Empty buffers can depend on nothing, so the array gets one slot of padding. Its contents
+    # differ on failure, or the compiler would fold the choice away.
+    data = jnp.full((*a._batch_shape, 1, *a._dense_shape), ~ok, a.dtype)
+    padding = depending_on(ok, jnp.asarray(a._sparse_shape, a.indices.dtype))
+    indices = jnp.broadcast_to(padding, (*a.indices.shape[: a.n_batch], 1, a.n_sparse))
+    return to_format(coo(data, indices, a._sparse_shape, a._fill), a.format)
+
+
+def require_zero_fill(a: SparseArray, what: str) -> Any:
+    """Raise now, or when the program runs. The result must depend on the flag returned."""
+    if (fill := (a._view.source if a._view else a)._fill) is None:
+        return True
+    return require(
+        _compat.at_trace_time(jnp.equal, fill, 0),
+        f"{what} needs a fill value of zero, or its result would be dense: use "
+        "A.with_fill(None) to leave absent entries out, or A.todense()",
+    )
+
+
+def without_fill(a: Sparse, what: str) -> Sparse:
+    if (a._view.source if a._view else a)._fill is None:
+        return a
+    return after_check(require_zero_fill(a, what), a._replace(fill=None))
+
+
+def _agree(a: jax.Array, b: jax.Array) -> jax.Array:
+    return (a == b) | ((a != a) & (b != b))
+
+
+def _mixed_fills(what: str) -> str:
+    return (
+        f"{what} would put different fill values in one batch element: make them equal with "
+        "with_fill, keep the axis a batch axis, or use todense()"
+    )
+
+
+def fill_over_leading(a: SparseArray, n_batch: int) -> jax.Array | None:
+    """The one fill value that each element of the first `n_batch` batch axes holds."""
+    if a._fill is None or n_batch == a.n_batch:
+        return a._fill
+    if a._fill.size == 0:
+        return jnp.zeros(a.shape[:n_batch], a.dtype)
+    fills = a._fill.reshape(*a.shape[:n_batch], -1)
+    if fills.shape[-1] == 1:
+        return fills[..., 0]
+    ok = require(_agree(fills, fills[..., :1]), _mixed_fills("making a batch axis sparse"))
+    return depending_on(ok, fills[..., 0])
+
+
+def common_fill(arrays: Sequence[SparseArray], what: str) -> jax.Array | None:
+    """The fill value of arrays of one batch shape and dtype."""
+    first = next((a._fill for a in arrays if a._fill is not None), None)
+    if first is None or all(a._fill is first for a in arrays):
+        return first
+    agree = functools.reduce(jnp.logical_and, [_agree(a.fill_value, first) for a in arrays])
+    return depending_on(require(agree, _mixed_fills(what)), first)

@@ -1,0 +1,67 @@
+"""What may stand beside a sparse array in an expression."""
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from ndsparse._core.array import SparseArray
+from ndsparse._core.base import JAXSparse
+from ndsparse._core.staging import Function
+from ndsparse._core.validation import as_values
+from ndsparse._ops.common.convert import from_scipy
+
+_READY = (SparseArray, np.ndarray, jax.Array, np.generic, numbers.Number)
+
+# For the arrays of optional libraries. Each returns NotImplemented for what it does not know.
+CONVERTERS: list[Callable[[Any], Any]] = []
+
+
+def as_operand(x: Any) -> Any:
+    """A sparse array, a dense array or a scalar; NotImplemented if `x` is none of them."""
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.dtype.itemsize == 8:
+        # JAX would wrap values that do not fit 32 bits round.
+        as_values(x)
+    if isinstance(x, _READY):
+        return x
+    if scipy.sparse.issparse(x):
+        return from_scipy(x, "bcsr" if x.format == "csr" and x.ndim == 2 else "bcoo")
+    if isinstance(x, JAXSparse) and hasattr(x, "_canonical"):
+        # COO, CSR and CSC, which hold a BCOO or BCSR.
+        return x._canonical()
+    for convert in CONVERTERS:
+        if (converted := convert(x)) is not NotImplemented:
+            return converted
+    return jnp.asarray(x) if isinstance(x, list | tuple) or hasattr(x, "aval") else NotImplemented
+
+
+def operand(x: Any) -> Any:
+    if (result := as_operand(x)) is NotImplemented:
+        raise TypeError(f"expected an array or a number, got {type(x).__name__}")
+    return result
+
+
+def takes_sparse(function: Function) -> Function:
+    """Convert a first argument that is another library's sparse array; refuse a dense one."""
+
+    @functools.wraps(function)
+    def checked(a: Any, *args: Any, **options: Any) -> Any:
+        if not isinstance(sparse := as_operand(a), SparseArray):
+            raise TypeError(
+                f"{function.__name__} takes a sparse array, not {type(a).__name__}: convert it "
+                "with ndsparse.asarray, or use jax.numpy"
+            )
+        return function(sparse, *args, **options)
+
+    return cast(Function, checked)
+
+
+def array_operand(x: Any) -> Any:
+    """Like `operand`, but a scalar becomes an array without axes."""
+    x = operand(x)
+    return x if hasattr(x, "shape") else jnp.asarray(x)

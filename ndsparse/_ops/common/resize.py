@@ -1,0 +1,121 @@
+"""Counting entries, and changing the room that an array has for them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.capacity import as_capacity, choose_capacity
+from ndsparse._core.staging import staged
+from ndsparse._core.validation import index_dtype_for
+from ndsparse._kernels.structure.coordinates import pad_unless
+from ndsparse._ops.common.entries import fill_like_data, keep_where, stored_mask
+from ndsparse._ops.common.fill import depending_on
+
+
+@staged
+def _count(a: SparseArray) -> jax.Array:
+    counts = a.indptr[..., -1] if isinstance(a, BCSR) else stored_mask(a).sum(-1, a.indices.dtype)
+    return jnp.broadcast_to(counts, a._batch_shape)
+
+
+def structure_of(a: SparseArray) -> Any:
+    """`a` without values: concrete whenever its indices are, even if the values are traced."""
+    buffers = a._buffers
+    nothing = np.zeros((*buffers.indices.shape[: a.n_batch], a.nse, 0), bool)
+    return a._replace(data=nothing, fill=None, plan=())
+
+
+def count_stored(a: SparseArray) -> jax.Array:
+    """The number of entries in each batch element, padding excluded.
+
+    >>> import ndsparse
+    >>> count_stored(ndsparse.BCOO.fromdense(jnp.tri(3), n_batch=1)).tolist()
+    [1, 2, 3]
+    """
+    counts = _compat.at_trace_time(_count, structure_of(a))
+    return _compat.at_trace_time(jnp.broadcast_to, counts, shape=a._batch_shape)
+
+
+def resize_axis(x: Any, axis: int, size: int, padding: Any = 0, xp: Any = jnp) -> Any:
+    """Cut or extend one axis. `padding` broadcasts against the axes after it."""
+    if size <= x.shape[axis]:
+        return x[(slice(None),) * axis + (slice(size),)]
+    extra = (*x.shape[:axis], size - x.shape[axis], *x.shape[axis + 1 :])
+    return xp.concatenate([x, xp.broadcast_to(xp.asarray(padding, x.dtype), extra)], axis)
+
+
+@staged
+def resize(a: SparseArray, ok: Any, *, nse: int) -> SparseArray:
+    """Set the capacity. Entries past it are lost, unless computing the flag `ok` raises first."""
+    dtype = index_dtype_for([nse], a.indices.dtype)
+    buffers = a._buffers._replace(plan=()).map_structure(lambda x: x.astype(dtype))
+    data = depending_on(ok, resize_axis(a.data, a.n_batch, nse))
+    if isinstance(a, BCSR):
+        indices = resize_axis(buffers.indices, a.n_batch, nse, a._sparse_shape[1])
+        buffers = buffers._replace(indptr=depending_on(ok, jnp.minimum(buffers.indptr, nse)))
+    else:
+        indices = resize_axis(buffers.indices, a.n_batch, nse, a._sparse_shape)
+        indices = pad_unless(jnp.asarray(ok), indices, a._sparse_shape)
+    return a._wrap(buffers._replace(data=data, indices=indices), a._sparse_shape)
+
+
+def fit(a: SparseArray, nse: int | None, what: str) -> SparseArray:
+    """Give `a` the capacity `nse`; if that is None, the exact count of concrete indices."""
+    if a.n_sparse == 0 or nse == a.nse:
+        return a
+    nse, ok = choose_capacity(count_stored(a), nse, bound=a.nse, what=what)
+    return a if nse == a.nse else resize(a, ok, nse=nse)
+
+
+def trim(a: Any, nse: int | None = None, what: str = "", floor: int = 0) -> Any:
+    """Honour `nse`; without it, size a concrete result exactly if half of it would be padding.
+
+    A result that fits the capacity `floor` gets that capacity, so that it stays the same in a loop.
+    """
+    if not isinstance(a, SparseArray) or a.n_sparse == 0:
+        return a
+    if nse is not None:
+        return fit(a, nse, what)
+    if a.nse <= floor or not _compat.is_concrete(a.indices):
+        return a
+    count = int(np.asarray(count_stored(a)).max(initial=0))
+    return resize(a, True, nse=max(count, floor)) if count <= max(floor, a.nse // 2) else a
+
+
+@staged
+def drop_fill_entries(a: SparseArray) -> SparseArray:
+    differs = a.data != fill_like_data(a)
+    keep = differs.any(range(a.n_batch + 1, a.data.ndim))
+    shared = [axis for axis in range(a.n_batch) if a.indices.shape[axis] != a.shape[axis]]
+    keep = keep.any(shared, keepdims=True)
+    return keep_where(a, keep)
+
+
+def compact(
+    a: SparseArray, nse: int | None = None, *, remove_zeros: bool = False, check: bool = True
+) -> SparseArray:
+    """Change the capacity of an array.
+
+    Args:
+        a: a sparse array.
+        nse: the new capacity; too small a one raises, under jit too. By default it is exact for
+            concrete indices, and unchanged for traced ones.
+        remove_zeros: first drop the entries that equal the fill value.
+        check: if false, entries past `nse` are dropped without an error. That is for branches
+            whose result is discarded, as in a `cond` under `vmap`; see `count_stored`.
+
+    >>> import ndsparse
+    >>> compact(ndsparse.BCOO.fromdense(jnp.eye(3), nse=8)).nse
+    3
+    """
+    if nse is None and not _compat.is_concrete(a if remove_zeros else a.indices):
+        nse = a.nse
+    a = drop_fill_entries(a) if remove_zeros else a
+    if not check and nse is not None and a.n_sparse:
+        return resize(a, True, nse=as_capacity(nse))
+    return fit(a, nse, "this array")

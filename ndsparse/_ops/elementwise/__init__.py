@@ -1,0 +1,1 @@
+"""Operations that work cell by cell."""

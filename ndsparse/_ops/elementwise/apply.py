@@ -1,0 +1,229 @@
+"""Applying a function cell by cell to any mix of sparse arrays, dense arrays and scalars."""
+
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
+from ndsparse._core.canonical import along_entries, zero_unless
+from ndsparse._core.staging import staged
+from ndsparse._kernels.structure.fused import combine_entries
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.axes import by_kind
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.entries import is_sparse
+from ndsparse._ops.common.operands import operand, takes_sparse
+from ndsparse._ops.common.resize import trim
+from ndsparse._ops.common.split import common_split
+from ndsparse._ops.elementwise import align
+from ndsparse._ops.shape.broadcast import broadcast_shapes, with_sparse_shape
+from ndsparse._ops.shape.reshape import with_rank
+
+Function = Callable[..., Any]
+
+
+def is_constant(x: Any) -> bool:
+    """Whether the structure of a result may depend on the value of `x`."""
+    return isinstance(x, numbers.Number | np.generic)
+
+
+def is_dense(x: Any) -> bool:
+    return not is_sparse(x) and getattr(x, "ndim", 0) > 0
+
+
+def shape_of(x: Any) -> tuple[int, ...]:
+    return getattr(x, "shape", ())
+
+
+def is_zero_where_absent(x: Any) -> bool:
+    return x._fill is None if is_sparse(x) else is_constant(x) and bool(x == 0)
+
+
+def _maps_zero_to_zero(function: Function, *dtypes_or_constants: Any) -> bool:
+    args = [np.zeros((), x) if isinstance(x, np.dtype) else x for x in dtypes_or_constants]
+    # A function that closes over traced values has no answer until the program runs.
+    program = jax.make_jaxpr(function)(*args)
+    if not _compat.is_concrete(program.consts):
+        return False
+    result = _compat.at_trace_time(function, *args)
+    return not np.asarray(result).any()
+
+
+_cached_maps_zero_to_zero = functools.lru_cache(maxsize=4096, typed=True)(_maps_zero_to_zero)
+
+
+def _masked(function: Function, stored: jax.Array, values: Sequence[Any], ndim: int) -> jax.Array:
+    # Masking the inputs as well keeps NaN in the padding out of the gradients.
+    keep = along_entries(stored, ndim)
+    result = function(*(jnp.where(keep, x, jnp.ones_like(x)) for x in values))
+    return zero_unless(stored, result)
+
+
+def _evaluate(
+    pattern: SparseArray,
+    args: Sequence[Any],
+    *,
+    function: Function,
+    own: Any,
+    shape: Any,
+    fills: bool,
+    merged: bool,
+) -> tuple[jax.Array, Any]:
+    """The data and fill of the result. The arguments at the positions `own` are just their data."""
+    batch, _, dense = by_kind(pattern, shape)
+    args = [
+        with_rank(x, pattern.ndim) if i not in own and is_dense(x) else x
+        for i, x in enumerate(args)
+    ]
+    values = [
+        x[0] if i in own else align.sample(x, pattern) if shape_of(x) or is_sparse(x) else x
+        for i, x in enumerate(args)
+    ]
+    stored = entries.searched_mask(pattern) if merged else entries.stored_mask(pattern)
+    data = _masked(function, stored, values, len(batch) + 1 + len(dense))
+    data = jnp.broadcast_to(data, (*batch, pattern.nse, *dense))
+    if not fills:
+        return data, None
+    absent = [
+        x[1] if i in own else x.reshape(x.shape[: len(batch)]) if shape_of(x) else x
+        for i, x in enumerate(args)
+    ]
+    return data, jnp.broadcast_to(function(*absent), batch)
+
+
+_staged_evaluate = staged(_evaluate)
+
+
+def _is_plain_arithmetic(
+    function: Function, arrays: Sequence[SparseArray], intersect: bool
+) -> bool:
+    """Whether one kernel can merge the patterns and compute the values."""
+    if function not in ((jnp.multiply,) if intersect else (jnp.add, jnp.subtract)):
+        return False
+    a, b = arrays
+    alike = a.shape == b.shape and a.dtype == b.dtype and jnp.issubdtype(a.dtype, jnp.floating)
+    plain = all(x.format == "bcoo" and x._fill is None and not x._shares_pattern for x in arrays)
+    return alike and plain and a.n_sparse > 0 and not a._has_pattern_of(b)
+
+
+@staged
+def _arithmetic(a: SparseArray, b: SparseArray, *, op: str) -> SparseArray:
+    indices, data = combine_entries(a.indices, b.indices, a.data, b.data, a._sparse_shape, op)
+    return entries.within_cells(coo(data, indices, a._sparse_shape))
+
+
+def apply(
+    function: Function,
+    *args: Any,
+    support: Sequence[int] | None = None,
+    intersect: bool = False,
+    nse: int | None = None,
+    stage: bool = True,
+) -> SparseArray:
+    """A sparse result of `function`.
+
+    Args:
+        function: of arrays that broadcast.
+        args: at least one is sparse. Without `support`, dense ones vary only along batch axes.
+        support: the arguments outside whose entries the result is a structural zero. By default it
+            takes the entries of all sparse arguments, and a fill value if it needs one.
+        intersect: take only the entries that both supporting arguments have.
+        nse: the capacity of the result.
+        stage: compile `function`, which must then be the same object from call to call.
+    """
+    shape = broadcast_shapes(*map(shape_of, args))
+    operands = list(args)
+    sparse = [i for i, x in enumerate(args) if is_sparse(x)]
+    for i, x in zip(
+        sparse, common_split([with_rank(args[i], len(shape)) for i in sparse]), strict=True
+    ):
+        operands[i] = x
+    own = [i for i in sparse if support is None or i in support]
+    supporting = [operands[i] for i in own]
+    floor = min(x.nse for x in supporting) if intersect else max(x.nse for x in supporting)
+    name = getattr(function, "__name__", "this function")
+    if len(own) == len(args) and _is_plain_arithmetic(function, supporting, intersect):
+        return trim(_arithmetic(*supporting, op=name), nse, name, floor)
+    if intersect:
+        aligned = align.on_intersection(supporting[0], supporting[1], nse)
+    else:
+        extents = by_kind(supporting[0], shape)[1]
+        aligned = align.on_union([with_sparse_shape(x, extents) for x in supporting])
+    pattern, on_pattern = aligned[0], dict(zip(own, aligned, strict=True))
+    on_pattern |= {i: operands[i] for i in sparse if pattern._has_pattern_of(operands[i])}
+    for i, x in on_pattern.items():
+        operands[i] = (x.data, x.fill_value)
+
+    keeps_zero: Any = _cached_maps_zero_to_zero if stage else _maps_zero_to_zero
+    fills = (
+        support is None
+        and pattern.n_sparse > 0
+        and not (
+            all(x._fill is None if is_sparse(x) else is_constant(x) for x in args)
+            and keeps_zero(function, *(x.dtype if is_sparse(x) else x for x in args))
+        )
+    )
+    evaluate = _staged_evaluate if stage else _evaluate
+    data, fill = evaluate(
+        pattern,
+        operands,
+        function=function,
+        own=tuple(on_pattern),
+        shape=shape,
+        fills=fills,
+        merged=not pattern._has_pattern_of(supporting[0]),
+    )
+    result = pattern._replace(data=data, fill=fill)
+    if not any(args[i]._shares_pattern for i in sparse):
+        result = result.unshare()
+    result = entries.like(args[sparse[0]], result)
+    return trim(result, nse, name, floor)
+
+
+def varies_only_by_batch(args: Sequence[Any]) -> bool:
+    """Whether a fill value can stand for the dense arguments: one value for each batch element."""
+    ndim = max(len(shape_of(x)) for x in args)
+    n_batch = min(x.n_batch + ndim - x.ndim for x in args if is_sparse(x))
+    tail = lambda x: x.shape[max(0, n_batch - ndim + x.ndim) :]
+    return all(size == 1 for x in args if is_dense(x) for size in tail(x))
+
+
+def combine(function: Function, *args: Any, nse: int | None = None, stage: bool = True) -> Any:
+    """`function` with NumPy's meaning: dense if an argument is a dense array, otherwise sparse."""
+    args = tuple(map(operand, args))
+    if any(map(is_dense, args)) or not any(map(is_sparse, args)):
+        return function(*(todense(x) if is_sparse(x) else x for x in args))
+    return apply(function, *args, nse=nse, stage=stage)
+
+
+def elemwise(function: Function, *args: Any, nse: int | None = None) -> Any:
+    """Apply any elementwise JAX function to every cell; absent ones go through the fill value.
+
+    The result is dense if an argument is a dense array.
+
+    >>> import ndsparse
+    >>> elemwise(jax.nn.sigmoid, ndsparse.eye(2)).fill_value.item()
+    0.5
+    """
+    return combine(function, *args, nse=nse, stage=False)
+
+
+@takes_sparse
+def map_values(a: SparseArray, function: Function) -> SparseArray:
+    """Apply a function to the stored values alone. Absent entries keep their value.
+
+    `function` takes the data `(*batch, nse, *dense)`, and may change its dtype and dense shape.
+
+    >>> import ndsparse
+    >>> map_values(ndsparse.eye(2), lambda v: v + 1).todense().tolist()
+    [[2.0, 0.0], [0.0, 2.0]]
+    """
+    data = _masked(function, entries.stored_mask(a), [a.data], a.data.ndim)
+    return a.with_data(data, n_dense=data.ndim - a.n_batch - 1)

@@ -1,0 +1,74 @@
+"""Listing where the non-zero cells are, and which values occur."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.errors import CapacityError
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.common.operands import takes_sparse
+from ndsparse._ops.common.resize import compact
+from ndsparse._ops.common.split import widen
+
+
+@takes_sparse
+def argwhere(a: SparseArray, *, size: int | None = None, fill_value: int = 0) -> jax.Array:
+    """The coordinates `(count, ndim)` of the non-zero cells; see `nonzero`."""
+    if size is None and not _compat.is_concrete(a):
+        raise CapacityError("the number of non-zero cells is unknown while tracing: pass size=")
+    if a.ndim == 0:
+        raise ValueError("an array without axes has no coordinates: reshape it to (1,)")
+    flat = entries.to_bcoo(widen(without_fill(a, "nonzero"), 0, 0))
+    found = compact(flat, size, remove_zeros=True)
+    return jnp.where(entries.stored_mask(found)[:, None], found.indices, fill_value)
+
+
+@takes_sparse
+def nonzero(
+    a: SparseArray, *, size: int | None = None, fill_value: int = 0
+) -> tuple[jax.Array, ...]:
+    """The indices of the non-zero cells, one array for each axis.
+
+    Args:
+        a: a sparse array.
+        size: the length of the results, required while tracing. Too small a one raises.
+        fill_value: the index that fills them up.
+    """
+    return tuple(argwhere(a, size=size, fill_value=fill_value).T)
+
+
+class UniqueCounts(NamedTuple):
+    values: jax.Array
+    counts: np.ndarray
+
+
+@takes_sparse
+def unique_counts(a: SparseArray) -> UniqueCounts:
+    """The distinct values, ascending, and how many cells hold each. Not for use under jit."""
+    if not _compat.is_concrete(a):
+        raise CapacityError(
+            "the number of distinct values is unknown while tracing: call it outside jit"
+        )
+    stored = np.broadcast_to(entries.stored_mask(a), (*a._batch_shape, a.nse))
+    found = np.asarray(a.data)[stored].ravel()
+    block = math.prod(a.shape[a.n_batch :])
+    absent = block - np.asarray(stored.sum(-1)).astype(object) * math.prod(a._dense_shape)
+    fills = np.broadcast_to(a.fill_value, a._batch_shape)
+    values, owner = np.unique(np.concatenate([found, fills.ravel()]), return_inverse=True)
+    # Python integers where the cells outnumber int64.
+    counts = np.zeros(len(values), np.int64 if a.size < 2**63 else object)
+    np.add.at(counts, owner[: found.size], 1)
+    np.add.at(counts, owner[found.size :], np.ravel(absent).astype(counts.dtype))
+    return UniqueCounts(jnp.asarray(values[counts > 0]), counts[counts > 0])
+
+
+@takes_sparse
+def unique_values(a: SparseArray) -> Any:
+    """The distinct values, ascending. Not for use under jit."""
+    return unique_counts(a).values

@@ -1,0 +1,125 @@
+"""Reading NumPy's index expressions."""
+
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core.validation import as_buffer, as_signed, index_dtype_for
+from ndsparse._ops.common.entries import is_sparse
+from ndsparse._ops.elementwise.nonzero import nonzero
+
+# Among the axes of a result: one that None inserts, and the block that index arrays make.
+NEW, QUERIES = "new", "queries"
+
+
+class Selection(NamedTuple):
+    windows: dict[int, range]  # by axis, for slices
+    arrays: dict[int, Any]  # by axis, for integers and integer arrays, counted from the start
+    layout: tuple[Any, ...]  # the result: sliced axes by number, NEW, and QUERIES once at most
+
+    @property
+    def query_shape(self) -> tuple[int, ...]:
+        return jax.lax.broadcast_shapes((), *(x.shape for x in self.arrays.values()))
+
+    def sizes(self, part: Any) -> tuple[int, ...]:
+        return (
+            self.query_shape
+            if part == QUERIES
+            else (1 if part == NEW else len(self.windows[part]),)
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size for part in self.layout for size in self.sizes(part))
+
+
+def _as_item(item: Any) -> Any:
+    if item is None or item is Ellipsis or isinstance(item, slice) or is_sparse(item):
+        return item
+    array = as_buffer(item)
+    if array.size == 0 and isinstance(item, list | tuple):
+        return array.astype(np.int32)
+    if array.dtype.kind not in "iub" or (array.dtype == bool and array.ndim == 0):
+        raise IndexError(f"{item!r} is no index: use integers, slices, None, ... or arrays")
+    return array
+
+
+def _is_mask(item: Any) -> bool:
+    return hasattr(item, "dtype") and item.dtype.kind == "b"
+
+
+def _window(item: slice, size: int) -> range:
+    if not _compat.is_concrete(item.start, item.stop, item.step):
+        raise IndexError(
+            "a slice with traced bounds has no static size: index with start + jnp.arange(size), "
+            "or use ndsparse.dynamic_slice"
+        )
+    bounds = [x if x is None else operator.index(x) for x in (item.start, item.stop, item.step)]
+    return range(size)[slice(*bounds)]
+
+
+def require_in_range(index: np.ndarray, axis: int, size: int) -> None:
+    for extreme in (index.min(), index.max()) if index.size else ():
+        if not -size <= int(extreme) < size:
+            raise IndexError(f"index {extreme} is out of range for axis {axis} of size {size}")
+
+
+def _from_start(index: Any, axis: int, size: int) -> Any:
+    dtype = index_dtype_for([size])
+    if not _compat.is_concrete(index):
+        index = as_signed(index, size)
+        return jnp.where(index < 0, index + size, jnp.minimum(index, size)).clip(-1).astype(dtype)
+    index = np.asarray(index)
+    require_in_range(index, axis, size)
+    index = index.astype(dtype)
+    return np.where(index < 0, index + size, index)
+
+
+def _mask_indices(mask: Any, sizes: tuple[int, ...]) -> Any:
+    if mask.shape != sizes:
+        raise IndexError(f"a mask of shape {mask.shape} does not fit axes of sizes {sizes}")
+    if not _compat.is_concrete(mask):
+        raise IndexError(
+            "a traced boolean mask selects an unknown number of cells: index with "
+            "nonzero(mask, size=...), or keep the shape with where(mask, A, 0)"
+        )
+    return _compat.at_trace_time(nonzero, mask) if is_sparse(mask) else np.nonzero(np.asarray(mask))
+
+
+def parse(key: Any, shape: tuple[int, ...]) -> Selection:
+    items = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    width = lambda item: item.ndim if _is_mask(item) else item is not None and item is not Ellipsis
+    spare, ellipses = len(shape) - sum(map(width, items)), sum(item is Ellipsis for item in items)
+    if spare < 0 or ellipses > 1:
+        raise IndexError(f"too many indices for an array of shape {shape}")
+    windows: dict[int, range] = {}
+    arrays: dict[int, Any] = {}
+    layout: list[Any] = []
+    places: list[int] = []
+    for place, item in enumerate(items if ellipses else [*items, Ellipsis]):
+        axis = len(windows) + len(arrays)
+        if item is None:
+            layout.append(NEW)
+        elif item is Ellipsis or isinstance(item, slice):
+            for i in range(axis, axis + (spare if item is Ellipsis else 1)):
+                windows[i] = _window(slice(None) if item is Ellipsis else item, shape[i])
+                layout.append(i)
+        elif is_sparse(item) and not _is_mask(item):
+            raise IndexError(
+                f"a sparse index must be a boolean mask, not {item.dtype}: use todense()"
+            )
+        else:
+            parts = (
+                _mask_indices(item, shape[axis : axis + item.ndim]) if _is_mask(item) else [item]
+            )
+            arrays |= {i: _from_start(x, i, shape[i]) for i, x in enumerate(parts, axis)}
+            layout += [] if places else [QUERIES]
+            places.append(place)
+    if places and places[-1] - places[0] >= len(places):
+        # NumPy puts the axes of index arrays first when other indices separate them.
+        layout.insert(0, layout.pop(layout.index(QUERIES)))
+    return Selection(windows, arrays, tuple(layout))

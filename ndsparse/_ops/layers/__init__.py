@@ -1,0 +1,1 @@
+"""Graph and image layers: softmax, attention, convolution and pooling."""

@@ -1,1 +1,0 @@
-"""Graph and image layers: softmax, aggregation, attention, convolution and pooling."""

@@ -1,0 +1,1 @@
+"""Plans: index work that is done once and applied to many sets of values."""

@@ -1,0 +1,115 @@
+"""What plans have in common: remembering their operands' patterns, and refusing any others."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.capacity import require
+from ndsparse._core.pattern import Pattern
+from ndsparse._core.staging import staged
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.fill import depending_on
+from ndsparse._ops.common.resize import structure_of
+from ndsparse._ops.plans.patterns import skeleton
+from ndsparse._ops.shape.reshape import with_rank
+
+
+class Plan:
+    """A pytree whose children and static part are the attributes that a subclass lists."""
+
+    _children: ClassVar[tuple[str, ...]]
+    _static: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node_class(cls)
+
+    def tree_flatten(self) -> Any:
+        read = lambda names: tuple(getattr(self, name) for name in names)
+        return read(self._children), read(self._static)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> Self:
+        self = object.__new__(cls)
+        self.__dict__.update(zip(cls._children + cls._static, (*children, *static), strict=True))
+        return self
+
+    def __repr__(self) -> str:
+        try:
+            result = self.pattern  # type: ignore[attr-defined]
+            return f"{type(self).__name__}(shape={result.shape}, nse={result.nse})"
+        except (AttributeError, TypeError, ValueError):
+            return object.__repr__(self)
+
+
+@staged
+def _same_entries(a: SparseArray, b: SparseArray) -> jax.Array:
+    """Padding may differ. Batch axes broadcast."""
+    stored = entries.stored_mask(a)
+    if isinstance(a, BCSR) and isinstance(b, BCSR):
+        return (a.indptr == b.indptr).all() & ((a.indices == b.indices) | ~stored).all()
+    equal = (entries.to_bcoo(a).indices == entries.to_bcoo(b).indices).all(-1)
+    return jnp.where(stored, equal, ~entries.stored_mask(b)).all()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Expected:
+    """One operand of a plan."""
+
+    pattern: Pattern
+    # None along the batch axes that the plan broadcasts over.
+    shape: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, source: SparseArray | Pattern, shape: Iterable[int], free: Iterable[int]) -> Self:
+        pattern = source if isinstance(source, Pattern) else Pattern.of(source)
+        pattern = Pattern.tree_unflatten(
+            pattern._static, (pattern._structure._replace(plan=()), pattern._source, pattern._slot)
+        )
+        free = set(free)
+        return cls(pattern, tuple(None if i in free else size for i, size in enumerate(shape)))
+
+    def accept(self, operand: Any, name: str) -> SparseArray:
+        """The array of `examine`, with its values tied to the check."""
+        array, ok = self.examine(operand, name)
+        return array if ok is True else array._replace(data=depending_on(ok, array.data))
+
+    def examine(self, operand: Any, name: str) -> tuple[SparseArray, Any]:
+        """An array of at least the planned rank, from an array that fits or from its values.
+
+        Returns:
+            The array, and a flag that the result must depend on: computing it raises on a misfit.
+        """
+        is_array = isinstance(operand, SparseArray)
+        array = operand if is_array else self.pattern.with_data(operand)
+        array = with_rank(array, max(array.ndim, len(self.shape), len(self.pattern.shape)))
+        self._check_shapes(array, name)
+        planned = self.pattern._structure
+        if not is_array or (array.indices is planned.indices and array._buffers[2] is planned[2]):
+            return array, True
+        structures = structure_of(array), structure_of(skeleton(self.pattern))
+        return array, require(
+            _compat.at_trace_time(_same_entries, *structures),
+            f"the entries of {name} are not where this plan expects them: make a new plan",
+        )
+
+    def _check_shapes(self, array: SparseArray, name: str) -> None:
+        pattern, (_, extents, dense) = self.pattern, self.pattern._static
+        own = zip(array.shape[::-1], pattern.shape[::-1], strict=False)
+        planned = zip(array.shape[::-1], self.shape[::-1], strict=False)
+        if (
+            (array._static != (extents, len(dense), pattern.nse))
+            or any(size != needed for size, needed in planned if needed is not None)
+            or any(size != needed and 1 not in (size, needed) for size, needed in own)
+        ):
+            shape = ", ".join("*" if size is None else str(size) for size in self.shape)
+            raise ValueError(
+                f"{name} is {array}, but this plan is for shape ({shape}) with nse={pattern.nse}, "
+                f"{len(extents)} sparse and {len(dense)} dense axes: make a new plan"
+            )

@@ -1,0 +1,80 @@
+"""Reading a dense array at a pattern, and adding to it there: each is the other's transpose."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse._core.array import SparseArray
+from ndsparse._core.canonical import zero_unless
+from ndsparse._core.pattern import Pattern
+from ndsparse._core.staging import staged
+from ndsparse._kernels.kernel import map_batch
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.elementwise.align import sample
+from ndsparse._ops.plans.patterns import skeleton, skeleton_of_rank
+from ndsparse._ops.shape.reshape import with_rank
+
+
+def _check_shapes(x: jax.Array, a: SparseArray) -> None:
+    sizes = enumerate(zip(x.shape, a.shape, strict=True))
+    if any(m != n and not (axis < a.n_batch and 1 in (m, n)) for axis, (m, n) in sizes):
+        raise ValueError(
+            f"a dense array of shape {x.shape} does not fit {a}: only batch axes can broadcast"
+        )
+
+
+@staged
+def _gather(x: jax.Array, a: SparseArray) -> jax.Array:
+    data = zero_unless(entries.stored_mask(a), sample(x, a))
+    batch = np.broadcast_shapes(x.shape[: a.n_batch], a._batch_shape)
+    return jnp.broadcast_to(data, (*batch, a.nse, *a._dense_shape))
+
+
+def gather(x: Any, pattern: SparseArray | Pattern) -> SparseArray:
+    """The cells of dense `x` at the entries of `pattern`, whose values play no part.
+
+    Along leading axes that only `x` has, the result shares the pattern.
+
+    >>> import ndsparse
+    >>> gather(jnp.arange(4).reshape(2, 2), ndsparse.BCSR.fromdense(jnp.eye(2))).data.tolist()
+    [0, 3]
+    """
+    x = jnp.asarray(x)
+    a = skeleton_of_rank(pattern, max(x.ndim, skeleton(pattern).ndim))
+    x = with_rank(x, a.ndim)
+    _check_shapes(x, a)
+    return a._replace(data=_gather(x, a))
+
+
+@staged
+def _scatter_add(x: jax.Array, a: SparseArray) -> jax.Array:
+    dtype = jnp.result_type(x, a.dtype)
+    x = jnp.broadcast_to(x.astype(dtype), np.broadcast_shapes(x.shape, a.shape))
+
+    def add(x: jax.Array, data: jax.Array, *position: jax.Array) -> jax.Array:
+        if not position:
+            return x + data[0]
+        update = x.at[position].max if dtype.kind == "b" else x.at[position].add
+        return update(data, mode="drop", wrap_negative_indices=False)
+
+    if x.size == 0:
+        return x
+    return map_batch(add, a.n_batch)(x, a.data.astype(dtype), *entries.coordinates(a))
+
+
+def scatter_add(x: Any, a: SparseArray) -> jax.Array:
+    """Dense `x` plus the entries of `a`. Inside jit, this updates `x` in place where it can.
+
+    >>> import ndsparse
+    >>> scatter_add(jnp.ones((2, 2)), ndsparse.BCSR.fromdense(jnp.eye(2))).tolist()
+    [[2.0, 1.0], [1.0, 2.0]]
+    """
+    if not isinstance(a, SparseArray):
+        raise TypeError(f"expected a sparse array, got {type(a).__name__}: use pattern.with_data")
+    x = jnp.asarray(x)
+    x, a = (with_rank(z, max(x.ndim, a.ndim)) for z in (x, a))
+    _check_shapes(x, a)
+    return _scatter_add(x, without_fill(a, "scatter_add"))

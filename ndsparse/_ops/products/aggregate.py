@@ -1,0 +1,91 @@
+"""Matrix products that take the mean, maximum or minimum over stored entries."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.staging import staged
+from ndsparse._kernels.kernel import accumulator_dtype
+from ndsparse._kernels.layers.extremum import row_extremum
+from ndsparse._kernels.spmm.primitives import spmm
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.common.split import make_sparse
+from ndsparse._ops.products import sparse_dense
+from ndsparse._ops.shape.reshape import expand_dims, with_rank
+
+REDUCTIONS = ("mean", "max", "min")
+
+
+def stacked_matrix(a: SparseArray, column_stack: list[int]) -> tuple[Any, tuple[int, int]]:
+    """The matrix and shape of `a`, whose last two axes are sparse.
+
+    Other sparse axes all join the rows, and those in `column_stack` join the columns too.
+    """
+    if a.n_sparse == 2:
+        return sparse_dense.matrix_of(a), (a.shape[-2], a.shape[-1])
+    last = a.n_sparse - 1
+    pairs, shape = sparse_dense.flatten_to_pairs(a, range(last), [*column_stack, last])
+    return sparse_dense.coordinate_matrix(pairs), shape
+
+
+def _row_counts(a: SparseArray, matrix: Any, shape: tuple[int, int]) -> jax.Array:
+    if isinstance(a, BCSR):
+        return jnp.diff(a.indptr)[..., None]
+    ones = lambda *sizes: jnp.ones((1,) * a.n_batch + sizes, np.int32)
+    return spmm(ones(a.nse), ones(shape[1], 1), matrix, shape)
+
+
+def _aggregate_stack(a: SparseArray, x: jax.Array, reduce: str) -> jax.Array:
+    """Both have the same rank and dtype, and the last two axes of `a` are sparse."""
+    stacking = range(a.n_batch, a.ndim - 2)
+    for axis in stacking:
+        if a.shape[axis] == 1 != x.shape[axis]:
+            one = lambda x, axis=axis: _aggregate_stack(a, jnp.expand_dims(x, axis), reduce)
+            return jax.vmap(one, axis, axis)(x).squeeze(axis + 1)
+    matrix, shape = stacked_matrix(a, [i - a.n_batch for i in stacking if x.shape[i] != 1])
+    x = x.reshape(*x.shape[: a.n_batch], shape[1], x.shape[-1])
+    if reduce == "mean":
+        counts = jnp.maximum(_row_counts(a, matrix, shape), 1)
+        y = spmm(a.data, x, matrix, shape) / counts.astype(x.dtype)
+    else:
+        y = row_extremum(a.data, x, matrix, shape[0], reduce)
+    return y.reshape(*y.shape[:-2], *a._sparse_shape[:-1], y.shape[-1])
+
+
+@staged
+def _aggregate(a: SparseArray, x: jax.Array, *, reduce: str) -> jax.Array:
+    dtype = jnp.result_type(a.dtype, x, *[float] * (reduce == "mean"))
+    if reduce != "mean" and jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"reduce={reduce!r} needs ordered values, not {dtype}: take abs or real")
+    wide = np.dtype(np.uint8) if dtype == np.bool_ else accumulator_dtype(dtype)
+    vector_axes = [-2] * (a.ndim == 1) + [-1] * (x.ndim == 1)
+    a, x = expand_dims(a, 0) if a.ndim == 1 else a, x[:, None] if x.ndim == 1 else x
+    ndim = max(a.ndim, x.ndim)
+    a = make_sparse(with_rank(a, ndim), [ndim - 2, ndim - 1])
+    a = a._replace(data=a.data.astype(wide))
+    y = _aggregate_stack(a, with_rank(x, ndim).astype(wide), reduce)
+    return y.astype(dtype).squeeze(vector_axes)
+
+
+def aggregate(a: Any, x: Any, reduce: str) -> jax.Array:
+    """`a @ x` with the mean, maximum or minimum of the products in place of their sum.
+
+    One operand is sparse, and only its stored entries take part; where there are none, the result
+    is zero. The shapes are those of a valid `matmul`.
+    """
+    if reduce not in REDUCTIONS:
+        raise ValueError(f"unknown reduce={reduce!r}: choose 'sum' or one of {REDUCTIONS}")
+    if entries.is_sparse(a) == entries.is_sparse(x):
+        raise TypeError(f"reduce={reduce!r} takes one sparse and one dense operand: use todense()")
+    run = functools.partial(_aggregate, reduce=reduce)
+    if entries.is_sparse(a):
+        return run(without_fill(a, "a product"), x)
+    flipped = lambda z: z.mT if z.ndim > 1 else z
+    y = run(without_fill(flipped(x), "a product"), flipped(jnp.asarray(a)))
+    return y.mT if min(a.ndim, x.ndim) > 1 else y

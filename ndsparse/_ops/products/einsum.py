@@ -1,0 +1,228 @@
+"""Tensor contractions in NumPy's notations."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from opt_einsum.parser import parse_einsum_input
+
+from ndsparse._core.capacity import affordable
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.entries import is_sparse
+from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.common.operands import array_operand
+from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.products.matmul import contract_pair, dot_general_labels, sampled_matmul
+from ndsparse._ops.shape.diagonal import diagonal
+from ndsparse._ops.shape.reshape import expand_dims, with_rank
+from ndsparse._ops.shape.transpose import moveaxis
+
+# An array, and a label for each of its axes.
+Term = tuple[Any, tuple[Any, ...]]
+
+
+def _arranged(term: Term, labels: Sequence[Any]) -> Any:
+    """The array with its axes in the order of `labels`, and size 1 for those that it lacks."""
+    x, own = term
+    x = x.transpose(tuple(own.index(label) for label in labels if label in own))
+    missing = [axis for axis, label in enumerate(labels) if label not in own]
+    return x if not missing else (expand_dims if is_sparse(x) else jnp.expand_dims)(x, missing)
+
+
+def _summed(term: Term, needed: set[Any]) -> Term:
+    x, own = term
+    axes = tuple(axis for axis, label in enumerate(own) if label not in needed)
+    return (x.sum(axes, x.dtype) if axes else x), tuple(label for label in own if label in needed)
+
+
+def _simplified(term: Term, sizes: dict[Any, int]) -> Term:
+    """Without axes that broadcast, and with the diagonal of repeated labels."""
+    x, own = term
+    if unit := tuple(axis for axis, label in enumerate(own) if x.shape[axis] != sizes[label]):
+        x, own = x.squeeze(unit), tuple(label for axis, label in enumerate(own) if axis not in unit)
+    for label in own:
+        while own.count(label) > 1:
+            axes = [axis for axis, other in enumerate(own) if other == label][:2]
+            x = (diagonal if is_sparse(x) else jnp.diagonal)(x, 0, *axes)
+            own = (*(other for axis, other in enumerate(own) if axis not in axes), label)
+    return x, own
+
+
+def _times(term: Term, factor: Term) -> Term:
+    labels = (*term[1], *(label for label in factor[1] if label not in term[1]))
+    return ufuncs.multiply(_arranged(term, labels), _arranged(factor, labels)), labels
+
+
+def _labels_in(terms: Sequence[Term], out: Sequence[Any]) -> set[Any]:
+    return {*out, *(label for _, own in terms for label in own)}
+
+
+def _merged(terms: Sequence[Term], labels: tuple[Any, ...]) -> Any:
+    numbers = {label: number for number, label in enumerate(_labels_in(terms, labels))}
+    operands = [x for array, own in terms for x in (array, [numbers[label] for label in own])]
+    return jnp.einsum(*operands, [numbers[label] for label in labels], precision="highest")
+
+
+def _sampled(term: Term, dense: list[Term], out: tuple[Any, ...]) -> Term | None:
+    """`ij,ik,jk` by the sampled product, which needs no `entries x k` temporary."""
+    a, own = term
+    summed = _labels_in(dense, ()) - {*own, *out}
+    if (
+        len(dense) != 2
+        or len(summed) != 1
+        or len(own) < 2
+        or not _labels_in(dense, ()) <= {*own, *summed}
+    ):
+        return None
+    *stacking, row, column = own
+    x, y = dense if row in dense[0][1] else dense[::-1]
+    if {*x[1]} - {*stacking} != {row, *summed} or {*y[1]} - {*stacking} != {column, *summed}:
+        return None
+    factors = _arranged(x, (*stacking, row, *summed)), _arranged(y, (*stacking, *summed, column))
+    return ufuncs.multiply(a, sampled_matmul(*factors, pattern=a)), own
+
+
+def _with_dense(
+    term: Term, dense: list[Term], out: tuple[Any, ...], sizes: Any, stay_sparse: bool
+) -> Any:
+    """One sparse term with any number of dense ones."""
+    while dense:
+        term = _summed(term, _labels_in(dense, out))
+        a, own = term
+        if not is_sparse(a):
+            return _merged([term, *dense], out)
+        if sampled := _sampled(term, dense, out):
+            return _arranged(_summed(sampled, set(out)), out)
+        wanted = tuple(x for x in sizes if x in _labels_in(dense, ()) and x in (*own, *out))
+        inputs = a.data.size + sum(x.size for x, _ in dense)
+        if not stay_sparse and (
+            len(dense) == 1 or affordable(math.prod(sizes[x] for x in wanted), inputs)
+        ):
+            return contract_pair(a, _merged(dense, wanted), (own, wanted, out))
+        growth = lambda factor, own=own: math.prod(sizes[x] for x in factor[1] if x not in own)
+        dense = sorted(dense, key=growth)
+        term = _times(term, dense.pop(0))
+    return _arranged(_summed(term, set(out)), out)
+
+
+def _contract(
+    terms: Sequence[Term], out: tuple[Any, ...], sparse_output: bool | None, **options: Any
+) -> Any:
+    sizes: dict[Any, int] = {}
+    for x, own in terms:
+        for label, size in zip(own, x.shape, strict=True):
+            if 1 not in (size, sizes.get(label, 1)) and size != sizes[label]:
+                raise ValueError(f"axes labelled {label!r} have sizes {sizes[label]} and {size}")
+            sizes[label] = size if sizes.get(label, 1) == 1 else sizes[label]
+    dtype = jnp.result_type(*(x.dtype if is_sparse(x) else x for x, _ in terms))
+    terms = [_simplified((ufuncs.astype(x, dtype), own), sizes) for x, own in terms]
+    sparse, dense = ([t for t in terms if is_sparse(t[0]) is kind] for kind in (True, False))
+    if not sparse:
+        return _merged(dense, out)
+    term = sparse.pop(0)
+    while sparse:
+        other = sparse.pop(0)
+        needed = _labels_in([*sparse, *dense], out)
+        (a, left), (b, right) = (
+            _summed(term, needed | {*other[1]}),
+            _summed(other, needed | {*term[1]}),
+        )
+        kept = tuple(
+            x for x in (dict.fromkeys(left + right) if sparse or dense else out) if x in needed
+        )
+        if not (left and right):
+            term = _times((a, left), (b, right))
+        else:
+            term = contract_pair(a, b, (left, right, kept), **options), kept
+    if dense and is_sparse(term[0]):
+        term = without_fill(term[0], "a product"), term[1]
+    stay_sparse = (not dense or {*term[1]} <= {*out}) if sparse_output is None else sparse_output
+    result = _with_dense(term, dense, out, sizes, stay_sparse)
+    return result if stay_sparse and out else todense(result)
+
+
+def _options(sparse_output: bool | None, nse: int | None) -> dict[str, Any]:
+    return ({"dense_output": True} if sparse_output is False else {}) | (
+        {} if nse is None else {"nse": nse}
+    )
+
+
+def einsum(*operands: Any, sparse_output: bool | None = None, nse: int | None = None) -> Any:
+    """`numpy.einsum` with sparse operands, over any of their axes.
+
+    Args:
+        operands: the subscripts and the arrays, in either of NumPy's forms.
+        sparse_output: by default the result is dense if an axis of a sparse operand is summed
+            against dense ones, and sparse otherwise.
+        nse: the capacity of a product of sparse operands.
+
+    >>> import ndsparse
+    >>> einsum("ij,i,j->", ndsparse.eye(3), jnp.ones(3), jnp.arange(3.0)).item()
+    3.0
+    """
+    first, step = (1, 1) if isinstance(operands[0], str) else (0, 2)
+    listed = list(operands)
+    last = len(listed) - (len(listed) % 2 if step == 2 else 0)
+    listed[first:last:step] = map(array_operand, listed[first:last:step])
+    inputs, out, arrays = parse_einsum_input(listed)
+    terms = [(x, tuple(own)) for x, own in zip(arrays, inputs.split(","), strict=True)]
+    if wrong := [(x.shape, "".join(own)) for x, own in terms if x.ndim != len(own)]:
+        raise ValueError("an array of shape {} does not fit the subscripts {!r}".format(*wrong[0]))
+    return _contract(terms, tuple(out), sparse_output, **_options(sparse_output, nse))
+
+
+def tensordot(
+    a: Any, b: Any, axes: Any = 2, *, sparse_output: bool | None = None, nse: int | None = None
+) -> Any:
+    """Sum over pairs of axes, as `numpy.tensordot`. The options are those of `einsum`."""
+    a, b = array_operand(a), array_operand(b)
+    paired = (
+        [np.atleast_1d(x).tolist() for x in axes]
+        if np.iterable(axes)
+        else [range(-axes, 0), range(axes)]
+    )
+    left, right, out = dot_general_labels(a.shape, b.shape, (paired, ((), ())))
+    return _contract([(a, left), (b, right)], out, sparse_output, **_options(sparse_output, nse))
+
+
+def dot(a: Any, b: Any, **options: Any) -> Any:
+    """`numpy.dot`. The options are those of `einsum`."""
+    a, b = array_operand(a), array_operand(b)
+    if a.ndim == 0 or b.ndim == 0:
+        return ufuncs.multiply(a, b)
+    return tensordot(a, b, (-1, max(b.ndim - 2, 0)), **options)
+
+
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
+    """The sum of `conj(x1) * x2` along an axis. The result is sparse."""
+    x1, x2 = array_operand(x1), array_operand(x2)
+    x1, x2 = ((moveaxis if is_sparse(x) else jnp.moveaxis)(x, axis, -1) for x in (x1, x2))
+    if x1.shape[-1] != x2.shape[-1]:
+        raise ValueError(f"vectors of sizes {x1.shape[-1]} and {x2.shape[-1]} have no dot product")
+    terms = ufuncs.multiply(ufuncs.conj(x1), x2)
+    return terms.sum(-1, terms.dtype)
+
+
+def outer(a: Any, b: Any, *, nse: int | None = None) -> Any:
+    """Every cell of `a` times every cell of `b`, as a sparse matrix."""
+    a, b = array_operand(a), array_operand(b)
+    return ufuncs.multiply(a.reshape(a.size, 1), b.reshape(1, b.size), nse=nse)
+
+
+def kron(a: Any, b: Any, *, nse: int | None = None) -> Any:
+    """The Kronecker product, which is sparse.
+
+    >>> import ndsparse
+    >>> kron(ndsparse.eye(2), jnp.ones((1, 2))).todense().tolist()
+    [[1.0, 1.0, 0.0, 0.0], [0.0, 0.0, 1.0, 1.0]]
+    """
+    a, b = array_operand(a), array_operand(b)
+    a, b = (with_rank(x, max(a.ndim, b.ndim)) for x in (a, b))
+    coarse = a.reshape(tuple(size for n in a.shape for size in (n, 1)))
+    fine = b.reshape(tuple(size for n in b.shape for size in (1, n)))
+    shape = tuple(m * n for m, n in zip(a.shape, b.shape, strict=True))
+    result = ufuncs.multiply(coarse, fine, nse=nse).reshape(shape)
+    return entries.like(a if is_sparse(a) else b, result) if is_sparse(result) else result

@@ -1,0 +1,137 @@
+"""Contracting one sparse array with one dense array, by labelling their axes."""
+
+import functools
+import math
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.errors import CuSparseEfficiencyWarning
+from ndsparse._core.staging import staged
+from ndsparse._kernels.backend import current_backend
+from ndsparse._kernels.spmm.primitives import spmm
+from ndsparse._kernels.structure.sort import sort_entries
+from ndsparse._kernels.structure.take import take_entries
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.axes import by_kind, inverse
+from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.common.split import make_sparse
+
+Labels = tuple[Hashable, ...]
+
+
+def kernel_dtype(dtype: Any) -> np.dtype:
+    """Booleans and narrow integers are multiplied as int32, which wraps to the same result."""
+    narrow = dtype.itemsize < 4 and not jnp.issubdtype(dtype, jnp.floating)
+    return np.dtype(np.int32) if narrow else dtype
+
+
+@functools.cache
+def _warn_off_vendor_path(dtype: np.dtype) -> None:
+    warnings.warn(
+        f"cuSPARSE and hipSPARSE have no product of dtype {dtype}, so backend('vendor') does not "
+        "use them for it: cast the operands to float32",
+        CuSparseEfficiencyWarning,
+        stacklevel=2,
+    )
+
+
+def product_dtype(dtype: Any) -> np.dtype:
+    """`kernel_dtype`, with one warning for each dtype that the vendor was asked for and lacks."""
+    supported = jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 2
+    if not supported and current_backend().name == "vendor":
+        _warn_off_vendor_path(dtype)
+    return kernel_dtype(dtype)
+
+
+def coordinate_matrix(pairs: jax.Array) -> tuple[jax.Array, ...]:
+    return pairs, np.zeros((1,) * (pairs.ndim - 1), pairs.dtype)  # type: ignore[return-value]
+
+
+def matrix_of(a: SparseArray) -> tuple[jax.Array, ...]:
+    """The operands by which the kernels know an array with two sparse axes."""
+    own = (a.indices, a.indptr) if isinstance(a, BCSR) else coordinate_matrix(a.indices)
+    return (*own, *a._buffers.plan)
+
+
+def flatten_to_pairs(
+    a: SparseArray, row_axes: Sequence[int], column_axes: Sequence[int]
+) -> tuple[jax.Array, tuple[int, int]]:
+    """Number the cells of two sets of sparse axes, which may overlap, as rows and columns."""
+    groups = [[a._sparse_shape[axis] for axis in axes] for axes in (row_axes, column_axes)]
+    shape = (math.prod(groups[0]), math.prod(groups[1]))
+    columns, stored = entries.coordinates(a), entries.stored_mask(a)
+    zero = jnp.zeros(stored.shape, a.indices.dtype)
+    pair = [
+        entries.ravel_coordinates([columns[axis] for axis in axes], extents, zero)
+        for axes, extents in zip((row_axes, column_axes), groups, strict=True)
+    ]
+    return entries.pack(pair, stored, shape), shape
+
+
+def _as_matrix(a: SparseArray, out_axes: list[int], in_axes: list[int]) -> tuple[Any, ...]:
+    """Data, matrix, shape and transpose flag of the map from `in_axes` to `out_axes`."""
+    is_prefix = lambda axes: axes == list(range(len(axes)))
+    transposed = not is_prefix(out_axes) and is_prefix(in_axes)
+    rows, columns = (in_axes, out_axes) if transposed else (out_axes, in_axes)
+    if (rows, columns) == ([0], [1]):
+        return a.data, matrix_of(a), a._sparse_shape, transposed
+    data, (pairs, shape) = a.data, flatten_to_pairs(a, rows, columns)
+    if not is_prefix(rows):
+        pairs, source = sort_entries(pairs, shape, (0, 1), 1)
+        data = take_entries(data, source)
+    return data, coordinate_matrix(pairs), shape, transposed
+
+
+@staged
+def _contract(
+    a: SparseArray, x: jax.Array, *, labels: tuple[Labels, Labels, Labels], dtype: Any
+) -> jax.Array:
+    own, theirs, out = labels
+    x = jnp.asarray(x)
+    dtype = dtype or jnp.result_type(a.dtype, x)
+    wide = product_dtype(jnp.promote_types(jnp.result_type(a.dtype, x), dtype))
+    a = make_sparse(a, [i for i, label in enumerate(own) if label in theirs and label not in out])
+    batch, sparse, dense = by_kind(a, own)
+    out_axes = [i for i, label in enumerate(sparse) if label in out or label not in theirs]
+    in_axes = [i for i, label in enumerate(sparse) if label in theirs]
+    data, matrix, shape, transposed = _as_matrix(a, out_axes, in_axes)
+
+    # Dense axes ride as batch axes that share the pattern.
+    data = jnp.moveaxis(data, a.n_batch, -1).astype(wide)
+    matrix = [jnp.expand_dims(m, range(a.n_batch, a.n_batch + a.n_dense)) for m in matrix]
+    x_sizes = dict(zip(theirs, x.shape, strict=True))
+    free = [label for label in theirs if label not in own]
+    order = [label for label in (*batch, *dense, *sparse, *free) if label in theirs]
+    x = x.transpose([theirs.index(label) for label in order]).astype(wide)
+    width = [x_sizes[label] for label in free]
+    lead = [x_sizes.get(label, 1) for label in (*batch, *dense)]
+    x = x.reshape(*lead, shape[not transposed], math.prod(width))
+
+    y = spmm(data, x, matrix, shape, transposed).astype(dtype)
+    y = y.reshape(*y.shape[:-2], *(a._sparse_shape[i] for i in out_axes), *width)
+    have = [*batch, *dense, *(sparse[i] for i in out_axes), *free]
+    y = y.squeeze([i for i, label in enumerate(have) if label not in out])
+    have = [label for label in have if label in out]
+    return y.transpose([have.index(label) for label in out])
+
+
+def contract(
+    a: SparseArray, x: Any, labels: tuple[Labels, Labels, Labels], dtype: Any = None
+) -> jax.Array:
+    """Sum over the labels that `a` and `x` share and the result lacks.
+
+    `labels` names the axes of `a`, `x` and the result. An axis whose label appears nowhere else has
+    size 1. Batch and dense axes of `a` that stay in the result broadcast.
+    """
+    a = without_fill(a, "a product")
+    if a._view is not None:
+        own = tuple(labels[0][axis] for axis in inverse(a._view.axes))
+        a, labels = a._view.source, (own, *labels[1:])
+    return _contract(a, x, labels=labels, dtype=dtype)

@@ -1,0 +1,187 @@
+"""The two phases of a sparse product: a symbolic one on the indices, then a numeric one."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
+from ndsparse._core.canonical import to_device
+from ndsparse._core.capacity import affordable, as_capacity, choose_capacity, require
+from ndsparse._core.errors import CapacityError
+from ndsparse._core.pattern import Pattern
+from ndsparse._core.staging import staged
+from ndsparse._kernels.kernel import accumulator_dtype
+from ndsparse._kernels.spgemm import primitives
+from ndsparse._kernels.spgemm.portable import TOO_MANY
+from ndsparse._kernels.spgemm.primitives import Csr
+from ndsparse._kernels.structure.take import take_entries
+from ndsparse._ops.common.fill import after_check, depending_on, require_zero_fill
+from ndsparse._ops.plans.patterns import pattern_of, with_pattern
+from ndsparse._ops.products.sparse_dense import Labels, kernel_dtype
+from ndsparse._ops.products.sparse_sparse import matrices
+from ndsparse._ops.products.sparse_sparse.matrices import Matrix
+from ndsparse._ops.products.sparse_sparse.roles import Outline, Roles
+
+_WHAT = "a product of two sparse arrays"
+CORRUPT_ROWS = "a matrix has corrupt indices: its rows must ascend from 0, and end within nse"
+
+
+class Recipe(NamedTuple):
+    """The static part of a contraction. A dense result has no `nse`."""
+
+    roles: Roles
+    columns: int
+    nse: int | None = None
+    masked: bool = False
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Contraction:
+    """The outcome of the symbolic phase. A dense result has neither a matrix nor a pattern."""
+
+    recipe: Recipe = dataclasses.field(metadata={"static": True})
+    matrices: tuple[Matrix, Matrix, Matrix | None]
+    pattern: Pattern | None = None
+
+    def __call__(
+        self, a_data: jax.Array, b_data: jax.Array, dtype: Any = None, ok: Any = True
+    ) -> Any:
+        """The numeric phase. For a sparse result, the data may have new leading batch axes.
+
+        The result depends on `ok`, the flag of any run-time checks.
+        """
+        # An operand is quicker to go over than the result, but nothing depends on empty buffers.
+        if a_data.size and b_data.size and self.recipe.nse != 0:
+            a_data, ok = depending_on(ok, a_data), True
+        values = _multiply(a_data, b_data, self.matrices, recipe=self.recipe, dtype=dtype)
+        if ok is not True and values.size:
+            # These values are constant zeros, so a choice between them and zero would fold away.
+            values, ok = jnp.where(ok, values, jnp.ones((), values.dtype)), True
+        if self.pattern is None:
+            return values
+        return after_check(ok, with_pattern(self.pattern, values))
+
+
+def require_zero_fills(a: SparseArray, b: SparseArray) -> Any:
+    return require_zero_fill(a, "a product") & require_zero_fill(b, "a product")
+
+
+def _working_dtype(dtype: Any) -> np.dtype:
+    wide = accumulator_dtype(kernel_dtype(dtype))
+    return np.dtype(f"i{wide.itemsize}") if wide.kind == "u" else wide
+
+
+def ordered(values: jax.Array, source: Any) -> jax.Array:
+    return values if source is None else take_entries(values, source)
+
+
+def kernel_operands(a: jax.Array, b: jax.Array, sides: Any, roles: Roles, dtype: Any) -> Any:
+    """The values in the order of their matrices, and those matrices, all with one batch rank."""
+    wide = _working_dtype(jnp.promote_types(jnp.result_type(a, b), dtype))
+    a = matrices.flatten(a, roles.left, roles.riding).astype(wide)
+    b = matrices.flatten(b, roles.right, roles.riding).astype(wide)
+    rank = max(x.ndim for x in jax.tree.leaves((a, b, sides)))
+    a, b, sides = jax.tree.map(lambda x: x[(None,) * (rank - x.ndim)], (a, b, sides))
+    return ordered(a, sides[0].source), ordered(b, sides[1].source), *sides
+
+
+@staged
+def _multiply(a: jax.Array, b: jax.Array, sides: Any, *, recipe: Recipe, dtype: Any) -> jax.Array:
+    roles, columns, nse, masked = recipe
+    dtype = dtype or jnp.result_type(a, b)
+    a, b, left, right, result = kernel_operands(a, b, sides, roles, dtype)
+    values = primitives.product_values(
+        a, b, left.csr, right.csr, result and result.csr, columns, masked
+    )
+    if nse is not None:
+        return matrices.unflatten(ordered(values, result.source).astype(dtype), roles, nse)
+    have = roles.riding + roles.rows + roles.columns
+    values = values.astype(dtype).reshape(roles.shape_of(have))
+    return values.transpose([have.index(label) for label in roles.result.axes])
+
+
+@staged
+def count_entries(a: Csr, b: Csr, *, columns: int) -> Any:
+    return primitives.count_product(a, b, columns)
+
+
+@staged
+def _fill(a: Csr, b: Csr, indptr: jax.Array, *, columns: int, nse: int) -> jax.Array:
+    return primitives.fill_product(a, b, indptr, columns, nse)
+
+
+def require_int32(nse: int) -> None:
+    if nse >= TOO_MANY:
+        raise CapacityError(
+            f"{_WHAT} holds under 2**31 entries in each batch element, and this one needs {nse} or "
+            "more: multiply blocks of rows one at a time"
+        )
+
+
+def _product_pattern(a: Csr, b: Csr, columns: int, nse: int | None) -> Csr:
+    indptr, counts = _compat.at_trace_time(count_entries, a, b, columns=columns)
+    counts = np.asarray(counts) if _compat.is_concrete(counts) else counts
+    rows, nse_a, nse_b = indptr.shape[-1] - 1, a.indices.shape[-1], b.indices.shape[-1]
+    bound = min(rows, nse_a) * min(columns, nse_b)
+    cheap = affordable(bound * math.prod(counts.shape), a.indices.size + b.indices.size)
+    ask = None if cheap else "pass nse= or plan= to ndsparse.matmul, or dense_output=True"
+    nse, ok = choose_capacity(counts, nse, bound=bound, what=_WHAT, ask=ask)
+    require_int32(nse)
+    # Wherever the host sees the count anyway.
+    if ok is not True or _compat.is_concrete(counts):
+        ok &= require(counts != primitives.CORRUPT, CORRUPT_ROWS)
+    indptr = depending_on(ok, indptr)
+    return Csr(_compat.at_trace_time(_fill, a, b, indptr, columns=columns, nse=nse), indptr)
+
+
+def result_pattern(structure: Any, roles: Roles) -> Pattern:
+    return pattern_of(
+        structure, roles.shape_of(roles.result.sparse), roles.shape_of(roles.result.dense)
+    )
+
+
+def _every_cell(roles: Roles) -> SparseArray:
+    """The pattern of a result without sparse axes."""
+    batch, dense = roles.shape_of(roles.result.batch), roles.shape_of(roles.result.dense)
+    indices = to_device(np.zeros((*batch, 1, 0), np.int32))
+    return coo(np.broadcast_to(False, (*batch, 1, *dense)), indices, ())
+
+
+def plan_contraction(
+    a: SparseArray,
+    b: SparseArray,
+    labels: tuple[Labels, Labels, Labels],
+    *,
+    nse: int | None = None,
+    dense_output: bool = False,
+    pattern: SparseArray | None = None,
+) -> Contraction:
+    """The symbolic phase, which runs at trace time if the indices are concrete."""
+    if nse is not None and (dense_output or pattern is not None):
+        reason = "dense_output=True" if dense_output else "a pattern"
+        raise ValueError(f"nse={nse} has no meaning with {reason}: leave one of them out")
+    nse = None if nse is None else as_capacity(nse)
+    arrays = [a, b] if pattern is None else [a, b, pattern]
+    dense_output = dense_output or not labels[2]
+    layout = matrices.choose_layout(labels, tuple(map(Outline.of, arrays)), dense_output)
+    roles, columns = layout.roles, layout.columns
+    if not (dense_output or roles.result.sparse) and pattern is None:
+        return plan_contraction(a, b, labels, pattern=_every_cell(roles))
+    (left, right, *mask), tables = matrices.arrange(arrays, layout)
+    if dense_output:
+        return Contraction(Recipe(roles, columns), (left, right, None))
+    if pattern is not None:
+        sampled = result_pattern(pattern._buffers, roles)
+        recipe = Recipe(roles, columns, pattern.nse, masked=True)
+        return Contraction(recipe, (left, right, mask[0]), sampled)
+    csr = _product_pattern(left.csr, right.csr, columns, nse)
+    structure, source = matrices.to_structure(csr, tables, layout)
+    found = result_pattern(structure, roles)
+    return Contraction(Recipe(roles, columns, found.nse), (left, right, Matrix(csr, source)), found)

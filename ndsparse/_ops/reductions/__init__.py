@@ -1,0 +1,1 @@
+"""Operations along an axis: sums, statistics and sorting."""

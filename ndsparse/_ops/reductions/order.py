@@ -1,0 +1,237 @@
+"""Operations that depend on the order of cells along an axis."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
+from ndsparse._core.canonical import along_entries
+from ndsparse._core.staging import staged
+from ndsparse._core.validation import index_dtype_for
+from ndsparse._kernels.kernel import accumulator_dtype
+from ndsparse._kernels.structure.coordinates import in_range, precedes
+from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.segment import segment_scan
+from ndsparse._kernels.structure.sort import sort_entries
+from ndsparse._kernels.structure.take import take_entries
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.axes import as_axis, data_axis
+from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.common.operands import takes_sparse
+from ndsparse._ops.common.resize import drop_fill_entries, structure_of, trim
+from ndsparse._ops.common.runs import Runs, lay_out_runs
+from ndsparse._ops.common.split import make_sparse, widen
+from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.reductions.fibres import Fibres, fibres_along
+from ndsparse._ops.reductions.reduce import Axes, reduce_with, require_cells, result_dtype
+from ndsparse._ops.shape.reshape import ravel
+
+_DIGIT = 2**16
+
+
+@staged
+def _arg_extreme(a: SparseArray, *, axes: Axes, op: str) -> SparseArray:
+    fibres = fibres_along(a, axes)
+    values, fill = fibres.values, entries.fill_like_data(fibres.array)
+    position, (always, more) = fibres.positions(), fibres.absent()
+    best = fibres.reduce(values, op)
+    wins = (values == fibres.spread(best)) | (values != values)
+    first = fibres.reduce(
+        jnp.where(wins, along_entries(position, values.ndim), fibres.length), "min"
+    )
+    # Entries ascend, so those that sit at their own rank are the ones before the first gap.
+    gap = along_entries(
+        fibres.reduce((position == fibres.ranks()).astype(position.dtype)), values.ndim
+    )
+    tie = (fill == best) | ((fill != fill) & (best != best))
+    beats = (fill > best if op == "max" else fill < best) | ((fill != fill) & (best == best))
+    absent_wins = ((more > 0) | (always > 0)) & (beats | (tie & (gap < first)))
+    index = jnp.where(absent_wins, gap, first)
+    return fibres.result(index.astype(jax.dtypes.canonicalize_dtype(np.int64)), None)
+
+
+@takes_sparse
+def argmax(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    """The index of the first maximum; in the flattened array if `axis` is None."""
+    require_cells(a, axis, "argmax")
+    return reduce_with(_arg_extreme, a, axis, keepdims, op="max")
+
+
+@takes_sparse
+def argmin(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    """The index of the first minimum; in the flattened array if `axis` is None."""
+    require_cells(a, axis, "argmin")
+    return reduce_with(_arg_extreme, a, axis, keepdims, op="min")
+
+
+def sort_keys(values: jax.Array) -> jax.Array:
+    """Base-65536 digits `(..., digits)` that order as the values do, with NaN last."""
+    values = lax.stop_gradient(values)
+    if jnp.iscomplexobj(values):
+        return jnp.concatenate([sort_keys(values.real), sort_keys(values.imag)], -1)
+    if values.dtype.itemsize < 4:
+        values = values.astype(
+            np.float32 if jnp.issubdtype(values.dtype, jnp.floating) else np.int32
+        )
+    width = 8 * values.dtype.itemsize
+    unsigned = np.dtype(f"uint{width}").type
+    sign = unsigned(1 << (width - 1))
+    if jnp.issubdtype(values.dtype, jnp.floating):
+        bits = lax.bitcast_convert_type(jnp.where(values == 0, 0, values), unsigned)
+        bits = jnp.where(
+            jnp.isnan(values), ~unsigned(0), jnp.where(bits >= sign, ~bits, bits | sign)
+        )
+    else:
+        bits = values.astype(unsigned) ^ (sign if values.dtype.kind == "i" else unsigned(0))
+    digits = [(bits >> unsigned(shift)) % unsigned(_DIGIT) for shift in range(width - 16, -1, -16)]
+    return jnp.stack(digits, -1).astype(np.int32)
+
+
+def _by_value(fibres: Fibres, descending: bool) -> tuple[jax.Array, jax.Array]:
+    """The order of the entries inside each fibre, and which of them come before the fill value."""
+    directed = lambda x: _DIGIT - 1 - sort_keys(x) if descending else sort_keys(x)
+    keys = directed(fibres.values).astype(fibres.slot.dtype)
+    rows = jnp.concatenate([fibres.slot[..., None], keys], -1)
+    extents = (fibres.capacity, *[_DIGIT] * keys.shape[-1])
+    rows, order = sort_entries(rows, extents, tuple(range(len(extents))), len(extents))
+    return order, precedes(rows[..., 1:], directed(entries.fill_like_data(fibres.array)))
+
+
+def _place(
+    fibres: Fibres, fibre: jax.Array, position: jax.Array, data: Any, length: int, fill: Any
+) -> Any:
+    """An array from entries that are listed fibre by fibre, with their positions ascending."""
+    (axis,) = fibres.axes
+    columns = list(jnp.unstack(take_entries(fibres.indices, fibre), axis=-1))
+    extents = list(fibres.extents)
+    used = take_entries(in_range(fibres.indices, extents), fibre)
+    columns.insert(axis, position)
+    extents.insert(axis, length)
+    listed = coo(data, entries.pack(columns, used, extents), extents, fill)
+    n_keys = 0 if axis == len(extents) - 1 else axis + 1
+    return entries.reorder(listed, listed.indices, extents, n_keys)
+
+
+def _scalar_fibres(a: SparseArray, axis: int) -> Fibres:
+    """Each batch element and dense cell orders its own values, so none may share coordinates."""
+    return fibres_along(drop_fill_entries(widen(a, axis, 0).unshare()), [axis])
+
+
+@staged
+def _sort(a: SparseArray, *, axis: int, descending: bool) -> SparseArray:
+    if axis >= a.ndim - a.n_dense:
+        return a._replace(data=jnp.sort(a.data, data_axis(a, axis), descending=descending))
+    fibres = _scalar_fibres(a, axis)
+    order, before_fill = _by_value(fibres, descending)
+    gap = fibres.length - fibres.spread(fibres.counts())
+    position = fibres.ranks() + jnp.where(before_fill, 0, gap)
+    data = take_entries(fibres.values, order)
+    return entries.like(
+        a, _place(fibres, fibres.slot, position, data, fibres.length, fibres.array._fill)
+    )
+
+
+@takes_sparse
+def sort(
+    a: SparseArray, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Any:
+    """Sort the cells along an axis, absent ones included. NaN counts as largest.
+
+    The sort is always stable.
+
+    >>> import ndsparse
+    >>> sort(ndsparse.asarray(jnp.array([2, 0, -1, 0]))).todense().tolist()
+    [-1, 0, 0, 2]
+    """
+    a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
+    return _sort(a, axis=axis, descending=descending)
+
+
+@staged
+def _top_k(a: SparseArray, *, k: int, axis: int) -> tuple[SparseArray, SparseArray]:
+    fibres = _scalar_fibres(a, axis)
+    nse, slots = fibres.array.nse, fibres.capacity * k
+    order, above_fill = _by_value(fibres, descending=True)
+    numbers = jnp.arange(slots, dtype=index_dtype_for([slots], order.dtype))
+    fibre, place = jnp.divmod(jnp.broadcast_to(numbers, (*order.shape[:-1], slots)), max(k, 1))
+    starts, above, count = (
+        take_entries(x, fibre)
+        for x in (fibres.starts(), fibres.reduce(above_fill.astype(order.dtype)), fibres.counts())
+    )
+    gap = fibres.length - count
+    is_absent = (place >= above) & (place - above < gap)
+    source = take_entries(order, starts + jnp.where(place < above, place, place - gap))
+    values = jnp.where(
+        is_absent, entries.fill_like_data(fibres.array), take_entries(fibres.values, source)
+    )
+    # The j-th absent cell lies at j plus the number of entries with at most j absent before them.
+    positions = fibres.positions()
+    gaps = jnp.stack([fibres.slot, positions - fibres.ranks()], -1)
+    wanted = jnp.stack([fibre, place - above + 1], -1).astype(gaps.dtype)
+    passed = count_preceding(gaps, wanted, (fibres.capacity, fibres.length))
+    passed -= jnp.minimum(starts, nse)
+    indices = jnp.where(is_absent, place - above + passed, take_entries(positions, source))
+    return (
+        entries.like(a, _place(fibres, fibre, place, values, k, fibres.array._fill)),
+        entries.like(a, _place(fibres, fibre, place, indices, k, None)),
+    )
+
+
+@takes_sparse
+def top_k(a: SparseArray, k: int, axis: int = -1) -> tuple[SparseArray, SparseArray]:
+    """The `k` largest cells along an axis and their indices, as `lax.top_k`; both are sparse.
+
+    Where all cells along the axis equal the fill value, every index reads 0.
+
+    >>> import ndsparse
+    >>> values, indices = top_k(ndsparse.asarray(jnp.array([-1, 0, 5])), 2)
+    >>> values.todense().tolist(), indices.todense().tolist()
+    ([5, 0], [2, 1])
+    """
+    axis = as_axis(axis, a.ndim)
+    if not 0 <= k <= a.shape[axis]:
+        raise ValueError(f"k={k} must lie between 0 and the size of the axis, {a.shape[axis]}")
+    values, indices = _top_k(a, k=k, axis=axis)
+    return trim(values), trim(indices)
+
+
+@staged
+def _runs_to_next_entry(a: SparseArray, *, axis: int) -> tuple[jax.Array, jax.Array]:
+    fibres = fibres_along(a, [axis])
+    position = fibres.positions()
+    is_last = fibres.ranks() == fibres.spread(fibres.counts()) - 1
+    end = jnp.where(is_last, fibres.length, jnp.roll(position, -1, -1))
+    return position, jnp.where(fibres.source < a.nse, end - position, 0)
+
+
+@staged
+def _running_sums(a: SparseArray, runs: Runs, *, axis: int) -> SparseArray:
+    fibres = fibres_along(a, [axis])
+    sums = segment_scan(jnp.add, fibres.values.astype(accumulator_dtype(a.dtype)), fibres.slot)
+    fibre = jnp.where(runs.keep, take_entries(fibres.slot, runs.owner), fibres.capacity)
+    data = take_entries(sums.astype(a.dtype), runs.owner)
+    return _place(fibres, fibre, runs.position, data, fibres.length, None)
+
+
+@takes_sparse
+def cumsum(
+    a: SparseArray, axis: int | None = None, dtype: Any = None, *, nse: int | None = None
+) -> Any:
+    """Running sums along an axis. Every cell from the first entry on is stored."""
+    a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
+    a = ufuncs.astype(without_fill(a, "cumsum"), dtype or result_dtype(jnp.cumsum, a.dtype))
+    if axis >= a.ndim - a.n_dense:
+        return a._replace(data=jnp.cumsum(a.data, data_axis(a, axis), a.dtype))
+    flat, length = make_sparse(a, [axis]), a.shape[axis]
+    starts, counts = _compat.at_trace_time(_runs_to_next_entry, structure_of(flat), axis=axis)
+    bound = min(flat.nse * length, math.prod(flat._sparse_shape))
+    runs = lay_out_runs(
+        starts, counts, nse, bound=bound, inputs=flat.nse, what="cumsum", ask="pass nse="
+    )
+    return entries.like(a, trim(_running_sums(flat, runs, axis=axis), nse, "cumsum"))

@@ -1,0 +1,221 @@
+"""Reductions. Absent entries count, as zero or as the fill value."""
+
+import builtins
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
+from ndsparse._core.staging import staged
+from ndsparse._kernels.kernel import accumulator_dtype
+from ndsparse._kernels.structure.fused import sum_groups
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.axes import as_axes, by_kind, data_axis, inverse
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.operands import takes_sparse
+from ndsparse._ops.common.resize import trim
+from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.reductions.fibres import Fibres, fibres_along
+from ndsparse._ops.shape.diagonal import diagonal
+from ndsparse._ops.shape.reshape import reshape_kinds
+from ndsparse._ops.shape.transpose import transpose
+
+Axes = tuple[int, ...]
+_DENSE: dict[str, Callable[..., Any]] = {
+    "sum": jnp.sum,
+    "prod": jnp.prod,
+    "max": jnp.max,
+    "min": jnp.min,
+}
+
+
+def as_number(count: int, dtype: Any) -> Any:
+    """A count of any size in `dtype`; integers wrap, as their sums do."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return np.asarray(float(count), dtype)
+    if dtype.kind == "b":
+        return np.asarray(count > 0)
+    return np.asarray(count % 2**64, np.uint64).astype(dtype)
+
+
+def _power(base: jax.Array, exponent: int) -> jax.Array:
+    result = jnp.ones_like(base)
+    for bit in bin(exponent)[2:]:
+        result = result * result * (base if bit == "1" else jnp.ones_like(base))
+    return result
+
+
+def _repeated(op: str, value: Any, count: int) -> Any:
+    """The reduction of `count` copies of `value`."""
+    if op == "sum":
+        return value * as_number(count, value.dtype) if count else jnp.zeros_like(value)
+    return _power(value, count) if op == "prod" else value
+
+
+def _reduce_fibres(fibres: Fibres, op: str) -> SparseArray:
+    a, stored = fibres.array, fibres.reduce(fibres.values, op)
+    if op == "sum" and a._fill is None:
+        return fibres.result(stored, None)
+    fill, (always, more) = entries.fill_like_data(a), fibres.absent()
+    if op == "sum":
+        # A fibre without absent cells must not meet an infinite fill value.
+        rest = jnp.where(more > 0, fill, jnp.zeros_like(fill)) * more.astype(a.dtype)
+        total = stored + (_repeated(op, fill, always) + rest)
+    elif op == "prod":
+        total = stored * _power(fill, always)
+        for bit in range(builtins.min(fibres.length, a.nse).bit_length()):
+            total = total * jnp.where((more >> bit) & 1, fill, jnp.ones_like(fill))
+            fill = fill * fill
+    else:
+        best = jnp.maximum if op == "max" else jnp.minimum
+        total = jnp.where((more > 0) | (always > 0), best(stored, fill), stored)
+    if a._fill is None and fibres.length:
+        return fibres.result(total, None)
+    empty = jnp.broadcast_to(a.fill_value, a._batch_shape)
+    return fibres.result(total, _repeated(op, empty, fibres.length))
+
+
+def _sum_sparse_axes(a: SparseArray, axes: Axes) -> SparseArray:
+    """Over some of the sparse axes, where absent entries add nothing."""
+    kept = tuple(axis for axis in range(a.n_sparse) if a.n_batch + axis not in axes)
+    extents = [a._sparse_shape[axis] for axis in kept]
+    n_keys = entries.sort_keys_for(kept)
+    indices, data = sum_groups(entries.to_bcoo(a).indices, a.data, a._sparse_shape, kept, n_keys)
+    return entries.within_cells(coo(data, indices, extents))
+
+
+def _reduce_in_place(a: SparseArray, op: str, axes: Axes) -> SparseArray:
+    """Over dense axes, and batch axes that share the pattern: the entries stay where they are."""
+    options = {"dtype": a.dtype} if op in ("sum", "prod") else {}
+    batch = tuple(axis for axis in axes if axis < a.n_batch)
+    copies = math.prod(a.shape[axis] for axis in axes if axis >= a.n_batch)
+    data = _DENSE[op](entries.clean_data(a), [data_axis(a, axis) for axis in axes], **options)
+    fill = a._fill
+    if fill is not None or (op == "prod" and math.prod(a.shape[axis] for axis in axes) == 0):
+        per_element = _repeated(op, jnp.broadcast_to(a.fill_value, a._batch_shape), copies)
+        fill = _DENSE[op](per_element, batch, **options)
+    buffers = a._buffers.map_structure(lambda x: x.squeeze(batch))
+    return a._wrap(buffers._replace(data=data, fill=fill), a._sparse_shape)
+
+
+@staged
+def _reduce(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
+    result = ufuncs.astype(a, accumulator_dtype(dtype))
+    batch, sparse, dense = (
+        tuple(i for i in kind if i in axes) for kind in by_kind(a, range(a.ndim))
+    )
+    if dense:
+        result = _reduce_in_place(result, op, dense)
+    if op == "sum" and result._fill is None and 0 < len(sparse) < a.n_sparse:
+        result = _sum_sparse_axes(result, sparse)
+    elif sparse:
+        result = _reduce_fibres(fibres_along(result, sparse), op)
+    if batch and result.n_sparse == 0:
+        result = entries.whole(todense(result), result.n_batch)
+        shared = np.zeros((1,) * (result.n_batch + 1) + (0,), np.int32)
+        result = _reduce_in_place(result._replace(indices=shared), op, batch).unshare()
+    elif batch and builtins.all(result.indices.shape[axis] == 1 for axis in batch):
+        result = _reduce_in_place(result, op, batch)
+    elif batch:
+        result = _reduce_fibres(fibres_along(result, batch), op)
+    return ufuncs.astype(result, dtype)
+
+
+def reduce_with(
+    core: Callable[..., SparseArray], a: Any, axis: Any, keepdims: bool, **static: Any
+) -> Any:
+    """Run `core(a, axes=...)`, which removes the axes. A result without axes is a JAX scalar."""
+    axes = tuple(sorted(as_axes(axis, a.ndim)))
+    result = trim(core(a, axes=axes, **static))
+    if keepdims:
+        shape = tuple(1 if i in axes else size for i, size in enumerate(a.shape))
+        result = reshape_kinds(result, *by_kind(a, shape))
+    return entries.like(a, result) if result.ndim else todense(result)
+
+
+def require_cells(a: SparseArray, axis: Any, what: str) -> None:
+    if builtins.any(a.shape[i] == 0 for i in as_axes(axis, a.ndim)):
+        raise ValueError(f"{what} of an empty axis of shape {a.shape} has no value")
+
+
+def _reduction(op: str, a: SparseArray, axis: Any, keepdims: bool, dtype: Any = None) -> Any:
+    if op in ("max", "min"):
+        require_cells(a, axis, op)
+    if a._view is not None:
+        source, order = a._view.source, a._view.axes
+        axes = [order[i] for i in as_axes(axis, a.ndim)]
+        result = _reduction(op, source, axes, keepdims, dtype)
+        kept = [i for i in order if keepdims or i not in axes]
+        return transpose(result, inverse(inverse(kept))) if kept else result
+    dtype = jax.dtypes.canonicalize_dtype(dtype) if dtype else result_dtype(_DENSE[op], a.dtype)
+    return reduce_with(_reduce, a, axis, keepdims, op=op, dtype=dtype)
+
+
+def result_dtype(reduction: Callable[..., Any], dtype: Any) -> np.dtype:
+    return _result_dtype(reduction, dtype, jax.enable_x64.value)
+
+
+@functools.cache
+def _result_dtype(reduction: Callable[..., Any], dtype: Any, x64: bool) -> np.dtype:
+    return jax.eval_shape(reduction, jax.ShapeDtypeStruct((1,), dtype)).dtype
+
+
+@takes_sparse
+def sum(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """The sum over axes: sparse, or a JAX scalar if no axis is left.
+
+    >>> import ndsparse
+    >>> sum(ndsparse.eye(3) + 1, axis=0).todense().tolist()
+    [4.0, 4.0, 4.0]
+    """
+    return _reduction("sum", a, axis, keepdims, dtype)
+
+
+@takes_sparse
+def prod(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """The product over axes."""
+    return _reduction("prod", a, axis, keepdims, dtype)
+
+
+@takes_sparse
+def max(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The maximum over axes."""
+    return _reduction("max", a, axis, keepdims)
+
+
+@takes_sparse
+def min(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The minimum over axes."""
+    return _reduction("min", a, axis, keepdims)
+
+
+@takes_sparse
+def any(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """Whether some cell is non-zero."""
+    return _reduction("sum", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool))
+
+
+@takes_sparse
+def all(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """Whether every cell is non-zero."""
+    return _reduction("prod", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool))
+
+
+@takes_sparse
+def count_nonzero(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The number of non-zero cells."""
+    return sum(ufuncs.astype(a, bool), axis, keepdims=keepdims)
+
+
+@takes_sparse
+def trace(
+    a: SparseArray, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None
+) -> Any:
+    """The sum along a diagonal."""
+    return sum(diagonal(a, offset, axis1, axis2), -1, dtype)

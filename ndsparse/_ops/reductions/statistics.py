@@ -1,0 +1,252 @@
+"""Means, spreads and norms, and the reductions that skip NaN."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse._core.array import SparseArray
+from ndsparse._core.staging import staged
+from ndsparse._kernels.kernel import accumulator_dtype
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.axes import as_axes
+from ndsparse._ops.common.operands import takes_sparse
+from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.elementwise.apply import combine
+from ndsparse._ops.reductions import order, reduce
+from ndsparse._ops.reductions.fibres import fibres_along
+from ndsparse._ops.reductions.reduce import Axes, reduce_with, result_dtype
+
+
+def _squared(x: jax.Array) -> jax.Array:
+    return jnp.real(x * jnp.conj(x))
+
+
+def _root(variance: jax.Array) -> jax.Array:
+    """The square root, whose derivative is zero rather than NaN where all cells agree."""
+    flat = variance == 0
+    return jnp.where(flat, 0, jnp.sqrt(jnp.where(flat, 1, variance)))
+
+
+@staged
+def _moment(
+    a: SparseArray, *, axes: Axes, central: bool, ddof: float, skip_nan: bool, dtype: Any
+) -> SparseArray:
+    """The mean, or the variance in a second pass, which avoids cancellation."""
+    wide = accumulator_dtype(jnp.promote_types(result_dtype(jnp.mean, a.dtype), dtype))
+    fibres = fibres_along(ufuncs.astype(a, wide), axes)
+    real = np.finfo(wide).dtype
+    values, fill = fibres.values, entries.fill_like_data(fibres.array)
+    always, more = fibres.absent()
+    absent, counted = float(always) + more.astype(real), jnp.ones(values.shape, bool)
+    # Every fibre without entries has the statistics of one that holds only the fill value.
+    length = jnp.full(fill.shape, float(fibres.length), real)
+    if skip_nan:
+        counted, skipped = ~jnp.isnan(values), jnp.isnan(fill)
+        absent, length = jnp.where(skipped, 0, absent), jnp.where(skipped, 0, length)
+    count = fibres.reduce(counted.astype(fibres.slot.dtype)).astype(real) + absent
+    values, own_fill = jnp.where(counted, values, 0), jnp.where(absent > 0, fill, 0)
+    result = (fibres.reduce(values) + absent * own_fill) / count
+    empty = jnp.where(length > 0, fill, jnp.nan)
+    if central:
+        centre = jnp.where(count > 0, result, 0)
+        spread = fibres.reduce(jnp.where(counted, _squared(values - fibres.spread(centre)), 0))
+        spread += jnp.where(absent > 0, absent * _squared(own_fill - centre), 0)
+        freedom = jnp.maximum(count - ddof, 0)
+        result = jnp.where(freedom > 0, spread / freedom, jnp.nan)
+        empty = jnp.where(length > ddof, _squared(fill - fill), jnp.nan)
+    batch = fibres.array._batch_shape
+    empty = jnp.broadcast_to(empty, batch + (1,) * (values.ndim - len(batch))).reshape(batch)
+    is_zero = a._fill is None and fibres.length > ddof
+    return ufuncs.astype(fibres.result(result, None if is_zero else empty), dtype)
+
+
+def _statistic(
+    a: SparseArray,
+    axis: Any,
+    dtype: Any,
+    keepdims: bool,
+    *,
+    central: bool,
+    ddof: float = 0,
+    skip_nan: bool = False,
+) -> Any:
+    natural = result_dtype(jnp.var if central else jnp.mean, a.dtype)
+    dtype = jax.dtypes.canonicalize_dtype(dtype or natural)
+    static = {"central": central, "ddof": ddof, "skip_nan": skip_nan, "dtype": dtype}
+    return reduce_with(_moment, a, axis, keepdims, **static)
+
+
+@takes_sparse
+def mean(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """The mean over axes."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype or result_dtype(jnp.mean, a.dtype))
+    total = reduce.sum(a, axis, accumulator_dtype(dtype), keepdims=keepdims)
+    cells = math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
+    return ufuncs.astype(combine(jnp.true_divide, total, float(cells)), dtype)
+
+
+@takes_sparse
+def var(
+    a: SparseArray,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    correction: float | None = None,
+) -> Any:
+    """The variance over axes. `correction` is the array API's name for `ddof`."""
+    return _statistic(
+        a, axis, dtype, keepdims, central=True, ddof=ddof if correction is None else correction
+    )
+
+
+@takes_sparse
+def std(a: SparseArray, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+    """The standard deviation over axes; takes the options of `var`."""
+    return combine(_root, var(a, axis, dtype, **options))
+
+
+@takes_sparse
+def nanmean(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """`mean`, ignoring NaN."""
+    return _statistic(a, axis, dtype, keepdims, central=False, skip_nan=True)
+
+
+@takes_sparse
+def nanvar(
+    a: SparseArray, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Any:
+    """`var`, ignoring NaN."""
+    return _statistic(a, axis, dtype, keepdims, central=True, ddof=ddof, skip_nan=True)
+
+
+@takes_sparse
+def nanstd(a: SparseArray, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+    """`std`, ignoring NaN."""
+    return combine(_root, nanvar(a, axis, dtype, **options))
+
+
+def _nan_as(x: jax.Array, value: Any) -> jax.Array:
+    return jnp.where(jnp.isnan(x), value, x)
+
+
+def _without_nan(a: SparseArray, value: float) -> SparseArray:
+    return combine(_nan_as, a, value) if jnp.issubdtype(a.dtype, jnp.inexact) else a
+
+
+@takes_sparse
+def nansum(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """`sum`, ignoring NaN."""
+    return reduce.sum(_without_nan(a, 0), axis, dtype, keepdims=keepdims)
+
+
+@takes_sparse
+def nanprod(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """`prod`, ignoring NaN."""
+    return reduce.prod(_without_nan(a, 1), axis, dtype, keepdims=keepdims)
+
+
+@takes_sparse
+def nancumsum(
+    a: SparseArray, axis: int | None = None, dtype: Any = None, *, nse: Any = None
+) -> Any:
+    """`cumsum`, ignoring NaN."""
+    return order.cumsum(_without_nan(a, 0), axis, dtype, nse=nse)
+
+
+def _nan_extreme(
+    function: Any, worst: float, undefined: Any, a: Any, axis: Any, keepdims: bool
+) -> Any:
+    best = function(_without_nan(a, worst), axis, keepdims=keepdims)
+    if not jnp.issubdtype(a.dtype, jnp.inexact):
+        return best
+    all_nan = reduce.all(ufuncs.isnan(a), axis, keepdims=keepdims)
+    return combine(jnp.where, all_nan, undefined, best)
+
+
+@takes_sparse
+def nanmax(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """`max`, ignoring NaN."""
+    return _nan_extreme(reduce.max, -math.inf, math.nan, a, axis, keepdims)
+
+
+@takes_sparse
+def nanmin(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """`min`, ignoring NaN."""
+    return _nan_extreme(reduce.min, math.inf, math.nan, a, axis, keepdims)
+
+
+@takes_sparse
+def nanargmax(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    """`argmax`, ignoring NaN; -1 where there is nothing else, as in JAX."""
+    return _nan_extreme(order.argmax, -math.inf, -1, a, axis, keepdims)
+
+
+@takes_sparse
+def nanargmin(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    """`argmin`, ignoring NaN; -1 where there is nothing else, as in JAX."""
+    return _nan_extreme(order.argmin, math.inf, -1, a, axis, keepdims)
+
+
+_NAN_REDUCTIONS = {"add": nansum, "multiply": nanprod, "maximum": nanmax, "minimum": nanmin}
+
+
+@takes_sparse
+def nanreduce(a: SparseArray, method: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """Reduce by the function `add`, `multiply`, `maximum` or `minimum`, ignoring NaN."""
+    if (name := getattr(method, "__name__", method)) not in _NAN_REDUCTIONS:
+        raise ValueError(f"cannot reduce by {name!r}: choose one of {tuple(_NAN_REDUCTIONS)}")
+    return _NAN_REDUCTIONS[name](a, axis, keepdims=keepdims)  # type: ignore[operator]
+
+
+@takes_sparse
+def vector_norm(a: SparseArray, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
+    """The `ord`-norm of the vectors along one or more axes."""
+    dtype = result_dtype(jnp.linalg.norm, a.dtype)
+    size = ufuncs.abs(ufuncs.astype(a, jnp.promote_types(a.dtype, accumulator_dtype(dtype))))
+    if ord == 0:
+        result = reduce.count_nonzero(a, axis, keepdims=keepdims)
+    elif math.isinf(ord):
+        result = (reduce.max if ord > 0 else reduce.min)(size, axis, keepdims=keepdims)
+    else:
+        result = ufuncs.power(reduce.sum(ufuncs.power(size, ord), axis, keepdims=keepdims), 1 / ord)
+    return ufuncs.astype(result, dtype)
+
+
+@takes_sparse
+def norm(a: SparseArray, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    """A vector or matrix norm, as `numpy.linalg.norm`, except those made of singular values.
+
+    >>> import ndsparse
+    >>> norm(ndsparse.eye(4)).item()
+    2.0
+    """
+    axes = as_axes(axis, a.ndim)
+    if ord is None or (ord == "fro" and len(axes) == 2):
+        return vector_norm(a, axis=axes, keepdims=keepdims)
+    if len(axes) == 1 and not isinstance(ord, str):
+        return vector_norm(a, axis=axes, keepdims=keepdims, ord=ord)
+    if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
+        raise ValueError(
+            f"no sparse norm of order {ord!r} over {len(axes)} axes: vectors take any number, and "
+            "matrices 'fro', 1, -1, inf or -inf"
+        )
+    summed, compared = axes[::-1] if math.isinf(ord) else axes
+    sums = vector_norm(a, axis=summed, keepdims=True, ord=1)
+    return (reduce.max if ord > 0 else reduce.min)(sums, (summed, compared), keepdims=keepdims)
+
+
+def allclose(
+    a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Any:
+    """Whether all cells agree within a tolerance."""
+    return ufuncs.isclose(a, b, rtol, atol, equal_nan).all()
+
+
+def array_equal(a: Any, b: Any) -> Any:
+    """Whether two arrays have the same shape and cells."""
+    return jnp.asarray(a.shape == b.shape and ufuncs.equal(a, b).all())

@@ -1,0 +1,1 @@
+"""Operations that move entries and leave their values alone."""

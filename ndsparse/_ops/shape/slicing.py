@@ -1,0 +1,224 @@
+"""Windows, flips, rolls and borders."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.canonical import along_entries
+from ndsparse._core.capacity import choose_capacity
+from ndsparse._core.staging import staged
+from ndsparse._core.validation import as_signed
+from ndsparse._kernels.structure.compact import compact_entries
+from ndsparse._kernels.structure.coordinates import pad_unless
+from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.take import take_entries
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.axes import as_axes, as_axis, by_kind, data_axis, is_sparse_axis
+from ndsparse._ops.common.fill import fill_over_leading
+from ndsparse._ops.common.operands import takes_sparse
+from ndsparse._ops.common.resize import resize, structure_of, trim
+from ndsparse._ops.common.runs import find_runs
+from ndsparse._ops.shape.reshape import ravel, reshape
+
+
+def map_plain_axis(a: SparseArray, axis: int, function: Any) -> SparseArray:
+    """Apply `function(leaf, leaf_axis)` to the leaves that hold this batch or dense axis."""
+    if axis >= a.n_batch:
+        return a._replace(data=function(a.data, data_axis(a, axis)))
+    buffers = a._buffers.map_values(lambda x: function(x, axis))
+    if a.indices.shape[axis] == a.shape[axis]:
+        buffers = buffers.map_structure(lambda x: function(x, axis))
+    return a._wrap(buffers, a._sparse_shape)
+
+
+def _flip_sparse_axis(a: SparseArray, axis: int) -> SparseArray:
+    """Reverse the runs along `axis` inside each run of the axes before it: no sort is needed."""
+    a, stored = entries.to_bcoo(a), entries.stored_mask(a)
+    position = jnp.arange(a.nse, dtype=a.indices.dtype)
+    if axis == 0:
+        length = stored.sum(-1, position.dtype, keepdims=True)
+        start = jnp.zeros_like(length)
+    else:
+        start, length = find_runs(a, a.indices[..., :axis])
+    source = start + (length - 1 - (position - start))
+    if axis < a.n_sparse - 1:
+        start, length = (take_entries(x, source) for x in find_runs(a, a.indices[..., : axis + 1]))
+        source = start + (length - 1 - (source - start))
+    source = jnp.where(stored, source, a.nse)
+    columns = list(jnp.unstack(take_entries(a.indices, source), axis=-1))
+    columns[axis] = a._sparse_shape[axis] - 1 - columns[axis]
+    return entries.rebuild(
+        a, entries.pack(columns, stored, a._sparse_shape), source, a._sparse_shape
+    )
+
+
+@staged
+def _flip(a: SparseArray, *, axes: tuple[int, ...]) -> SparseArray:
+    result = a
+    for axis in axes:
+        if not is_sparse_axis(a, axis):
+            result = map_plain_axis(result, axis, jnp.flip)
+        elif a.shape[axis] > 1:
+            result = _flip_sparse_axis(result, axis - a.n_batch)
+    return keep_capacity(a, result)
+
+
+def keep_capacity(model: SparseArray, result: SparseArray) -> SparseArray:
+    """`result` with the format and capacity of `model`, so that either can stand for the other."""
+    return entries.like(
+        model, resize(result, True, nse=model.nse) if result.nse < model.nse else result
+    )
+
+
+@takes_sparse
+def flip(a: SparseArray, axis: Any = None) -> SparseArray:
+    """Reverse the given axes, or all of them. This never sorts, and keeps the capacity."""
+    return _flip(a, axes=as_axes(axis, a.ndim))
+
+
+@staged
+def _roll(a: SparseArray, shifts: Sequence[Any], *, axes: tuple[int, ...]) -> SparseArray:
+    result = a
+    for shift, axis in zip(shifts, axes, strict=True):
+        if not is_sparse_axis(a, axis):
+            result = map_plain_axis(result, axis, lambda x, i, shift=shift: jnp.roll(x, shift, i))
+            continue
+        columns, own = entries.coordinates(result), axis - a.n_batch
+        shift = jnp.asarray(shift).astype(columns[own].dtype)
+        turn = a.shape[axis] - shift
+        columns[own] = jnp.where(columns[own] >= turn, columns[own] - turn, columns[own] + shift)
+        indices = entries.pack(columns, entries.stored_mask(result), a._sparse_shape)
+        result = entries.reorder(result, indices, a._sparse_shape, own + 1)
+    return keep_capacity(a, result)
+
+
+@takes_sparse
+def roll(a: SparseArray, shift: Any, axis: Any = None) -> SparseArray:
+    """Shift cells along axes, wrapping round at the end. `shift` may be traced."""
+    if axis is None:
+        return entries.like(a, reshape(roll(ravel(a), shift, 0), a.shape))
+    shifts = list(shift) if np.iterable(shift) else [shift]
+    axes = [as_axis(i, a.ndim) for i in np.atleast_1d(axis)]
+    (count,) = np.broadcast_shapes(len(shifts), len(axes))
+    shifts, axes = shifts * (count // len(shifts)), axes * (count // len(axes))
+    sizes = [max(a.shape[axis], 1) for axis in axes]
+    shifts = [as_signed(s, size) % size for s, size in zip(shifts, sizes, strict=True)]
+    return _roll(a, shifts, axes=tuple(axes))
+
+
+def as_slice(window: range) -> slice:
+    if not window:
+        return slice(0, 0)
+    return slice(window.start, None if window.stop < 0 else window.stop, window.step)
+
+
+@staged
+def _slice(a: SparseArray, *, windows: tuple[range, ...]) -> SparseArray:
+    result = a
+    for axis, window in enumerate(windows):
+        if not is_sparse_axis(a, axis) and window != range(a.shape[axis]):
+            cut = lambda x, i, window=window: x[(slice(None),) * i + (as_slice(window),)]
+            result = map_plain_axis(result, axis, cut)
+    sparse = by_kind(a, windows)[1]
+    ascending = [range(0) if not w else w if w.step > 0 else w[::-1] for w in sparse]
+    if ascending != [range(size) for size in a._sparse_shape]:
+        indices, extents = entries.to_bcoo(result).indices, tuple(map(len, sparse))
+        origin = tuple(window.start for window in ascending)
+        steps = [window.step if len(window) > 1 else 1 for window in ascending]
+        if max(steps) > 1:
+            shifted = indices - np.asarray(origin, indices.dtype)
+            indices, off_grid = jnp.divmod(shifted, np.asarray(steps, indices.dtype))
+            indices, origin = pad_unless(~off_grid.any(-1), indices, extents), (0,) * len(steps)
+        result = entries.rebuild(result, *compact_entries(indices, extents, origin), extents)
+    for axis, window in enumerate(sparse):
+        if window.step < 0 and len(window) > 1:
+            result = _flip_sparse_axis(result, axis)
+    return keep_capacity(a, result) if result.shape == a.shape else entries.like(a, result)
+
+
+@staged
+def _row_bounds(a: SparseArray, first: Any, *, rows: int) -> tuple[jax.Array, jax.Array]:
+    ends = (first + jnp.asarray([0, rows], a.indices.dtype))[(None,) * a.n_batch]
+    if isinstance(a, BCSR):
+        bounds = take_entries(a.indptr, ends)
+    else:
+        bounds = count_preceding(a.indices, ends[..., None], a._sparse_shape)
+    return bounds[..., :1], jnp.diff(bounds)
+
+
+@staged
+def _copy_rows(a: SparseArray, first: Any, start: Any, count: Any, *, rows: int, nse: int) -> Any:
+    offsets, extents = jnp.arange(nse, dtype=start.dtype), (rows, *a._sparse_shape[1:])
+    source = jnp.where(offsets < count, start + offsets, a.nse)
+    data, indices = take_entries(a.data, source), take_entries(a.indices, source)
+    if not isinstance(a, BCSR):
+        indices = pad_unless(offsets < count, indices.at[..., 0].add(-first), extents)
+        return coo(data, indices, extents, a._fill)
+    indptr = jax.lax.dynamic_slice_in_dim(a.indptr, first, rows + 1, -1) - start
+    return a._wrap(a._buffers._replace(data=data, indices=indices, indptr=indptr, plan=()), extents)
+
+
+def _slice_rows(a: SparseArray, window: range) -> SparseArray:
+    """Consecutive indices of the first sparse axis, at the cost of their entries alone."""
+    first, rows = np.asarray(window.start, a.indices.dtype), len(window)
+    start, count = _compat.at_trace_time(_row_bounds, structure_of(a), first, rows=rows)
+    bound = min(a.nse, rows * math.prod(a._sparse_shape[1:]))
+    nse, _ = choose_capacity(count, None, bound=bound, what="a slice")
+    return _copy_rows(a, first, start, count, rows=rows, nse=nse)
+
+
+def slice_axes(a: SparseArray, windows: Sequence[range]) -> SparseArray:
+    """Keep the indices `windows[axis]` of each axis."""
+    windows = list(windows)
+    if a.n_sparse and (rows := windows[a.n_batch]).step == 1 and 0 < len(rows) < a.shape[a.n_batch]:
+        a, windows[a.n_batch] = _slice_rows(a, rows), range(len(rows))
+    if windows == [range(size) for size in a.shape]:
+        return a
+    result = _slice(a, windows=tuple(windows))
+    return result if result._sparse_shape == a._sparse_shape else trim(result)
+
+
+def slice_axis(a: SparseArray, axis: int, window: slice) -> SparseArray:
+    windows = [range(size) for size in a.shape]
+    windows[axis] = windows[axis][window]
+    return slice_axes(a, windows)
+
+
+@staged
+def pad_with_absent(a: SparseArray, *, widths: tuple[tuple[int, int], ...]) -> SparseArray:
+    """Add a border of absent entries."""
+    batch, sparse, dense = by_kind(a, widths)
+    result = a
+    if any(map(any, dense)):
+        whole = [(0, 0)] * (a.n_batch + 1) + list(dense)
+        inside = jnp.pad(jnp.ones(a._dense_shape, bool), dense)
+        result = a._replace(
+            data=jnp.where(inside, jnp.pad(a.data, whole), entries.fill_like_data(a))
+        )
+    if not any(map(any, (*batch, *sparse))):
+        return result
+    extents = [
+        before + size + after for (before, after), size in zip(sparse, a._sparse_shape, strict=True)
+    ]
+    columns = [
+        x + before for x, (before, _) in zip(entries.coordinates(a, *extents), sparse, strict=True)
+    ]
+    stored, data, fill = entries.stored_mask(a), result.data, a._fill
+    if any(map(any, batch)):
+        grow = lambda x: jnp.pad(x, [*batch, *[(0, 0)] * (x.ndim - a.n_batch)])
+        spread = lambda x: grow(jnp.broadcast_to(x, (*a._batch_shape, a.nse)))
+        columns, stored, data = [spread(x) for x in columns], spread(stored), grow(data)
+        if (fill := fill_over_leading(a, 0)) is not None:
+            fill = jnp.broadcast_to(fill, stored.shape[:-1])
+            if a.n_sparse == 0:
+                inside, border = (along_entries(x, data.ndim) for x in (stored, fill))
+                data = jnp.where(inside, data, border)
+    return entries.like(a, coo(data, entries.pack(columns, stored, extents), extents, fill))
