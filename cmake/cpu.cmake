@@ -2,6 +2,8 @@ file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cc)
 list(FILTER cpu_sources EXCLUDE REGEX csrc/cpu/simd/)
 add_library(cpu_handlers OBJECT ${cpu_sources})
 target_link_libraries(cpu_handlers PUBLIC ndsparse_common)
+# Reading XLA's header takes longer than compiling many of these files.
+target_precompile_headers(cpu_handlers PRIVATE <xla/ffi/api/ffi.h>)
 set(cpu_libraries cpu_handlers)
 
 # One more copy of the products' inner loops, compiled with the given flags.
@@ -33,6 +35,5 @@ if(NDSPARSE_SANITIZE)
                            --param=asan-instrumentation-with-call-threshold=0)
     target_compile_definitions(${library} PRIVATE _GLIBCXX_ASSERTIONS)
   endforeach()
-  target_precompile_headers(cpu_handlers PRIVATE <xla/ffi/api/ffi.h>)
   target_link_options(_cpu PRIVATE ${sanitizers})
 endif()

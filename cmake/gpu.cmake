@@ -15,23 +15,26 @@ file(GLOB gpu_kernel_sources CONFIGURE_DEPENDS csrc/gpu/*/*.cu csrc/gpu/spmm/*.c
 
 if(NDSPARSE_CUDA)
   include(CheckLanguage)
+  include(cmake/nvcc.cmake)
   check_language(CUDA)
-  if(CMAKE_CUDA_COMPILER)
+  # An old nvcc would fail inside enable_language, on architectures that it does not know.
+  ndsparse_nvcc_version(nvcc_version)
+  if(nvcc_version VERSION_GREATER_EQUAL 12.4)
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-      set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+      ndsparse_default_architectures(CMAKE_CUDA_ARCHITECTURES)
     endif()
     enable_language(CUDA)
     ndsparse_package_dir(nvidia_packages nvidia)
-    string(REGEX MATCH "^[0-9]+" cuda_major "${CMAKE_CUDA_COMPILER_VERSION}")
+    string(REGEX MATCH "^[0-9]+" cuda_major "${nvcc_version}")
     find_path(CUSPARSE_INCLUDE_DIR cusparse.h
               HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${nvidia_packages}
               PATH_SUFFIXES cu${cuda_major}/include cusparse/include)
   endif()
 
   if(NOT CMAKE_CUDA_COMPILER)
-    ndsparse_cannot_build(NDSPARSE_CUDA "nvcc was not found")
-  elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
-    ndsparse_cannot_build(NDSPARSE_CUDA "nvcc is older than 12.4")
+    ndsparse_cannot_build(NDSPARSE_CUDA "no working nvcc was found")
+  elseif(nvcc_version VERSION_LESS 12.4)
+    ndsparse_cannot_build(NDSPARSE_CUDA "nvcc ${nvcc_version} is older than 12.4")
   elseif(NOT CUSPARSE_INCLUDE_DIR)
     ndsparse_cannot_build(NDSPARSE_CUDA "neither the toolkit nor nvidia-cusparse gave cusparse.h")
   else()
@@ -43,7 +46,9 @@ if(NDSPARSE_CUDA)
                                ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} "${CUSPARSE_INCLUDE_DIR}")
     target_link_libraries(cuda_handlers PUBLIC ndsparse_common CUDA::cudart_static ${CMAKE_DL_LIBS})
     ndsparse_add_module(_cuda cuda_handlers)
-    # cuSPARSE is opened on first use (csrc/gpu/runtime/api.h): NVIDIA's wheels first, then the toolkit.
+    target_compile_definitions(_cuda PRIVATE NDSPARSE_HAS_DEVICE_CODE)
+    message(STATUS "ndsparse: CUDA architectures ${CMAKE_CUDA_ARCHITECTURES}")
+    # cuSPARSE is opened on first use (csrc/gpu/vendor/sparse.h): NVIDIA's wheels first, then the toolkit.
     set_target_properties(_cuda PROPERTIES INSTALL_RPATH
       "$ORIGIN/../../nvidia/cu${cuda_major}/lib;$ORIGIN/../../nvidia/cusparse/lib;${CUDAToolkit_LIBRARY_DIR}")
   endif()

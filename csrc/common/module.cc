@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 
 #include "common/handler.h"
+#include "gpu/runtime/probe.h"
 
 namespace nb = nanobind;
 
@@ -11,7 +12,10 @@ namespace nb = nanobind;
 #define NDSPARSE_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
 
 NDSPARSE_DEFINE_MODULE(NDSPARSE_MODULE, module) {
-  module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.attr("jaxlib_version") = nb::make_tuple(NDSPARSE_JAXLIB_VERSION);
+#ifdef NDSPARSE_HAS_DEVICE_CODE
+  module.def("probe_device", &ndsparse::gpu::ProbeDevice);
+#endif
   module.def("build_info", &ndsparse::BuildInfo);
   module.def("handlers", [] {
     nb::dict capsules;

@@ -1,5 +1,6 @@
 """Loading the compiled modules, and calling their handlers."""
 
+import functools
 import importlib
 import importlib.util
 import warnings
@@ -8,13 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jaxlib
+import jaxlib.version
 import numpy as np
-
-from ndsparse import _compat
 
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 PLATFORMS = tuple(_XLA_PLATFORMS)
+_LOADED, _NOT_BUILT = "loaded", "not built"
 
 
 @dataclass(frozen=True)
@@ -29,32 +29,69 @@ class Module:
 def _load(platform: str) -> Module:
     name = f"{__package__}._{platform}"
     if importlib.util.find_spec(name) is None:
-        return Module("not built")
+        return Module(_NOT_BUILT)
     try:
         extension = importlib.import_module(name)
     except ImportError as error:
         return Module(f"built, but failed to load: {error}")
     # A handler that XLA refuses would keep the whole platform from starting.
-    if extension.ffi_version > _compat.ffi_version():
+    if getattr(extension, "jaxlib_version", ()) > jaxlib.version.__version_info__:
         return Module(f"built for a newer jaxlib than {jaxlib.__version__}: reinstall ndsparse")
     handlers = extension.handlers()
     for target, capsule in handlers.items():
         jax.ffi.register_ffi_target(f"ndsparse_{target}", capsule, _XLA_PLATFORMS[platform])
-    return Module("loaded", frozenset(handlers), extension)
+    return Module(_LOADED, frozenset(handlers), extension)
+
+
+def _warn_of_portable_rules(platform: str, status: str) -> None:
+    message = f"ndsparse uses its slower portable rules, as its {platform} module is {status}."
+    if status == _NOT_BUILT and platform == "cpu":
+        message += (
+            " It is missing after an install with NDSPARSE_CPU=OFF, and from a checkout that was"
+            " not installed with `pip install -e`."
+        )
+    elif status == _NOT_BUILT:
+        message += f" To build it, reinstall ndsparse with NDSPARSE_{platform.upper()}=ON."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 modules = {platform: _load(platform) for platform in PLATFORMS}
-if modules["cpu"].extension is None:
-    warnings.warn(
-        f"ndsparse's CPU kernels are {modules['cpu'].status}, so it will be slow: install it with "
-        "pip, and do not import it from a checkout that was not installed with -e",
-        RuntimeWarning,
-        stacklevel=1,
-    )
+if modules["cpu"].status != _LOADED:
+    _warn_of_portable_rules("cpu", modules["cpu"].status)
+
+
+def _local_gpus(platform: str) -> Sequence[Any]:
+    try:
+        return [] if platform == "cpu" else jax.local_devices(backend=platform)
+    except RuntimeError:  # JAX lacks this back end, though it can still lower programs for it.
+        return []
+
+
+def _status_on_devices(platform: str) -> str:
+    """A CUDA module that loads may still lack code for a GPU, or be too new for its driver."""
+    module = modules[platform]
+    if platform == "cuda" and module.extension:
+        for gpu in _local_gpus(platform):
+            if fault := module.extension.probe_device(gpu.local_hardware_id):
+                return (
+                    f"built, but cannot run on the {gpu.device_kind} ({fault}): reinstall ndsparse "
+                    "on this machine, with CUDAARCHS unset and an nvcc no newer than the driver"
+                )
+    return module.status
+
+
+@functools.cache
+def _suits_devices(platform: str) -> bool:
+    """Asked when a program is first lowered for `platform`: an import must not start a GPU."""
+    status = _status_on_devices(platform)
+    if status == _LOADED or not _local_gpus(platform):
+        return True
+    _warn_of_portable_rules(platform, status)
+    return False
 
 
 def has_handler(platform: str, target: str) -> bool:
-    return target in modules[platform].handlers
+    return _suits_devices(platform) and target in modules[platform].handlers
 
 
 def _as_attribute(value: Any) -> Any:
@@ -76,8 +113,9 @@ def call(
 
 
 def show_config() -> None:
-    """Print which back ends were built and loaded."""
+    """Print which back ends were built and loaded, and whether they run on this machine."""
     print(f"jax {jax.__version__}, jaxlib {jaxlib.__version__}")
     for platform, module in modules.items():
         details = module.extension.build_info() if module.extension else {}
-        print(f"{platform}: {module.status}", *(f"{k} {v}" for k, v in details.items()), sep="; ")
+        status = _status_on_devices(platform)
+        print(f"{platform}: {status}", *(f"{k} {v}" for k, v in details.items()), sep="; ")

@@ -154,6 +154,15 @@ void Order(const Launch& launch, const Pattern& pattern, const Values& values, c
                    launch.stream>>>(pattern, values, sweep);
 }
 
+__device__ int MaxOverWarp(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kWholeWarp, value);
+#else
+  for (int mask = 1; mask < 32; mask *= 2) value = max(value, ShuffleXor(value, mask));
+  return value;
+#endif
+}
+
 // A group of lanes owns one strip. The grid goes through one slice of the width before the next.
 template <typename T, int kRounds>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -183,7 +192,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int round = 0; round < kRounds; ++round) ahead[round] = load(round * kLanes);
   for (int row = 0; row < kRowsPerStrip; ++row) sums[row * kLanes] = {};
 
-  const int longest = __reduce_max_sync(kWholeWarp, count);
+  const int longest = MaxOverWarp(count);
 #pragma unroll 1
   for (int first = 0; first < longest; first += kRounds * kLanes) {
     Entry own[kRounds];
