@@ -22,8 +22,6 @@ def _portable(count: jax.Array, *, limit: int, message: str) -> Sequence[jax.Arr
 
 
 def _call_handler(platform: str, results: Any, count: jax.Array, **params: Any) -> Any:
-    if not native.has_handler(platform, "check"):
-        return None
     return native.call("check", results, count, limit=params["limit"], message=params["message"])
 
 
@@ -33,9 +31,7 @@ class _Check(Kernel):
         return self(operands[0].max(initial=0), **params), [None]
 
 
-_check = _Check(
-    "check", _portable, lambda count, **_: [count], dict.fromkeys(native.PLATFORMS, _call_handler)
-)
+_check = _Check("check", _portable, lambda count, **_: [count], _call_handler)
 
 
 def within_limit(counts: jax.Array, limit: int, message: str) -> jax.Array:

@@ -1,7 +1,7 @@
 """The one way to declare a primitive: typing, vmap, sharding and lowering come from here."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,8 @@ from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend, current_backend
 
 Spec = jax.ShapeDtypeStruct
-# rule(platform, result_specs, *operands, n_batch, backend, **params) gives the results, or None to
-# leave the work to the portable rule.
-NativeRule = Callable[..., Sequence[jax.Array] | None]
+# rule(platform, result_specs, *operands, n_batch, backend, **params) gives the results.
+NativeRule = Callable[..., Sequence[jax.Array]]
 
 
 class Kernel:
@@ -27,8 +26,11 @@ class Kernel:
         name: the primitive and its FFI target are both called `ndsparse_<name>`.
         portable: the rule in plain JAX for one batch element; returns a tuple of results.
         result_types: from one element's operand specs and the parameters, its result specs.
-        native_rules: by platform, where the default does not fit. The default passes operands,
-            `n_batch` and parameters to the handler `name`, if that platform's module has one.
+        native_rule: how to call the handler. By default it gets the operands, `n_batch` and the
+            parameters as they are.
+        fits: `fits(platform, *operands, n_batch, backend, **params)` says whether the handler
+            takes such dtypes and sizes. Other calls go to the portable rule.
+        handlers: a platform's module must hold one of these; by default, `name`.
 
     Native rules never see an empty operand or result.
     """
@@ -38,11 +40,17 @@ class Kernel:
         name: str,
         portable: Callable[..., Sequence[jax.Array]],
         result_types: Callable[..., Sequence[Spec]],
-        native_rules: Mapping[str, NativeRule] | None = None,
+        native_rule: NativeRule | None = None,
+        *,
+        fits: Callable[..., bool] = lambda *_, **__: True,
+        handlers: Sequence[str] = (),
     ) -> None:
         self.name = name
         self._portable = portable
         self._result_types = result_types
+        self._native_rule = native_rule or self._call_handler
+        self._fits = fits
+        self._handlers = handlers or (name,)
         self.primitive = primitive = Primitive(f"ndsparse_{name}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -50,10 +58,7 @@ class Kernel:
         batching.primitive_batchers[primitive] = self._batch
         mlir.register_lowering(primitive, functools.partial(self._lower, None))
         for platform in native.PLATFORMS:
-            rule = functools.partial(
-                (native_rules or {}).get(platform, self.call_handler), platform
-            )
-            mlir.register_lowering(primitive, functools.partial(self._lower, rule), platform)
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
 
     def __call__(
         self, *operands: Any, n_batch: int, backend: Backend | None = None, **params: Any
@@ -77,18 +82,20 @@ class Kernel:
         ad.primitive_transposes[self.primitive] = transpose
         return rule
 
-    def call_handler(
+    def _call_handler(
         self,
         platform: str,
         results: Sequence[Spec],
         *operands: Any,
         backend: Backend,
         **params: Any,
-    ) -> Sequence[jax.Array] | None:
-        """The default native rule."""
-        if not native.has_handler(platform, self.name):
-            return None
+    ) -> Sequence[jax.Array]:
         return native.call(self.name, results, *operands, **params)
+
+    def _without_handler(
+        self, *operands: Any, n_batch: int, backend: Backend, **params: Any
+    ) -> Sequence[jax.Array]:
+        return map_batch(functools.partial(self._portable, **params), n_batch)(*operands)
 
     def _abstract_eval(self, *avals: Any, n_batch: int, backend: Backend, **params: Any) -> Any:
         batch = np.broadcast_shapes(*(aval.shape[:n_batch] for aval in avals))
@@ -117,13 +124,12 @@ class Kernel:
         results = self(*leading, n_batch=n_batch + 1, **params)
         return results, [0] * len(results)
 
-    def _lower(
-        self, rule: Any, ctx: Any, *values: Any, n_batch: int, backend: Backend, **params: Any
-    ) -> Any:
+    def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
         specs = [Spec(aval.shape, aval.dtype) for aval in ctx.avals_out]
-        use_native = (
-            rule is not None
-            and backend.name != "portable"
+        has_handler = (
+            platform is not None
+            and params["backend"].name != "portable"
+            and any(native.has_handler(platform, name) for name in self._handlers)
             and not _compat.is_partitioned(ctx)
             and all(aval.size for aval in (*ctx.avals_in, *ctx.avals_out))
         )
@@ -131,11 +137,9 @@ class Kernel:
         def compute(*operands: jax.Array) -> Sequence[jax.Array]:
             if not any(spec.size for spec in specs):
                 return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
-            if use_native:
-                results = rule(specs, *operands, n_batch=n_batch, backend=backend, **params)
-                if results is not None:
-                    return results
-            return map_batch(functools.partial(self._portable, **params), n_batch)(*operands)
+            if platform and has_handler and self._fits(platform, *operands, **params):
+                return self._native_rule(platform, specs, *operands, **params)
+            return self._without_handler(*operands, **params)
 
         return _compat.lower_on_plain_types(compute, ctx, *values)
 
@@ -162,3 +166,22 @@ def sum_to_operand(cotangent: jax.Array, operand: Any, n_batch: int) -> jax.Arra
 
 def accumulator_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if dtype in (jnp.float16, jnp.bfloat16) else dtype)
+
+
+def zero_tangent(x: jax.Array) -> Any:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def define_bilinear_jvp(kernel: Kernel) -> None:
+    """For a kernel with one result that is linear in each of its first two operands."""
+
+    @kernel.define_jvp
+    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+        left, right, *indices = primals
+        pairs = [(tangents[0], right), (left, tangents[1])]
+        terms = [
+            kernel(a, b, *indices, **params)[0]
+            for a, b in pairs
+            if not isinstance(a, ad.Zero) and not isinstance(b, ad.Zero)
+        ]
+        return kernel(*primals, **params), [sum(terms[1:], terms[0])]

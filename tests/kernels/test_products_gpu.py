@@ -7,23 +7,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernels.test_products import (
+from product_oracle import (
     FORMATS,
     Structure,
     all_products,
     assert_same,
     check,
+    corruptions,
     every_form,
     expected_products,
     make_operands,
+    needs_gpu,
     uneven_structure,
 )
 
 import ndsparse
 from ndsparse._kernels import native
+from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm import cuda, primitives, vendor
 
-needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 VENDOR_HANDLERS = {"vendor_spmm", "vendor_sddmm"}
 HANDLERS = {
     "rocm": VENDOR_HANDLERS,
@@ -108,21 +110,10 @@ def test_cuda_lowers_to_the_chosen_back_end(lower, name, deterministic, called):
 @pytest.mark.parametrize(("width", "called"), [(1, ["spmm"]), (256, ["by_column", "spmm"])])
 def test_only_wide_transposed_products_are_ordered_by_column(lower, width, called):
     n, spec = 2**20, jax.ShapeDtypeStruct
-    matrix = spec((16 * n,), "int32"), spec((n + 1,), "int32")
+    matrix = Matrix(spec((16 * n,), "int32"), spec((n + 1,), "int32"))
     product = functools.partial(primitives.spmm, shape=(n, n), transpose=True)
     operands = spec((16 * n,), "float32"), spec((n, width), "float32")
     assert lower("cuda", product, *operands, matrix) == called
-
-
-def corruptions(rng, good):
-    limits, top = np.iinfo(good.dtype), good.max() + 1
-    return [
-        good[::-1],
-        good * 3,
-        rng.integers(top, size=good.shape),
-        rng.choice([limits.min, -1, 0, top, limits.max], good.shape),
-        np.where(rng.random(good.shape) < 0.01, rng.integers(-top, 2 * top, good.shape), good),
-    ]
 
 
 @pytest.mark.parametrize("index", ["int32", "int64"])
@@ -167,7 +158,9 @@ def test_deterministic_transposes_repeat_bitwise(width, deterministic):
     structure = uneven_structure("huge column", rng)
     shapes = [x.shape for x in make_operands(rng, structure, "float32", width)]
     data, x, _ = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
-    product = lambda: primitives.spmm(data, x, structure.buffers("csr"), structure.shape, True)
+    product = lambda: primitives.spmm(
+        data, x, Matrix(*structure.buffers("csr")), structure.shape, True
+    )
     first = product()
     np.testing.assert_allclose(first, structure.spmm(data, x, True), atol=0.01)
     for _ in range(5):
@@ -261,7 +254,7 @@ def test_dense_operands_of_more_than_2_to_the_31_elements():
     x = jax.jit(lambda: row_values(jnp.arange(n)))()
 
     def check_product(transpose, targets, sources):
-        y = primitives.spmm(data.astype(x.dtype), x, matrix, (n, n), transpose)
+        y = primitives.spmm(data.astype(x.dtype), x, Matrix(*matrix), (n, n), transpose)
         got, count = jax.jit(lambda y: (y[targets], y.any(-1).sum()))(y)
         assert_same(got, data[:, None] * np.asarray(row_values(sources)))
         assert count == 3
@@ -271,4 +264,4 @@ def test_dense_operands_of_more_than_2_to_the_31_elements():
     with ndsparse.backend(deterministic=True):
         check_product(True, columns, rows)
     want = (row_values(rows).astype(float) * row_values(columns)).sum(-1)
-    assert_same(primitives.sddmm(x, x, matrix), np.asarray(want))
+    assert_same(primitives.sddmm(x, x, Matrix(*matrix)), np.asarray(want))

@@ -4,12 +4,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernels.test_products import FORMATS, Structure, assert_same, check, every_form, make_operands
-from kernels.test_products_gpu import corruptions, needs_gpu
+from product_oracle import (
+    FORMATS,
+    Structure,
+    assert_same,
+    check,
+    corruptions,
+    every_form,
+    make_operands,
+    needs_gpu,
+)
 
 import ndsparse
 from ndsparse._kernels import native
 from ndsparse._kernels.kernel import Spec
+from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm import cuda, launch
 
 SHAPE = 250_007, 260_003
@@ -45,7 +54,7 @@ def multiply(data, x, matrix, monkeypatch):
             None,
             data,
             x,
-            cuda.Matrix.of(*map(jnp.asarray, matrix), SHAPE),
+            cuda.EncodedMatrix.of(Matrix(*map(jnp.asarray, matrix)), SHAPE),
             transpose=False,
             alpha=(1.0, 0.0),
             beta=(0.0, 0.0),
@@ -115,10 +124,15 @@ def test_corrupt_indices_leave_the_next_product_right(form, always_try, monkeypa
     jittered = indptr + rng.integers(-9, 9, indptr.shape)
     broken = [(bad, indptr) for bad in corruptions(rng, indices)]
     broken += [(indices, bad) for bad in [*corruptions(rng, indptr), jittered] if form == "csr"]
+    # Wrong columns among sound rows, so that the sweep is still chosen in either format.
+    strays = indices.copy()
+    columns = strays[:, 1] if form == "coo" else strays
+    columns[: len(columns) // 2 : 1000] = -1
+    broken.append((strays, indptr))
     were_swept = [
         multiply(data, x, [part.astype(np.int32) for part in matrix], monkeypatch)[1]
         for matrix in broken
     ]
-    assert any(were_swept) or form == "coo"
+    assert any(were_swept)
     y, _ = multiply(data, x, (indices, indptr), monkeypatch)
     assert_same(y, structure.spmm(data, x, False))

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._kernels import native
-from ndsparse._kernels.backend import current_backend
+from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.kernel import Spec
 from ndsparse._kernels.layers.entry_list import entry_list, fits_entry_list
+from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.structure.sort import sort_entries
 
 # On a GPU, one warp at most holds a head, four values to a thread.
@@ -30,7 +31,7 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-class _GpuLayout:
+class _GpuLaunch:
     """The GPU kernels want every dense operand with the whole batch, and with one depth.
 
     csrc/gpu/layers/walk.cuh explains spans, tiles and shares.
@@ -66,73 +67,74 @@ def _narrow(outputs: Sequence[jax.Array], results: Sequence[Spec]) -> list[jax.A
     return [x[..., : spec.shape[-1]] for x, spec in zip(outputs, results, strict=False)]
 
 
-def _has_handler(platform: str, q: jax.Array, k: jax.Array, indices: jax.Array) -> bool:
-    return (
-        native.has_handler(platform, "attention")
-        and current_backend().name == "auto"
-        and q.dtype == np.float32
-        and fits_entry_list(indices, q.ndim - 3, (q.shape[-3], k.shape[-3]))
-    )
+def _fits(platform: str, dense: Sequence[Any], matrix: Matrix, backend: Backend) -> bool:
+    """`dense` starts with `q`, `k` and `v`."""
+    q, k, v = dense[:3]
+    if backend.name != "auto" or q.dtype != np.float32:
+        return False
+    batch = np.broadcast_shapes(*(x.shape[: matrix.n_batch] for x in (*dense, *matrix.operands)))
+    fits_grid = platform == "cpu" or _GpuLaunch(batch, q, v, matrix.nse).fits
+    return fits_grid and fits_entry_list(matrix, (q.shape[-3], k.shape[-3]))
+
+
+def fits_forward(platform: str, *operands: Any, backend: Backend, **_: Any) -> bool:
+    return _fits(platform, operands[:3], Matrix.from_operands(*operands[3:]), backend)
+
+
+def fits_backward(platform: str, *operands: Any, backend: Backend, **_: Any) -> bool:
+    # The forward pass had no larger a batch, so if this fits, it did and left its statistics.
+    return _fits(platform, operands[:6], Matrix.from_operands(*operands[6:]), backend)
 
 
 def forward(
-    platform: str, results: Sequence[Spec], *operands: jax.Array, n_batch: int, scale: float
-) -> Sequence[jax.Array] | None:
-    q, k, v, indices, indptr = operands[:5]
-    if not _has_handler(platform, q, k, indices):
-        return None
+    platform: str, results: Sequence[Spec], *operands: Any, n_batch: int, scale: float, **_: Any
+) -> Sequence[jax.Array]:
+    (q, k, v), matrix = operands[:3], Matrix.from_operands(*operands[3:])
     params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(scale)}
-    matrix = entry_list(indices, indptr, n_batch)
+    listed = entry_list(matrix)
     if platform == "cpu":
-        return native.call("attention", results, q, k, v, *matrix, **params)
-    gpu = _GpuLayout(results[0].shape[:n_batch], q, v, indices.shape[n_batch])
-    if not gpu.fits:
-        return None
+        return native.call("attention", results, q, k, v, *listed, **params)
+    gpu = _GpuLaunch(results[0].shape[:n_batch], q, v, matrix.nse)
     specs, dense = [gpu.spec(q.shape[-3]), results[1], gpu.shares], map(gpu.widen, (q, k, v))
     return _narrow(
-        native.call("attention", specs, *dense, *matrix, **gpu.params, **params), results
+        native.call("attention", specs, *dense, *listed, **gpu.params, **params), results
     )
 
 
 def _transposition(
-    matrix: Sequence[jax.Array], plan: Sequence[jax.Array], shape: tuple[int, int], n_batch: int
+    matrix: Matrix, listed: Sequence[jax.Array], shape: tuple[int, int], deterministic: bool
 ) -> tuple[int, Sequence[jax.Array], list[Spec]]:
     """How a GPU handler gets the transposed matrix, the list if it is given, and its workspace."""
-    nse = matrix[0].shape[n_batch]
-    if not plan and nse <= _MOST_COUNTED and current_backend().deterministic:
-        is_coo = matrix[0].ndim == n_batch + 2
-        pairs = matrix[0] if is_coo else jnp.stack(jnp.broadcast_arrays(*matrix), -1)
-        plan = [sort_entries(pairs, shape, (1, 0), 1)[0]] * 2
-    if plan:
-        return _GIVEN, entry_list(plan[0], plan[1], n_batch), [Spec((1,), np.int32)] * 3
-    batch = np.broadcast_shapes(*(x.shape[:n_batch] for x in matrix))
-    listed = Spec((*batch, nse, 2), np.int32)
+    nse, transposed = matrix.nse, matrix.transpose and matrix.transpose.matrix
+    if not transposed and nse <= _MOST_COUNTED and deterministic:
+        pairs = listed[0] if matrix.is_coo else jnp.stack(jnp.broadcast_arrays(*listed), -1)
+        transposed = Matrix.from_pairs(sort_entries(pairs, shape, (1, 0), 1)[0])
+    if transposed:
+        return _GIVEN, entry_list(transposed), [Spec((1,), np.int32)] * 3
+    batch = np.broadcast_shapes(*(x.shape[: matrix.n_batch] for x in listed))
+    pairs_spec = Spec((*batch, nse, 2), np.int32)
     if nse <= _MOST_COUNTED:
         counts = Spec((math.prod(batch) * shape[1] + _SPARE_COUNTS,), np.int32)
-        return _BY_COUNTING, matrix, [listed, listed, counts]
+        return _BY_COUNTING, listed, [pairs_spec, pairs_spec, counts]
     # CUB asks for under a byte for each entry.
-    return _BY_SORTING, matrix, [listed, listed, Spec((nse + 2**16,), np.uint8)]
+    return _BY_SORTING, listed, [pairs_spec, pairs_spec, Spec((nse + 2**16,), np.uint8)]
 
 
 def backward(
-    platform: str, results: Sequence[Spec], *operands: jax.Array, n_batch: int, scale: float
-) -> Sequence[jax.Array] | None:
-    q, k, v, out, statistics, g, indices, indptr, *plan = operands
-    if not _has_handler(platform, q, k, indices):
-        return None
+    platform: str, results: Any, *operands: Any, n_batch: int, backend: Backend, scale: float
+) -> Sequence[jax.Array]:
+    (q, k, v, out, statistics, g), matrix = operands[:6], Matrix.from_operands(*operands[6:])
     params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(scale)}
-    matrix = entry_list(indices, indptr, n_batch)
+    listed = entry_list(matrix)
     if platform == "cpu":
-        return native.call("attention_backward", results, *operands[:6], *matrix, **params)
-    # The forward pass had no larger a batch, so if this fits, it did and left its statistics.
-    gpu = _GpuLayout(results[0].shape[:n_batch], q, v, indices.shape[n_batch])
-    if not gpu.fits:
-        return None
-    source, given, workspace = _transposition(matrix, plan, (q.shape[-3], k.shape[-3]), n_batch)
+        return native.call("attention_backward", results, *operands[:6], *listed, **params)
+    gpu = _GpuLaunch(results[0].shape[:n_batch], q, v, matrix.nse)
+    shape = (q.shape[-3], k.shape[-3])
+    source, given, workspace = _transposition(matrix, listed, shape, backend.deterministic)
     summaries = gpu.spec(q.shape[-3], _QUAD)
     specs = [*(gpu.spec(x.shape[-3]) for x in (q, k, v)), summaries, *[gpu.shares] * 2, *workspace]
     dense = [*map(gpu.widen, (q, k, v, out)), gpu.widen(statistics, 2), gpu.widen(g)]
     params.update(gpu.params, transposed=source)
     return _narrow(
-        native.call("attention_backward", specs, *dense, *matrix, *given, **params), results
+        native.call("attention_backward", specs, *dense, *listed, *given, **params), results
     )

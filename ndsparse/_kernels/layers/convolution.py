@@ -15,8 +15,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from ndsparse._kernels import native
-from ndsparse._kernels.kernel import Kernel, Spec, sum_to_operand
-from ndsparse._kernels.spmm.primitives import define_bilinear_jvp
+from ndsparse._kernels.kernel import Kernel, Spec, define_bilinear_jvp, sum_to_operand
 from ndsparse._kernels.structure.coordinates import gather_or
 
 # Enough partial sums of the weights' gradient to fill a processor, as blocks of 32 x 32 channels.
@@ -47,25 +46,21 @@ def _portable_correlate(x: jax.Array, y: jax.Array, sources: jax.Array, _: jax.A
     return (lax.map(one_tap, sources),)
 
 
-def _is_native(platform: str, name: str, x: jax.Array, sources: jax.Array) -> bool:
-    return native.has_handler(platform, name) and (x.dtype, sources.dtype) == (np.float32, np.int32)
+def _fits(platform: str, x: jax.Array, other: Any, sources: Any, targets: Any, **_: Any) -> bool:
+    return (x.dtype, sources.dtype) == (np.float32, np.int32)
 
 
 def _native_convolve(
     platform: str, results: Sequence[Spec], *operands: jax.Array, n_batch: int, **_: Any
-) -> Sequence[jax.Array] | None:
+) -> Sequence[jax.Array]:
     x, weights, sources, _targets = operands
-    if not _is_native(platform, "convolve", x, sources):
-        return None
     return native.call("convolve", results, x, weights, sources, n_batch=n_batch)
 
 
 def _native_correlate(
     platform: str, results: Sequence[Spec], *operands: jax.Array, n_batch: int, **_: Any
-) -> Sequence[jax.Array] | None:
+) -> Sequence[jax.Array]:
     x, y, sources, _targets = operands
-    if not _is_native(platform, "correlate", x, sources):
-        return None
     shape = results[0].shape
     blocks = math.prod(shape[:-2]) * math.prod(-(-channels // 32) for channels in shape[-2:])
     parts = max(1, min(_PARTIAL_BLOCKS[platform] // blocks, y.shape[-2] // _FEWEST_ROWS[platform]))
@@ -77,13 +72,15 @@ _convolve = Kernel(
     "convolve",
     _portable_convolve,
     lambda x, weights, sources, _: [Spec((sources.shape[1], weights.shape[2]), x.dtype)],
-    dict.fromkeys(native.PLATFORMS, _native_convolve),
+    _native_convolve,
+    fits=_fits,
 )
 _correlate = Kernel(
     "correlate",
     _portable_correlate,
     lambda x, y, sources, _: [Spec((sources.shape[0], x.shape[1], y.shape[1]), x.dtype)],
-    dict.fromkeys(native.PLATFORMS, _native_correlate),
+    _native_correlate,
+    fits=_fits,
 )
 define_bilinear_jvp(_convolve)
 define_bilinear_jvp(_correlate)

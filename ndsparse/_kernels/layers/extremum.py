@@ -9,10 +9,10 @@ import numpy as np
 from jax.interpreters import ad
 
 from ndsparse._kernels import native
-from ndsparse._kernels.kernel import Kernel, Spec, map_batch
+from ndsparse._kernels.kernel import Kernel, Spec, map_batch, zero_tangent
 from ndsparse._kernels.layers.entry_list import entry_list, fits_entry_list
+from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm.portable import rows_and_columns, scan_chunks
-from ndsparse._kernels.spmm.primitives import Matrix
 
 
 def _portable(
@@ -23,7 +23,7 @@ def _portable(
     if data.size == 0 or x.size == 0:
         return jnp.zeros((rows, width), x.dtype), nobody
     entries = (
-        *rows_and_columns(indices, indptr, shape),
+        *rows_and_columns(Matrix(indices, indptr), shape),
         data,
         jnp.arange(nse, dtype=nobody.dtype),
     )
@@ -49,6 +49,11 @@ def _result_types(data: Spec, x: Spec, indices: Spec, _: Spec, *, rows: int, op:
     return [Spec((rows, x.shape[1]), x.dtype), Spec((rows, x.shape[1]), indices.dtype)]
 
 
+def _fits(platform: str, data: Any, x: Any, *operands: Any, rows: int, **_: Any) -> bool:
+    dtypes = (np.float32, np.float64) if platform == "cpu" else (np.float32,)
+    return x.dtype in dtypes and fits_entry_list(Matrix(*operands), (rows, x.shape[-2]))
+
+
 def _native(
     platform: str,
     results: Sequence[Spec],
@@ -61,13 +66,7 @@ def _native(
     rows: int,
     op: str,
     **_: Any,
-) -> Sequence[jax.Array] | None:
-    if not (
-        native.has_handler(platform, "extremum")
-        and x.dtype in ((np.float32, np.float64) if platform == "cpu" else (np.float32,))
-        and fits_entry_list(indices, n_batch, (rows, x.shape[-2]))
-    ):
-        return None
+) -> Sequence[jax.Array]:
     shape = results[0].shape
     workspace = [] if platform == "cpu" else [Spec((*shape, 2), np.uint32)]
     best, winner, *_unused = native.call(
@@ -75,14 +74,14 @@ def _native(
         [results[0], Spec(shape, np.int32), *workspace],
         data,
         x,
-        *entry_list(indices, indptr, n_batch),
+        *entry_list(Matrix(indices, indptr)),
         n_batch=n_batch,
         is_max=op == "max",
     )
     return best, winner.astype(indices.dtype)
 
 
-_extremum = Kernel("extremum", _portable, _result_types, dict.fromkeys(native.PLATFORMS, _native))
+_extremum = Kernel("extremum", _portable, _result_types, _native, fits=_fits)
 
 
 def _winning_terms(data: Any, x: Any, indices: jax.Array, winner: jax.Array) -> jax.Array:
@@ -109,13 +108,17 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
         for a, b in [(tangents[0], x), (data, tangents[1])]
         if data.size and x.size and not isinstance(a, ad.Zero) and not isinstance(b, ad.Zero)
     ]
-    zero = lambda result: ad.Zero(jax.typeof(result).to_tangent_aval())
-    return [best, winner], [sum(terms[1:], terms[0]) if terms else zero(best), zero(winner)]
+    return [best, winner], [
+        sum(terms[1:], terms[0]) if terms else zero_tangent(best),
+        zero_tangent(winner),
+    ]
 
 
 def row_extremum(data: jax.Array, x: jax.Array, matrix: Matrix, rows: int, op: str) -> jax.Array:
-    """The "max" or "min" of `value * x[column]` over each row, shaped as for `products.spmm`.
+    """The "max" or "min" of `value * x[column]` over each row, shaped as for `spmm`.
 
     An empty row gives zeros and NaN propagates. The first of tied entries takes the derivative.
     """
-    return _extremum(data, x, *matrix[:2], n_batch=data.ndim - 1, rows=rows, op=op)[0]
+    return _extremum(
+        data, x, matrix.indices, matrix.indptr, n_batch=data.ndim - 1, rows=rows, op=op
+    )[0]

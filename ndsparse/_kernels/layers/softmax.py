@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ndsparse._kernels.composite import composite
+from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import sum_to_operand
 from ndsparse._kernels.structure.segment import segment_reduce
 from ndsparse._kernels.structure.take import take_entries
@@ -26,7 +26,7 @@ def _totals(values: jax.Array, ids: jax.Array, *, segments: int) -> Sequence[jax
 
 
 # Its own transpose, whereas transposing the gather inside it would take a scatter.
-_run_totals = composite("run_totals", _totals, lambda values, ids, **_: [values])
+_run_totals = DerivedKernel("run_totals", _totals, lambda values, ids, **_: [values])
 
 
 @_run_totals.define_jvp

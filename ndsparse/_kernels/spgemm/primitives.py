@@ -17,9 +17,9 @@ from jax.interpreters import ad
 
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
-from ndsparse._kernels.kernel import Kernel, NativeRule, Spec, sum_to_operand
+from ndsparse._kernels.derived import DerivedKernel
+from ndsparse._kernels.kernel import Kernel, NativeRule, Spec, define_bilinear_jvp, sum_to_operand
 from ndsparse._kernels.spgemm import portable
-from ndsparse._kernels.spmm.primitives import define_bilinear_jvp
 from ndsparse._kernels.structure.compressed import compress, decompress
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
@@ -64,10 +64,6 @@ def _portable_values(x: jax.Array, y: jax.Array, *matrices: jax.Array, **params:
     return (portable.values(x, y, *_with_safe_rows(*matrices), result=result, **params),)
 
 
-def _portable_whole(*operands: jax.Array, **params: Any) -> Any:
-    return _whole_in_two_steps(*operands, n_batch=0, backend=Backend("portable"), **params)
-
-
 def _whole_types(x: Spec, *_: Spec, columns: int, nse: int) -> list[Spec]:
     return [Spec((nse,), np.int32), Spec((nse,), x.dtype)]
 
@@ -86,40 +82,29 @@ def _values_types(x: Any, y: Any, *matrices: Any, columns: int, wanted: int, cov
     return [Spec(matrices[2 * wanted].shape, x.dtype)]
 
 
-def _has_rows(matrices: Sequence[jax.Array], columns: int) -> bool:
+def _has_cells(platform: str, *matrices: jax.Array, columns: int, **_: Any) -> bool:
     """The handlers take no matrix without cells."""
-    return columns > 0 and min(matrices[1].shape[-1], matrices[3].shape[-1]) > 1
+    a_indptr, b_indptr = matrices[1], matrices[3]
+    return columns > 0 and min(a_indptr.shape[-1], b_indptr.shape[-1]) > 1
 
 
-def _native_count(
-    platform: str, results: Sequence[Spec], *matrices: jax.Array, backend: Backend, **params: Any
-) -> Sequence[jax.Array] | None:
-    if not (
-        native.has_handler(platform, "spgemm_count") and _has_rows(matrices, params["columns"])
-    ):
-        return None
-    return native.call("spgemm_count", results, *matrices, **params)
+def _valued_has_cells(platform: str, x: Any, y: Any, *matrices: jax.Array, **params: Any) -> bool:
+    return _has_cells(platform, *matrices, **params)
 
 
-def _native_fill(
-    platform: str,
-    results: Sequence[Spec],
-    *matrices: jax.Array,
-    n_batch: int,
-    columns: int,
-    **_: Any,
-) -> Sequence[jax.Array] | None:
-    if not (native.has_handler(platform, "spgemm_fill") and _has_rows(matrices, columns)):
-        return None
-    return native.call("spgemm_fill", results, *matrices, n_batch=n_batch, columns=columns)
+def _sized_by_results(name: str) -> NativeRule:
+    """For a handler that reads `nse` from its result buffers."""
+
+    def rule(_: str, results: Any, *operands: Any, n_batch: int, columns: int, **__: Any) -> Any:
+        return native.call(name, results, *operands, n_batch=n_batch, columns=columns)
+
+    return rule
 
 
 def _native_values(
     platform: str, results: Sequence[Spec], *operands: jax.Array, backend: Backend, **params: Any
-) -> Sequence[jax.Array] | None:
+) -> Sequence[jax.Array]:
     x, y, *matrices = operands
-    if not (native.has_handler(platform, "spgemm") and _has_rows(matrices, params["columns"])):
-        return None
     if platform == "cpu":
         return native.call("spgemm", results, x, y, *matrices, **params)
     if backend.deterministic and params["wanted"] == B:
@@ -145,34 +130,25 @@ def _as_forward_product(
     return take_entries(a_data, source), c_data, *transposed, *c, *b
 
 
-def _whole_in_two_steps(
-    x: jax.Array, y: jax.Array, *matrices: jax.Array, nse: int, **params: Any
-) -> Any:
+def _whole_in_two_steps(x: Any, y: Any, *matrices: jax.Array, nse: int, columns: int) -> Any:
+    *operands, indptr = matrices
+    params: dict[str, Any] = {"n_batch": indptr.ndim - 1, "columns": columns}
     (indices,) = _fill(*matrices, nse=nse, **params)
-    operands = x, y, *matrices[:4], indices, matrices[4]
-    return indices, *_values(*operands, wanted=C, cover=PRODUCT, **params)
+    return indices, *_values(x, y, *operands, indices, indptr, wanted=C, cover=PRODUCT, **params)
 
 
-def _native_whole(
-    platform: str, results: Sequence[Spec], *operands: jax.Array, **params: Any
-) -> Any:
-    if not (
-        native.has_handler(platform, "spgemm_whole") and _has_rows(operands[2:], params["columns"])
-    ):
-        return _whole_in_two_steps(*operands, **params)
-    return native.call(
-        "spgemm_whole", results, *operands, n_batch=params["n_batch"], columns=params["columns"]
-    )
-
-
-def _everywhere(rule: NativeRule) -> dict[str, NativeRule]:
-    return dict.fromkeys(native.PLATFORMS, rule)
-
-
-_count = Kernel("spgemm_count", _portable_count, _count_types, _everywhere(_native_count))
-_fill = Kernel("spgemm_fill", _portable_fill, _fill_types, _everywhere(_native_fill))
-_values = Kernel("spgemm", _portable_values, _values_types, _everywhere(_native_values))
-_whole = Kernel("spgemm_whole", _portable_whole, _whole_types, _everywhere(_native_whole))
+_count = Kernel("spgemm_count", _portable_count, _count_types, fits=_has_cells)
+_fill = Kernel(
+    "spgemm_fill", _portable_fill, _fill_types, _sized_by_results("spgemm_fill"), fits=_has_cells
+)
+_values = Kernel("spgemm", _portable_values, _values_types, _native_values, fits=_valued_has_cells)
+_whole = DerivedKernel(
+    "spgemm_whole",
+    _whole_in_two_steps,
+    _whole_types,
+    _sized_by_results("spgemm_whole"),
+    fits=_valued_has_cells,
+)
 define_bilinear_jvp(_values)
 
 
@@ -257,8 +233,10 @@ def product_values(
 def whole_product(
     a_data: jax.Array, b_data: jax.Array, a: Csr, b: Csr, indptr: jax.Array, columns: int, nse: int
 ) -> Sequence[jax.Array]:
-    """`fill_product` and `product_values` in one walk over the terms. It has no derivative."""
+    """`fill_product` and `product_values` in one walk over the terms."""
     batch = np.broadcast_shapes(a_data.shape[:-1], b_data.shape[:-1], indptr.shape[:-1])
-    # A pattern that several sets of values share is listed only once.
-    run = _whole if batch == indptr.shape[:-1] else _whole_in_two_steps
-    return run(a_data, b_data, *a, *b, indptr, n_batch=len(batch), columns=columns, nse=nse)
+    operands = a_data, b_data, *a, *b, indptr
+    if batch != indptr.shape[:-1]:
+        # A pattern that several sets of values share is listed only once.
+        return _whole_in_two_steps(*operands, columns=columns, nse=nse)
+    return _whole(*operands, n_batch=len(batch), columns=columns, nse=nse)

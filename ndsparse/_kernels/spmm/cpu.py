@@ -1,6 +1,5 @@
 """How the products reach their CPU handlers."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,36 +8,37 @@ import jax.numpy as jnp
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.kernel import Spec
+from ndsparse._kernels.matrix import Matrix
 
 # The inner loops hold coordinates in 32 bits.
 _LONGEST_AXIS = 2**31 - 1
 
 
-def _is_native(platform: str, target: str, shape: Sequence[int]) -> bool:
-    return native.has_handler(platform, target) and max(shape) <= _LONGEST_AXIS
+def fits(platform: str, backend: Backend, dense: jax.Array, shape: Any, batch: int) -> bool:
+    return max(shape) <= _LONGEST_AXIS
 
 
-def spmm(
-    platform: str, results: Sequence[Spec], *operands: jax.Array, backend: Backend, **params: Any
-) -> Sequence[jax.Array] | None:
-    if not _is_native(platform, "spmm", params["shape"]):
-        return None
-    return native.call("spmm", results, *operands, **params)
-
-
-def addmm(
-    platform: str, results: Sequence[Spec], *operands: jax.Array, backend: Backend, **params: Any
-) -> Sequence[jax.Array] | None:
-    if not _is_native(platform, "addmm", params["shape"]):
-        return None
+def multiply(
+    platform: str,
+    result: Spec,
+    c: jax.Array | None,
+    data: jax.Array,
+    x: jax.Array,
+    matrix: Matrix,
+    *,
+    backend: Backend,
+    **params: Any,
+) -> jax.Array:
+    """SpMM, or with `c` addmm."""
+    operands = data, x, matrix.indices, matrix.indptr
+    if c is None:
+        return native.call("spmm", [result], *operands, **params)[0]
     # vmap may leave `c` shared along a batch axis, and only equal shapes can alias.
-    c = jnp.broadcast_to(operands[0], results[0].shape)
-    return native.call("addmm", results, c, *operands[1:], aliases={0: 0}, **params)
+    c = jnp.broadcast_to(c, result.shape)
+    return native.call("addmm", [result], c, *operands, aliases={0: 0}, **params)[0]
 
 
 def sddmm(
-    platform: str, results: Sequence[Spec], *operands: jax.Array, backend: Backend, **params: Any
-) -> Sequence[jax.Array] | None:
-    if not _is_native(platform, "sddmm", [dense.shape[-2] for dense in operands[:2]]):
-        return None
-    return native.call("sddmm", results, *operands, **params)
+    platform: str, result: Spec, x: Any, y: Any, matrix: Matrix, *, n_batch: int, backend: Backend
+) -> jax.Array:
+    return native.call("sddmm", [result], x, y, matrix.indices, matrix.indptr, n_batch=n_batch)[0]

@@ -10,27 +10,30 @@ import numpy as np
 
 from ndsparse._kernels import native
 from ndsparse._kernels.kernel import Spec, accumulator_dtype
+from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm import launch
+from ndsparse._kernels.spmm.launch import Launch
 from ndsparse._kernels.structure.take import take_entries
 
 Factor = tuple[float, float]
 
 
-class Layout(enum.IntEnum):
+class Encoding(enum.IntEnum):
+    """The last two are what `order_by_column` makes, with the values or with their positions."""
+
     CSR, COO, KEYS_AND_VALUES, KEYS = range(4)
 
 
-class Matrix(NamedTuple):
+class EncodedMatrix(NamedTuple):
     indices: jax.Array
     indptr: jax.Array
     shape: tuple[int, int]
-    layout: Layout
+    encoding: Encoding
 
     @classmethod
-    def of(cls, indices: jax.Array, indptr: jax.Array, shape: tuple[int, int]) -> "Matrix":
-        return cls(
-            indices, indptr, shape, Layout.CSR if indices.ndim == indptr.ndim else Layout.COO
-        )
+    def of(cls, matrix: Matrix, shape: tuple[int, int]) -> "EncodedMatrix":
+        encoding = Encoding.COO if matrix.is_coo else Encoding.CSR
+        return cls(matrix.indices, matrix.indptr, shape, encoding)
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -44,18 +47,18 @@ class Matrix(NamedTuple):
 
     @property
     def n_pointers(self) -> int:
-        return self.shape[0] if self.layout == Layout.CSR else 0
+        return self.shape[0] if self.encoding == Encoding.CSR else 0
 
-    def attributes(self, plan: launch.Plan) -> dict[str, Any]:
+    def attributes(self, grid: Launch) -> dict[str, Any]:
         return {
             "n_batch": len(self.batch),
-            "layout": int(self.layout),
-            "plan": tuple(map(int, plan)),
+            "layout": int(self.encoding),
+            "plan": tuple(map(int, grid)),
         }
 
 
-def _first_rows(batch: int, plan: launch.Plan) -> Spec:
-    return Spec((batch, plan.n_tiles + 1), np.int32)
+def _first_rows(batch: int, grid: Launch) -> Spec:
+    return Spec((batch, grid.n_tiles + 1), np.int32)
 
 
 def fits(shape: tuple[int, int], batch: int, width: int) -> bool:
@@ -63,14 +66,14 @@ def fits(shape: tuple[int, int], batch: int, width: int) -> bool:
     return max(*shape, batch) < 2**31 - 1 and width <= 2**19
 
 
-def can_order_by_column(matrix: Matrix) -> bool:
+def can_order_by_column(matrix: EncodedMatrix) -> bool:
     """Whether the batch element and the column fit one 31-bit key, and the entries an `int`."""
     n_patterns = math.prod(matrix.batch)
     key_bits = (n_patterns - 1).bit_length() + matrix.shape[1].bit_length()
     return key_bits < 32 and n_patterns * matrix.nse < 2**31
 
 
-def order_by_column(data: jax.Array, matrix: Matrix) -> tuple[jax.Array, Matrix]:
+def order_by_column(data: jax.Array, matrix: EncodedMatrix) -> tuple[jax.Array, EncodedMatrix]:
     """The transpose. It is a call of its own, so that XLA shares it among a matrix's products."""
     slots = (*matrix.batch, matrix.nse)
     carries_values = data.shape == slots and data.dtype.itemsize <= 4
@@ -78,20 +81,22 @@ def order_by_column(data: jax.Array, matrix: Matrix) -> tuple[jax.Array, Matrix]
     # A generous bound on what CUB asks for; the handler fails cleanly should it not be.
     scratch = Spec((math.prod(slots) + 2**16,), np.uint8)
     batch = math.prod(matrix.batch)
-    plan = launch.for_entries(matrix.nse, matrix.n_pointers, batch, width=1)
+    grid = launch.for_entries(matrix.nse, matrix.n_pointers, batch, width=1)
     payloads, keys, *_ = native.call(
         "by_column",
-        [*sorted_entries, *sorted_entries, scratch, _first_rows(batch, plan)],
+        [*sorted_entries, *sorted_entries, scratch, _first_rows(batch, grid)],
         matrix.indices,
         matrix.indptr,
-        *[data] * carries_values,
+        *([data] if carries_values else []),
         shape=matrix.shape,
-        **matrix.attributes(plan),
+        **matrix.attributes(grid),
     )
-    transpose = Matrix(payloads, keys, (matrix.shape[1], matrix.shape[0]), Layout.KEYS_AND_VALUES)
+    transpose = EncodedMatrix(
+        payloads, keys, (matrix.shape[1], matrix.shape[0]), Encoding.KEYS_AND_VALUES
+    )
     if carries_values:
         return data, transpose
-    return take_entries(data, payloads[..., 1]), transpose._replace(layout=Layout.KEYS)
+    return take_entries(data, payloads[..., 1]), transpose._replace(encoding=Encoding.KEYS)
 
 
 def multiply(
@@ -99,7 +104,7 @@ def multiply(
     c: jax.Array | None,
     data: jax.Array,
     x: jax.Array,
-    matrix: Matrix,
+    matrix: EncodedMatrix,
     transpose: bool,
     alpha: Factor,
     beta: Factor,
@@ -110,18 +115,18 @@ def multiply(
     sums: tuple[int, ...]
     for_sweep: list[Spec] = []
     if transpose:
-        plan = launch.for_entries(matrix.nse, matrix.n_pointers, batch, width)
+        grid = launch.for_entries(matrix.nse, matrix.n_pointers, batch, width)
         sums = (0,) if wide == result.dtype else result.shape
     else:
-        plan = launch.for_product(matrix.nse + matrix.shape[0], batch, width, result.dtype)
-        sums = (batch, plan.n_tiles, 2, width)
+        grid = launch.for_product(matrix.nse + matrix.shape[0], batch, width, result.dtype)
+        sums = (batch, grid.n_tiles, 2, width)
         for_sweep = launch.sweep_workspace(matrix.nse, matrix.shape, batch, width, result.dtype)
         if for_sweep:
-            plan = plan._replace(search_ahead=True)
+            grid = grid._replace(search_ahead=True)
     return native.call(
         "spmm" if c is None else "addmm",
-        [result, _first_rows(batch, plan), Spec(sums, wide), *for_sweep],
-        *[] if c is None else [jnp.broadcast_to(c, result.shape)],
+        [result, _first_rows(batch, grid), Spec(sums, wide), *for_sweep],
+        *([] if c is None else [jnp.broadcast_to(c, result.shape)]),
         data,
         x,
         matrix.indices,
@@ -130,14 +135,14 @@ def multiply(
         transpose=transpose,
         alpha=alpha,
         beta=beta,
-        **matrix.attributes(plan),
+        **matrix.attributes(grid),
     )[0]
 
 
-def sddmm(result: Spec, x: jax.Array, y: jax.Array, matrix: Matrix) -> jax.Array:
+def sddmm(result: Spec, x: jax.Array, y: jax.Array, matrix: EncodedMatrix) -> jax.Array:
     batch = math.prod(result.shape[:-1])
-    plan = launch.for_samples(matrix.nse, matrix.n_pointers, batch, x.shape[-1], x.dtype)
+    grid = launch.for_samples(matrix.nse, matrix.n_pointers, batch, x.shape[-1], x.dtype)
     operands = x, y, matrix.indices, matrix.indptr
     return native.call(
-        "sddmm", [result, _first_rows(batch, plan)], *operands, **matrix.attributes(plan)
+        "sddmm", [result, _first_rows(batch, grid)], *operands, **matrix.attributes(grid)
     )[0]

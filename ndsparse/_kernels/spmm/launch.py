@@ -19,7 +19,7 @@ _ROWS_PER_SWEEP = 200_000
 _COLUMNS_IN_L2 = 500_000
 
 
-class Plan(NamedTuple):
+class Launch(NamedTuple):
     tile_size: int
     n_tiles: int
     search_ahead: bool
@@ -50,9 +50,9 @@ def _packs(width: int, dtype: np.dtype) -> tuple[int, bool]:
     return width * dtype.itemsize // 16 if is_aligned else width, is_aligned
 
 
-def for_product(n_items: int, batch: int, width: int, dtype: np.dtype) -> Plan:
+def for_product(n_items: int, batch: int, width: int, dtype: np.dtype) -> Launch:
     if width == 1:
-        return Plan(*_cut(n_items, batch, 1536 if dtype.itemsize <= 4 else 1024), threads=128)
+        return Launch(*_cut(n_items, batch, 1536 if dtype.itemsize <= 4 else 1024), threads=128)
     packs, is_aligned = _packs(width, dtype)
     largest = _largest_tile(dtype)
     # Slices of the width keep more of the dense rows in L2.
@@ -64,7 +64,7 @@ def for_product(n_items: int, batch: int, width: int, dtype: np.dtype) -> Plan:
         largest = 1024 if lanes >= 16 else 768
     tiles = _cut(n_items, batch * slices, largest)
     is_heavy = tiles[0] > 1536 and is_aligned and lanes >= 16 and dtype.itemsize > 2
-    return Plan(*tiles, 512 if is_heavy else 256 if tiles[0] > 768 else 128, lanes)
+    return Launch(*tiles, 512 if is_heavy else 256 if tiles[0] > 768 else 128, lanes)
 
 
 def sweep_workspace(
@@ -86,20 +86,20 @@ def sweeping_pays(nse: int, shape: tuple[int, int], slices: int) -> bool:
     return is_large and slices > 1 and entries_per_sweep >= 2.5 * n_columns
 
 
-def for_samples(nse: int, n_pointers: int, batch: int, width: int, dtype: np.dtype) -> Plan:
+def for_samples(nse: int, n_pointers: int, batch: int, width: int, dtype: np.dtype) -> Launch:
     packs, is_aligned = _packs(width, dtype)
     lanes = min(1 << (packs - 1).bit_length(), 16 if packs >= (32 if is_aligned else 64) else 8)
     n_items, is_wide = nse + n_pointers, packs >= 64
     is_one_tile = n_items <= _largest_tile(dtype)
     tiles = _cut(n_items, batch, n_items if is_one_tile else 1024, searches=n_pointers > 0)
     threads = 256 if tiles[0] > 1024 else 128
-    return Plan(*tiles, 2 * threads if is_wide else threads, lanes)
+    return Launch(*tiles, 2 * threads if is_wide else threads, lanes)
 
 
-def for_entries(nse: int, n_pointers: int, batch: int, width: int) -> Plan:
+def for_entries(nse: int, n_pointers: int, batch: int, width: int) -> Launch:
     """For scattering, and for listing the entries."""
     largest, threads = (1024, 128) if width < 64 else (256, 256)
-    return Plan(*_cut(nse + n_pointers, batch, largest, searches=n_pointers > 0), threads)
+    return Launch(*_cut(nse + n_pointers, batch, largest, searches=n_pointers > 0), threads)
 
 
 def sorting_pays(

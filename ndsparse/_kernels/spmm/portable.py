@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from ndsparse._kernels.kernel import accumulator_dtype
+from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.structure.coordinates import in_range
 from ndsparse._kernels.structure.expand import portable_expand
 
 _SMALLEST_CHUNK = 256
 
 
-def rows_and_columns(
-    indices: jax.Array, indptr: jax.Array, shape: tuple[int, int]
-) -> tuple[jax.Array, jax.Array]:
+def rows_and_columns(matrix: Matrix, shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
     """Both out of range in the padding."""
-    if indices.ndim == 1:
-        indices = jnp.stack([*portable_expand(indptr, nse=indices.shape[0]), indices], -1)
+    indices = matrix.indices
+    if not matrix.is_coo:
+        indices = jnp.stack([*portable_expand(matrix.indptr, nse=matrix.nse), indices], -1)
     valid = in_range(indices, shape)
     return jnp.where(valid, indices[:, 0], shape[0]), jnp.where(valid, indices[:, 1], shape[1])
 
@@ -41,18 +41,17 @@ def scan_chunks(
 def spmm(
     data: jax.Array,
     x: jax.Array,
-    indices: jax.Array,
-    indptr: jax.Array,
+    matrix: Matrix,
     *,
     shape: tuple[int, int],
     transpose: bool,
 ) -> jax.Array:
     """The product in the accumulator's dtype."""
     wide = accumulator_dtype(x.dtype)
-    result = jnp.zeros((shape[transpose], x.shape[1]), wide)
+    result = jnp.zeros((product_rows(shape, transpose), x.shape[1]), wide)
     if data.size == 0 or x.size == 0:
         return result
-    rows, columns = rows_and_columns(indices, indptr, shape)
+    rows, columns = rows_and_columns(matrix, shape)
     targets, sources = (columns, rows) if transpose else (rows, columns)
 
     def add_chunk(result: jax.Array, chunk: Any) -> Any:
@@ -74,9 +73,9 @@ def scale_and_add(
     return (total + scale(c.astype(total.dtype), beta) if any(beta) else total).astype(c.dtype)
 
 
-def sddmm(x: jax.Array, y: jax.Array, indices: jax.Array, indptr: jax.Array) -> Sequence[jax.Array]:
+def sddmm(x: jax.Array, y: jax.Array, matrix: Matrix) -> jax.Array:
     if x.size == 0 or y.size == 0:
-        return (jnp.zeros(indices.shape[0], x.dtype),)
+        return jnp.zeros(matrix.nse, x.dtype)
     shape, wide = (x.shape[0], y.shape[0]), accumulator_dtype(x.dtype)
 
     def sample_chunk(_: None, chunk: Any) -> Any:
@@ -85,5 +84,5 @@ def sddmm(x: jax.Array, y: jax.Array, indices: jax.Array, indptr: jax.Array) -> 
         dots = (left.astype(wide) * right.astype(wide)).sum(-1)
         return None, jnp.where(rows < shape[0], dots, 0).astype(x.dtype)
 
-    coordinates = rows_and_columns(indices, indptr, shape)
-    return (scan_chunks(sample_chunk, None, coordinates, shape, x.shape[1])[1],)
+    coordinates = rows_and_columns(matrix, shape)
+    return scan_chunks(sample_chunk, None, coordinates, shape, x.shape[1])[1]

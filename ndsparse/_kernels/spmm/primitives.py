@@ -1,79 +1,88 @@
 """Sparse times dense (SpMM) and its sampled counterpart (SDDMM): each is the other's derivative.
 
-The matrix is `(indices, indptr)`, of one dtype. For CSR these are `(*batch, nse)` and
-`(*batch, rows + 1)`. For COO they are `(*batch, nse, 2)` and an ignored `(1, ..., 1)`. Values and
-dense operands have one dtype, of 32 bits or more unless it is a float. Nothing is conjugated.
+Values and dense operands have one dtype, of 32 bits or more unless it is a float. Nothing is
+conjugated.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import ad
 
-from ndsparse._kernels.kernel import Kernel, NativeRule, Spec, sum_to_operand
+from ndsparse._kernels.backend import Backend
+from ndsparse._kernels.kernel import Kernel, Spec, define_bilinear_jvp, sum_to_operand
+from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.spmm import cpu, gpu, portable
 from ndsparse._kernels.spmm.portable import scale
 from ndsparse._kernels.structure.take import take_entries
 
-# A prepared transpose follows the matrix as three more operands: its indices, its indptr, and the
-# position in `data` of each of its entries.
-Matrix = Sequence[jax.Array]
+# The primitives take a `Matrix` as its `operands`.
 
 
-def _native_rules(name: str) -> dict[str, NativeRule]:
-    on_gpu = getattr(gpu, name)
-    return {"cpu": getattr(cpu, name), "cuda": on_gpu, "rocm": on_gpu}
+def _portable_spmm(data: jax.Array, x: jax.Array, *operands: jax.Array, **params: Any) -> Any:
+    return (portable.spmm(data, x, Matrix.from_operands(*operands), **params).astype(x.dtype),)
 
 
-def _portable_spmm(data: jax.Array, x: jax.Array, *matrix: jax.Array, **params: Any) -> Any:
-    return (portable.spmm(data, x, *matrix[:2], **params).astype(x.dtype),)
-
-
-def _portable_addmm(c: jax.Array, *operands: Any, alpha: Any, beta: Any, **params: Any) -> Any:
-    product = portable.spmm(*operands, **params)
+def _portable_addmm(
+    c: jax.Array, data: Any, x: Any, *operands: Any, alpha: Any, beta: Any, **params: Any
+) -> Any:
+    product = portable.spmm(data, x, Matrix(*operands), **params)
     return (portable.scale_and_add(product, c, alpha, beta),)
 
 
+def _portable_sddmm(x: jax.Array, y: jax.Array, *operands: Any) -> Any:
+    return (portable.sddmm(x, y, Matrix(*operands)),)
+
+
 def _spmm_types(data: Spec, x: Spec, *_: Spec, shape: tuple[int, int], transpose: bool) -> Any:
-    return [Spec((shape[transpose], x.shape[1]), x.dtype)]
+    return [Spec((product_rows(shape, transpose), x.shape[1]), x.dtype)]
 
 
 def _sddmm_types(x: Spec, y: Spec, indices: Spec, indptr: Spec) -> list[Spec]:
     return [Spec(indices.shape[:1], x.dtype)]
 
 
-def _without_plan(rule: NativeRule) -> NativeRule:
-    return lambda platform, results, *operands, **params: rule(
-        platform, results, *operands[:4], **params
-    )
+def _rules_for(platform: str) -> Any:
+    return cpu if platform == "cpu" else gpu
 
 
-_spmm = Kernel(
-    "spmm",
-    _portable_spmm,
-    _spmm_types,
-    {platform: _without_plan(rule) for platform, rule in _native_rules("spmm").items()},
-)
-_addmm = Kernel("addmm", _portable_addmm, lambda c, *_, **__: [c], _native_rules("addmm"))
-_sddmm = Kernel("sddmm", portable.sddmm, _sddmm_types, _native_rules("sddmm"))
+def _native_spmm(
+    platform: str, results: Sequence[Spec], data: Any, x: Any, *operands: Any, **params: Any
+) -> Sequence[jax.Array]:
+    matrix = Matrix.from_operands(*operands)
+    return [_rules_for(platform).multiply(platform, *results, None, data, x, matrix, **params)]
 
 
-def define_bilinear_jvp(kernel: Kernel) -> None:
-    @kernel.define_jvp
-    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-        left, right, *matrix = primals
-        pairs = [(tangents[0], right), (left, tangents[1])]
-        terms = [
-            kernel(a, b, *matrix, **params)[0]
-            for a, b in pairs
-            if not isinstance(a, ad.Zero) and not isinstance(b, ad.Zero)
-        ]
-        return kernel(*primals, **params), [sum(terms[1:], terms[0])]
+def _native_addmm(
+    platform: str, results: Any, c: Any, data: Any, x: Any, *operands: Any, **params: Any
+) -> Sequence[jax.Array]:
+    matrix = Matrix(*operands)
+    return [_rules_for(platform).multiply(platform, *results, c, data, x, matrix, **params)]
 
 
+def _native_sddmm(
+    platform: str, results: Sequence[Spec], x: Any, y: Any, *operands: Any, **params: Any
+) -> Sequence[jax.Array]:
+    return [_rules_for(platform).sddmm(platform, *results, x, y, Matrix(*operands), **params)]
+
+
+def _fits(platform: str, *operands: Any, n_batch: int, backend: Backend, **params: Any) -> bool:
+    """Only sddmm has no `shape`, and only addmm has `alpha`; its first operand is dense."""
+    shape = params.get("shape") or (operands[0].shape[-2], operands[1].shape[-2])
+    batch = math.prod(np.broadcast_shapes(*(x.shape[:n_batch] for x in operands)))
+    dense = operands[0] if "alpha" in params else operands[1]
+    return _rules_for(platform).fits(platform, backend, dense, shape, batch)
+
+
+_kernel = functools.partial(Kernel, fits=_fits, handlers=("spmm", "vendor_spmm"))
+_spmm = _kernel("spmm", _portable_spmm, _spmm_types, _native_spmm)
+_addmm = _kernel("addmm", _portable_addmm, lambda c, *_, **__: [c], _native_addmm)
+_sddmm = _kernel("sddmm", _portable_sddmm, _sddmm_types, _native_sddmm)
 define_bilinear_jvp(_spmm)
 define_bilinear_jvp(_sddmm)
 
@@ -90,12 +99,13 @@ def _spmm_transpose(
     cotangent: jax.Array,
     data: Any,
     x: Any,
-    *matrix: Any,
+    *operands: Any,
     transpose: bool,
     shape: Any,
     **params: Any,
 ) -> Any:
-    n_batch, constants = params["n_batch"], [None] * len(matrix)
+    n_batch, constants = params["n_batch"], [None] * len(operands)
+    matrix = Matrix.from_operands(*operands)
     if ad.is_undefined_primal(x):
         back = spmm(data, cotangent, matrix, shape, not transpose, backend=params["backend"])
         return None, sum_to_operand(back, x, n_batch), *constants
@@ -103,12 +113,12 @@ def _spmm_transpose(
     shared = [
         axis
         for axis in range(n_batch)
-        if x.shape[axis] > 1 and all(a.shape[axis] == 1 for a in (data.aval, *matrix))
+        if x.shape[axis] > 1 and all(a.shape[axis] == 1 for a in (data.aval, *operands))
     ]
     if shared and data.aval.shape[-1] > sum(shape) * x.shape[-1] // 2:
         # One sample per batch element would outweigh the dense operands: sum inside the kernel.
         left, right = _fold_into_width(left, shared), _fold_into_width(right, shared)
-    (sampled,) = _sddmm(left, right, *matrix[:2], **params)
+    (sampled,) = _sddmm(left, right, matrix.indices, matrix.indptr, **params)
     return sum_to_operand(sampled, data, n_batch), None, *constants
 
 
@@ -153,11 +163,17 @@ def spmm(
     **options: Any,
 ) -> jax.Array:
     """`A @ x` or `A.T @ x`, for `data (*batch, nse)` and `x (*batch, rows or columns, width)`."""
-    if transpose and len(matrix) > 2:
-        *matrix, source = matrix[2:]
+    if transpose and matrix.transpose is not None:
+        matrix, source = matrix.transpose
         data, shape, transpose = take_entries(data, source), (shape[1], shape[0]), False
     return _spmm(
-        data, x, *matrix, n_batch=data.ndim - 1, shape=shape, transpose=transpose, **options
+        data,
+        x,
+        *matrix.operands,
+        n_batch=data.ndim - 1,
+        shape=shape,
+        transpose=transpose,
+        **options,
     )[0]
 
 
@@ -179,9 +195,9 @@ def addmm(
         "alpha": parts(alpha),
         "beta": parts(beta),
     }
-    return _addmm(c, data, x, *matrix[:2], n_batch=data.ndim - 1, **params)[0]
+    return _addmm(c, data, x, matrix.indices, matrix.indptr, n_batch=data.ndim - 1, **params)[0]
 
 
 def sddmm(x: jax.Array, y: jax.Array, matrix: Matrix) -> jax.Array:
     """`x[row] . y[column]` at each entry, zero in the padding; both are `(*batch, n, width)`."""
-    return _sddmm(x, y, *matrix[:2], n_batch=x.ndim - 2)[0]
+    return _sddmm(x, y, matrix.indices, matrix.indptr, n_batch=x.ndim - 2)[0]

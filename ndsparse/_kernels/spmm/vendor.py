@@ -17,6 +17,7 @@ from jax import lax
 
 from ndsparse._kernels import native
 from ndsparse._kernels.kernel import Spec, accumulator_dtype, map_batch
+from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.structure.coordinates import in_range
 
 # Older cuSPARSE wants every batch element on a 16-byte boundary.
@@ -50,7 +51,7 @@ def safe_csr(indices: jax.Array, indptr: jax.Array, shape: tuple[int, int]) -> S
     nse = indices.shape[0]
     safe_rows, safe_columns = safe_shape(shape, nse)
     index = jnp.int32 if max(safe_rows, safe_columns, _aligned(nse)) < 2**31 else jnp.int64
-    if indices.ndim == 1:
+    if not Matrix(indices, indptr).is_coo:
         ends = lax.cummax(jnp.clip(indptr[1:], 0, nse).astype(index))
         columns = indices
         is_entry = in_range(columns[:, None], shape[1:]) & (jnp.arange(nse, dtype=index) < ends[-1])
@@ -82,13 +83,14 @@ def _dense(batch: tuple[int, ...], x: jax.Array, n_rows: int) -> jax.Array:
     return _one_batch_axis(batch, _pad(x.astype(accumulator_dtype(x.dtype)), -2, n_rows))[0]
 
 
-def _safe_batch(indices: jax.Array, indptr: jax.Array, shape: tuple[int, int]) -> SafeCsr:
-    return map_batch(functools.partial(safe_csr, shape=shape), indptr.ndim - 1)(indices, indptr)
+def _safe_batch(matrix: Matrix, shape: tuple[int, int]) -> SafeCsr:
+    for_element = functools.partial(safe_csr, shape=shape)
+    return map_batch(for_element, matrix.n_batch)(matrix.indices, matrix.indptr)
 
 
-def _has_one_indptr(indices: jax.Array, indptr: jax.Array) -> bool:
-    holds_rows = indptr if indices.ndim == indptr.ndim else indices
-    return math.prod(holds_rows.shape[: indptr.ndim - 1]) == 1
+def _has_one_indptr(matrix: Matrix) -> bool:
+    holds_rows = matrix.indices if matrix.is_coo else matrix.indptr
+    return math.prod(holds_rows.shape[: matrix.n_batch]) == 1
 
 
 def _block_diagonal(
@@ -111,23 +113,22 @@ def spmm(
     result: Spec,
     data: jax.Array,
     x: jax.Array,
-    indices: jax.Array,
-    indptr: jax.Array,
+    matrix: Matrix,
     shape: tuple[int, int],
     transpose: bool,
 ) -> jax.Array:
     """The product in the accumulator's dtype."""
     batch, (n_out, width) = result.shape[:-2], result.shape[-2:]
-    safe, extents = _safe_batch(indices, indptr, shape), safe_shape(shape, data.shape[-1])
-    x = _dense(batch, x, extents[not transpose])
+    safe, extents = _safe_batch(matrix, shape), safe_shape(shape, data.shape[-1])
+    x = _dense(batch, x, product_rows(extents, not transpose))
     data = _pad(jnp.where(safe.is_entry, data.astype(x.dtype), 0), -1, safe.columns.shape[-1])
-    data, *matrix = _one_batch_axis(batch, data, safe.columns, safe.indptr)
-    spec = Spec((math.prod(batch), extents[transpose], width), x.dtype)
-    if not _has_one_indptr(indices, indptr):
+    data, *csr = _one_batch_axis(batch, data, safe.columns, safe.indptr)
+    spec = Spec((math.prod(batch), product_rows(extents, transpose), width), x.dtype)
+    if not _has_one_indptr(matrix):
         data, x = _stacked(batch, data), _stacked(batch, x)
-        matrix = _block_diagonal(batch, safe, extents)
+        csr = _block_diagonal(batch, safe, extents)
         spec = Spec((1, math.prod(spec.shape[:2]), width), x.dtype)
-    (y,) = native.call("vendor_spmm", [spec], data, x, *matrix, transpose=transpose)
+    (y,) = native.call("vendor_spmm", [spec], data, x, *csr, transpose=transpose)
     return y.reshape(*batch, -1, width)[..., :n_out, :]
 
 
@@ -135,16 +136,15 @@ def sddmm(
     result: Spec,
     x: jax.Array,
     y: jax.Array,
-    indices: jax.Array,
-    indptr: jax.Array,
+    matrix: Matrix,
     can_stride: bool,
 ) -> jax.Array:
     batch, nse, shape = result.shape[:-1], result.shape[-1], (x.shape[-2], y.shape[-2])
-    safe, extents = _safe_batch(indices, indptr, shape), safe_shape(shape, nse)
+    safe, extents = _safe_batch(matrix, shape), safe_shape(shape, nse)
     x, y = _dense(batch, x, extents[0]), _dense(batch, y, extents[1])
-    if can_stride and _has_one_indptr(indices, indptr):
-        matrix = _one_batch_axis(batch, safe.columns, safe.indptr, share=False)
+    if can_stride and _has_one_indptr(matrix):
+        csr = _one_batch_axis(batch, safe.columns, safe.indptr, share=False)
     else:
-        x, y, matrix = _stacked(batch, x), _stacked(batch, y), _block_diagonal(batch, safe, extents)
-    (samples,) = native.call("vendor_sddmm", [Spec(matrix[0].shape, x.dtype)], x, y, *matrix)
+        x, y, csr = _stacked(batch, x), _stacked(batch, y), _block_diagonal(batch, safe, extents)
+    (samples,) = native.call("vendor_sddmm", [Spec(csr[0].shape, x.dtype)], x, y, *csr)
     return jnp.where(safe.is_entry, samples.reshape(*batch, -1)[..., :nse], 0).astype(result.dtype)

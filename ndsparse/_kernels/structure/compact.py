@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from ndsparse._kernels.index_kernel import IndexKernel
-from ndsparse._kernels.kernel import Spec
-from ndsparse._kernels.structure.coordinates import Extents, gather_or, in_range
+from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler, gather_or, in_range
 
 
 def _portable(
@@ -26,7 +25,7 @@ def _result_types(indices: Spec, **_: object) -> list[Spec]:
     return [indices, Spec(indices.shape[:1], indices.dtype)]
 
 
-_compact = IndexKernel("compact", _portable, _result_types)
+_compact = Kernel("compact", _portable, _result_types, fits=fits_index_handler)
 
 
 def compact_entries(

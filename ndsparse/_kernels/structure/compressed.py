@@ -1,16 +1,17 @@
 """Compressed rows: to and from coordinates, and the operations that can skip that detour."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from ndsparse._kernels.composed import ComposedKernel
+from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Spec
-from ndsparse._kernels.structure.coordinates import Extents
+from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.merge import merge_entries, merged_capacity
+from ndsparse._kernels.structure.runs import Runs
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
@@ -53,15 +54,11 @@ def _pick_by_gathers(
     height = indptr.shape[-1] - 1
     rows = jnp.where(rows < 0, rows + height, rows).clip(0, height - 1)
     starts = take_entries(indptr, rows)
-    ends = jnp.cumsum(take_entries(indptr, rows + 1) - starts, -1, rows.dtype)
-    # No length is negative, so a total that wraps round passes through a negative value.
-    ends = jnp.where(lax.cummin(ends, ends.ndim - 1) < 0, jnp.iinfo(rows.dtype).max, ends)
-    offsets = jnp.pad(ends, [(0, 0)] * (ends.ndim - 1) + [(1, 0)])
-    owner = expand_indptr(offsets, nse)
-    source = take_entries(starts - offsets[..., :-1], owner) + jnp.arange(nse, dtype=rows.dtype)
-    used = (owner < rows.shape[-1]) & (source >= 0) & (source < indices.shape[-1])
-    source = jnp.where(used, source, indices.shape[-1])
-    return jnp.where(used, take_entries(indices, source), columns), offsets, source
+    runs = Runs.of(starts, take_entries(indptr, rows + 1) - starts)
+    position = runs.slots(nse).position
+    used = (position >= 0) & (position < indices.shape[-1])
+    source = jnp.where(used, position, indices.shape[-1])
+    return jnp.where(used, take_entries(indices, source), columns), runs.offsets, source
 
 
 def _pick_types(indices: Spec, indptr: Spec, rows: Spec, *, columns: int, nse: int) -> list[Spec]:
@@ -80,9 +77,10 @@ def _merge_types(
     return [entries, indptr, entries, entries]
 
 
-_transpose = ComposedKernel("transpose_rows", _transpose_by_coordinates, _transpose_types)
-_merge = ComposedKernel("merge_rows", _merge_by_coordinates, _merge_types)
-_pick = ComposedKernel("pick_rows", _pick_by_gathers, _pick_types)
+_index_kernel = functools.partial(DerivedKernel, fits=fits_index_handler)
+_transpose = _index_kernel("transpose_rows", _transpose_by_coordinates, _transpose_types)
+_merge = _index_kernel("merge_rows", _merge_by_coordinates, _merge_types)
+_pick = _index_kernel("pick_rows", _pick_by_gathers, _pick_types)
 
 
 def transpose_rows(indices: jax.Array, indptr: jax.Array, columns: int) -> Sequence[jax.Array]:

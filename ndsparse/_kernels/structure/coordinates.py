@@ -1,11 +1,26 @@
 """Small pieces of coordinate arithmetic, shared by the portable rules and the operations."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Extents = tuple[int, ...]
+
+# GPU handlers pass the extents to their kernels by value.
+_MAX_GPU_RANK = 16
+
+
+def is_native_index(array: jax.Array) -> bool:
+    return array.dtype in (np.int32, np.int64)
+
+
+def fits_index_handler(platform: str, *indices: jax.Array, **params: Any) -> bool:
+    """The `fits` of a kernel whose operands are all indices."""
+    rank = max(len(params.get("extents", ())), len(params.get("axes", ())))
+    return all(map(is_native_index, indices)) and (platform == "cpu" or rank <= _MAX_GPU_RANK)
 
 
 def in_range(indices: jax.Array, extents: Sequence[int]) -> jax.Array:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from ndsparse._kernels.index_kernel import IndexKernel
-from ndsparse._kernels.kernel import Spec
+from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.structure.coordinates import fits_index_handler
 
 
 def portable_expand(indptr: jax.Array, *, nse: int) -> Sequence[jax.Array]:
@@ -18,7 +18,7 @@ def _result_types(indptr: Spec, *, nse: int) -> list[Spec]:
     return [Spec((nse,), indptr.dtype)]
 
 
-_expand = IndexKernel("expand", portable_expand, _result_types)
+_expand = Kernel("expand", portable_expand, _result_types, fits=fits_index_handler)
 
 
 def expand_indptr(indptr: jax.Array, nse: int) -> jax.Array:

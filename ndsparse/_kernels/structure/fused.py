@@ -1,21 +1,69 @@
 """The commonest pairs of a structure kernel and a move of values, each in one pass."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from ndsparse._kernels.composed import Fusion
+from ndsparse import _compat
+from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Spec
 from ndsparse._kernels.structure.compressed import transpose_rows
-from ndsparse._kernels.structure.coordinates import Extents
+from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
 from ndsparse._kernels.structure.merge import merge_entries, merged_capacity
 from ndsparse._kernels.structure.segment import segment_reduce
 from ndsparse._kernels.structure.sort import group_entries
 from ndsparse._kernels.structure.take import take_entries
 
 ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+
+
+class _Fusion(DerivedKernel):
+    """Moves values along with the indices, which spares writing and reading their positions.
+
+    The last `n_values` operands are values, as is the last result. The other results are indices.
+    They do not depend on the values, but JAX assumes that every result of a primitive depends on
+    every operand: `vmap` over the values would batch the indices, and `linear_transpose` would
+    take them for linear. So under those the definition runs in place of the primitive.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        definition: Callable[..., Any],
+        result_types: Callable[..., Any],
+        n_values: int,
+    ) -> None:
+        def fits(platform: str, *operands: Any, **params: Any) -> bool:
+            return fits_index_handler(platform, *operands[:-n_values], **params)
+
+        super().__init__(name, definition, result_types, fits=fits)
+        self._n_values = n_values
+        _compat.replace_in_partial_eval(self.primitive, self._without_handler)
+
+    def apply(self, *operands: Any, n_batch: int, **params: Any) -> Sequence[jax.Array]:
+        """Fused for scalar floating-point values, each with a pattern of its own."""
+        values = operands[-self._n_values :]
+        are_scalars = all(x.ndim == n_batch + 1 for x in values)
+        are_floats = {x.dtype.name for x in values} in ({"float32"}, {"float64"})
+        batches = {(x.shape[:n_batch], _compat.varying_axes(x)) for x in operands}
+        if are_scalars and are_floats and len(batches) == 1:
+            return self(*operands, n_batch=n_batch, **params)
+        return self._portable(*operands, **params)
+
+    def _batch(self, operands: Any, axes: Any, /, **params: Any) -> Any:
+        if None not in axes:
+            return super()._batch(operands, axes, **params)
+
+        def indices_and_values(*operands: Any) -> Any:
+            *indices, values = self._without_handler(*operands, **params)
+            return indices, values
+
+        is_shared = all(axis is None for axis in axes[: -self._n_values])
+        index_axis = None if is_shared else 0
+        indices, values = jax.vmap(indices_and_values, tuple(axes), (index_axis, 0))(*operands)
+        return [*indices, values], [index_axis] * len(indices) + [0]
 
 
 def _merge_then_take(a: Any, b: Any, data_a: Any, data_b: Any, *, extents: Extents, op: str) -> Any:
@@ -48,9 +96,9 @@ def _transpose_types(indices: Spec, indptr: Spec, data: Spec, *, columns: int) -
     return [indices, Spec((columns + 1,), indices.dtype), data]
 
 
-_combine = Fusion("combine", _merge_then_take, _combine_types, n_values=2)
-_sum = Fusion("sum_groups", _group_then_sum, _sum_types, n_values=1)
-_transpose = Fusion("transpose_values", _transpose_then_take, _transpose_types, n_values=1)
+_combine = _Fusion("combine", _merge_then_take, _combine_types, n_values=2)
+_sum = _Fusion("sum_groups", _group_then_sum, _sum_types, n_values=1)
+_transpose = _Fusion("transpose_values", _transpose_then_take, _transpose_types, n_values=1)
 
 
 def combine_entries(

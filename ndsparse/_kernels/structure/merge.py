@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from ndsparse._kernels.index_kernel import IndexKernel
-from ndsparse._kernels.kernel import Spec
-from ndsparse._kernels.structure.coordinates import Extents, gather_or, in_range
+from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler, gather_or, in_range
 from ndsparse._kernels.structure.search import portable_search
 
 
@@ -48,7 +47,7 @@ def _result_types(a: Spec, b: Spec, *, extents: Extents, intersect: bool) -> lis
     return [Spec((nse, len(extents)), a.dtype), Spec((nse,), a.dtype), Spec((nse,), a.dtype)]
 
 
-_merge = IndexKernel("merge", _portable, _result_types)
+_merge = Kernel("merge", _portable, _result_types, fits=fits_index_handler)
 
 
 def merge_entries(

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ndsparse._kernels.index_kernel import IndexKernel
-from ndsparse._kernels.kernel import Spec
-from ndsparse._kernels.structure.coordinates import Extents, in_range, precedes
+from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler, in_range, precedes
 
 
 def portable_search(
@@ -32,7 +31,7 @@ def _result_types(indices: Spec, queries: Spec, **_: object) -> list[Spec]:
     return [Spec(queries.shape[:1], indices.dtype)]
 
 
-_search = IndexKernel("search", portable_search, _result_types)
+_search = Kernel("search", portable_search, _result_types, fits=fits_index_handler)
 
 
 def count_preceding(indices: jax.Array, queries: jax.Array, extents: Extents) -> jax.Array:

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from ndsparse._kernels import native
-from ndsparse._kernels.index_kernel import is_native_index
 from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, sum_to_operand
+from ndsparse._kernels.structure.coordinates import is_native_index
 from ndsparse._kernels.structure.take import take_entries
 
 _SCATTERS = {
@@ -50,6 +50,11 @@ def _handler_dtype(dtype: np.dtype, op: str) -> np.dtype | None:
     return None
 
 
+def _fits(platform: str, values: jax.Array, ids: jax.Array, *, op: str, **_: Any) -> bool:
+    is_complex_sum = values.dtype.kind == "c" and op == "sum"
+    return is_native_index(ids) and (is_complex_sum or _handler_dtype(values.dtype, op) is not None)
+
+
 def _native(
     platform: str,
     results: Sequence[Spec],
@@ -59,29 +64,21 @@ def _native(
     n_batch: int,
     op: str,
     **_: Any,
-) -> Sequence[jax.Array] | None:
-    if not (native.has_handler(platform, "segment_reduce") and is_native_index(ids)):
-        return None
-
+) -> Sequence[jax.Array]:
     def reduce(values: jax.Array) -> jax.Array:
         spec = Spec(results[0].shape, values.dtype)
         return native.call("segment_reduce", [spec], values, ids, n_batch=n_batch, op=op)[0]
 
-    if values.dtype.kind == "c" and op == "sum":
+    if values.dtype.kind == "c":
         return [lax.complex(reduce(values.real), reduce(values.imag))]
-    dtype = _handler_dtype(values.dtype, op)
-    if dtype is None:
-        return None
-    reduced = reduce(values.astype(dtype))
-    if op in ("max", "min") and dtype.kind == "i" and dtype != values.dtype:
+    reduced = reduce(values.astype(_handler_dtype(values.dtype, op)))
+    if op in ("max", "min") and reduced.dtype.kind == "i" and reduced.dtype != values.dtype:
         # Empty segments hold the identity of the wider type.
         reduced = reduced.clip(np.iinfo(values.dtype).min, np.iinfo(values.dtype).max)
     return [reduced.astype(values.dtype)]
 
 
-_segment = Kernel(
-    "segment_reduce", _portable, _result_types, dict.fromkeys(native.PLATFORMS, _native)
-)
+_segment = Kernel("segment_reduce", _portable, _result_types, _native, fits=_fits)
 
 
 def segment_scan(

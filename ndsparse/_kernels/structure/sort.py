@@ -6,9 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ndsparse._kernels.index_kernel import IndexKernel
-from ndsparse._kernels.kernel import Spec
-from ndsparse._kernels.structure.coordinates import Extents, gather_or, in_range, pad_unless
+from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.structure.coordinates import (
+    Extents,
+    fits_index_handler,
+    gather_or,
+    in_range,
+    pad_unless,
+)
 
 
 def _portable_sort(
@@ -46,8 +51,8 @@ def _group_types(indices: Spec, *, axes: tuple[int, ...], **_: object) -> list[S
     return [ordered, source, source]
 
 
-_sort = IndexKernel("sort", _portable_sort, _sort_types)
-_group = IndexKernel("group", _portable_group, _group_types)
+_sort = Kernel("sort", _portable_sort, _sort_types, fits=fits_index_handler)
+_group = Kernel("group", _portable_group, _group_types, fits=fits_index_handler)
 
 
 def sort_entries(

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ndsparse._kernels.index_kernel import is_native_index
 from ndsparse._kernels.kernel import Kernel, Spec, map_batch, sum_to_operand
-from ndsparse._kernels.structure.coordinates import gather_or
+from ndsparse._kernels.structure.coordinates import gather_or, is_native_index
 
 # XLA gathers narrow rows as quickly as the handler, and can fuse that with what follows. But even a
 # short gather makes it hand the program to another thread, which takes longer than the gather.
@@ -25,18 +25,15 @@ def _result_types(values: Spec, source: Spec) -> list[Spec]:
     return [Spec((*source.shape, values.shape[1]), values.dtype)]
 
 
-def _native(
-    platform: str, results: Sequence[Spec], values: jax.Array, source: jax.Array, **params: Any
-) -> Sequence[jax.Array] | None:
+def _fits(platform: str, values: jax.Array, source: jax.Array, *, n_batch: int, **_: Any) -> bool:
     has_whole_bytes = values.dtype.kind in "biufc" or values.dtype == jnp.bfloat16
     is_wide = values.shape[-1] * values.dtype.itemsize >= _WIDE_ROW_BYTES
-    is_quicker = is_wide or results[0].size <= _SHORT_GATHER
-    if not (has_whole_bytes and is_quicker and is_native_index(source)):
-        return None
-    return _take.call_handler(platform, results, values, source, **params)
+    batch = np.broadcast_shapes(values.shape[:n_batch], source.shape[:n_batch])
+    is_short = math.prod(batch) * source.shape[-1] * values.shape[-1] <= _SHORT_GATHER
+    return has_whole_bytes and (is_wide or is_short) and is_native_index(source)
 
 
-_take = Kernel("take", _portable, _result_types, {"cpu": _native})
+_take = Kernel("take", _portable, _result_types, fits=_fits)
 
 
 @_take.define_jvp

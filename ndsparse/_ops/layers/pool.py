@@ -13,6 +13,7 @@ from ndsparse._core.canonical import zero_unless
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.layers.extremum import row_extremum
+from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm.primitives import spmm
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
@@ -20,7 +21,7 @@ from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.layers.window import Slides, reached_windows, slides_over
-from ndsparse._ops.products.sparse_dense import coordinate_matrix, kernel_dtype
+from ndsparse._ops.products.sparse_dense import kernel_dtype
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -56,7 +57,7 @@ def _pool(
     wide = accumulator_dtype(kernel_dtype(dtype))
     lead, dense = data.shape[: n_batch + 1], data.shape[n_batch + 1 :]
     values = data.reshape(*lead, math.prod(dense)).astype(wide)
-    matrix, shape = coordinate_matrix(links), (windows.nse, lead[-1])
+    matrix, shape = Matrix.from_pairs(links), (windows.nse, lead[-1])
     ones = lambda dtype, *sizes: jnp.ones((1,) * n_batch + sizes, dtype)
     weights = ones(wide, links.shape[-2])
     counts = spmm(weights.real.astype(np.int32), ones(np.int32, shape[1], 1), matrix, shape)

@@ -12,6 +12,7 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.layers.extremum import row_extremum
+from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm.primitives import spmm
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import without_fill
@@ -22,7 +23,7 @@ from ndsparse._ops.shape.reshape import expand_dims, with_rank
 REDUCTIONS = ("mean", "max", "min")
 
 
-def stacked_matrix(a: SparseArray, column_stack: list[int]) -> tuple[Any, tuple[int, int]]:
+def stacked_matrix(a: SparseArray, column_stack: list[int]) -> tuple[Matrix, tuple[int, int]]:
     """The matrix and shape of `a`, whose last two axes are sparse.
 
     Other sparse axes all join the rows, and those in `column_stack` join the columns too.
@@ -31,10 +32,10 @@ def stacked_matrix(a: SparseArray, column_stack: list[int]) -> tuple[Any, tuple[
         return sparse_dense.matrix_of(a), (a.shape[-2], a.shape[-1])
     last = a.n_sparse - 1
     pairs, shape = sparse_dense.flatten_to_pairs(a, range(last), [*column_stack, last])
-    return sparse_dense.coordinate_matrix(pairs), shape
+    return Matrix.from_pairs(pairs), shape
 
 
-def _row_counts(a: SparseArray, matrix: Any, shape: tuple[int, int]) -> jax.Array:
+def _row_counts(a: SparseArray, matrix: Matrix, shape: tuple[int, int]) -> jax.Array:
     if isinstance(a, BCSR):
         return jnp.diff(a.indptr)[..., None]
     ones = lambda *sizes: jnp.ones((1,) * a.n_batch + sizes, np.int32)
@@ -60,11 +61,11 @@ def _aggregate_stack(a: SparseArray, x: jax.Array, reduce: str) -> jax.Array:
 
 @staged
 def _aggregate(a: SparseArray, x: jax.Array, *, reduce: str) -> jax.Array:
-    dtype = jnp.result_type(a.dtype, x, *[float] * (reduce == "mean"))
+    dtype = jnp.result_type(a.dtype, x, float) if reduce == "mean" else jnp.result_type(a.dtype, x)
     if reduce != "mean" and jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(f"reduce={reduce!r} needs ordered values, not {dtype}: take abs or real")
     wide = np.dtype(np.uint8) if dtype == np.bool_ else accumulator_dtype(dtype)
-    vector_axes = [-2] * (a.ndim == 1) + [-1] * (x.ndim == 1)
+    vector_axes = [axis for axis, z in ((-2, a), (-1, x)) if z.ndim == 1]
     a, x = expand_dims(a, 0) if a.ndim == 1 else a, x[:, None] if x.ndim == 1 else x
     ndim = max(a.ndim, x.ndim)
     a = make_sparse(with_rank(a, ndim), [ndim - 2, ndim - 1])

@@ -12,6 +12,7 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
+from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.spmm import primitives
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes
@@ -159,7 +160,7 @@ def _addmm(
     b, c = (b[:, None], jnp.asarray(c)[..., None]) if is_vector else (b, c)
     ndim = max(a.ndim, b.ndim, jnp.ndim(c))
     a, b = with_rank(a, ndim), with_rank(b, ndim)
-    product_shape = (*a._batch_shape, a._sparse_shape[transposed], b.shape[-1])
+    product_shape = (*a._batch_shape, product_rows(a._sparse_shape, transposed), b.shape[-1])
     c = jnp.broadcast_to(c, np.broadcast_shapes(jnp.shape(c), product_shape, (*b.shape[:-2], 1, 1)))
     operands = (x.astype(wide) for x in (c, a.data, b))
     y = primitives.addmm(
@@ -211,7 +212,7 @@ def _sample_product(x: jax.Array, y: jax.Array, a: SparseArray) -> jax.Array:
         pairs, shape = sparse_dense.flatten_to_pairs(
             a, range(a.n_sparse - 1), [*axes[1], a.n_sparse - 1]
         )
-        matrix = sparse_dense.coordinate_matrix(pairs)
+        matrix = Matrix.from_pairs(pairs)
         operands = [
             z.reshape(*z.shape[: a.n_batch], rows, x.shape[-1])
             for z, rows in zip(operands, shape, strict=True)

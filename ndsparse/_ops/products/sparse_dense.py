@@ -15,6 +15,7 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.errors import CuSparseEfficiencyWarning
 from ndsparse._core.staging import staged
 from ndsparse._kernels.backend import current_backend
+from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.spmm.primitives import spmm
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
@@ -50,14 +51,10 @@ def product_dtype(dtype: Any) -> np.dtype:
     return kernel_dtype(dtype)
 
 
-def coordinate_matrix(pairs: jax.Array) -> tuple[jax.Array, ...]:
-    return pairs, np.zeros((1,) * (pairs.ndim - 1), pairs.dtype)  # type: ignore[return-value]
-
-
-def matrix_of(a: SparseArray) -> tuple[jax.Array, ...]:
-    """The operands by which the kernels know an array with two sparse axes."""
-    own = (a.indices, a.indptr) if isinstance(a, BCSR) else coordinate_matrix(a.indices)
-    return (*own, *a._buffers.plan)
+def matrix_of(a: SparseArray) -> Matrix:
+    """An array with two sparse axes, as the kernels take it."""
+    matrix = Matrix(a.indices, a.indptr) if isinstance(a, BCSR) else Matrix.from_pairs(a.indices)
+    return Matrix.from_operands(matrix.indices, matrix.indptr, *a._buffers.plan)
 
 
 def flatten_to_pairs(
@@ -86,7 +83,7 @@ def _as_matrix(a: SparseArray, out_axes: list[int], in_axes: list[int]) -> tuple
     if not is_prefix(rows):
         pairs, source = sort_entries(pairs, shape, (0, 1), 1)
         data = take_entries(data, source)
-    return data, coordinate_matrix(pairs), shape, transposed
+    return data, Matrix.from_pairs(pairs), shape, transposed
 
 
 @staged
@@ -103,16 +100,16 @@ def _contract(
     in_axes = [i for i, label in enumerate(sparse) if label in theirs]
     data, matrix, shape, transposed = _as_matrix(a, out_axes, in_axes)
 
-    # Dense axes ride as batch axes that share the pattern.
+    # Dense axes become batch axes that share the pattern.
     data = jnp.moveaxis(data, a.n_batch, -1).astype(wide)
-    matrix = [jnp.expand_dims(m, range(a.n_batch, a.n_batch + a.n_dense)) for m in matrix]
+    matrix = matrix.map(lambda x: jnp.expand_dims(x, range(a.n_batch, a.n_batch + a.n_dense)))
     x_sizes = dict(zip(theirs, x.shape, strict=True))
     free = [label for label in theirs if label not in own]
     order = [label for label in (*batch, *dense, *sparse, *free) if label in theirs]
     x = x.transpose([theirs.index(label) for label in order]).astype(wide)
     width = [x_sizes[label] for label in free]
     lead = [x_sizes.get(label, 1) for label in (*batch, *dense)]
-    x = x.reshape(*lead, shape[not transposed], math.prod(width))
+    x = x.reshape(*lead, product_rows(shape, not transposed), math.prod(width))
 
     y = spmm(data, x, matrix, shape, transposed).astype(dtype)
     y = y.reshape(*y.shape[:-2], *(a._sparse_shape[i] for i in out_axes), *width)

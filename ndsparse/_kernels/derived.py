@@ -1,0 +1,45 @@
+"""Kernels that are defined by other kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from ndsparse._kernels.backend import Backend, backend
+from ndsparse._kernels.kernel import Kernel, zero_tangent
+
+
+class DerivedKernel(Kernel):
+    """A kernel whose second argument is a definition in terms of other kernels.
+
+    The definition takes the place of the portable rule, but gets all batch axes at once, and the
+    kernels in it stay native. A handler of this name, where there is one, does the same work in
+    one pass. Derivatives are those of the definition, unless `define_jvp` gives a better rule.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.define_jvp(self._jvp_of_definition)
+
+    def _without_handler(self, *operands: Any, n_batch: int, **params: Any) -> Sequence[jax.Array]:
+        chosen: Backend = params.pop("backend")
+        # Rules run after the user's `with` block may have ended, so they enter it again.
+        with backend(chosen.name, deterministic=chosen.deterministic):
+            return list(self._portable(*operands, **params))
+
+    def _jvp_of_definition(self, primals: Any, tangents: Any, **params: Any) -> Any:
+        perturbed = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+        def of_perturbed(*values: jax.Array) -> Any:
+            given = dict(zip(perturbed, values, strict=True))
+            operands = (given.get(i, primal) for i, primal in enumerate(primals))
+            return self._without_handler(*operands, **params)
+
+        results, derivatives = jax.jvp(
+            of_perturbed, [primals[i] for i in perturbed], [tangents[i] for i in perturbed]
+        )
+        return results, [
+            zero_tangent(result) if derivative.dtype == jax.dtypes.float0 else derivative
+            for result, derivative in zip(results, derivatives, strict=True)
+        ]
