@@ -13,7 +13,7 @@ from ndsparse._core.errors import (
     SparseEfficiencyError,
     SparseEfficiencyWarning,
 )
-from ndsparse._core.invariants import debug_checks, validate
+from ndsparse._core.invariants import debug_checks
 from ndsparse._core.pattern import Pattern
 from ndsparse._interop.files.by_extension import load, load_npz, save, save_npz
 from ndsparse._interop.plot import spy
@@ -89,8 +89,8 @@ from ndsparse._ops.building.create import (
 )
 from ndsparse._ops.building.pad_repeat_diff import diff, pad, repeat
 from ndsparse._ops.building.random import random
+from ndsparse._ops.common.bookkeeping import compact, count_stored, validate
 from ndsparse._ops.common.convert import todense
-from ndsparse._ops.common.resize import compact, count_stored
 from ndsparse._ops.elementwise.apply import elemwise, map_values
 from ndsparse._ops.elementwise.nonzero import argwhere, nonzero, unique_counts, unique_values
 from ndsparse._ops.elementwise.ufuncs import (

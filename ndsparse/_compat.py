@@ -1,22 +1,12 @@
 """Every JAX version test and every use of a semi-public JAX interface."""
 
-import functools
-import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax.extend import core as extend_core
 from jax.extend import source_info_util
 from jax.interpreters import batching, mlir, partial_eval
-
-
-@functools.cache
-def ffi_version() -> tuple[int, ...]:
-    """The newest FFI version that the installed jaxlib accepts."""
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
-    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
 
 
 def is_concrete(*trees: Any) -> bool:

@@ -13,11 +13,12 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.plans.base import Expected
-from ndsparse._ops.products.sparse_sparse.matrices import Matrix
+from ndsparse._ops.products.sparse_sparse.matrices import CsrForm
 from ndsparse._ops.products.sparse_sparse.phases import Contraction, Recipe
 from ndsparse._ops.products.sparse_sparse.roles import Roles, Split
 
 _OLD_MODULES = {
+    "_core": "invariants",
     "_kernels": "spgemm",
     "_ops": """aliases asarray broadcast capacity concatenate contract convert create diagonal
         elementwise index layout learning lobpcg locate matmul order planned random rearrange reduce
@@ -31,7 +32,7 @@ _OTHER_NAMES = {
     "Contraction": Contraction,
     "Csr": Csr,
     "Expected": Expected,
-    "Matrix": Matrix,
+    "Matrix": CsrForm,
     "Recipe": Recipe,
     "Roles": Roles,
     "Split": Split,
@@ -53,6 +54,6 @@ def install(*public_modules: types.ModuleType) -> None:
     sys.modules["ndsparse._ops.entries"] = entries
     for package, modules in _OLD_MODULES.items():
         for path in (f"ndsparse.{package}.{module}" for module in modules.split()):
-            # Some of the old modules are packages now.
+            # Some of the old modules still exist, or are packages now.
             module = sys.modules.setdefault(path, types.ModuleType(path))
             vars(module)["__getattr__"] = look_up

@@ -248,7 +248,7 @@ class SparseArray(Storage):
     @property
     def device(self) -> Any:
         """The device that holds the values, or their sharding."""
-        return (self._view.source if self._view else self).data.device
+        return self._base.data.device
 
     def to_device(self, device: Any, /) -> Self:
         """`jax.device_put` of this array."""

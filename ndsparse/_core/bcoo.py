@@ -9,7 +9,7 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
-from ndsparse._core.capacity import require
+from ndsparse._core.checks import require
 from ndsparse._core.storage import Buffers, register_format
 
 

@@ -11,7 +11,7 @@ from ndsparse import _compat
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import checked_data, counted_from_zero
-from ndsparse._core.capacity import require
+from ndsparse._core.checks import depending_on, require
 from ndsparse._core.index_leaves import refuse_placeholder
 from ndsparse._core.storage import Buffers, register_format
 
@@ -116,4 +116,4 @@ def _rebased(indices: Any, indptr: Any, index_base: int) -> tuple[Any, Any]:
     ok = require(indptr[..., 0] == 0, "with index_base=1, indptr must start at 1")
     padding = np.arange(indices.shape[-1]) >= indptr[..., -1:]
     indices = counted_from_zero(indices, index_base, "column index", padding)
-    return indices, indptr if ok is True else jnp.where(ok, indptr, 0)
+    return indices, depending_on(ok, indptr)

@@ -67,12 +67,3 @@ def choose_capacity(
             f"{bound}: {ask}"
         )
     return bound, True
-
-
-def require(holds: Any, message: str) -> Any:
-    """Raise now, or when the program runs. The result must depend on the flag returned."""
-    if not _compat.is_concrete(holds):
-        return within_limit((~holds).astype(np.int32), 0, message)
-    if not np.all(np.asarray(holds)):
-        raise ValueError(message)
-    return True

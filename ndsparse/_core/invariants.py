@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse import _compat
-from ndsparse._core.capacity import require
+from ndsparse._core.checks import depending_on, require
 from ndsparse._core.storage import Storage
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.coordinates import in_range, precedes
@@ -40,16 +40,7 @@ def _row_rules(indices: jax.Array, indptr: jax.Array, *, columns: int) -> dict[s
     }
 
 
-def validate(a: Array) -> Array:
-    """Raise unless the indices of `a` are canonical, naming the rule that they break.
-
-    Use it on arrays that were built from traced buffers, or whose leaves were edited. Under jit the
-    error comes when the program runs, provided that it uses the values of the array returned.
-
-    >>> import ndsparse
-    >>> validate(ndsparse.eye(2)).shape
-    (2, 2)
-    """
+def require_canonical(a: Array) -> Array:
     _, indices, indptr, *_ = a._buffers
     extents = a.shape[a.n_batch : a.n_batch + a.n_sparse]
     if indptr is None:
@@ -60,7 +51,7 @@ def validate(a: Array) -> Array:
     for fault, holds in sorted(rules.items(), key=lambda rule: rule[0] == _ORDER):
         remedy = "construct it without indices_sorted= and unique_indices=, from valid buffers"
         ok = ok & require(holds, f"corrupt sparse array: {fault}; {remedy}")
-    return a if ok is True else a._replace(data=jnp.where(ok, a.data, jnp.zeros((), a.dtype)))
+    return a if ok is True else a._replace(data=depending_on(ok, a.data))
 
 
 def debug_checks(enabled: bool = True) -> AbstractContextManager[None]:
@@ -72,4 +63,6 @@ def checked_if_debugging(tree: Any) -> Any:
     if not _checking.value:
         return tree
     is_array = lambda x: isinstance(x, Storage)
-    return jax.tree.map(lambda x: validate(x) if is_array(x) else x, tree, is_leaf=is_array)
+    return jax.tree.map(
+        lambda x: require_canonical(x) if is_array(x) else x, tree, is_leaf=is_array
+    )

@@ -1,7 +1,7 @@
 """Structure without values."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,12 @@ def class_of(format: str, n_sparse: int) -> type[SparseArray]:
     return FORMATS[format]
 
 
+class PatternStatic(NamedTuple):
+    format: str
+    sparse_shape: tuple[int, ...]
+    dense_shape: tuple[int, ...]
+
+
 @jax.tree_util.register_pytree_node_class
 class Pattern:
     """Where entries lie, and the order in which the caller listed them.
@@ -53,7 +59,7 @@ class Pattern:
     _structure: Buffers
     _source: Any
     _slot: Any
-    _static: tuple[str, tuple[int, ...], tuple[int, ...]]
+    _static: PatternStatic
 
     def __init__(
         self, indices: Any, shape: Sequence[int], *, format: str = "bcoo", index_base: int = 0
@@ -73,7 +79,7 @@ class Pattern:
         if format == "bcsr":
             structure = _compat.at_trace_time(canonical.compress, unique, extents=extents)
         self._structure, self._source, self._slot = Buffers(None, *structure), source, slot
-        self._static = (format, extents, dense)
+        self._static = PatternStatic(format, extents, dense)
 
     @classmethod
     def of(cls, array: SparseArray) -> "Pattern":
@@ -84,19 +90,23 @@ class Pattern:
         )
 
     def tree_flatten(self) -> Any:
-        return (self._structure, self._source, self._slot), self._static
+        return (self._structure, self._source, self._slot), tuple(self._static)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "Pattern":
         self = object.__new__(cls)
-        (self._structure, self._source, self._slot), self._static = children, static
+        (self._structure, self._source, self._slot), self._static = children, PatternStatic(*static)
         indices = getattr(self._structure, "indices", None)
         refuse_float_indices(indices, FORMATS[self.format]._index_rank)
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of ae8d494 hold the static part as a plain tuple.
+        self.__dict__.update(state, _static=PatternStatic(*state["_static"]))
+
     @property
     def format(self) -> str:
-        return self._static[0]
+        return self._static.format
 
     @property
     def n_batch(self) -> int:
@@ -109,7 +119,11 @@ class Pattern:
     @property
     def shape(self) -> tuple[int, ...]:
         """With size 1 along the batch axes that share the pattern."""
-        return (*self._structure.indices.shape[: self.n_batch], *self._static[1], *self._static[2])
+        return (
+            *self._structure.indices.shape[: self.n_batch],
+            *self._static.sparse_shape,
+            *self._static.dense_shape,
+        )
 
     def __repr__(self) -> str:
         return f"Pattern(shape={self.shape}, nse={self.nse}, format={self.format!r})"
@@ -125,7 +139,7 @@ class Pattern:
 
         Along new leading axes of `data` the pattern is shared.
         """
-        n_dense = len(self._static[2]) if n_dense is None else n_dense
+        n_dense = len(self._static.dense_shape) if n_dense is None else n_dense
         if self._source is not None:
             data = jnp.asarray(validation.as_values(data))
             n_batch, listed = data.ndim - n_dense - 1, self._source.shape[-1]
@@ -144,7 +158,7 @@ class Pattern:
 
         An array on another pattern raises, unless the indices are traced and its `nse` is equal.
         """
-        extents = self._static[1]
+        extents = self._static.sparse_shape
         fits = array.nse == self.nse and array._sparse_shape == extents
         if not fits or _known_to_differ(self._structure, array._buffers, extents):
             raise ValueError(f"{array} was not made from {self}")

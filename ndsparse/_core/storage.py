@@ -11,7 +11,7 @@ import numpy as np
 
 from ndsparse import _compat
 from ndsparse._core import validation
-from ndsparse._core.capacity import require
+from ndsparse._core.checks import depending_on, require
 from ndsparse._core.index_leaves import PairingStatic, refuse_float_indices, refuse_placeholder
 
 
@@ -23,7 +23,8 @@ class Buffers(NamedTuple):
     indptr: Any = None
     # Has the batch shape. Without it, absent entries are structural zeros.
     fill: Any = None
-    # The indices, indptr and source positions of a prepared transpose.
+    # The indices, indptr and source positions of a prepared transpose. It is a plain tuple because
+    # checkpoints hold its leaves under their positions.
     plan: tuple[Any, ...] = ()
 
     def map_structure(self, function: Callable[[Any], Any]) -> "Buffers":
@@ -36,10 +37,18 @@ class Buffers(NamedTuple):
         return self._replace(data=function(self.data), fill=fill)
 
 
-class View(NamedTuple):
+class Static(NamedTuple):
+    """What the buffers cannot tell, or could not once JAX puts placeholders in their place."""
+
+    sparse_shape: tuple[int, ...]
+    n_dense: int
+    nse: int
+
+
+class _View(NamedTuple):
     """A transpose that is not computed until its buffers are needed."""
 
-    source: Any
+    base: Any
     axes: tuple[int, ...]
     compute: Callable[[], Buffers]
     trace: Any
@@ -55,8 +64,8 @@ class Storage:
     _index_rank: ClassVar[int]
 
     _held: Buffers | None
-    _static: tuple[tuple[int, ...], int, int]
-    _view: View | None = None
+    _static: Static
+    _view: _View | None = None
 
     @classmethod
     def _wrap(cls, buffers: Buffers, sparse_shape: tuple[int, ...]) -> Self:
@@ -65,6 +74,33 @@ class Storage:
         shares = buffers.indices.shape[:n_batch] != buffers.data.shape[:n_batch]
         static = (sparse_shape, buffers.data.ndim - n_batch - 1, buffers.data.shape[n_batch])
         return (cls._shared if shares else cls._plain).tree_unflatten(static, buffers)
+
+    @classmethod
+    def _lazy_transpose(
+        cls, base: "Storage", axes: tuple[int, ...], compute: Callable[[], Buffers]
+    ) -> Self:
+        """`base` with `axes` permuted within their kinds. `compute` runs when buffers are read."""
+        self = object.__new__(cls._shared if base._shares_pattern else cls._plain)
+        sparse_axes = axes[base.n_batch : base.n_batch + base.n_sparse]
+        static = base._static._replace(sparse_shape=tuple(base.shape[i] for i in sparse_axes))
+        view = _View(base, axes, compute, _compat.trace_state())
+        self.__dict__.update(_static=static, _held=None, _view=view)
+        return self
+
+    @property
+    def _base(self) -> Self:
+        """The array that this one is a lazy transpose of, or else this one."""
+        return self if self._view is None else self._view.base
+
+    @property
+    def _base_axes(self) -> tuple[int, ...]:
+        """For each axis, the axis of `_base` that it shows."""
+        return tuple(range(self.ndim)) if self._view is None else self._view.axes
+
+    def _base_labels(self, labels: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A label for each axis, put in the order of the axes of `_base`."""
+        axes = self._base_axes
+        return tuple(labels[axes.index(axis)] for axis in range(self.ndim))
 
     def _replace(self, **changes: Any) -> Self:
         return self._wrap(self._buffers._replace(**changes), self._sparse_shape)
@@ -91,7 +127,7 @@ class Storage:
         refuse_float_indices(buffers.indices, cls._index_rank)
         if type(static) is PairingStatic:
             buffers = static.pair_up(self, buffers)
-        self.__dict__.update(_static=tuple(static), _held=buffers)
+        self.__dict__.update(_static=Static(*static), _held=buffers)
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -100,18 +136,20 @@ class Storage:
         )
 
     def __reduce__(self) -> Any:
-        return type(self).tree_unflatten, (self._static, tuple(self._buffers))
+        return type(self).tree_unflatten, (tuple(self._static), tuple(self._buffers))
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """Batch axes, then sparse axes, then dense axes."""
         if self._view is not None:
-            return tuple(self._view.source.shape[axis] for axis in self._view.axes)
+            return tuple(self._base.shape[axis] for axis in self._view.axes)
         data, indices, indptr, *_ = self._buffers
         sparse_shape, n_dense, nse = self._static
         n_batch = data.ndim - n_dense - 1
-        tails = [(indices, (nse, len(sparse_shape))[: self._index_rank])]
-        tails += [] if indptr is None else [(indptr, (sparse_shape[0] + 1,))]
+        if indptr is None:
+            tails: Any = [(indices, (nse, len(sparse_shape)))]
+        else:
+            tails = [(indices, (nse,)), (indptr, (sparse_shape[0] + 1,))]
         if (
             n_batch < 0
             or data.shape[n_batch] != nse
@@ -141,7 +179,7 @@ class Storage:
 
     @property
     def dtype(self) -> np.dtype:
-        return (self._view.source if self._view else self.data).dtype
+        return self._base.data.dtype
 
     @property
     def ndim(self) -> int:
@@ -155,7 +193,7 @@ class Storage:
     @property
     def nse(self) -> int:
         """The capacity: stored entries plus padding, in each batch element."""
-        return self._static[2]
+        return self._static.nse
 
     @property
     def nbytes(self) -> int:
@@ -168,11 +206,11 @@ class Storage:
 
     @property
     def n_sparse(self) -> int:
-        return len(self._static[0])
+        return len(self._static.sparse_shape)
 
     @property
     def n_dense(self) -> int:
-        return self._static[1]
+        return self._static.n_dense
 
     @property
     def indices_sorted(self) -> bool:
@@ -194,7 +232,7 @@ class Storage:
 
     @property
     def _sparse_shape(self) -> tuple[int, ...]:
-        return self._static[0]
+        return self._static.sparse_shape
 
     @property
     def _dense_shape(self) -> tuple[int, ...]:
@@ -284,7 +322,7 @@ def _fill_as(fill: Any, dtype: np.dtype) -> Any:
         f"the fill value does not fit the {dtype} of the new data: cast the data to {fill.dtype}, "
         "or set another with with_fill first",
     )
-    return jnp.where(ok, cast, jnp.zeros((), dtype))
+    return depending_on(ok, cast)
 
 
 def _to_element(map_leaf: Any, _: Any, array: Storage, axis: int | None) -> Storage:

@@ -30,12 +30,10 @@ def _is_readable(tree: Any) -> bool:
 
 
 def _has_readable_pattern(a: SparseArray) -> bool:
-    return _is_readable(a._buffers[1:3]) and a._buffers.indices.dtype.kind == "i"
-
-
-def _holder(a: SparseArray) -> SparseArray:
-    """A lazy transpose has the counts of its source, which can be read without a sort."""
-    return a._view.source if a._view else a
+    return (
+        _is_readable((a._buffers.indices, a._buffers.indptr))
+        and a._buffers.indices.dtype.kind == "i"
+    )
 
 
 def _memory(nbytes: int) -> str:
@@ -62,7 +60,7 @@ def _fill(a: SparseArray) -> str | None:
 
 
 def describe(a: SparseArray) -> str:
-    name, holder = a.format.upper(), _holder(a)
+    name, holder = a.format.upper(), a._base
     try:
         head, memory = f"{a.dtype}{list(a.shape)}", _memory(holder.nbytes)
     except (AttributeError, TypeError, ValueError):
@@ -119,7 +117,7 @@ def _thumbnails(a: SparseArray) -> str:
 
 def describe_in_html(a: SparseArray) -> str | None:
     """None, which makes a notebook show the text repr, unless the buffers can be read."""
-    holder = _holder(a)
+    holder = a._base
     if not (_is_readable(holder) and _has_readable_pattern(holder)):
         return None
     kinds = {"batch": a._batch_shape, "sparse": a._sparse_shape, "dense": a._dense_shape}

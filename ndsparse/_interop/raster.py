@@ -32,7 +32,9 @@ class Frame(NamedTuple):
     def omission(self) -> str:
         """A note for the reader if some batch elements have no panel."""
         elements = math.prod(self.panel_shape)
-        return f"first {self.panels} of {elements:,} batch elements" * (elements > self.panels)
+        return (
+            f"first {self.panels} of {elements:,} batch elements" if elements > self.panels else ""
+        )
 
 
 def _choose_axes(a: SparseArray, axes: Sequence[int] | None) -> tuple[int | None, int]:

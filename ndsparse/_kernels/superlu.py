@@ -25,11 +25,11 @@ def _equilibrate(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
     """
     factors = []
     size = matrix.shape[0]
-    for owner in (np.repeat(np.arange(size), np.diff(matrix.indptr)), matrix.indices):
+    for line in (np.repeat(np.arange(size), np.diff(matrix.indptr)), matrix.indices):
         largest = np.zeros(size)
-        np.maximum.at(largest, owner, abs(matrix.data))
+        np.maximum.at(largest, line, abs(matrix.data))
         factors.append(np.ldexp(1.0, -np.frexp(largest)[1].clip(-1000, 1000)))
-        matrix.data *= factors[-1][owner]
+        matrix.data *= factors[-1][line]
     return factors[0], factors[1]
 
 
@@ -66,7 +66,8 @@ def _solve_one(csr: Sequence[np.ndarray], b: np.ndarray, transpose: bool) -> tup
     # Indices that were promised to be canonical have not been checked yet.
     matrix.check_format(full_check=True)
     matrix.eliminate_zeros()
-    before, after = _equilibrate(matrix)[:: -1 if transpose else 1]
+    by_row, by_column = _equilibrate(matrix)
+    before, after = (by_column, by_row) if transpose else (by_row, by_column)
     if (factors := _factorize(matrix)) is None:
         return np.nan, True
     x = after[:, None] * factors.solve(before[:, None] * b, "T" if transpose else "N")

@@ -18,9 +18,9 @@ from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
 from ndsparse._ops.building.concatenate import concatenate
 from ndsparse._ops.common import entries
+from ndsparse._ops.common.bookkeeping import compact
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.fill import without_fill
-from ndsparse._ops.common.resize import compact
 from ndsparse._ops.common.split import update_layout
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.indexing.read import dynamic_slice

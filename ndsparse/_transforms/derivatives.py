@@ -12,10 +12,10 @@ from ndsparse._core import canonical
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import has_data
 from ndsparse._core.bcoo import coo
-from ndsparse._core.capacity import require
+from ndsparse._core.checks import depending_on, require
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.entries import is_sparse
-from ndsparse._ops.common.fill import after_check, depending_on
+from ndsparse._ops.common.fill import after_check
 
 Argnums = int | Sequence[int]
 Function = Callable[..., Any]

@@ -11,7 +11,7 @@ from jax import lax
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
-from ndsparse._core.capacity import require
+from ndsparse._core.checks import require
 from ndsparse._core.validation import as_shape, index_dtype_for
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import inverse

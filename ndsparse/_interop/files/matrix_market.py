@@ -76,7 +76,7 @@ def _array_entries(values: np.ndarray, shape: tuple[int, ...], structure: str) -
 def read(lines: Lines) -> SparseArray:
     layout, field, structure = _read_banner(lines)
     shape, count = _read_sizes(lines, layout, structure)
-    coords, numbers = lines.table("%", len(shape) * (layout == "coordinate"), *_FIELDS[field])
+    coords, numbers = lines.table("%", len(shape) if layout == "coordinate" else 0, *_FIELDS[field])
     if len(numbers) != count:
         raise ValueError(
             f"its header announces {count} entries, but {len(numbers)} follow: the file is "

@@ -180,7 +180,7 @@ def stack(
     return trim(result, nse, "stack", floor=result.nse)
 
 
-def block_diag(*arrays: Any) -> SparseArray:
+def block_diag(*arrays: Any, nse: int | None = None) -> SparseArray:
     """Matrices along the diagonal of a larger one. Takes them one by one, or as one list.
 
     >>> import ndsparse
@@ -192,7 +192,8 @@ def block_diag(*arrays: Any) -> SparseArray:
     last_two = [as_axis(axis, blocks[0].ndim) for axis in (-2, -1)]
     _require_equal_shapes(blocks, last_two, "they may differ only along the last two axes")
     blocks = [make_sparse(a, last_two) for a in blocks]
-    return _join_entries(blocks, [axis - blocks[0].n_batch for axis in last_two], "block_diag")
+    joined = _join_entries(blocks, [axis - blocks[0].n_batch for axis in last_two], "block_diag")
+    return trim(joined, nse, "block_diag", floor=joined.nse)
 
 
 @takes_sparse

@@ -11,14 +11,14 @@ from ndsparse import _compat
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, checked_coordinates, coo
-from ndsparse._core.capacity import as_capacity, require
+from ndsparse._core.capacity import as_capacity
+from ndsparse._core.checks import depending_on, require
 from ndsparse._core.pattern import class_of
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.fill import depending_on
 from ndsparse._ops.common.resize import fit
 from ndsparse._ops.common.split import update_layout
 
-_COMBINERS = {"add": "sum", "max": "max", "min": "min", "last": "last"}
+_COMBINERS = {"add": "sum", "sum": "sum", "max": "max", "min": "min", "last": "last"}
 
 
 def value_dtype(dtype: Any) -> np.dtype:
@@ -51,24 +51,75 @@ def zeros(
     return entries.to_format(coo(jnp.zeros((*batch, nse, *dense), dtype), indices, extents), format)
 
 
-def full(shape: Any, fill_value: Any, dtype: Any = None, **layout: Any) -> SparseArray:
+def full(
+    shape: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    *,
+    format: str = "bcoo",
+    n_batch: int = 0,
+    n_dense: int = 0,
+    nse: int = 0,
+    index_dtype: Any = np.int32,
+) -> SparseArray:
     """An array without entries whose cells read `fill_value`. Takes the options of `zeros`."""
     if jnp.ndim(fill_value):
         raise ValueError(f"fill_value must be a scalar, got shape {jnp.shape(fill_value)}")
-    result = zeros(shape, jnp.result_type(fill_value) if dtype is None else dtype, **layout)
+    dtype = jnp.result_type(fill_value) if dtype is None else dtype
+    result = zeros(
+        shape,
+        dtype,
+        format=format,
+        n_batch=n_batch,
+        n_dense=n_dense,
+        nse=nse,
+        index_dtype=index_dtype,
+    )
     if result.n_sparse == 0:
         return result._replace(data=jnp.full_like(result.data, fill_value))
     is_zero = isinstance(fill_value, int | float | complex) and fill_value == 0
     return result if is_zero else result.with_fill(fill_value)
 
 
-def ones(shape: Any, dtype: Any = None, **layout: Any) -> SparseArray:
+def ones(
+    shape: Any,
+    dtype: Any = None,
+    *,
+    format: str = "bcoo",
+    n_batch: int = 0,
+    n_dense: int = 0,
+    nse: int = 0,
+    index_dtype: Any = np.int32,
+) -> SparseArray:
     """`full` with a fill value of one."""
-    return full(shape, 1, value_dtype(dtype), **layout)
+    return full(
+        shape,
+        1,
+        value_dtype(dtype),
+        format=format,
+        n_batch=n_batch,
+        n_dense=n_dense,
+        nse=nse,
+        index_dtype=index_dtype,
+    )
 
 
-def full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None, **layout: Any) -> Any:
+def full_like(
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    shape: Any = None,
+    *,
+    format: str | None = None,
+    n_batch: int | None = None,
+    n_dense: int | None = None,
+    nse: int | None = None,
+    index_dtype: Any = None,
+) -> Any:
     """`full` with the shape, dtype, format, split and capacity of `a`."""
+    given = {"format": format, "n_batch": n_batch, "n_dense": n_dense, "nse": nse}
+    given["index_dtype"] = index_dtype
+    layout: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if entries.is_sparse(a) and shape is None:
         own = {"format": a.format, "n_batch": a.n_batch, "n_dense": a.n_dense, "nse": a.nse}
         layout = own | {"index_dtype": a.indices.dtype} | layout
@@ -80,14 +131,54 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None, **l
     )
 
 
-def zeros_like(a: Any, dtype: Any = None, shape: Any = None, **layout: Any) -> SparseArray:
+def zeros_like(
+    a: Any,
+    dtype: Any = None,
+    shape: Any = None,
+    *,
+    format: str | None = None,
+    n_batch: int | None = None,
+    n_dense: int | None = None,
+    nse: int | None = None,
+    index_dtype: Any = None,
+) -> SparseArray:
     """`full_like` with zero."""
-    return full_like(a, 0, dtype, shape, **layout)
+    return full_like(
+        a,
+        0,
+        dtype,
+        shape,
+        format=format,
+        n_batch=n_batch,
+        n_dense=n_dense,
+        nse=nse,
+        index_dtype=index_dtype,
+    )
 
 
-def ones_like(a: Any, dtype: Any = None, shape: Any = None, **layout: Any) -> SparseArray:
+def ones_like(
+    a: Any,
+    dtype: Any = None,
+    shape: Any = None,
+    *,
+    format: str | None = None,
+    n_batch: int | None = None,
+    n_dense: int | None = None,
+    nse: int | None = None,
+    index_dtype: Any = None,
+) -> SparseArray:
     """`full_like` with one."""
-    return full_like(a, 1, dtype, shape, **layout)
+    return full_like(
+        a,
+        1,
+        dtype,
+        shape,
+        format=format,
+        n_batch=n_batch,
+        n_dense=n_dense,
+        nse=nse,
+        index_dtype=index_dtype,
+    )
 
 
 def _in_layout(a: SparseArray, format: str, n_batch: int, n_dense: int) -> SparseArray:
@@ -151,6 +242,7 @@ def from_coords(
     reduce: str = "add",
     format: str = "bcoo",
     nse: int | None = None,
+    index_dtype: Any = None,
 ) -> SparseArray:
     """An array from a list of cells in any order, such as events or edges.
 
@@ -160,9 +252,10 @@ def from_coords(
         values: `(*batch, n, *dense)`, or something that broadcasts to it.
         shape: the shape of the whole array, batch axes included.
         mask: `(*batch, n)`; cells are left out where it is false.
-        reduce: "add", "max", "min" or "last", for cells that are listed more than once.
+        reduce: "add" (or "sum"), "max", "min" or "last", for cells that are listed more than once.
         format: "bcoo" or "bcsr".
         nse: the capacity; `n` by default.
+        index_dtype: the narrowest dtype for the indices; by default, that of `coords`.
 
     >>> from_coords(([2, 0, 2],), [1, 5, 7], (3,), reduce="last").todense().tolist()
     [5, 0, 7]
@@ -176,6 +269,9 @@ def from_coords(
     coords = coords if mask is None else xp.where(keep, xp.asarray(coords), 0)
     indices, batch, extents, dense = checked_coordinates(coords, shape)
     class_of(format, len(extents))
+    if index_dtype is not None:
+        sizes = (*extents, indices.shape[-2])
+        indices = validation.as_indices(indices, validation.index_dtype_for(sizes, index_dtype))
     indices, limits = xp.asarray(indices), np.asarray(extents, indices.dtype)
     outside = (indices < 0) | (indices >= limits)
     outside = outside if mask is None else outside & keep

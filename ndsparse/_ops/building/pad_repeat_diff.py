@@ -8,12 +8,12 @@ import numpy as np
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
-from ndsparse._core.capacity import require
+from ndsparse._core.checks import depending_on, require
 from ndsparse._ops.building.concatenate import concatenate
 from ndsparse._ops.building.create import zeros
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis
-from ndsparse._ops.common.fill import after_check, depending_on
+from ndsparse._ops.common.fill import after_check
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.elementwise import ufuncs
@@ -27,7 +27,14 @@ _COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
 
 @takes_sparse
-def pad(a: SparseArray, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+def pad(
+    a: SparseArray,
+    pad_width: Any,
+    mode: str = "constant",
+    *,
+    constant_values: Any = 0,
+    nse: int | None = None,
+) -> Any:
     """Add a border, as `numpy.pad`. A constant one is absent, so it must equal the fill value.
 
     >>> import ndsparse
@@ -40,7 +47,7 @@ def pad(a: SparseArray, pad_width: Any, mode: str = "constant", *, constant_valu
     if mode in _COPYING_MODES:
         for axis in np.flatnonzero(widths.any(1)).tolist():
             a = take(a, np.pad(np.arange(a.shape[axis]), widths[axis], mode), axis)  # type: ignore[call-overload]
-        return a
+        return trim(a, nse, "pad", floor=a.nse)
     if mode != "constant":
         raise ValueError(f"unknown mode {mode!r}: choose 'constant' or one of {_COPYING_MODES}")
     ok = require(
@@ -48,7 +55,8 @@ def pad(a: SparseArray, pad_width: Any, mode: str = "constant", *, constant_valu
         "a sparse array can be padded only with its fill value: pass constant_values=A.fill_value",
     )
     checked = after_check(ok, a if a._fill is None else a._replace(fill=depending_on(ok, a._fill)))
-    return pad_with_absent(checked, widths=tuple(map(tuple, widths.tolist())))
+    padded = pad_with_absent(checked, widths=tuple(map(tuple, widths.tolist())))
+    return trim(padded, nse, "pad", floor=padded.nse)
 
 
 @takes_sparse

@@ -55,8 +55,8 @@ def todense(arr: Any) -> jax.Array:
     if not isinstance(arr, SparseArray):
         arr = arr.toarray() if scipy.sparse.issparse(arr) else arr
         return arr.todense() if isinstance(arr, JAXSparse) else mark_dense(jnp.asarray(arr))
-    if arr._view is not None:
-        return todense(arr._view.source).transpose(arr._view.axes)
+    if arr._base is not arr:
+        return todense(arr._base).transpose(arr._base_axes)
     if arr.size * arr.dtype.itemsize >= 2**48:
         raise MemoryError(f"an array of shape {arr.shape} is too large to make dense")
     return _todense(arr)

@@ -10,13 +10,8 @@ import jax.numpy as jnp
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
-from ndsparse._core.capacity import require
+from ndsparse._core.checks import depending_on, require
 from ndsparse._ops.common.entries import Sparse, to_format
-
-
-def depending_on(ok: Any, x: jax.Array) -> jax.Array:
-    """`x`, tied to a run-time check so that the compiler keeps the check."""
-    return x if ok is True else jnp.where(ok, x, jnp.zeros((), x.dtype))
 
 
 def after_check(ok: Any, a: SparseArray) -> Any:
@@ -35,7 +30,7 @@ def after_check(ok: Any, a: SparseArray) -> Any:
 
 def require_zero_fill(a: SparseArray, what: str) -> Any:
     """Raise now, or when the program runs. The result must depend on the flag returned."""
-    if (fill := (a._view.source if a._view else a)._fill) is None:
+    if (fill := a._base._fill) is None:
         return True
     return require(
         _compat.at_trace_time(jnp.equal, fill, 0),
@@ -45,7 +40,7 @@ def require_zero_fill(a: SparseArray, what: str) -> Any:
 
 
 def without_fill(a: Sparse, what: str) -> Sparse:
-    if (a._view.source if a._view else a)._fill is None:
+    if a._base._fill is None:
         return a
     return after_check(require_zero_fill(a, what), a._replace(fill=None))
 

@@ -9,12 +9,12 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.capacity import as_capacity, choose_capacity
+from ndsparse._core.capacity import choose_capacity
+from ndsparse._core.checks import depending_on
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._ops.common.entries import fill_like_data, keep_where, stored_mask
-from ndsparse._ops.common.fill import depending_on
 
 
 @staged
@@ -31,12 +31,6 @@ def structure_of(a: SparseArray) -> Any:
 
 
 def count_stored(a: SparseArray) -> jax.Array:
-    """The number of entries in each batch element, padding excluded.
-
-    >>> import ndsparse
-    >>> count_stored(ndsparse.BCOO.fromdense(jnp.tri(3), n_batch=1)).tolist()
-    [1, 2, 3]
-    """
     counts = _compat.at_trace_time(_count, structure_of(a))
     return _compat.at_trace_time(jnp.broadcast_to, counts, shape=a._batch_shape)
 
@@ -94,28 +88,3 @@ def drop_fill_entries(a: SparseArray) -> SparseArray:
     shared = [axis for axis in range(a.n_batch) if a.indices.shape[axis] != a.shape[axis]]
     keep = keep.any(shared, keepdims=True)
     return keep_where(a, keep)
-
-
-def compact(
-    a: SparseArray, nse: int | None = None, *, remove_zeros: bool = False, check: bool = True
-) -> SparseArray:
-    """Change the capacity of an array.
-
-    Args:
-        a: a sparse array.
-        nse: the new capacity; too small a one raises, under jit too. By default it is exact for
-            concrete indices, and unchanged for traced ones.
-        remove_zeros: first drop the entries that equal the fill value.
-        check: if false, entries past `nse` are dropped without an error. That is for branches
-            whose result is discarded, as in a `cond` under `vmap`; see `count_stored`.
-
-    >>> import ndsparse
-    >>> compact(ndsparse.BCOO.fromdense(jnp.eye(3), nse=8)).nse
-    3
-    """
-    if nse is None and not _compat.is_concrete(a if remove_zeros else a.indices):
-        nse = a.nse
-    a = drop_fill_entries(a) if remove_zeros else a
-    if not check and nse is not None and a.n_sparse:
-        return resize(a, True, nse=as_capacity(nse))
-    return fit(a, nse, "this array")

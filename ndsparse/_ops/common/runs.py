@@ -1,7 +1,7 @@
 """Results in which each query yields a run of entries: row gathers, joins and running sums."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,13 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable, choose_capacity
+from ndsparse._core.checks import depending_on
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import map_batch
-from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.runs import Runs, Slots
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common.entries import to_bcoo
-
-
-class Runs(NamedTuple):
-    """For each slot `(*batch, nse)` of a result: its query, its source, and whether it is used."""
-
-    owner: jax.Array
-    position: jax.Array
-    keep: jax.Array
 
 
 def _bisect_row(indices: jax.Array, indptr: jax.Array, queries: jax.Array) -> Sequence[jax.Array]:
@@ -55,34 +48,25 @@ def find_runs(a: SparseArray, queries: jax.Array) -> Sequence[jax.Array]:
         return map_batch(_bisect_row, a.n_batch)(indices, indptr, queries)
     indices = to_bcoo(a).indices
     starts = count_preceding(indices, queries, a._sparse_shape)
-    successors = queries + (np.arange(depth) == depth - 1)
+    successors = queries.at[..., -1].add(1)
     return starts, count_preceding(indices, successors, a._sparse_shape) - starts
 
 
-@staged
-def _offsets(counts: jax.Array) -> tuple[jax.Array, jax.Array]:
-    edge = [(0, 0)] * (counts.ndim - 1) + [(1, 0)]
-    offsets = jnp.pad(jnp.cumsum(counts, -1, counts.dtype), edge)
-    # No count is negative, so a total that wraps round passes through a negative value.
-    return offsets, jnp.where((offsets < 0).any(-1), jnp.iinfo(counts.dtype).max, offsets[..., -1])
+def capacity_for_runs(
+    total: Any, nse: int | None, *, bound: int, inputs: int, what: str, ask: str
+) -> tuple[int, Any]:
+    """`choose_capacity` for `total` entries.
 
-
-@staged
-def _lay_out(starts: jax.Array, offsets: jax.Array, ok: Any, *, nse: int) -> Runs:
-    owner = expand_indptr(offsets, nse)
-    position = take_entries(starts - offsets[..., :-1], owner) + jnp.arange(nse, dtype=owner.dtype)
-    keep = (owner < starts.shape[-1]) & ok
-    return Runs(owner, jnp.where(keep, position, jnp.iinfo(owner.dtype).max), keep)
-
-
-def lay_out_runs(
-    starts: Any, counts: Any, nse: int | None, *, bound: int, inputs: int, what: str, ask: str
-) -> Runs:
-    """Put the runs end to end. `bound` cannot overflow; `inputs` is the size of the operands."""
-    offsets, total = _compat.at_trace_time(_offsets, counts)
-    limit = jnp.iinfo(total.dtype).max
-    if _compat.is_concrete(total) and np.asarray(total).max(initial=0) == limit:
-        raise ValueError(f"{what} has more entries than {total.dtype} indices can count")
+    `inputs` is the size of the operands. If `bound` dwarfs that, a traced result needs `nse`.
+    """
+    if _compat.is_concrete(total):
+        total = np.asarray(total)
+        if total.max(initial=0) == np.iinfo(total.dtype).max:
+            raise ValueError(f"{what} has more entries than {total.dtype} indices can count")
     remedy = None if affordable(bound * total.size, inputs * total.size) else ask
-    nse, ok = choose_capacity(total, nse, bound=bound, what=what, ask=remedy)
-    return _compat.at_trace_time(_lay_out, starts, offsets, ok, nse=nse)
+    return choose_capacity(total, nse, bound=bound, what=what, ask=remedy)
+
+
+def checked_slots(runs: Runs, ok: Any, nse: int) -> Slots:
+    """The slots of a result whose capacity `capacity_for_runs` chose, tied to its check."""
+    return runs._replace(total=depending_on(ok, runs.total)).slots(nse)

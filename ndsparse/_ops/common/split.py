@@ -13,6 +13,7 @@ from ndsparse._core import canonical
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.capacity import choose_capacity
+from ndsparse._core.checks import depending_on
 from ndsparse._core.errors import SparseEfficiencyError, SparseEfficiencyWarning
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import check_split, index_dtype_for
@@ -20,7 +21,7 @@ from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.fill import depending_on, fill_over_leading
+from ndsparse._ops.common.fill import fill_over_leading
 from ndsparse._ops.common.resize import fit, structure_of, trim
 
 

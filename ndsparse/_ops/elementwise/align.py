@@ -18,12 +18,13 @@ from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.compressed import merge_rows
 from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._kernels.structure.merge import merge_entries
+from ndsparse._kernels.structure.runs import Runs
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind, inverse
 from ndsparse._ops.common.resize import resize, resize_axis, structure_of
-from ndsparse._ops.common.runs import Runs, find_runs, lay_out_runs
+from ndsparse._ops.common.runs import capacity_for_runs, checked_slots, find_runs
 from ndsparse._ops.shape.transpose import permute
 
 
@@ -92,7 +93,7 @@ def on_union(arrays: Sequence[SparseArray]) -> list[SparseArray]:
 
 
 @staged
-def _match(a: SparseArray, b: SparseArray, *, common: tuple[int, ...]) -> Sequence[jax.Array]:
+def _match(a: SparseArray, b: SparseArray, *, common: tuple[int, ...]) -> Runs:
     """For each entry of `a`, the run of `b` that agrees on the axes that lead in `b`."""
     stored = entries.stored_mask(a)
     if common:
@@ -102,18 +103,21 @@ def _match(a: SparseArray, b: SparseArray, *, common: tuple[int, ...]) -> Sequen
     else:
         counts = entries.stored_mask(b).sum(-1, b.indices.dtype, keepdims=True)
         starts = jnp.zeros_like(counts)
-    return jnp.broadcast_arrays(starts, jnp.where(stored, counts, 0))
+    return Runs.of(*jnp.broadcast_arrays(starts, jnp.where(stored, counts, 0)))
 
 
 @staged
-def _pair_up(a: SparseArray, b: SparseArray, runs: Runs, *, order: Any, extents: Any) -> Any:
-    ours = take_entries(entries.to_bcoo(a).indices, runs.owner)
-    theirs = take_entries(entries.to_bcoo(b).indices, runs.position)[..., list(inverse(order))]
+def _pair_up(
+    a: SparseArray, b: SparseArray, runs: Runs, ok: Any, *, nse: int, order: Any, extents: Any
+) -> Any:
+    slots = checked_slots(runs, ok, nse)
+    ours = take_entries(entries.to_bcoo(a).indices, slots.run)
+    theirs = take_entries(entries.to_bcoo(b).indices, slots.position)[..., list(inverse(order))]
     # Along an axis that one side broadcasts, its coordinate is zero.
-    indices = pad_unless(runs.keep, jnp.maximum(ours, theirs), extents)
+    indices = pad_unless(slots.used, jnp.maximum(ours, theirs), extents)
     axes = tuple(range(len(extents)))
     indices, source = sort_entries(indices, extents, axes, len(axes))
-    pairs = zip((a, b), (runs.owner, runs.position), strict=True)
+    pairs = zip((a, b), (slots.run, slots.position), strict=True)
     values = [(take_entries(take_entries(x.data, at), source), None) for x, at in pairs]
     return entries.like(a, coo(values[0][0], indices, extents)), values
 
@@ -131,17 +135,16 @@ def on_intersection(a: SparseArray, b: SparseArray, nse: int | None) -> list[Spa
     batch, _, dense = by_kind(b, range(b.ndim))
     matches = min(b.nse, math.prod(b._sparse_shape[i] for i in order[len(common) :]))
     b = permute(entries.to_bcoo(b), [*batch, *(b.n_batch + i for i in order), *dense])
-    starts, counts = _compat.at_trace_time(_match, structure_of(a), structure_of(b), common=common)
-    runs = lay_out_runs(
-        starts,
-        counts,
+    runs = _compat.at_trace_time(_match, structure_of(a), structure_of(b), common=common)
+    nse, ok = capacity_for_runs(
+        runs.total,
         a.nse if matches == 1 else nse,
         bound=a.nse * matches,
         inputs=a.nse + b.nse,
         what="this product",
         ask="call ndsparse.multiply(a, b, nse=...)",
     )
-    return _share(*_pair_up(a, b, runs, order=order, extents=extents))
+    return _share(*_pair_up(a, b, runs, ok, nse=nse, order=order, extents=extents))
 
 
 def sample(x: Any, pattern: SparseArray) -> jax.Array:

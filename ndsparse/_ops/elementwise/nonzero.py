@@ -11,9 +11,9 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.errors import CapacityError
 from ndsparse._ops.common import entries
+from ndsparse._ops.common.bookkeeping import compact
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import takes_sparse
-from ndsparse._ops.common.resize import compact
 from ndsparse._ops.common.split import widen
 
 

@@ -1,6 +1,5 @@
 """Reading by index."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,38 +7,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
-from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_signed
-from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis, by_kind, data_axis, is_sparse_axis
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.operands import takes_sparse
-from ndsparse._ops.common.resize import structure_of, trim
-from ndsparse._ops.common.runs import Runs, find_runs, lay_out_runs
+from ndsparse._ops.common.resize import trim
+from ndsparse._ops.common.rows import clamped, take_compressed_rows, take_rows
 from ndsparse._ops.common.split import make_sparse
-from ndsparse._ops.indexing.bcsr_rows import rows_in, take_rows
-from ndsparse._ops.indexing.keys import NEW, QUERIES, parse
+from ndsparse._ops.indexing.keys import NEW, QUERIES, parse, require_in_range
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel, squeeze
 from ndsparse._ops.shape.slicing import map_plain_axis, slice_axes
 from ndsparse._ops.shape.transpose import permute, transpose
 
 
-def _clamped(indices: Sequence[Any], sizes: Sequence[int]) -> list[jax.Array]:
-    """As in JAX, a traced index that is out of range reads the nearest cell."""
-    return jnp.broadcast_arrays(
-        *(jnp.clip(x, 0, n - 1) for x, n in zip(indices, sizes, strict=True))
-    )
-
-
 @staged
 def _gather_plain(a: SparseArray, indices: Sequence[Any], *, axis: int) -> SparseArray:
     """Index neighbouring batch axes, or neighbouring dense axes, from `axis` on."""
-    indices = _clamped(indices, a.shape[axis : axis + len(indices)])
+    indices = clamped(indices, a.shape[axis : axis + len(indices)])
     before = (slice(None),) * data_axis(a, axis)
     if axis >= a.n_batch:
         return a._replace(data=a.data[(*before, *indices)])
@@ -47,41 +35,6 @@ def _gather_plain(a: SparseArray, indices: Sequence[Any], *, axis: int) -> Spars
     own = [unit if a.indices.shape[i] != a.shape[i] else x for i, x in enumerate(indices, axis)]
     buffers = a._buffers.map_values(lambda x: x[(*before, *indices)])
     return a._wrap(buffers.map_structure(lambda x: x[(*before, *own)]), a._sparse_shape)
-
-
-@staged
-def _find(a: SparseArray, indices: Sequence[Any]) -> Sequence[jax.Array]:
-    queries = jnp.stack([x.ravel() for x in _clamped(indices, a._sparse_shape[: len(indices)])], -1)
-    return find_runs(a, queries[(None,) * a.n_batch])
-
-
-@staged
-def _collect(a: SparseArray, runs: Runs, *, depth: int, query_shape: Shape) -> SparseArray:
-    extents = (*query_shape, *a._sparse_shape[depth:])
-    if not extents:
-        return entries.whole(entries.values_at(a, runs.position).squeeze(a.n_batch), a.n_batch)
-    found = take_entries(a.indices, runs.position)
-    rest = [found][depth - 1 :] if isinstance(a, BCSR) else jnp.unstack(found[..., depth:], axis=-1)
-    columns = [*entries.unravel_coordinates(runs.owner, query_shape), *rest]
-    data = take_entries(a.data, runs.position)
-    return entries.like(a, coo(data, entries.pack(columns, runs.keep, extents), extents, a._fill))
-
-
-def _gather_sparse(a: SparseArray, indices: Sequence[Any], nse: int | None) -> SparseArray:
-    """Index the leading sparse axes, by binary search."""
-    query_shape = jax.lax.broadcast_shapes(*(x.shape for x in indices))
-    queries, rest = math.prod(query_shape), a._sparse_shape[len(indices) :]
-    starts, counts = _compat.at_trace_time(_find, structure_of(a), indices)
-    runs = lay_out_runs(
-        starts,
-        counts,
-        nse if rest else queries,
-        bound=queries * min(a.nse, math.prod(rest)),
-        inputs=a.nse + queries,
-        what="this selection",
-        ask="use ndsparse.take(A, indices, axis, nse=...) or A.at[key].get(nse=...)",
-    )
-    return _collect(a, runs, depth=len(indices), query_shape=query_shape)
 
 
 @staged
@@ -103,8 +56,8 @@ def _pick(a: SparseArray, picks: dict[int, Any]) -> SparseArray:
     depth = next(i for i in range(a.n_sparse + 1) if i == a.n_sparse or first + i not in picks)
     picks, result = dict(picks), a
     if depth:
-        result = _gather_sparse(a, [picks.pop(first + i) for i in range(depth)], None)
-        picks = {axis - depth * (axis > first): index for axis, index in picks.items()}
+        result = take_rows(a, [picks.pop(first + i) for i in range(depth)], None)
+        picks = {axis - depth if axis > first else axis: index for axis, index in picks.items()}
     if inner := [axis for axis in picks if is_sparse_axis(result, axis)]:
         kind = by_kind(result, range(result.ndim))[1]
         extents = tuple(1 if axis in inner else result.shape[axis] for axis in kind)
@@ -128,12 +81,29 @@ def _gather(a: SparseArray, arrays: dict[int, Any], nse: int | None) -> tuple[Sp
     a = permute(a, [*others[:place], *axes, *others[place:]])
     if is_plain:
         return _gather_plain(a, indices, axis=place), place
-    return _gather_sparse(a, indices, nse), place
+    return take_rows(a, indices, nse), place
+
+
+def _compressed_rows_in(key: Any, a: SparseArray) -> Any:
+    """The rows, if `key` is just one vector of rows of a BCSR; otherwise None."""
+    *leading, rows = key if isinstance(key, tuple) and key else (key,)
+    if not (isinstance(a, BCSR) and isinstance(rows, np.ndarray | jax.Array) and rows.ndim == 1):
+        return None
+    is_whole = lambda item: isinstance(item, slice) and item == slice(None)
+    n_batch, height = a.indptr.ndim - 1, a._sparse_shape[0]
+    if not (len(leading) == n_batch and all(map(is_whole, leading)) and height):
+        return None
+    if isinstance(rows, jax.core.Tracer):
+        return rows if rows.dtype == a.indptr.dtype else None
+    if rows.dtype.kind != "i":
+        return None
+    require_in_range(np.asarray(rows), n_batch, height)
+    return rows
 
 
 def getitem(a: SparseArray, key: Any, nse: int | None = None) -> Any:
-    if (rows := rows_in(key, a)) is not None:
-        return take_rows(a, rows, nse)
+    if (rows := _compressed_rows_in(key, a)) is not None:
+        return take_compressed_rows(a, rows, nse)
     selection = parse(key, a.shape)
     picks = {axis: x for axis, x in selection.arrays.items() if x.ndim == 0}
     result = _pick(a, picks) if picks else a

@@ -107,8 +107,8 @@ class ConvPlan(Plan):
     [40.0, 64.0, 64.0, 40.0]
     """
 
-    _children = ("_x", "_grown", "_tables")
-    _static = ("window",)
+    _child_fields = ("_x", "_grown", "_tables")
+    _static_fields = ("window",)
     window: tuple[int, ...]
     """The spatial shape of the kernels."""
 

@@ -44,7 +44,8 @@ def _runs(a: SparseArray, *, kept: tuple[int, ...], merged: Any, repeats: int) -
     full = [dict(merged).get(axis, size) for axis, size in enumerate(keys.shape)]
     keys = jnp.moveaxis(jnp.broadcast_to(keys, full), axes, range(-2 - len(axes), -2))
     keys = keys.reshape(*keys.shape[: a.n_batch - len(axes)], count, keys.shape[-1])
-    return plan_assembly(jnp.repeat(keys, repeats, -2), extents=tuple(extents or [1]))[:0:-1]
+    _, source, slot = plan_assembly(jnp.repeat(keys, repeats, -2), extents=tuple(extents or [1]))
+    return slot, source
 
 
 @staged

@@ -10,14 +10,14 @@ from ndsparse import _compat
 from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.capacity import require
+from ndsparse._core.checks import depending_on, require
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.spmm.primitives import spmm
 from ndsparse._kernels.superlu import superlu_solve
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.convert import todense
-from ndsparse._ops.common.fill import depending_on, without_fill
+from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import array_operand
 from ndsparse._ops.common.split import update_layout
 from ndsparse._ops.products import sparse_dense

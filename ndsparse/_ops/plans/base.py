@@ -10,33 +10,35 @@ import jax.numpy as jnp
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.capacity import require
+from ndsparse._core.checks import depending_on, require
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
+from ndsparse._core.storage import Static
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.fill import depending_on
 from ndsparse._ops.common.resize import structure_of
-from ndsparse._ops.plans.patterns import skeleton
+from ndsparse._ops.plans.patterns import dummy_array
 from ndsparse._ops.shape.reshape import with_rank
 
 
 class Plan:
     """A pytree whose children and static part are the attributes that a subclass lists."""
 
-    _children: ClassVar[tuple[str, ...]]
-    _static: ClassVar[tuple[str, ...]]
+    _child_fields: ClassVar[tuple[str, ...]]
+    _static_fields: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node_class(cls)
 
     def tree_flatten(self) -> Any:
         read = lambda names: tuple(getattr(self, name) for name in names)
-        return read(self._children), read(self._static)
+        return read(self._child_fields), read(self._static_fields)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
         self = object.__new__(cls)
-        self.__dict__.update(zip(cls._children + cls._static, (*children, *static), strict=True))
+        self.__dict__.update(
+            zip(cls._child_fields + cls._static_fields, (*children, *static), strict=True)
+        )
         return self
 
     def __repr__(self) -> str:
@@ -91,9 +93,12 @@ class Expected:
         array = with_rank(array, max(array.ndim, len(self.shape), len(self.pattern.shape)))
         self._check_shapes(array, name)
         planned = self.pattern._structure
-        if not is_array or (array.indices is planned.indices and array._buffers[2] is planned[2]):
+        has_planned_buffers = (
+            array.indices is planned.indices and array._buffers.indptr is planned.indptr
+        )
+        if has_planned_buffers or not is_array:
             return array, True
-        structures = structure_of(array), structure_of(skeleton(self.pattern))
+        structures = structure_of(array), structure_of(dummy_array(self.pattern))
         return array, require(
             _compat.at_trace_time(_same_entries, *structures),
             f"the entries of {name} are not where this plan expects them: make a new plan",
@@ -104,7 +109,7 @@ class Expected:
         own = zip(array.shape[::-1], pattern.shape[::-1], strict=False)
         planned = zip(array.shape[::-1], self.shape[::-1], strict=False)
         if (
-            (array._static != (extents, len(dense), pattern.nse))
+            array._static != Static(extents, len(dense), pattern.nse)
             or any(size != needed for size, needed in planned if needed is not None)
             or any(size != needed and 1 not in (size, needed) for size, needed in own)
         ):

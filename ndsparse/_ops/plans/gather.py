@@ -14,7 +14,7 @@ from ndsparse._kernels.kernel import map_batch
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.elementwise.align import sample
-from ndsparse._ops.plans.patterns import skeleton, skeleton_of_rank
+from ndsparse._ops.plans.patterns import dummy_array, dummy_array_of_rank
 from ndsparse._ops.shape.reshape import with_rank
 
 
@@ -43,7 +43,7 @@ def gather(x: Any, pattern: SparseArray | Pattern) -> SparseArray:
     [0, 3]
     """
     x = jnp.asarray(x)
-    a = skeleton_of_rank(pattern, max(x.ndim, skeleton(pattern).ndim))
+    a = dummy_array_of_rank(pattern, max(x.ndim, dummy_array(pattern).ndim))
     x = with_rank(x, a.ndim)
     _check_shapes(x, a)
     return a._replace(data=_gather(x, a))

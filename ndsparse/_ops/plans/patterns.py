@@ -12,7 +12,7 @@ from ndsparse._core.storage import Buffers
 from ndsparse._ops.shape.reshape import with_rank
 
 
-def skeleton(source: SparseArray | Pattern) -> SparseArray:
+def dummy_array(source: SparseArray | Pattern) -> SparseArray:
     """An array of the same shape and pattern, whose values are concrete and take no memory."""
     if isinstance(source, Pattern):
         _, extents, dense = source._static
@@ -26,8 +26,8 @@ def skeleton(source: SparseArray | Pattern) -> SparseArray:
     return source._replace(data=np.broadcast_to(False, source.data.shape), fill=None, plan=())
 
 
-def skeleton_of_rank(source: SparseArray | Pattern, ndim: int) -> SparseArray:
-    return _compat.at_trace_time(with_rank, skeleton(source), ndim=ndim)
+def dummy_array_of_rank(source: SparseArray | Pattern, ndim: int) -> SparseArray:
+    return _compat.at_trace_time(with_rank, dummy_array(source), ndim=ndim)
 
 
 def pattern_of(structure: Buffers, extents: tuple[int, ...], dense: tuple[int, ...]) -> Pattern:

@@ -14,7 +14,7 @@ from ndsparse._ops.common.axes import as_axes, by_kind
 from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.common.split import make_sparse, widen
 from ndsparse._ops.plans.base import Expected, Plan
-from ndsparse._ops.plans.patterns import pattern_of, skeleton, split_like, with_pattern
+from ndsparse._ops.plans.patterns import dummy_array, pattern_of, split_like, with_pattern
 from ndsparse._ops.shape.transpose import plan_transpose
 
 
@@ -41,15 +41,15 @@ class TransposePlan(Plan):
     ([2.0, 1.0], [1, 0])
     """
 
-    _children = ("_a", "pattern", "permutation")
-    _static = ()
+    _child_fields = ("_a", "pattern", "permutation")
+    _static_fields = ()
     pattern: Pattern
     """Where the entries of the result lie."""
     permutation: jax.Array
     """For each entry of the result, its position in `a.data`; `nse` in the padding."""
 
     def __init__(self, a: SparseArray | Pattern, axes: Sequence[int] | None = None) -> None:
-        model = skeleton(a)
+        model = dummy_array(a)
         axes = as_axes(range(model.ndim)[::-1] if axes is None else axes, model.ndim)
         if len(axes) != model.ndim:
             raise ValueError(f"axes {axes} are no permutation of the axes of shape {model.shape}")

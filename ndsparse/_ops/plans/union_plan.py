@@ -19,9 +19,9 @@ from ndsparse._ops.common.resize import fit
 from ndsparse._ops.common.split import common_split, widen
 from ndsparse._ops.plans.base import Expected, Plan
 from ndsparse._ops.plans.patterns import (
+    dummy_array,
+    dummy_array_of_rank,
     pattern_of,
-    skeleton,
-    skeleton_of_rank,
     split_like,
     with_pattern,
 )
@@ -88,16 +88,16 @@ class UnionPlan(Plan):
     [10, 19, -1]
     """
 
-    _children = ("_a", "_b", "pattern", "_sources")
-    _static = ()
+    _child_fields = ("_a", "_b", "pattern", "_sources")
+    _static_fields = ()
     pattern: Pattern
     """Where the entries of the result lie."""
 
     def __init__(
         self, a: SparseArray | Pattern, b: SparseArray | Pattern, *, nse: int | None = None
     ) -> None:
-        ndim = max(skeleton(a).ndim, skeleton(b).ndim)
-        left, right = skeleton_of_rank(a, ndim), skeleton_of_rank(b, ndim)
+        ndim = max(dummy_array(a).ndim, dummy_array(b).ndim)
+        left, right = dummy_array_of_rank(a, ndim), dummy_array_of_rank(b, ndim)
         self.pattern, self._sources = _compat.at_trace_time(_plan, left, right, nse=nse)
         self._a = Expected.of(a, left.shape[self.pattern.n_batch :], ())
         self._b = Expected.of(b, right.shape[self.pattern.n_batch :], ())

@@ -188,12 +188,12 @@ def tensordot(
     return _contract([(a, left), (b, right)], out, sparse_output, **_options(sparse_output, nse))
 
 
-def dot(a: Any, b: Any, **options: Any) -> Any:
+def dot(a: Any, b: Any, *, sparse_output: bool | None = None, nse: int | None = None) -> Any:
     """`numpy.dot`. The options are those of `einsum`."""
     a, b = array_operand(a), array_operand(b)
     if a.ndim == 0 or b.ndim == 0:
         return ufuncs.multiply(a, b)
-    return tensordot(a, b, (-1, max(b.ndim - 2, 0)), **options)
+    return tensordot(a, b, (-1, max(b.ndim - 2, 0)), sparse_output=sparse_output, nse=nse)
 
 
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:

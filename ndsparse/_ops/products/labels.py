@@ -20,7 +20,7 @@ def matmul_labels(a: Shape, b: Shape, n_batch: int) -> tuple[Labels, Labels, Lab
         left.append(axis if together or sizes[0] != 1 else ("left", axis))
         right.append(axis if together or sizes[1] != 1 else ("right", axis))
         out.append(axis)
-    rows, columns = ("row",)[: len(a) - 1], ("column",)[: len(b) - 1]
+    rows, columns = ["row"] if len(a) > 1 else [], ["column"] if len(b) > 1 else []
     return (
         (*left[: max(len(a) - 2, 0)], *rows, "inner"),
         (*right[: max(len(b) - 2, 0)], "inner", *columns),
@@ -38,12 +38,12 @@ def check_matmul_shapes(a: Shape, b: Shape) -> None:
 
 
 def with_rank_lazily(x: Any, ndim: int) -> Any:
-    """`with_rank`, without forcing a pending transpose."""
-    if x.ndim == ndim or getattr(x, "_view", None) is None:
+    """`with_rank`, without forcing a lazy transpose."""
+    if x.ndim == ndim or getattr(x, "_base", x) is x:
         return with_rank(x, ndim)
     added = ndim - x.ndim
-    axes = (*range(added), *(axis + added for axis in x._view.axes))
-    return with_rank(x._view.source, ndim).transpose(axes)
+    axes = (*range(added), *(axis + added for axis in x._base_axes))
+    return with_rank(x._base, ndim).transpose(axes)
 
 
 def align_for_matmul(a: Any, b: Any) -> tuple[Any, Any, tuple[Labels, Labels, Labels]]:

@@ -37,7 +37,7 @@ def contract_pair(
     nse: int | None = None,
     dense_output: bool = False,
 ) -> Any:
-    """Contract two arrays, at least one of them sparse, as `product.contract` describes."""
+    """Contract two arrays, at least one of them sparse, as `sparse_dense.contract` describes."""
     if isinstance(a, SparseArray) and isinstance(b, SparseArray):
         return contract_sparse(a, b, labels, dtype, nse=nse, dense_output=dense_output)
     _refuse_sizing(nse=nse)
@@ -72,6 +72,7 @@ def matmul(
     nse: int | None = None,
     plan: ProductPlan | None = None,
     dense_output: bool = False,
+    sparse_output: bool | None = None,
     reduce: str = "sum",
 ) -> Any:
     """`a @ b` as in NumPy: sparse if both operands are, and dense otherwise.
@@ -85,6 +86,8 @@ def matmul(
             is exact for concrete indices. Large traced operands need `nse` or `plan`.
         plan: a `ProductPlan` made for the patterns of `a` and `b`.
         dense_output: write a product of two sparse arrays straight into a dense one.
+        sparse_output: as for `einsum`. False is `dense_output=True`; true gives a sparse result
+            even with a dense operand.
         reduce: with one sparse operand, "mean", "max" or "min" combine the products of its stored
             entries in place of their sum. Where there are none, the result is zero.
 
@@ -94,9 +97,16 @@ def matmul(
     ([2.0, 2.0], [4.0, 4.0])
     """
     is_plain = nse is None and plan is None and reduce == "sum" and isinstance(b, jax.Array)
-    if is_plain and isinstance(a, SparseArray) and a._view is None and a._fill is None:
+    is_plain = is_plain and not sparse_output and isinstance(a, SparseArray)
+    if is_plain and a._base is a and a._fill is None:
         return _times_dense(type(a), a._static)(a._buffers, b)  # type: ignore[arg-type]
     a, b = array_operand(a), array_operand(b)
+    reduce = "sum" if reduce == "add" else reduce
+    dense_output = dense_output or sparse_output is False
+    if sparse_output:
+        if dense_output or reduce != "sum":
+            raise ValueError("sparse_output=True goes with neither dense_output nor reduce")
+        a, b = (x if entries.is_sparse(x) else entries.whole(jnp.asarray(x), 0) for x in (a, b))
     if not (isinstance(a, SparseArray) and isinstance(b, SparseArray)):
         _refuse_sizing(nse=nse, plan=plan)
     if reduce != "sum":
@@ -186,11 +196,11 @@ def addmm(c: Any, a: Any, b: Any, *, alpha: Any = 1, beta: Any = 1) -> jax.Array
     if constant and entries.is_sparse(a) and not entries.is_sparse(b):
         a = without_fill(a, "a product")
         swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
-        transposed = a._view is not None and a._view.axes == swap
-        core = (a.shape[-2:-1] + b.shape[-1:])[: 1 + (b.ndim > 1)]
+        transposed = a._base_axes == swap
+        core = a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
         fits = all(m in (1, n) for m, n in zip(c.shape[::-1], core[::-1], strict=False))
         if a.n_sparse == 2 and a.n_dense == 0 and fits:
-            a = a._view.source if transposed else a
+            a = a._base if transposed else a
             return _addmm(c, a, b, transposed=transposed, alpha=alpha, beta=beta, dtype=dtype)
     scaled = alpha * matmul(a, b)
     ignored = isinstance(beta, numbers.Number) and beta == 0
@@ -220,7 +230,7 @@ def _sample_product(x: jax.Array, y: jax.Array, a: SparseArray) -> jax.Array:
     return primitives.sddmm(operands[0], operands[1], matrix).astype(dtype)
 
 
-def sampled_matmul(x: Any, y: Any, *, pattern: SparseArray | Pattern) -> SparseArray:
+def sampled_matmul(x: Any, y: Any, pattern: SparseArray | Pattern) -> SparseArray:
     """`x @ y`, computed only at the entries of `pattern`, whose values play no part.
 
     `x` is `(..., m, k)` and `y` is `(..., k, n)`. Along batch axes that only they have, such as

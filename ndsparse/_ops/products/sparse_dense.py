@@ -20,7 +20,7 @@ from ndsparse._kernels.spmm.primitives import spmm
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.axes import by_kind, inverse
+from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.split import make_sparse
 
@@ -128,7 +128,5 @@ def contract(
     size 1. Batch and dense axes of `a` that stay in the result broadcast.
     """
     a = without_fill(a, "a product")
-    if a._view is not None:
-        own = tuple(labels[0][axis] for axis in inverse(a._view.axes))
-        a, labels = a._view.source, (own, *labels[1:])
-    return _contract(a, x, labels=labels, dtype=dtype)
+    labels = (a._base_labels(labels[0]), labels[1], labels[2])
+    return _contract(a._base, x, labels=labels, dtype=dtype)

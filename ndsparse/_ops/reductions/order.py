@@ -16,6 +16,7 @@ from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.structure.coordinates import in_range, precedes
+from ndsparse._kernels.structure.runs import Runs
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.segment import segment_scan
 from ndsparse._kernels.structure.sort import sort_entries
@@ -25,7 +26,7 @@ from ndsparse._ops.common.axes import as_axis, data_axis
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import drop_fill_entries, structure_of, trim
-from ndsparse._ops.common.runs import Runs, lay_out_runs
+from ndsparse._ops.common.runs import capacity_for_runs, checked_slots
 from ndsparse._ops.common.split import make_sparse, widen
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.reductions.fibres import Fibres, fibres_along
@@ -202,21 +203,22 @@ def top_k(a: SparseArray, k: int, axis: int = -1) -> tuple[SparseArray, SparseAr
 
 
 @staged
-def _runs_to_next_entry(a: SparseArray, *, axis: int) -> tuple[jax.Array, jax.Array]:
+def _runs_to_next_entry(a: SparseArray, *, axis: int) -> Runs:
     fibres = fibres_along(a, [axis])
     position = fibres.positions()
     is_last = fibres.ranks() == fibres.spread(fibres.counts()) - 1
     end = jnp.where(is_last, fibres.length, jnp.roll(position, -1, -1))
-    return position, jnp.where(fibres.source < a.nse, end - position, 0)
+    return Runs.of(position, jnp.where(fibres.source < a.nse, end - position, 0))
 
 
 @staged
-def _running_sums(a: SparseArray, runs: Runs, *, axis: int) -> SparseArray:
+def _running_sums(a: SparseArray, runs: Runs, ok: Any, *, nse: int, axis: int) -> SparseArray:
+    slots = checked_slots(runs, ok, nse)
     fibres = fibres_along(a, [axis])
     sums = segment_scan(jnp.add, fibres.values.astype(accumulator_dtype(a.dtype)), fibres.slot)
-    fibre = jnp.where(runs.keep, take_entries(fibres.slot, runs.owner), fibres.capacity)
-    data = take_entries(sums.astype(a.dtype), runs.owner)
-    return _place(fibres, fibre, runs.position, data, fibres.length, None)
+    fibre = jnp.where(slots.used, take_entries(fibres.slot, slots.run), fibres.capacity)
+    data = take_entries(sums.astype(a.dtype), slots.run)
+    return _place(fibres, fibre, slots.position, data, fibres.length, None)
 
 
 @takes_sparse
@@ -229,9 +231,11 @@ def cumsum(
     if axis >= a.ndim - a.n_dense:
         return a._replace(data=jnp.cumsum(a.data, data_axis(a, axis), a.dtype))
     flat, length = make_sparse(a, [axis]), a.shape[axis]
-    starts, counts = _compat.at_trace_time(_runs_to_next_entry, structure_of(flat), axis=axis)
+    runs = _compat.at_trace_time(_runs_to_next_entry, structure_of(flat), axis=axis)
     bound = min(flat.nse * length, math.prod(flat._sparse_shape))
-    runs = lay_out_runs(
-        starts, counts, nse, bound=bound, inputs=flat.nse, what="cumsum", ask="pass nse="
+    capacity, ok = capacity_for_runs(
+        runs.total, nse, bound=bound, inputs=flat.nse, what="cumsum", ask="pass nse="
     )
-    return entries.like(a, trim(_running_sums(flat, runs, axis=axis), nse, "cumsum"))
+    return entries.like(
+        a, trim(_running_sums(flat, runs, ok, nse=capacity, axis=axis), nse, "cumsum")
+    )

@@ -16,7 +16,7 @@ from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.structure.fused import sum_groups
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.axes import as_axes, by_kind, data_axis, inverse
+from ndsparse._ops.common.axes import as_axes, by_kind, data_axis
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import trim
@@ -147,12 +147,12 @@ def require_cells(a: SparseArray, axis: Any, what: str) -> None:
 def _reduction(op: str, a: SparseArray, axis: Any, keepdims: bool, dtype: Any = None) -> Any:
     if op in ("max", "min"):
         require_cells(a, axis, op)
-    if a._view is not None:
-        source, order = a._view.source, a._view.axes
-        axes = [order[i] for i in as_axes(axis, a.ndim)]
-        result = _reduction(op, source, axes, keepdims, dtype)
-        kept = [i for i in order if keepdims or i not in axes]
-        return transpose(result, inverse(inverse(kept))) if kept else result
+    if a._base is not a:
+        axes = [a._base_axes[i] for i in as_axes(axis, a.ndim)]
+        result = _reduction(op, a._base, axes, keepdims, dtype)
+        # The result has the kept axes in ascending order, and `a` shows them in this one.
+        kept = [i for i in a._base_axes if keepdims or i not in axes]
+        return transpose(result, [sorted(kept).index(i) for i in kept]) if kept else result
     dtype = jax.dtypes.canonicalize_dtype(dtype) if dtype else result_dtype(_DENSE[op], a.dtype)
     return reduce_with(_reduce, a, axis, keepdims, op=op, dtype=dtype)
 

@@ -105,9 +105,17 @@ def var(
 
 
 @takes_sparse
-def std(a: SparseArray, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+def std(
+    a: SparseArray,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    correction: float | None = None,
+) -> Any:
     """The standard deviation over axes; takes the options of `var`."""
-    return combine(_root, var(a, axis, dtype, **options))
+    return combine(_root, var(a, axis, dtype, ddof=ddof, keepdims=keepdims, correction=correction))
 
 
 @takes_sparse
@@ -125,9 +133,11 @@ def nanvar(
 
 
 @takes_sparse
-def nanstd(a: SparseArray, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+def nanstd(
+    a: SparseArray, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Any:
     """`std`, ignoring NaN."""
-    return combine(_root, nanvar(a, axis, dtype, **options))
+    return combine(_root, nanvar(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
 def _nan_as(x: jax.Array, value: Any) -> jax.Array:

@@ -13,6 +13,7 @@ from ndsparse._core.validation import as_shape, index_dtype_for
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.operands import takes_sparse
+from ndsparse._ops.common.resize import trim
 from ndsparse._ops.shape.reshape import Shape, reshape_kinds, with_rank
 
 
@@ -96,8 +97,9 @@ def replicate(a: SparseArray, copies: Shape, *, whole: bool) -> SparseArray:
 
 
 @takes_sparse
-def tile(a: SparseArray, reps: Any) -> SparseArray:
+def tile(a: SparseArray, reps: Any, *, nse: int | None = None) -> SparseArray:
     """Lay copies of `a` side by side, `reps` of them along each axis."""
     reps = as_shape(reps)
     a = with_rank(a, max(a.ndim, len(reps)))
-    return replicate(a, (1,) * (a.ndim - len(reps)) + reps, whole=True)
+    tiled = replicate(a, (1,) * (a.ndim - len(reps)) + reps, whole=True)
+    return trim(tiled, nse, "tile", floor=tiled.nse)

@@ -1,30 +1,25 @@
 """Windows, flips, rolls and borders."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
-from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries
-from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_signed
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.coordinates import pad_unless
-from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes, as_axis, by_kind, data_axis, is_sparse_axis
 from ndsparse._ops.common.fill import fill_over_leading
 from ndsparse._ops.common.operands import takes_sparse
-from ndsparse._ops.common.resize import resize, structure_of, trim
+from ndsparse._ops.common.resize import resize, trim
+from ndsparse._ops.common.rows import take_row_window
 from ndsparse._ops.common.runs import find_runs
 from ndsparse._ops.shape.reshape import ravel, reshape
 
@@ -144,42 +139,11 @@ def _slice(a: SparseArray, *, windows: tuple[range, ...]) -> SparseArray:
     return keep_capacity(a, result) if result.shape == a.shape else entries.like(a, result)
 
 
-@staged
-def _row_bounds(a: SparseArray, first: Any, *, rows: int) -> tuple[jax.Array, jax.Array]:
-    ends = (first + jnp.asarray([0, rows], a.indices.dtype))[(None,) * a.n_batch]
-    if isinstance(a, BCSR):
-        bounds = take_entries(a.indptr, ends)
-    else:
-        bounds = count_preceding(a.indices, ends[..., None], a._sparse_shape)
-    return bounds[..., :1], jnp.diff(bounds)
-
-
-@staged
-def _copy_rows(a: SparseArray, first: Any, start: Any, count: Any, *, rows: int, nse: int) -> Any:
-    offsets, extents = jnp.arange(nse, dtype=start.dtype), (rows, *a._sparse_shape[1:])
-    source = jnp.where(offsets < count, start + offsets, a.nse)
-    data, indices = take_entries(a.data, source), take_entries(a.indices, source)
-    if not isinstance(a, BCSR):
-        indices = pad_unless(offsets < count, indices.at[..., 0].add(-first), extents)
-        return coo(data, indices, extents, a._fill)
-    indptr = jax.lax.dynamic_slice_in_dim(a.indptr, first, rows + 1, -1) - start
-    return a._wrap(a._buffers._replace(data=data, indices=indices, indptr=indptr, plan=()), extents)
-
-
-def _slice_rows(a: SparseArray, window: range) -> SparseArray:
-    """Consecutive indices of the first sparse axis, at the cost of their entries alone."""
-    first, rows = np.asarray(window.start, a.indices.dtype), len(window)
-    start, count = _compat.at_trace_time(_row_bounds, structure_of(a), first, rows=rows)
-    bound = min(a.nse, rows * math.prod(a._sparse_shape[1:]))
-    nse, _ = choose_capacity(count, None, bound=bound, what="a slice")
-    return _copy_rows(a, first, start, count, rows=rows, nse=nse)
-
-
 def slice_axes(a: SparseArray, windows: Sequence[range]) -> SparseArray:
     """Keep the indices `windows[axis]` of each axis."""
     windows = list(windows)
     if a.n_sparse and (rows := windows[a.n_batch]).step == 1 and 0 < len(rows) < a.shape[a.n_batch]:
-        a, windows[a.n_batch] = _slice_rows(a, rows), range(len(rows))
+        a, windows[a.n_batch] = take_row_window(a, rows), range(len(rows))
     if windows == [range(size) for size in a.shape]:
         return a
     result = _slice(a, windows=tuple(windows))

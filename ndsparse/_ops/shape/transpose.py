@@ -9,7 +9,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.staging import staged
-from ndsparse._core.storage import Buffers, View
+from ndsparse._core.storage import Buffers
 from ndsparse._kernels.structure.compressed import transpose_rows
 from ndsparse._kernels.structure.fused import transpose_values
 from ndsparse._kernels.structure.sort import sort_entries
@@ -96,8 +96,7 @@ def transpose(a: SparseArray, axes: Sequence[int] | None = None) -> SparseArray:
     axes = as_axes(range(a.ndim)[::-1] if axes is None else axes, a.ndim)
     if len(axes) != a.ndim:
         raise ValueError(f"axes {axes} are no permutation of the {a.ndim} axes of this array")
-    if a._view is not None:
-        a, axes = a._view.source, tuple(a._view.axes[axis] for axis in axes)
+    a, axes = a._base, tuple(a._base_axes[axis] for axis in axes)
     if list(axes) == sorted(axes):
         return a
     kinds = zip(by_kind(a, axes), by_kind(a, range(a.ndim)), strict=True)
@@ -106,11 +105,8 @@ def transpose(a: SparseArray, axes: Sequence[int] | None = None) -> SparseArray:
         return permute(a, axes)
     extents = tuple(a.shape[axis] for axis in sparse)
     cls = BCSR if entries.keeps_bcsr(a, extents) else BCOO
-    view = object.__new__(cls._shared if a._shares_pattern else cls)
     compute = lambda: _compat.at_trace_time(permute, a, axes=axes)._buffers
-    link = View(a, axes, compute, _compat.trace_state())
-    view.__dict__.update(_static=(extents, a.n_dense, a.nse), _held=None, _view=link)
-    return view
+    return cls._lazy_transpose(a, axes, compute)
 
 
 @takes_sparse

@@ -38,9 +38,11 @@ class Form(NamedTuple):
     index_dtype: np.dtype
     nse: int
     has_fill: bool
-    # Whose pattern it has: an array's from outside, or else the first crossing value's to have it.
+    # Values that agree in these two share one pattern. If `is_outer`, it is the pattern of an array
+    # that is in scope on both sides, and `pattern_from` is that array's position. If not, it is the
+    # position of the first value with this pattern among those that cross.
     is_outer: bool
-    owner: int
+    pattern_from: int
 
 
 def first_with_pattern(a: SparseArray, values: Sequence[Any]) -> int | None:
@@ -58,9 +60,9 @@ def describe(values: Sequence[Any], outer: Sequence[Any]) -> list[Any]:
             return ZEROS if deferred.is_deferred(a) and deferred.is_zero(a) else DENSE
         outside = first_with_pattern(a, outer)
         inside = first_with_pattern(a, values[:position])
-        owner = next(i for i in (outside, inside, position) if i is not None)
+        pattern_from = next(i for i in (outside, inside, position) if i is not None)
         layout = a.format, a.indices.shape[: a.n_batch], a._sparse_shape, a.indices.dtype
-        return Form(*layout, a.nse, a._fill is not None, outside is not None, owner)
+        return Form(*layout, a.nse, a._fill is not None, outside is not None, pattern_from)
 
     return [form_of(position, a) for position, a in enumerate(values)]
 
@@ -95,11 +97,11 @@ def join(alternatives: Sequence[Sequence[Any]], types: Sequence[Any]) -> list[An
             joined.append(DENSE if DENSE in forms else ZEROS)
             continue
         common = _common_form(sparse, types[position].shape)
-        if not common.is_outer or len({(form.is_outer, form.owner) for form in sparse}) > 1:
+        if not common.is_outer or len({(form.is_outer, form.pattern_from) for form in sparse}) > 1:
             # Values share a pattern if they do in every alternative, and get the same layout.
-            key = [(form.is_outer, form.owner) if form in sparse else form for form in forms]
-            owner = owners.setdefault((*key, common.index_batch, common.extents), position)
-            common = common._replace(is_outer=False, owner=owner)
+            key = [(form.is_outer, form.pattern_from) if form in sparse else form for form in forms]
+            pattern_from = owners.setdefault((*key, common.index_batch, common.extents), position)
+            common = common._replace(is_outer=False, pattern_from=pattern_from)
         joined.append(common)
     return joined
 
@@ -123,7 +125,7 @@ class Boundary(NamedTuple):
         if not isinstance(form, Form):
             return deferred.build_dense(x) if form == DENSE else None
         a = _conform(x, form)
-        if form.is_outer or form.owner != position:
+        if form.is_outer or form.pattern_from != position:
             return Buffers(a.data, None, fill=a._fill)
         spread = lambda z: jnp.broadcast_to(z, form.index_batch + z.shape[a.n_batch :])
         return a._buffers._replace(plan=()).map_structure(spread)
@@ -132,8 +134,12 @@ class Boundary(NamedTuple):
         values = []
         for x, form, aval in zip(packed, self.forms, self.types, strict=True):
             if isinstance(form, Form):
-                owner = self.outer[form.owner]._buffers if form.is_outer else packed[form.owner]
-                buffers = owner._replace(data=x.data, fill=x.fill)
+                pattern_from = (
+                    self.outer[form.pattern_from]._buffers
+                    if form.is_outer
+                    else packed[form.pattern_from]
+                )
+                buffers = pattern_from._replace(data=x.data, fill=x.fill)
                 x = FORMATS[form.format]._wrap(buffers, form.extents)
             elif form == ZEROS:
                 x = deferred.Broadcast(np.zeros((), aval.dtype)[()], aval.shape)

@@ -12,12 +12,11 @@ from jax.custom_derivatives import SymbolicZero
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries, zero_unless
-from ndsparse._core.capacity import require
+from ndsparse._core.checks import depending_on, require
 from ndsparse._core.storage import Buffers
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
-from ndsparse._ops.common.fill import depending_on
 from ndsparse._ops.common.resize import count_stored
 from ndsparse._ops.common.split import common_split, update_layout
 from ndsparse._ops.reductions import reduce
@@ -221,7 +220,7 @@ class _Call:
 
 def call_with_rule(run: Run, eqn: Any, operands: Values) -> Values:
     body, reverse_only = _compat.custom_derivative_parts(eqn)
-    if _compat.is_concrete([x._view.source if is_sparse(x) and x._view else x for x in operands]):
+    if _compat.is_concrete([x._base if is_sparse(x) else x for x in operands]):
         return run(body, operands)
     operands = [deferred.build(x) if deferred.holds_sparse(x) else x for x in operands]
     return _Call(run, eqn, operands, body).apply(operands, reverse_only=reverse_only)

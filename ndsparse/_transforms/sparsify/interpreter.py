@@ -156,7 +156,7 @@ def run(closed: Any, arguments: Values, caller: str = "") -> list[Any]:
 def _dense_type(x: Any) -> Any:
     if not is_sparse(x):
         return x
-    return _compat.type_with_shape((x._view.source if x._view else x).data, x.shape)
+    return _compat.type_with_shape(x._base.data, x.shape)
 
 
 def _as_result(x: Any, aval: Any) -> Any:

@@ -1,7 +1,5 @@
 """A sparse product of concrete arrays, which finds its columns and values together."""
 
-import collections
-import functools
 from typing import Any
 
 import jax
@@ -12,11 +10,14 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.invariants import checked_if_debugging
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
-from ndsparse._kernels.spgemm import primitives
-from ndsparse._kernels.spgemm.primitives import Csr
+from ndsparse._kernels.spgemm.primitives import (
+    CORRUPT,
+    Csr,
+    whole_product,
+)
 from ndsparse._ops.plans.patterns import with_pattern
 from ndsparse._ops.products.sparse_sparse import matrices
-from ndsparse._ops.products.sparse_sparse.matrices import Layout
+from ndsparse._ops.products.sparse_sparse.matrices import Arrangement
 from ndsparse._ops.products.sparse_sparse.phases import (
     CORRUPT_ROWS,
     count_entries,
@@ -28,24 +29,25 @@ from ndsparse._ops.products.sparse_sparse.phases import (
 
 
 @staged
-def _finish(
-    data: Any, sides: Any, tables: Any, indptr: jax.Array, *, layout: Layout, nse: int, dtype: Any
+def _list_columns_and_values(
+    data: Any,
+    forms: Any,
+    tables: Any,
+    indptr: Any,
+    *,
+    arrangement: Arrangement,
+    nse: int,
+    dtype: Any,
 ) -> Buffers:
-    """All that follows the count. It leaves out `indptr` if that would be a copy of its own."""
-    roles, dtype = layout.roles, dtype or jnp.result_type(*data)
-    a, b, left, right = kernel_operands(data[0], data[1], sides, roles, dtype)
-    indices, values = primitives.whole_product(
-        a, b, left.csr, right.csr, indptr, layout.columns, nse
-    )
-    structure, source = matrices.to_structure(Csr(indices, indptr), tables, layout)
+    roles, dtype = arrangement.roles, dtype or jnp.result_type(*data)
+    a, b, left, right = kernel_operands(data[0], data[1], forms, roles, dtype)
+    indices, values = whole_product(a, b, left.csr, right.csr, indptr, arrangement.columns, nse)
+    structure, source = matrices.to_structure(Csr(indices, indptr), tables, arrangement)
     values = matrices.unflatten(ordered(values, source).astype(dtype), roles, nse)
-    return structure._replace(data=values, indptr=None if layout.is_matrix[2] else structure.indptr)
-
-
-@functools.lru_cache(maxsize=1024)
-def _latest_sizes(layout: Layout, nse_a: int, nse_b: int) -> collections.deque[int | None]:
-    """Where `multiply_now` notes the sizes of the last two products of such operands."""
-    return collections.deque([None, None], 2)
+    if arrangement.result_is_csr:
+        # The caller has these row pointers already, and jit would copy them to return them.
+        structure = structure._replace(indptr=None)
+    return structure._replace(data=values)
 
 
 @jax.jit
@@ -58,35 +60,32 @@ def _to_host(counts: jax.Array) -> jax.Array:
 
 
 def _read_size(counts: jax.Array) -> int:
-    host = np.asarray(counts)
+    on_cpu = counts.devices().pop().platform == "cpu"
+    host = np.asarray(counts if on_cpu else _to_host(counts))
     least, most = (host.min(initial=0), host.max(initial=0)) if host.ndim else (host.item(),) * 2
-    if least == primitives.CORRUPT:
+    if least == CORRUPT:
         raise ValueError(CORRUPT_ROWS)
     require_int32(most)
     return int(most)
 
 
-def multiply_now(a: SparseArray, b: SparseArray, layout: Layout, dtype: Any) -> SparseArray:
-    """The product of concrete arrays, as a count and then the rest.
-
-    The rest needs the size that the count finds, and an accelerator would idle while the host
-    reads it. So if the last two such products had one size, it starts at once with that, and again
-    if that was wrong.
-    """
-    sides, tables = matrices.arrange((a, b), layout)
-    indptr, counts = count_entries(sides[0].csr, sides[1].csr, columns=layout.columns)
-    finish = functools.partial(
-        _finish, (a.data, b.data), sides, tables, indptr, layout=layout, dtype=dtype
+def multiply_now(
+    a: SparseArray, b: SparseArray, arrangement: Arrangement, dtype: Any
+) -> SparseArray:
+    """Count the entries of the product, then list them in buffers of just that size."""
+    forms, tables = matrices.arrange((a, b), arrangement)
+    indptr, counts = count_entries(forms[0].csr, forms[1].csr, columns=arrangement.columns)
+    buffers = _list_columns_and_values(
+        (a.data, b.data),
+        forms,
+        tables,
+        indptr,
+        arrangement=arrangement,
+        nse=_read_size(counts),
+        dtype=dtype,
     )
-    sizes, buffers = _latest_sizes(layout, a.nse, b.nse), None
-    guess = sizes[1] if sizes[0] == sizes[1] else None
-    if counts.devices().pop().platform != "cpu":
-        counts = _to_host(counts)
-        buffers = None if guess is None else finish(nse=guess)
-    sizes.append(nse := _read_size(counts))
-    if buffers is None or nse != guess:
-        del buffers  # A wrong guess need not hold on to its memory.
-        buffers = finish(nse=nse)
-    if layout.is_matrix[2]:
+    if arrangement.result_is_csr:
         buffers = buffers._replace(indptr=indptr)
-    return checked_if_debugging(with_pattern(result_pattern(buffers, layout.roles), buffers.data))
+    return checked_if_debugging(
+        with_pattern(result_pattern(buffers, arrangement.roles), buffers.data)
+    )

@@ -40,8 +40,13 @@ from ndsparse._ops.products.sparse_sparse.roles import (
 _CELLS_PER_ENTRY = 8
 _FREE_CELLS = 1024
 
+# The three groups of axes in a matrix product.
+_ROWS, _INNER, _COLUMNS = range(3)
 
-class Matrix(NamedTuple):
+
+class CsrForm(NamedTuple):
+    """An operand or the result, as the matrix that the kernels see."""
+
     csr: Csr
     # Where each entry lies in the array's `flatten`ed data; None if they are in the same order.
     source: Any = None
@@ -54,64 +59,82 @@ class Numbering(NamedTuple):
     renumbered: bool = False
 
 
-class Layout(NamedTuple):
-    """All that shapes and splits decide."""
+class Arrangement(NamedTuple):
+    """How the arrays of a product become matrices. It follows from shapes and splits alone."""
 
     roles: Roles
-    # Of rows, inner positions and columns.
+    # Indexed by _ROWS, _INNER and _COLUMNS.
     numberings: tuple[Numbering, ...]
-    # For both operands and the result: whether the kernels' buffers are the array's own.
-    is_matrix: tuple[bool, ...]
-    # Of the result.
-    index_dtype: np.dtype
-    compressed: bool
+    # For each operand, then any pattern to sample on: whether its own buffers are its matrix.
+    given_as_csr: tuple[bool, ...]
+    result_is_csr: bool
+    result_is_bcsr: bool
+    result_index_dtype: np.dtype
 
     @property
     def columns(self) -> int:
-        return self.numberings[2].size
+        return self.numberings[_COLUMNS].size
+
+
+class Tables(NamedTuple):
+    """The cells that the numbers of rows and columns stand for; None unless renumbered."""
+
+    rows: Any = None
+    columns: Any = None
+
+
+class _Placement(NamedTuple):
+    """Which of _ROWS, _INNER and _COLUMNS an array's matrix has as its rows and its columns."""
+
+    split: Split
+    rows: int
+    columns: int
+
+    def uses(self, part: int) -> bool:
+        return part in (self.rows, self.columns)
 
 
 class Listing(NamedTuple):
-    """An array's entries, `(*riding, n)` each. Batch and dense axes that do not ride count too."""
+    """An array's entries, `(*kernel_batch, n)` each, with other batch and dense axes unfolded."""
 
     coordinates: dict[int, jax.Array]
     stored: jax.Array
 
 
-def flatten(x: jax.Array, split: Split, riding: Group) -> jax.Array:
-    """Something shaped like an array's data, as `(*riding, n)` after any extra leading axes."""
+def flatten(x: jax.Array, split: Split, kernel_batch: Group) -> jax.Array:
+    """What is shaped like an array's data, as `(*kernel_batch, n)` after any new leading axes."""
     own = split.data_axes
     extra = x.ndim - len(own)
     sizes = dict(zip(own, x.shape[extra:], strict=True))
-    rest = [label for label in own if label not in riding]
-    order = [label for label in (*riding, *rest) if label in own]
+    rest = [label for label in own if label not in kernel_batch]
+    order = [label for label in (*kernel_batch, *rest) if label in own]
     x = x.transpose([*range(extra), *(extra + own.index(label) for label in order)])
-    lead = [sizes.get(label, 1) for label in riding]
+    lead = [sizes.get(label, 1) for label in kernel_batch]
     return x.reshape(*x.shape[:extra], *lead, math.prod(sizes[label] for label in rest))
 
 
 def unflatten(x: jax.Array, roles: Roles, nse: int) -> jax.Array:
     """The inverse of `flatten`, for the result's data."""
-    own, extra = roles.result.data_axes, x.ndim - 1 - len(roles.riding)
-    rest = [label for label in own if label not in roles.riding]
+    own, extra = roles.result.data_axes, x.ndim - 1 - len(roles.kernel_batch)
+    rest = [label for label in own if label not in roles.kernel_batch]
     x = x.reshape(*x.shape[:-1], *(nse if label == ENTRY else roles.sizes[label] for label in rest))
-    order = [*roles.riding, *rest]
+    order = [*roles.kernel_batch, *rest]
     return x.transpose([*range(extra), *(extra + order.index(label) for label in own)])
 
 
 def _folded(split: Split, roles: Roles) -> Group:
-    return tuple(label for label in split.batch + split.dense if label not in roles.riding)
+    return tuple(label for label in split.batch + split.dense if label not in roles.kernel_batch)
 
 
 def _list_entries(a: SparseArray, split: Split, roles: Roles) -> Listing:
     indices, own, folded = entries.to_bcoo(a).indices, split.data_axes, _folded(split, roles)
     held = (*indices.shape[:-1], *[1] * len(split.dense))
     shape = [roles.sizes[x] if x in folded else size for x, size in zip(own, held, strict=True)]
-    spread = lambda x: flatten(jnp.broadcast_to(x.reshape(held), shape), split, roles.riding)
+    spread = lambda x: flatten(jnp.broadcast_to(x.reshape(held), shape), split, roles.kernel_batch)
     coordinates = {label: spread(indices[..., axis]) for axis, label in enumerate(split.sparse)}
     for label in folded:
         along = jax.lax.broadcasted_iota(indices.dtype, shape, own.index(label))
-        coordinates[label] = flatten(along, split, roles.riding)
+        coordinates[label] = flatten(along, split, roles.kernel_batch)
     return Listing(coordinates, spread(in_range(indices, a._sparse_shape)))
 
 
@@ -144,129 +167,130 @@ def _scatter(values: jax.Array, targets: jax.Array, absent: int) -> jax.Array:
 
 def _as_matrix(
     numbers: Sequence[jax.Array], stored: jax.Array, shape: tuple[int, int], n_keys: int
-) -> Matrix:
+) -> CsrForm:
     pairs, source = entries.pack(numbers, stored, shape), None
     if n_keys:
         pairs, source = sort_entries(pairs, shape, (0, 1), n_keys)
-    return Matrix(Csr(*canonical.compress(pairs, extents=shape)), source)
+    return CsrForm(Csr(*canonical.compress(pairs, extents=shape)), source)
 
 
 def _sort_keys(split: Split, rows: Group, columns: Group, roles: Roles) -> int:
     """Whether entries need no sort, a stable one by row, or one by row and column."""
-    long = lambda labels: [x for x in labels if x not in roles.riding and roles.sizes[x] != 1]
+    long = lambda labels: [x for x in labels if x not in roles.kernel_batch and roles.sizes[x] != 1]
     own, rest = long(split.axes), long(label for label in columns if label not in rows)
     if own == long(rows) + rest and roles.cells(_folded(split, roles)) == 1:
         return 0
     return 1 if rest == [label for label in own if label in rest] else 2
 
 
-def _sides(roles: Roles) -> list[tuple[Split, int, int]]:
-    """For each array, its split and its two groups among rows, inner positions and columns."""
-    return [(roles.left, 0, 1), (roles.right, 1, 2), (roles.result, 0, 2)]
+def _placements(roles: Roles) -> list[_Placement]:
+    return [
+        _Placement(roles.left, _ROWS, _INNER),
+        _Placement(roles.right, _INNER, _COLUMNS),
+        _Placement(roles.result, _ROWS, _COLUMNS),
+    ]
 
 
 @staged
 def _arrange(
-    arrays: Sequence[SparseArray], *, layout: Layout
-) -> tuple[list[Matrix | None], list[Any]]:
-    roles, numberings = layout.roles, layout.numberings
-    sides, groups = _sides(roles)[: len(arrays)], (roles.rows, roles.inner, roles.columns)
-    listings = [_list_entries(a, side[0], roles) for a, side in zip(arrays, sides, strict=True)]
+    arrays: Sequence[SparseArray], *, arrangement: Arrangement
+) -> tuple[list[CsrForm | None], Tables]:
+    roles, numberings = arrangement.roles, arrangement.numberings
+    placements = _placements(roles)[: len(arrays)]
+    groups = (roles.rows, roles.inner, roles.columns)
+    listings = [_list_entries(a, x.split, roles) for a, x in zip(arrays, placements, strict=True)]
     numbers, tables = {}, []
     for part, (group, numbering) in enumerate(zip(groups, numberings, strict=True)):
-        users = [i for i, side in enumerate(sides) if part in side[1:]]
-        own, table = _number([listings[i] for i in users], group, roles, numbering)
-        numbers.update({(i, part): number for i, number in zip(users, own, strict=True)})
+        users = [i for i, placement in enumerate(placements) if placement.uses(part)]
+        numbered, table = _number([listings[i] for i in users], group, roles, numbering)
+        numbers.update({(i, part): number for i, number in zip(users, numbered, strict=True)})
         tables.append(table)
-    matrices: list[Matrix | None] = []
-    for i, (split, row, column) in enumerate(sides):
-        if layout.is_matrix[i]:
-            matrices.append(None)
+    forms: list[CsrForm | None] = []
+    for i, (split, row, column) in enumerate(placements):
+        if arrangement.given_as_csr[i]:
+            forms.append(None)
             continue
         shape = (numberings[row].size, numberings[column].size)
         n_keys = _sort_keys(split, groups[row], groups[column], roles)
-        pair = numbers[i, row], numbers[i, column]
-        matrix = _as_matrix(pair, listings[i].stored, shape, n_keys)
-        if i == 2 and matrix.source is not None:
+        form = _as_matrix((numbers[i, row], numbers[i, column]), listings[i].stored, shape, n_keys)
+        is_result = (row, column) == (_ROWS, _COLUMNS)
+        if is_result and form.source is not None:
             # Values move the other way for the result: from the matrix to the array.
-            count = matrix.source.shape[-1]
-            places = jnp.broadcast_to(jnp.arange(count, dtype=np.int32), matrix.source.shape)
-            matrix = matrix._replace(source=_scatter(places, matrix.source, count))
-        matrices.append(matrix)
-    return matrices, tables[::2]
+            count = form.source.shape[-1]
+            places = jnp.broadcast_to(jnp.arange(count, dtype=np.int32), form.source.shape)
+            form = form._replace(source=_scatter(places, form.source, count))
+        forms.append(form)
+    return forms, Tables(tables[_ROWS], tables[_COLUMNS])
 
 
-def _is_matrix(
-    a: Outline, side: tuple[Split, int, int], roles: Roles, numberings: Sequence[Numbering]
+def _is_csr(
+    a: Outline, placement: _Placement, roles: Roles, numberings: Sequence[Numbering]
 ) -> bool:
-    (split, row, column), groups = side, (roles.rows, roles.inner, roles.columns)
+    (split, row, column), groups = placement, (roles.rows, roles.inner, roles.columns)
     return (
         a.format == "bcsr"
         and a.index_dtype == np.int32
-        and split == (roles.riding, groups[row] + groups[column], ())
+        and split == Split(roles.kernel_batch, groups[row] + groups[column], ())
         and len(groups[row]) == 1
         and not (numberings[row].renumbered or numberings[column].renumbered)
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_layout(
+def choose_arrangement(
     labels: tuple[Labels, Labels, Labels], outlines: tuple[Outline, ...], dense_output: bool
-) -> Layout:
+) -> Arrangement:
     """`outlines` are those of the operands, then of the pattern to sample on, if there is one."""
     roles = assign_roles(labels, outlines)
-    arrays = list(zip(outlines, _sides(roles), strict=False))
-    listed = [a.nse * roles.cells(_folded(side[0], roles)) for a, side in arrays]
+    arrays = list(zip(outlines, _placements(roles), strict=False))
+    listed = [a.nse * roles.cells(_folded(placement.split, roles)) for a, placement in arrays]
     held = sum(listed) + sum(a.shape[a.n_batch] for a in outlines if a.format == "bcsr")
     numberings = []
     for part, group in enumerate((roles.rows, roles.inner, roles.columns)):
         cells = roles.cells(group)
-        if cells <= _CELLS_PER_ENTRY * held + _FREE_CELLS or (dense_output and part != 1):
+        if cells <= _CELLS_PER_ENTRY * held + _FREE_CELLS or (dense_output and part != _INNER):
             numberings.append(Numbering(cells))
         else:
-            users = [n for n, (_, side) in zip(listed, arrays, strict=True) if part in side[1:]]
+            users = [n for n, (_, x) in zip(listed, arrays, strict=True) if x.uses(part)]
             numberings.append(Numbering(sum(users), renumbered=True))
     if (largest := max(*listed, *(x.size for x in numberings))) >= TOO_MANY:
         raise ValueError(
             "a product of two sparse arrays takes under 2**31 entries and occupied rows in each "
             f"batch element, not {largest}: multiply blocks of rows one at a time"
         )
-    ready = [_is_matrix(a, side, roles, numberings) for a, side in arrays]
+    given_as_csr = tuple(_is_csr(a, placement, roles, numberings) for a, placement in arrays)
     first, extents = outlines[0], roles.shape_of(roles.result.sparse)
     dtype = index_dtype_for(extents, max(a.index_dtype for a in outlines))
-    compressed = (
+    is_bcsr = (
         first.format == "bcsr"
         and len(extents) == 2
         and affordable(extents[0], first.shape[first.n_batch] + first.nse)
     )
     result = first._replace(index_dtype=dtype)
-    ready.append(compressed and _is_matrix(result, _sides(roles)[2], roles, numberings))
-    return Layout(roles, tuple(numberings), tuple(ready[:3]), dtype, compressed)
+    is_csr = is_bcsr and _is_csr(result, _placements(roles)[-1], roles, numberings)
+    return Arrangement(roles, tuple(numberings), given_as_csr, is_csr, is_bcsr, dtype)
 
 
-def arrange(arrays: Sequence[SparseArray], layout: Layout) -> tuple[list[Matrix], list[Any]]:
-    """The operands, and the pattern to sample on if there is one, as matrices.
-
-    Returns:
-        The matrices, which are concrete if the indices are, and the cells that renumbered rows and
-        columns stand for.
-    """
-    made, tables = [None] * len(arrays), [None, None]
-    if not all(layout.is_matrix[: len(arrays)]):
+def arrange(
+    arrays: Sequence[SparseArray], arrangement: Arrangement
+) -> tuple[list[CsrForm], Tables]:
+    """The operands, and any pattern to sample on, as matrices: concrete if their indices are."""
+    made, tables = [None] * len(arrays), Tables()
+    if not all(arrangement.given_as_csr):
         structures = [structure_of(a) for a in arrays]
-        made, tables = _compat.at_trace_time(_arrange, structures, layout=layout)
-    own = lambda a: Matrix(Csr(a.indices, a.indptr))
-    return [matrix or own(a) for matrix, a in zip(made, arrays, strict=True)], tables
+        made, tables = _compat.at_trace_time(_arrange, structures, arrangement=arrangement)
+    pairs = zip(made, arrays, strict=True)
+    return [form or CsrForm(Csr(a.indices, a._buffers.indptr)) for form, a in pairs], tables
 
 
 @staged
-def _to_structure(csr: Csr, tables: Sequence[Any], *, layout: Layout) -> tuple[Buffers, Any]:
-    (indices, indptr), roles = csr, layout.roles
-    is_plain = roles.result == (roles.riding, roles.rows + roles.columns, ())
+def _to_structure(csr: Csr, tables: Tables, *, arrangement: Arrangement) -> tuple[Buffers, Any]:
+    (indices, indptr), roles = csr, arrangement.roles
+    is_plain = roles.result == (roles.kernel_batch, roles.rows + roles.columns, ())
     is_plain &= len(roles.rows) == len(roles.columns) == 1 and all(x is None for x in tables)
-    if is_plain and not layout.compressed:
+    if is_plain and not arrangement.result_is_bcsr:
         pairs = canonical.decompress(indices, indptr, extents=roles.shape_of(roles.result.sparse))
-        return Buffers(None, pairs.astype(layout.index_dtype)), None
+        return Buffers(None, pairs.astype(arrangement.result_index_dtype)), None
     rows = expand_indptr(indptr, indices.shape[-1])
     coordinates: dict[int, jax.Array] = {}
     for group, numbers, table in zip(
@@ -279,18 +303,20 @@ def _to_structure(csr: Csr, tables: Sequence[Any], *, layout: Layout) -> tuple[B
         coordinates.update(zip(group, columns, strict=True))
     sparse, source = roles.result.sparse, None
     extents = roles.shape_of(sparse)
-    columns = [coordinates[label].astype(layout.index_dtype) for label in sparse]
+    columns = [coordinates[label].astype(arrangement.result_index_dtype) for label in sparse]
     packed = entries.pack(columns, rows < indptr.shape[-1] - 1, extents)
     axes = [(roles.rows + roles.columns).index(label) for label in sparse]
     if n_keys := entries.sort_keys_for(axes):
         packed, source = sort_entries(packed, extents, tuple(range(len(sparse))), n_keys)
-    packed = packed.squeeze(range(len(roles.result.batch), len(roles.riding)))
-    structure = canonical.compress(packed, extents=extents) if layout.compressed else (packed,)
+    packed = packed.squeeze(range(len(roles.result.batch), len(roles.kernel_batch)))
+    structure = (
+        canonical.compress(packed, extents=extents) if arrangement.result_is_bcsr else (packed,)
+    )
     return Buffers(None, *structure), source
 
 
-def to_structure(csr: Csr, tables: Sequence[Any], layout: Layout) -> tuple[Buffers, Any]:
+def to_structure(csr: Csr, tables: Tables, arrangement: Arrangement) -> tuple[Buffers, Any]:
     """The result's index buffers from its matrix, and the `source` of its entries in the matrix."""
-    if layout.is_matrix[2]:
+    if arrangement.result_is_csr:
         return Buffers(None, *csr), None
-    return _compat.at_trace_time(_to_structure, csr, tables, layout=layout)
+    return _compat.at_trace_time(_to_structure, csr, tables, arrangement=arrangement)

@@ -12,20 +12,26 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import to_device
-from ndsparse._core.capacity import affordable, as_capacity, choose_capacity, require
+from ndsparse._core.capacity import affordable, as_capacity, choose_capacity
+from ndsparse._core.checks import depending_on, require
 from ndsparse._core.errors import CapacityError
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
-from ndsparse._kernels.spgemm import primitives
 from ndsparse._kernels.spgemm.portable import TOO_MANY
-from ndsparse._kernels.spgemm.primitives import Csr
+from ndsparse._kernels.spgemm.primitives import (
+    CORRUPT,
+    Csr,
+    count_product,
+    fill_product,
+    product_values,
+)
 from ndsparse._kernels.structure.take import take_entries
-from ndsparse._ops.common.fill import after_check, depending_on, require_zero_fill
+from ndsparse._ops.common.fill import after_check, require_zero_fill
 from ndsparse._ops.plans.patterns import pattern_of, with_pattern
 from ndsparse._ops.products.sparse_dense import Labels, kernel_dtype
 from ndsparse._ops.products.sparse_sparse import matrices
-from ndsparse._ops.products.sparse_sparse.matrices import Matrix
+from ndsparse._ops.products.sparse_sparse.matrices import CsrForm
 from ndsparse._ops.products.sparse_sparse.roles import Outline, Roles
 
 _WHAT = "a product of two sparse arrays"
@@ -47,7 +53,7 @@ class Contraction:
     """The outcome of the symbolic phase. A dense result has neither a matrix nor a pattern."""
 
     recipe: Recipe = dataclasses.field(metadata={"static": True})
-    matrices: tuple[Matrix, Matrix, Matrix | None]
+    matrices: tuple[CsrForm, CsrForm, CsrForm | None]
     pattern: Pattern | None = None
 
     def __call__(
@@ -57,7 +63,8 @@ class Contraction:
 
         The result depends on `ok`, the flag of any run-time checks.
         """
-        # An operand is quicker to go over than the result, but nothing depends on empty buffers.
+        # Tying an array to `ok` costs a pass over it, and an operand is smaller than the result.
+        # But if any buffer is empty, the result does not depend on the operand and is tied itself.
         if a_data.size and b_data.size and self.recipe.nse != 0:
             a_data, ok = depending_on(ok, a_data), True
         values = _multiply(a_data, b_data, self.matrices, recipe=self.recipe, dtype=dtype)
@@ -82,39 +89,37 @@ def ordered(values: jax.Array, source: Any) -> jax.Array:
     return values if source is None else take_entries(values, source)
 
 
-def kernel_operands(a: jax.Array, b: jax.Array, sides: Any, roles: Roles, dtype: Any) -> Any:
+def kernel_operands(a: jax.Array, b: jax.Array, forms: Any, roles: Roles, dtype: Any) -> Any:
     """The values in the order of their matrices, and those matrices, all with one batch rank."""
     wide = _working_dtype(jnp.promote_types(jnp.result_type(a, b), dtype))
-    a = matrices.flatten(a, roles.left, roles.riding).astype(wide)
-    b = matrices.flatten(b, roles.right, roles.riding).astype(wide)
-    rank = max(x.ndim for x in jax.tree.leaves((a, b, sides)))
-    a, b, sides = jax.tree.map(lambda x: x[(None,) * (rank - x.ndim)], (a, b, sides))
-    return ordered(a, sides[0].source), ordered(b, sides[1].source), *sides
+    a = matrices.flatten(a, roles.left, roles.kernel_batch).astype(wide)
+    b = matrices.flatten(b, roles.right, roles.kernel_batch).astype(wide)
+    rank = max(x.ndim for x in jax.tree.leaves((a, b, forms)))
+    a, b, forms = jax.tree.map(lambda x: x[(None,) * (rank - x.ndim)], (a, b, forms))
+    return ordered(a, forms[0].source), ordered(b, forms[1].source), *forms
 
 
 @staged
-def _multiply(a: jax.Array, b: jax.Array, sides: Any, *, recipe: Recipe, dtype: Any) -> jax.Array:
+def _multiply(a: jax.Array, b: jax.Array, forms: Any, *, recipe: Recipe, dtype: Any) -> jax.Array:
     roles, columns, nse, masked = recipe
     dtype = dtype or jnp.result_type(a, b)
-    a, b, left, right, result = kernel_operands(a, b, sides, roles, dtype)
-    values = primitives.product_values(
-        a, b, left.csr, right.csr, result and result.csr, columns, masked
-    )
+    a, b, left, right, result = kernel_operands(a, b, forms, roles, dtype)
+    values = product_values(a, b, left.csr, right.csr, result and result.csr, columns, masked)
     if nse is not None:
         return matrices.unflatten(ordered(values, result.source).astype(dtype), roles, nse)
-    have = roles.riding + roles.rows + roles.columns
+    have = roles.kernel_batch + roles.rows + roles.columns
     values = values.astype(dtype).reshape(roles.shape_of(have))
     return values.transpose([have.index(label) for label in roles.result.axes])
 
 
 @staged
 def count_entries(a: Csr, b: Csr, *, columns: int) -> Any:
-    return primitives.count_product(a, b, columns)
+    return count_product(a, b, columns)
 
 
 @staged
 def _fill(a: Csr, b: Csr, indptr: jax.Array, *, columns: int, nse: int) -> jax.Array:
-    return primitives.fill_product(a, b, indptr, columns, nse)
+    return fill_product(a, b, indptr, columns, nse)
 
 
 def require_int32(nse: int) -> None:
@@ -136,7 +141,7 @@ def _product_pattern(a: Csr, b: Csr, columns: int, nse: int | None) -> Csr:
     require_int32(nse)
     # Wherever the host sees the count anyway.
     if ok is not True or _compat.is_concrete(counts):
-        ok &= require(counts != primitives.CORRUPT, CORRUPT_ROWS)
+        ok &= require(counts != CORRUPT, CORRUPT_ROWS)
     indptr = depending_on(ok, indptr)
     return Csr(_compat.at_trace_time(_fill, a, b, indptr, columns=columns, nse=nse), indptr)
 
@@ -170,11 +175,11 @@ def plan_contraction(
     nse = None if nse is None else as_capacity(nse)
     arrays = [a, b] if pattern is None else [a, b, pattern]
     dense_output = dense_output or not labels[2]
-    layout = matrices.choose_layout(labels, tuple(map(Outline.of, arrays)), dense_output)
-    roles, columns = layout.roles, layout.columns
+    arrangement = matrices.choose_arrangement(labels, tuple(map(Outline.of, arrays)), dense_output)
+    roles, columns = arrangement.roles, arrangement.columns
     if not (dense_output or roles.result.sparse) and pattern is None:
         return plan_contraction(a, b, labels, pattern=_every_cell(roles))
-    (left, right, *mask), tables = matrices.arrange(arrays, layout)
+    (left, right, *mask), tables = matrices.arrange(arrays, arrangement)
     if dense_output:
         return Contraction(Recipe(roles, columns), (left, right, None))
     if pattern is not None:
@@ -182,6 +187,8 @@ def plan_contraction(
         recipe = Recipe(roles, columns, pattern.nse, masked=True)
         return Contraction(recipe, (left, right, mask[0]), sampled)
     csr = _product_pattern(left.csr, right.csr, columns, nse)
-    structure, source = matrices.to_structure(csr, tables, layout)
+    structure, source = matrices.to_structure(csr, tables, arrangement)
     found = result_pattern(structure, roles)
-    return Contraction(Recipe(roles, columns, found.nse), (left, right, Matrix(csr, source)), found)
+    return Contraction(
+        Recipe(roles, columns, found.nse), (left, right, CsrForm(csr, source)), found
+    )

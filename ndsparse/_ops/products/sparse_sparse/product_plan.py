@@ -8,7 +8,7 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.pattern import Pattern
 from ndsparse._ops.plans.base import Expected, Plan
-from ndsparse._ops.plans.patterns import skeleton, skeleton_of_rank
+from ndsparse._ops.plans.patterns import dummy_array, dummy_array_of_rank
 from ndsparse._ops.products.labels import check_matmul_shapes, matmul_labels, with_rank_lazily
 from ndsparse._ops.products.sparse_dense import Labels
 from ndsparse._ops.products.sparse_sparse.phases import (
@@ -55,8 +55,12 @@ def common_rank(*arrays: Any) -> int:
 
 def align_with_pattern(a: SparseArray, b: SparseArray, pattern: SparseArray | Pattern) -> Any:
     """The operands and the pattern of a masked product, with one rank; and their labels."""
-    ndim = common_rank(a, b, skeleton(pattern))
-    arrays = with_rank_lazily(a, ndim), with_rank_lazily(b, ndim), skeleton_of_rank(pattern, ndim)
+    ndim = common_rank(a, b, dummy_array(pattern))
+    arrays = (
+        with_rank_lazily(a, ndim),
+        with_rank_lazily(b, ndim),
+        dummy_array_of_rank(pattern, ndim),
+    )
     return *arrays, labels_for_matrices(*arrays)
 
 
@@ -80,8 +84,8 @@ class ProductPlan(Plan):
     ([1.0, 8.0, 9.0], [1.0, 3.0, 3.0])
     """
 
-    _children = ("_a", "_b", "_contraction")
-    _static = ("transpose_a", "transpose_b")
+    _child_fields = ("_a", "_b", "_contraction")
+    _static_fields = ("transpose_a", "transpose_b")
 
     def __init__(
         self,
@@ -94,13 +98,15 @@ class ProductPlan(Plan):
         transpose_b: bool = False,
     ) -> None:
         self.transpose_a, self.transpose_b = bool(transpose_a), bool(transpose_b)
-        ndim = common_rank(*(skeleton(x) for x in (a, b, pattern) if x is not None))
-        left, right = skeleton_of_rank(a, ndim), skeleton_of_rank(b, ndim)
-        mask = None if pattern is None else skeleton_of_rank(pattern, ndim)
+        ndim = common_rank(*(dummy_array(x) for x in (a, b, pattern) if x is not None))
+        left, right = dummy_array_of_rank(a, ndim), dummy_array_of_rank(b, ndim)
+        mask = None if pattern is None else dummy_array_of_rank(pattern, ndim)
         labels = labels_for_matrices(left, right, mask, transpose_a, transpose_b)
         self._contraction = plan_contraction(left, right, labels, nse=nse, pattern=mask)
         roles = self._contraction.recipe.roles
-        free = lambda split: [i for i, x in enumerate(split.batch[: ndim - 2]) if x in roles.riding]
+        free = lambda split: [
+            i for i, x in enumerate(split.batch[: ndim - 2]) if x in roles.kernel_batch
+        ]
         self._a = Expected.of(a, left.shape, free(roles.left))
         self._b = Expected.of(b, right.shape, free(roles.right))
 

@@ -34,7 +34,7 @@ class Split(NamedTuple):
 class Roles(NamedTuple):
     """A product as a batch of matrix products. Labels are positions in `sizes`.
 
-    The result's leading and trailing axes that no operand holds as sparse ride as the kernels'
+    The result's leading and trailing axes that no operand holds as sparse become the kernels'
     batch axes. All others are numbered as rows, inner positions or columns. An axis that both
     operands and the result have is in `rows` and in `inner`, which makes the left matrix block
     diagonal.
@@ -45,7 +45,7 @@ class Roles(NamedTuple):
     # The pattern that the product is sampled on, if there is one.
     result: Split
     sizes: tuple[int, ...]
-    riding: Group
+    kernel_batch: Group
     rows: Group
     inner: Group
     columns: Group
@@ -58,14 +58,16 @@ class Roles(NamedTuple):
 
     def without_leading(self, count: int) -> "Roles":
         """The roles in one element of the first `count` batch axes."""
-        splits, gone = (self.left, self.right, self.result), self.riding[:count]
+        splits, gone = (self.left, self.right, self.result), self.kernel_batch[:count]
         if len(gone) < count or any(split.batch[:count] != gone for split in splits):
             raise ValueError(
                 "a plan can be mapped only along batch axes that both its operands have: call it "
                 "on whole batches, or make it inside vmap"
             )
         left, right, result = (split._replace(batch=split.batch[count:]) for split in splits)
-        return self._replace(left=left, right=right, result=result, riding=self.riding[count:])
+        return self._replace(
+            left=left, right=right, result=result, kernel_batch=self.kernel_batch[count:]
+        )
 
 
 class Outline(NamedTuple):
@@ -89,7 +91,7 @@ class Outline(NamedTuple):
         )
 
 
-def _riding_axes(out: Group, splits: list[Split]) -> tuple[Group, Group]:
+def _kernel_batch_axes(out: Group, splits: list[Split]) -> tuple[Group, Group]:
     batch, sparse, dense = (set().union(*kind) for kind in zip(*splits, strict=True))
     leading = tuple(itertools.takewhile((batch - sparse).__contains__, out))
     trailing = itertools.takewhile((dense - batch - sparse).__contains__, reversed(out))
@@ -125,15 +127,15 @@ def assign_roles(labels: tuple[Labels, Labels, Labels], outlines: tuple[Outline,
 
     given = [x.split(own) for x, own in zip(outlines[:2], numbered, strict=False)]
     not_sparse = [split.batch + split.dense for split in given]
-    batch, dense = _riding_axes(out, splits_with(not_sparse))
-    riding = batch + dense
-    left, right, *mask = splits_with([tuple(set(own) & set(riding)) for own in not_sparse])
+    batch, dense = _kernel_batch_axes(out, splits_with(not_sparse))
+    kernel_batch = batch + dense
+    left, right, *mask = splits_with([tuple(set(own) & set(kernel_batch)) for own in not_sparse])
     sizes += [1] * len(names)
 
     middle = out[len(batch) : len(out) - len(dense)]
     rows = tuple(label for label in middle if label in left.axes)
     columns = tuple(label for label in middle if label not in rows)
-    inner = tuple(label for label in right.axes if label in left.axes and label not in riding)
+    inner = tuple(label for label in right.axes if label in left.axes and label not in kernel_batch)
     alone = ({*left.axes, *right.axes} - {*out, *inner}) | ({*columns} - {*right.axes})
     if wrong := [names[label] for label in alone if sizes[label] != 1]:
         raise ValueError(
@@ -141,4 +143,4 @@ def assign_roles(labels: tuple[Labels, Labels, Labels], outlines: tuple[Outline,
             f"{wrong[0]!r} is longer than 1 but has no partner: sum over it or broadcast it first"
         )
     result = mask[0] if mask else Split(batch, middle, dense)
-    return Roles(left, right, result, tuple(sizes), riding, rows, inner, columns)
+    return Roles(left, right, result, tuple(sizes), kernel_batch, rows, inner, columns)

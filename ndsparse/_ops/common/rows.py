@@ -1,0 +1,147 @@
+"""Taking rows, or more generally the entries that have given leading coordinates.
+
+In canonical order those lie side by side. So each function here finds runs of entries, chooses a
+capacity for their total, and copies them, at a cost that follows the entries taken.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcoo import coo
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.capacity import choose_capacity
+from ndsparse._core.checks import depending_on
+from ndsparse._core.staging import staged
+from ndsparse._core.storage import Buffers
+from ndsparse._kernels.structure.compressed import pick_rows
+from ndsparse._kernels.structure.coordinates import Extents, pad_unless
+from ndsparse._kernels.structure.runs import Runs
+from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.take import take_entries
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.resize import structure_of
+from ndsparse._ops.common.runs import capacity_for_runs, checked_slots, find_runs
+
+_capacity_for_rows = functools.partial(
+    capacity_for_runs,
+    what="this selection",
+    ask="use ndsparse.take(A, indices, axis, nse=...) or A.at[key].get(nse=...)",
+)
+
+
+def clamped(indices: Sequence[Any], sizes: Sequence[int]) -> list[jax.Array]:
+    """As in JAX, a traced index that is out of range reads the nearest cell."""
+    return jnp.broadcast_arrays(
+        *(jnp.clip(x, 0, n - 1) for x, n in zip(indices, sizes, strict=True))
+    )
+
+
+@staged
+def _find_rows(a: SparseArray, indices: Sequence[Any]) -> Runs:
+    queries = jnp.stack([x.ravel() for x in clamped(indices, a._sparse_shape[: len(indices)])], -1)
+    return Runs.of(*find_runs(a, queries[(None,) * a.n_batch]))
+
+
+@staged
+def _copy_rows(
+    a: SparseArray, runs: Runs, ok: Any, *, nse: int, depth: int, query_shape: Extents
+) -> SparseArray:
+    slots, extents = checked_slots(runs, ok, nse), (*query_shape, *a._sparse_shape[depth:])
+    if not extents:
+        return entries.whole(entries.values_at(a, slots.position).squeeze(a.n_batch), a.n_batch)
+    found = take_entries(a.indices, slots.position)
+    if isinstance(a, BCSR):
+        remaining = [found] if depth == 1 else []
+    else:
+        remaining = list(jnp.unstack(found[..., depth:], axis=-1))
+    columns = [*entries.unravel_coordinates(slots.run, query_shape), *remaining]
+    data = take_entries(a.data, slots.position)
+    return entries.like(a, coo(data, entries.pack(columns, slots.used, extents), extents, a._fill))
+
+
+def take_rows(a: SparseArray, indices: Sequence[Any], nse: int | None) -> SparseArray:
+    """Index the leading sparse axes by arrays that broadcast, counted from the start."""
+    query_shape = jax.lax.broadcast_shapes(*(x.shape for x in indices))
+    queries, rest = math.prod(query_shape), a._sparse_shape[len(indices) :]
+    runs = _compat.at_trace_time(_find_rows, structure_of(a), indices)
+    bound = queries * min(a.nse, math.prod(rest))
+    nse, ok = _capacity_for_rows(
+        runs.total, nse if rest else queries, bound=bound, inputs=a.nse + queries
+    )
+    return _copy_rows(a, runs, ok, nse=nse, depth=len(indices), query_shape=query_shape)
+
+
+@staged
+def _find_window(a: SparseArray, first: Any, *, rows: int) -> Runs:
+    ends = (first + jnp.asarray([0, rows], a.indices.dtype))[(None,) * a.n_batch]
+    if isinstance(a, BCSR):
+        bounds = take_entries(a.indptr, ends)
+    else:
+        bounds = count_preceding(a.indices, ends[..., None], a._sparse_shape)
+    return Runs.of(bounds[..., :1], jnp.diff(bounds))
+
+
+@staged
+def _copy_window(a: SparseArray, first: Any, runs: Runs, *, rows: int, nse: int) -> SparseArray:
+    slots, extents = runs.slots(nse), (rows, *a._sparse_shape[1:])
+    data, indices = take_entries(a.data, slots.position), take_entries(a.indices, slots.position)
+    if not isinstance(a, BCSR):
+        indices = pad_unless(slots.used, indices.at[..., 0].add(-first), extents)
+        return coo(data, indices, extents, a._fill)
+    indptr = jax.lax.dynamic_slice_in_dim(a.indptr, first, rows + 1, -1) - runs.starts
+    return BCSR._wrap(Buffers(data, indices, indptr, a._fill), extents)
+
+
+def take_row_window(a: SparseArray, window: range) -> SparseArray:
+    """Consecutive indices of the first sparse axis: one run, however many rows it spans."""
+    first, rows = np.asarray(window.start, a.indices.dtype), len(window)
+    runs = _compat.at_trace_time(_find_window, structure_of(a), first, rows=rows)
+    bound = min(a.nse, rows * math.prod(a._sparse_shape[1:]))
+    nse, _ = choose_capacity(runs.total, None, bound=bound, what="a slice")
+    return _copy_window(a, first, runs, rows=rows, nse=nse)
+
+
+@staged
+def _pick_rows(buffers: Buffers, rows: jax.Array, *, columns: int, nse: int) -> Buffers:
+    rows = rows.astype(buffers.indices.dtype)[(None,) * (buffers.indptr.ndim - 1)]
+    indices, indptr, source = pick_rows(buffers.indices, buffers.indptr, rows, columns, nse)
+    return Buffers(take_entries(buffers.data, source), indices, indptr)
+
+
+@staged
+def _count_picked(indices: jax.Array, indptr: jax.Array, rows: jax.Array) -> jax.Array:
+    rows = rows.astype(indices.dtype)[(None,) * (indptr.ndim - 1)]
+    return pick_rows(indices, indptr, rows, columns=0, nse=1)[1][..., -1]
+
+
+def take_compressed_rows(a: SparseArray, rows: Any, nse: int | None) -> BCSR:
+    """`take_rows` for BCSR and one vector of rows, through the kernel that fuses its steps.
+
+    Mini-batches do this often and it is quick, so every Python step counts.
+    """
+    data, indices, indptr, fill, _ = a._buffers
+    columns = a._sparse_shape[1]
+    is_traced = isinstance(rows, jax.core.Tracer) or isinstance(indptr, jax.core.Tracer)
+    if is_traced or jax.default_backend() != "cpu":
+        total: Any = _compat.at_trace_time(_count_picked, indices, indptr, rows)
+    else:
+        # NumPy reads the buffer in place, sooner than a compiled program would start.
+        pointers, chosen = np.asarray(indptr), np.asarray(rows)
+        lengths = pointers[..., 1:][..., chosen] - pointers[..., :-1][..., chosen]
+        total = lengths.sum(-1, np.int64)
+    bound = len(rows) * min(a.nse, columns)
+    nse, ok = _capacity_for_rows(total, nse, bound=bound, inputs=a.nse + len(rows))
+    if (nse + 1).bit_length() >= 8 * indices.dtype.itemsize:
+        raise ValueError(f"this selection has more entries than {indices.dtype} indices can count")
+    taken = _pick_rows(
+        Buffers(data, indices, indptr), depending_on(ok, rows), columns=columns, nse=nse
+    )
+    return BCSR._wrap(taken._replace(fill=fill), (len(rows), columns))
