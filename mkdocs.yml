@@ -28,6 +28,7 @@ plugins:
             # Many functions come from factories, whose docstrings exist only at run time.
             force_inspection: true
             inherited_members: true
+            heading_level: 3
             show_root_heading: true
             show_source: false
             show_bases: false
