@@ -9,6 +9,12 @@ import pytest
 
 import ndsparse
 
+# These save over a quarter of the time, all of it in compiling. Newer jax lacks the first. XLA
+# reads them when its back end starts, and child processes inherit them.
+if jax.__version_info__ < (0, 11):
+    _QUICK = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{_QUICK} {os.environ.get('XLA_FLAGS', '')}"
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 # Compiling dominates these tests, and their arrays are too small to need optimised code.
@@ -27,6 +33,14 @@ hypothesis.settings.register_profile(
     "long", max_examples=int(os.environ.get("NDSPARSE_EXAMPLES", 2000)), **_SEEDED
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "jax_facing: leans on the workings of JAX, so CI also runs it on the oldest jax, as it "
+        "does all of tests/core, tests/interop and tests/project",
+    )
 
 
 def pytest_addoption(parser):

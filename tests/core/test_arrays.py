@@ -19,7 +19,7 @@ def test_dense_round_trip(n_batch, n_dense, format):
     x = dense_values((2, 3, 4))
     a = (nd.BCSR if format == "bcsr" else nd.BCOO).fromdense(x, n_batch=n_batch, n_dense=n_dense)
     assert (a.n_batch, a.n_dense, a.format, a.shape) == (n_batch, n_dense, format, x.shape)
-    assert_same([a, a.todense()], [x, x])
+    assert_same([a, a.todense()], [x, x], dense=[1])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -28,7 +28,7 @@ def test_value_types_survive_assembly_and_products(dtype, x64):
     x = np.array([[0, 1], [2, 0]]).astype(dtype)
     got = a @ np.ones((2, 3), dtype)
     assert a.dtype == got.dtype == dtype
-    assert_same([a, got], [x, x @ np.ones((2, 3), dtype)])
+    assert_same([a, got], [x, x @ np.ones((2, 3), dtype)], dense=[1], dtype=dtype)
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -37,10 +37,10 @@ def test_constructor_sorts_sums_and_wraps(traced, backend):
     make = lambda data, indices: nd.BCOO((data, indices), shape=(3, 3))
     a = (jax.jit(make) if traced else make)(data, indices)
     assert a.nse == 5
-    assert_same(a, np.array([[5, 0, 2], [0, 0, 0], [5, 0, 0]]))
+    assert_same(a, np.array([[5, 0, 2], [0, 0, 0], [5, 0, 0]]), dtype=np.float32)
     make = lambda *buffers: nd.BCSR(buffers, shape=(2, 3))
     a = (jax.jit(make) if traced else make)(data, np.array([2, 0, 2, 1, 9]), np.array([0, 3, 4]))
-    assert_same(a, np.array([[2, 0, 4], [0, 4, 0]]))
+    assert_same(a, np.array([[2, 0, 4], [0, 4, 0]]), dtype=np.float32)
 
 
 def test_a_false_promise_about_concrete_indices_is_harmless():
@@ -72,8 +72,8 @@ def test_the_callers_buffers_are_not_aliased():
 def test_empty_arrays(cls, shape):
     a = cls.fromdense(np.zeros(shape), n_batch=len(shape) - 2)
     assert a.nse == 0
-    assert_same(a @ np.ones((shape[-1], 2)), np.zeros((*shape[:-1], 2)))
-    assert_same([a.mT, a.todense()], [np.zeros(shape).mT, np.zeros(shape)])
+    assert_same(a @ np.ones((shape[-1], 2)), np.zeros((*shape[:-1], 2)), dense=True)
+    assert_same([a.mT, a.todense()], [np.zeros(shape).mT, np.zeros(shape)], dense=[1])
 
 
 @pytest.mark.parametrize("format", ["coo", "csr", "csc", "dia", "lil"])
@@ -105,7 +105,7 @@ def test_wasteful_layouts_must_be_asked_for():
 def test_sum_duplicates_drops_zeros_and_shrinks(cls):
     a = cls.fromdense(np.eye(3), nse=5).with_data(np.array([1.0, 0.0, 2.0, 9.0, 9.0]))
     assert a.sum_duplicates().nse == 2 and a.sum_duplicates(remove_zeros=False).nse == 3
-    assert_same(a.sum_duplicates(nse=4), np.diag([1, 0, 2]))
+    assert_same(a.sum_duplicates(nse=4), np.diag([1, 0, 2]), dtype=np.float32)
 
 
 @pytest.mark.parametrize("count", [3, 12])
@@ -128,16 +128,16 @@ def test_pattern_keeps_the_callers_order(cls, repeat):
     assert_same(pattern.with_data(weights), sp.coo_array((weights, edges.T)).toarray())
     x = np.array([10.0, 20.0])
     loss = lambda w, pattern: (pattern.with_data(w) @ x).sum()
-    assert_same(jax.jit(jax.grad(loss))(weights, pattern), x[edges[:, 1]])
+    assert_same(jax.jit(jax.grad(loss))(weights, pattern), x[edges[:, 1]], dense=True)
     assert not {"sort", "group"} & {
         word.removeprefix("ndsparse_")
         for word in str(jax.make_jaxpr(loss)(weights, pattern)).replace("[", " ").split()
     }
     gradient = nd.grad(lambda a: (a @ x).sum())(pattern.with_data(weights))
-    assert_same(pattern.values_of(gradient), x[edges[:, 1]])
+    assert_same(pattern.values_of(gradient), x[edges[:, 1]], dense=True)
     heads = pattern.with_data(np.stack([weights, 2 * weights]))
     assert heads.indices.shape[0] == 1
-    assert_same(to_numpy(heads)[1], 2 * to_numpy(heads)[0])
+    assert_same(to_numpy(heads)[1], 2 * to_numpy(heads)[0], dense=True)
 
 
 def test_values_of_refuses_another_pattern(cls):
@@ -162,18 +162,21 @@ def test_values_of_refuses_another_pattern(cls):
 def test_an_entry_outside_the_shape_is_not_lost_silently(make):
     data, want = np.array([1.0, 2.0]), np.diag([0, 1])
     with pytest.warns(UserWarning, match=r"1 of the entries, first \[1, 2\].*index_base=1"):
-        assert_same(make(data, np.array([[1, 1], [1, 2]])), want)
-    assert_same(make(data, np.array([[1, 1], [2, 9]])), want)
+        assert_same(make(data, np.array([[1, 1], [1, 2]])), want, dtype=np.float32)
+    assert_same(make(data, np.array([[1, 1], [2, 9]])), want, dtype=np.float32)
 
 
 @pytest.mark.filterwarnings("error")
 def test_padding_that_holds_zero_may_be_marked_on_one_axis():
-    assert_same(nd.BCOO(([1.0, 0.0], [[1, 1], [2, 0]]), shape=(2, 2)), np.diag([0, 1]))
+    assert_same(
+        nd.BCOO(([1.0, 0.0], [[1, 1], [2, 0]]), shape=(2, 2)), np.diag([0, 1]), dtype=np.float32
+    )
 
 
 def test_values_of_either_byte_order():
     x = dense_values((2, 3))
-    assert_same([nd.asarray(x.astype(dtype)) for dtype in (">f4", ">i8", "<f8")], [x] * 3)
+    for dtype, result in [(">f4", np.float32), (">i8", np.int32), ("<f8", np.float32)]:
+        assert_same(nd.asarray(x.astype(dtype)), x, dtype=result)
 
 
 def test_new_data_keeps_a_fill_value_that_fits():

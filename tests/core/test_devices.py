@@ -45,7 +45,7 @@ def test_sharded_batches_need_no_communication(mesh, cls, shared):
     for wrapped, is_native in ((function, False), (nd.map_shards(function, mesh, "d"), True)):
         text = compiled_text(wrapped, *args)
         assert not collectives(text) and ('target="ndsparse_' in text) == is_native
-        assert_same(jax.jit(wrapped)(*args), function(m, X))
+        assert_same(jax.jit(wrapped)(*args), function(m, X), dense=True)
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -56,7 +56,7 @@ def test_gradients_sum_over_shards(mesh, shared):
     gradient = nd.grad(loss(nd.map_shards(nd.matmul, mesh, "d", replicated=1)), (0, 1))
     for_a, for_x = jax.grad(loss(jnp.matmul), (0, 1))(m, X[0])
     with jax.set_mesh(mesh):
-        assert_same(jax.jit(gradient)(a, X[0]), (for_a * (m != 0), for_x), 1e-4)
+        assert_same(jax.jit(gradient)(a, X[0]), (for_a * (m != 0), for_x), 1e-4, dense=[1])
         assert collectives(compiled_text(gradient, a, X[0])) == {"all-reduce"}
 
 
@@ -103,7 +103,7 @@ def test_one_matrix_split_by_rows(mesh):
     x, split = dense_values((9, 2), density=1), nd.split_rows(sparse_from(m), mesh, "d")
     counts = np.asarray(split.blocks.indptr)[:, -1]
     assert counts.sum() == np.count_nonzero(m) and counts.max() <= counts.mean() + 9
-    assert_same(split @ x, m @ x)
+    assert_same(split @ x, m @ x, dense=True)
     assert collectives(compiled_text(lambda a, x: a @ x, split, x)) == {"all-gather"}
     loss = lambda a, x: jnp.sin(a @ x).sum()
     with jax.set_mesh(mesh):
@@ -111,7 +111,10 @@ def test_one_matrix_split_by_rows(mesh):
     blocks = zip(to_numpy(for_split.blocks), np.diff(split.bounds), strict=True)
     want_m, want_x = jax.grad(loss, (0, 1))(m, x)
     assert_same(
-        [np.concatenate([b[:n] for b, n in blocks]), for_x], [want_m * (m != 0), want_x], 1e-4
+        [np.concatenate([b[:n] for b, n in blocks]), for_x],
+        [want_m * (m != 0), want_x],
+        1e-4,
+        dense=True,
     )
 
 

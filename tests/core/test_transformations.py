@@ -16,14 +16,15 @@ M, X = dense_values((2, 3, 4, 5)), dense_values((2, 3, 5, 2), density=1, seed=1)
 
 def test_vmap_over_plain_nested_and_mapped_axes(cls):
     a = sparse_from(M, 2, format=cls.format)
-    assert_same(jax.vmap(jax.vmap(nd.matmul))(a, X), M @ X)
-    assert_same(jax.vmap(nd.matmul, (1, None), 1)(a, X[:, 0]), M @ X[:, :1])
+    assert_same(jax.vmap(jax.vmap(nd.matmul))(a, X), M @ X, dense=True)
+    assert_same(jax.vmap(nd.matmul, (1, None), 1)(a, X[:, 0]), M @ X[:, :1], dense=True)
     assert_same(
         jax.vmap(nd.matmul, (None, 3), 3)(a, X[..., None, :].transpose(0, 1, 2, 4, 3)),
         (M @ X)[..., None],
+        dense=True,
     )
     axes = jax.tree.map(lambda _: 0, (a, X))
-    assert_same(jax.vmap(nd.matmul, axes)(a, X), M @ X)
+    assert_same(jax.vmap(nd.matmul, axes)(a, X), M @ X, dense=True)
     assert_same(jax.vmap(lambda a: a.mT)(a), M.mT)
 
 
@@ -31,10 +32,10 @@ def test_vmap_never_copies_a_shared_pattern(cls):
     one = sparse_from(M[0, 0], format=cls.format)
     a = one.with_data(dense_values((2, 3, one.nse), density=1))
     product = jax.vmap(jax.vmap(nd.matmul))
-    assert_same(product(a, X), to_numpy(a) @ X)
+    assert_same(product(a, X), to_numpy(a) @ X, dense=True)
     assert f"i32[2,3,{one.nse}" not in str(jax.make_jaxpr(product)(a, X))
     assert_same(jax.vmap(lambda a: a * 2, 1, 1)(a), 2 * to_numpy(a))
-    assert_same(jax.lax.map(lambda a: a @ X[0], a.unshare()), to_numpy(a) @ X[0])
+    assert_same(jax.lax.map(lambda a: a @ X[0], a.unshare()), to_numpy(a) @ X[0], dense=True)
 
 
 @pytest.mark.parametrize("in_axis", [0, 1])
@@ -65,7 +66,9 @@ def test_gradients_live_on_the_pattern(cls, backend, width):
     loss = lambda tree: jnp.sin(tree["a"] @ tree["x"]).sum()
     value, got = nd.value_and_grad(loss)({"a": a, "x": x})
     want_value, want = jax.value_and_grad(loss)({"a": m, "x": x})
-    assert_same([value, got["a"], got["x"]], [want_value, want["a"] * (m != 0), want["x"]], 1e-4)
+    assert_same(
+        [value, got["a"], got["x"]], [want_value, want["a"] * (m != 0), want["x"]], 1e-4, dense=[2]
+    )
     assert got["a"].indices is a.indices and not got["a"].data[-2:].any()
 
 
@@ -84,7 +87,7 @@ def test_a_cotangent_from_jax_names_the_way_to_its_indices(cls):
         with pytest.raises(TypeError, match=r"with_data\(derivative.data\)"):
             use(cotangent)
     assert f"nse={a.nse}" in repr(cotangent)
-    assert_same(a.with_data(cotangent.data), 2 * (M[0, 0] != 0))
+    assert_same(a.with_data(cotangent.data), 2 * (M[0, 0] != 0), dtype=np.float32)
 
 
 def test_a_tangent_never_takes_the_indices_of_another_threads_primal():
@@ -100,7 +103,7 @@ def test_a_tangent_never_takes_the_indices_of_another_threads_primal():
 def test_padding_keeps_nan_out_of_gradients():
     a = sparse_from(np.diag([4.0, 9.0]))
     gradient, scale = nd.grad(lambda a, s: (nd.sqrt(a) * s).sum(), (0, 1))(a, 2.0)
-    assert_same([gradient.data, scale], [np.array([1 / 2, 1 / 3, 0, 0]), 5.0])
+    assert_same([gradient.data, scale], [np.array([1 / 2, 1 / 3, 0, 0]), 5.0], dense=True)
 
 
 @pytest.mark.parametrize("jacobian", [nd.jacfwd, nd.jacrev])
@@ -109,7 +112,7 @@ def test_jacobians(jacobian):
     function = lambda a, x: (a @ x, a * x)
     got = jax.jit(jacobian(function, (0, 1)))(sparse_from(m, 1, format="bcsr"), x)
     want = jax.jacfwd(function, (0, 1))(m, x)
-    assert_same(got, [(for_a * (m != 0), for_x) for for_a, for_x in want])
+    assert_same(got, [(for_a * (m != 0), for_x) for for_a, for_x in want], dense=[1])
 
 
 @pytest.mark.parametrize("nse", [0, 1])
@@ -159,4 +162,4 @@ def test_export_with_the_portable_back_end(cls):
     function = jax.jit(lambda leaves, x: (jax.tree.unflatten(tree, leaves).mT * 2).mT @ x)
     with nd.backend("portable"):
         exported = jax.export.export(function)(leaves, x)
-    assert_same(exported.call(leaves, x), 2 * M[0] @ x)
+    assert_same(exported.call(leaves, x), 2 * M[0] @ x, dense=True)

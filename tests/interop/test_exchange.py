@@ -193,7 +193,11 @@ def test_an_array_fetched_to_the_host_goes_to_torch(torch):
 
 def test_unchecked_torch_tensors(torch):
     make = lambda *args, **options: torch.sparse_coo_tensor(*args, (3,), **options)
-    assert_same(nd.asarray(make([[2, 0, 2]], [1.0, 2, 4], requires_grad=True)), np.array([2, 0, 5]))
+    assert_same(
+        nd.asarray(make([[2, 0, 2]], [1.0, 2, 4], requires_grad=True)),
+        np.array([2, 0, 5]),
+        dtype=np.float32,
+    )
     with pytest.raises(ValueError, match="index 3 on an axis of size 3"):
         nd.asarray(make([[3]], [1.0], check_invariants=False))
     with pytest.raises(ValueError, match="does not fit int32"):
@@ -278,7 +282,7 @@ def test_numpy_functions_stay_sparse(name):
 def test_numpy_functions_with_dense_results():
     a = sparse_from(MATRIX)
     for call in (np.sum, np.linalg.norm, np.shape, np.size, lambda x: MATRIX.T @ x):
-        assert_same(call(a), call(MATRIX))
+        assert_same(call(a), call(MATRIX), dense=True)
 
 
 def test_a_numpy_scalar_on_the_left_adds_no_fill_value():
@@ -390,7 +394,7 @@ def test_optax_on_tree_data_matches_masked_dense_training(cls):
     params = {"w": sparse_from(MATRIX, format=cls.format), "b": jnp.ones(4)}
     got = train(nd.tree_data(params), lambda data: nd.tree_with_data(params, data))
     want = train(params | {"w": MATRIX}, lambda p: p | {"w": p["w"] * (MATRIX != 0)})
-    assert_same(got, want)
+    assert_same(got, want, dense=[0])
     assert abs(to_numpy(got["w"]) - MATRIX).max() > 0.1
 
 
@@ -413,7 +417,7 @@ def test_float_indices_are_refused_in_every_class(name):
 def test_tree_data_takes_plain_matrices(name):
     params = [getattr(nd, name).fromdense(MATRIX)]
     halved = jax.tree.map(lambda x: x / 2, nd.tree_data(params))
-    assert_same(nd.tree_with_data(params, halved)[0].todense(), MATRIX / 2)
+    assert_same(nd.tree_with_data(params, halved)[0].todense(), MATRIX / 2, dense=True)
     with pytest.raises(ValueError, match="data has shape"):
         params[0].with_data(halved[0][1:])
 

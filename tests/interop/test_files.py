@@ -14,19 +14,14 @@ import pytest
 import scipy.io
 import scipy.sparse
 from helpers import assert_same, dense_values, layouts, sparse_from, to_numpy
+from real_data import samples
 
 import ndsparse as nd
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-DATA = Path(__file__).parents[3] / "shared" / "data"
 MATRIX = dense_values((4, 6)) / np.float32(7)
 CUBE = dense_values((2, 4, 3), seed=1)
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
-
-
-def samples(pattern):
-    missing = pytest.param(None, marks=pytest.mark.skip(reason=f"no {pattern} in {DATA}"))
-    return [pytest.param(path, id=path.name) for path in sorted(DATA.glob(pattern))] or [missing]
 
 
 @pytest.fixture
@@ -80,8 +75,8 @@ def test_dtypes_are_kept_widened_or_refused(path, dtype):
             nd.save(path, sparse_from(dense))
         return
     nd.save(path, sparse_from(dense))
-    assert_same(back := nd.load(path), dense)
-    assert path.suffix == ".mtx" or back.dtype == dense.dtype
+    widened = {"bool": np.int32, "int8": np.int32, "bfloat16": np.float32}
+    assert_same(nd.load(path), dense, dtype=widened.get(dtype) if path.suffix == ".mtx" else None)
 
 
 @each_path(".mtx", ".tns", ".npz", ".h5")
@@ -369,9 +364,9 @@ def test_binsparse_dataset_that_was_never_written(h5py, tmp_path, chunks):
 # The samples that SciPy refuses, and those that break the symmetry which they declare.
 BEYOND_SCIPY = {
     "windows_newlines.mtx": np.eye(3),
-    "vector_array.mtx": [101, 202, 0, 404],
-    "vector_coordinate.mtx": [101, 202, 0, 404],
-    "permissive_lines_indented.mtx": [[1]],
+    "vector_array.mtx": [101.0, 202, 0, 404],
+    "vector_coordinate.mtx": [101.0, 202, 0, 404],
+    "permissive_lines_indented.mtx": [[1.0]],
     "foo.mtx": [11, 12, 13, 14],
     "bar.mtx": [0, 0, 13, 0, 0, 16, 0, 0, 19],
 }

@@ -243,6 +243,7 @@ def outcome(sparse, name):
                 x if isinstance(x, nd.SparseArray) else y
                 for x, y in zip(results, cells, strict=True)
             ],
+            dense=True,
         )
     # Only the functions named after a format promise a sparse array that has no axes.
     named = lambda x: is_sparse(x) and (x.ndim or name.startswith("bcoo"))
@@ -258,7 +259,7 @@ def test_both_libraries_agree(name):
     with jax.default_device(jax.devices("cpu")[0]):
         wanted_kinds, wanted_cells = outcome(reference, name)
     assert kinds == wanted_kinds
-    assert_same(cells, wanted_cells, 1e-4)
+    assert_same(cells, wanted_cells, 1e-4, dense=True)
 
 
 @pytest.mark.parametrize("name", [x for x in shared_names() if "Efficiency" not in x])
@@ -287,7 +288,9 @@ def test_a_sampled_product_keeps_the_order_of_traced_indices(shapes, numbers, sp
     sample = lambda *operands: nd.bcoo_dot_general_sampled(*operands, dimension_numbers=numbers)
     batch = [np.arange(len(full))[:, None]][: split[0]]
     padded = np.pad(full, [(0, int(axis < full.ndim - split[1])) for axis in range(full.ndim)])
-    assert_same(jax.jit(sample)(a, b, indices), padded[(*batch, *np.moveaxis(indices, -1, 0))])
+    assert_same(
+        jax.jit(sample)(a, b, indices), padded[(*batch, *np.moveaxis(indices, -1, 0))], dense=True
+    )
 
 
 def test_a_sampled_product_has_gradients_and_never_forms_the_product():
@@ -295,7 +298,7 @@ def test_a_sampled_product_has_gradients_and_never_forms_the_product():
     loss = lambda a, b: nd.bcoo_dot_general_sampled(a, b, indices, dimension_numbers=MATMUL).sum()
     want = np.zeros((n, 1))
     want[[0, -1]] = [[1], [2]]
-    assert_same(jax.jit(jax.grad(loss))(np.ones((n, 1)), np.ones((1, n))), want)
+    assert_same(jax.jit(jax.grad(loss))(np.ones((n, 1)), np.ones((1, n))), want, dense=True)
 
 
 @pytest.mark.parametrize(
@@ -322,7 +325,7 @@ def test_spare_capacity_is_harmless_beside_infinity(format):
         m.data = m.data.at[2:].set(np.nan)
         return m.todense(), m @ np.array([np.inf, 1, 1]), np.ones(2) @ m
 
-    assert_same(uses(x), (x, np.array([2, 3]), x.sum(0)))
+    assert_same(uses(x), (x, np.array([2, 3]), x.sum(0)), dense=True, dtype=np.float32)
 
 
 @pytest.mark.parametrize("format", ["COO", "CSR"])
@@ -345,7 +348,7 @@ def test_traced_products_take_long_unsorted_rows_with_duplicates(format):
     def uses(m):
         return m @ v, m.T @ block, block.T @ m, nd.grad(lambda m: (m @ v).sum())(m).data
 
-    assert_same(uses(m), (x @ v, x.T @ block, block.T @ x, v[col]))
+    assert_same(uses(m), (x @ v, x.T @ block, block.T @ x, v[col]), dense=True)
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int8, jnp.bfloat16, np.complex64])
@@ -355,7 +358,9 @@ def test_a_traced_coo_times_a_vector_in_each_kind_of_dtype(dtype):
     x, y = np.ones(600, dtype), np.ones(2, dtype)
     got = jax.jit(lambda m: (m @ x, y @ m))(m)
     assert got[0].dtype == got[1].dtype == dtype
-    assert_same(got, (np.array([512, 0]).astype(dtype), np.arange(600) < 512))
+    assert_same(
+        got, (np.array([512, 0]).astype(dtype), np.arange(600) < 512), dense=True, dtype=dtype
+    )
 
 
 def test_padding_stays_out_of_the_gradients_of_a_traced_coo():
@@ -380,13 +385,13 @@ def test_assigned_values_reach_the_next_product():
     m = coo(nd)
     before = m @ values(5)
     m.data = 2 * m.data
-    assert_same(m @ values(5), 2 * before)
+    assert_same(m @ values(5), 2 * before, dense=True)
 
 
 def test_matrices_map_under_vmap():
     x = dense_values((3, 4, 5))
     stacked = jax.vmap(lambda x: nd.csr_fromdense(x, nse=20))(x)
-    assert_same(jax.vmap(lambda m: m @ values(5))(stacked), x @ values(5))
+    assert_same(jax.vmap(lambda m: m @ values(5))(stacked), x @ values(5), dense=True)
 
 
 ONE_BASED = {
@@ -404,7 +409,7 @@ def test_index_base_one(format, transform):
     make = lambda *buffers: getattr(nd, format)((np.ones(3), *buffers), shape=(2, 3), index_base=1)
     dense = transform(lambda *buffers: make(*buffers).todense())
     structure = [np.array(x, np.uint8) for x in ONE_BASED[format]]
-    assert_same(dense(*structure), np.array([[0, 0, 1], [1, 0, 0]]))
+    assert_same(dense(*structure), np.array([[0, 0, 1], [1, 0, 0]]), dense=True, dtype=np.float32)
     structure[0][0] = 0
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="below index_base=1"):
         dense(*structure).block_until_ready()
@@ -456,7 +461,7 @@ def test_a_dtype_off_the_vendors_path_warns_once():
         with nd.backend("vendor"):
             a @ np.ones(3, np.float32)
             assert not caught
-            assert_same(a @ np.ones(3, np.int16), np.ones(3))
+            assert_same(a @ np.ones(3, np.int16), np.ones(3), dense=True, dtype=np.int16)
             a @ np.ones((3, 2), np.int16)
     assert [w.category for w in caught] == [nd.CuSparseEfficiencyWarning]
     assert "int16" in str(caught[0].message)

@@ -1,8 +1,6 @@
-"""A few random chains, and proof that the chains can fail and that they reach every operation."""
+"""Each kind of step, a few whole chains, and proof that they can fail and reach every operation."""
 
-import re
-from pathlib import Path
-
+import chain_reach
 import chain_steps
 import chains
 import jax
@@ -10,18 +8,22 @@ import pytest
 
 import ndsparse as nd
 
-# By the module that defines them. They have tests of their own.
-NO_STEP = (
-    "_legacy",
-    "_interop",
-    "_transforms",
-    "_core",
-    "_kernels",
-    "_ops.building.aliases",
-    "_ops.building.random",
-)
-NO_STEP_BY_NAME = {"broadcast_shapes", "count_stored", "diags", "nanreduce", "linalg"}
-NEVER_TRACED = {"unique_counts", "unique_values"}
+
+@pytest.mark.parametrize("kind", chain_reach.KINDS)
+def test_each_kind_of_step_matches_numpy(kind):
+    for seed, foreseen in chain_reach.seeds_of(kind).items():
+        chain = chain_reach.OneStep(kind, seed)
+        with chain_reach.operations_called() as called:
+            chain.run()
+        assert chain.counts["results"] and foreseen <= called, f"seed {seed}"
+
+
+def test_those_steps_call_every_operation():
+    """The test above shows that the foreseen calls happen."""
+    foreseen = [
+        names for kind in chain_reach.KINDS for names in chain_reach.seeds_of(kind).values()
+    ]
+    assert set().union(*foreseen) == set(chain_reach.OPERATIONS.values())
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -36,21 +38,6 @@ def test_random_chain_matches_numpy(seed):
 )
 def test_a_wrong_value_or_gradient_is_found(monkeypatch, fault, message):
     step = chain_steps.versus(lambda a: nd.map_values(a, fault), lambda x: x)
-    monkeypatch.setattr(chains, "draw_step", lambda draw, x: ("faulty", step))
+    monkeypatch.setattr(chains, "draw_step", lambda draw, x, steps: ("faulty", step))
     with pytest.raises(AssertionError, match=message):
         chains.Chain(5, examples=8).run()
-
-
-def test_the_steps_name_every_operation():
-    source = Path(chain_steps.__file__).read_text()
-    words = re.findall(r"\b(?:nd|xp)\.(\w+)", source)
-    words += " ".join(re.findall(r'"([a-z][\w\s]*)"', source)).split()
-    named = [getattr(nd, word, None) for word in words]
-    skipped = tuple(f"ndsparse.{module}" for module in NO_STEP)
-    assert not [
-        name
-        for name in set(nd.__all__) - NO_STEP_BY_NAME - NEVER_TRACED
-        if (module := getattr(nd, name).__module__).startswith("ndsparse")
-        and not module.startswith(skipped)
-        and getattr(nd, name) not in named
-    ]

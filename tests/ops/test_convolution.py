@@ -65,7 +65,7 @@ def test_any_geometry(geometry):
         reached = dense_conv(np.abs(dense), np.abs(kernel), **options) > 0
         return (y.todense(), stored), (dense_conv(dense, kernel, **options), reached)
 
-    assert_close(*both(sites(dense)))
+    assert_close(*both(sites(dense)), dense=True)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_values_and_gradients(cls, shape, n_batch, kernel_shape, options, backen
         return y.todense()
 
     oracle = lambda x, kernel: dense_conv(x.todense(), kernel, **geometry) * mask
-    assert_close(*(jax.jit(functools.partial(run, f))(x) for f in (ours, oracle)))
+    assert_close(*(jax.jit(functools.partial(run, f))(x) for f in (ours, oracle)), dense=True)
 
 
 def test_second_derivatives_of_convolution_and_pooling():
@@ -106,7 +106,9 @@ def test_second_derivatives_of_convolution_and_pooling():
         slope = lambda args: sum(map(jnp.vdot, jax.grad(loss)(args), along))
         return jax.jvp(jax.grad(loss), (args,), (along,)), jax.grad(slope)(args)
 
-    assert_close(*(jax.jit(functools.partial(run, f))((x.data, kernel)) for f in (ours, oracle)))
+    assert_close(
+        *(jax.jit(functools.partial(run, f))((x.data, kernel)) for f in (ours, oracle)), dense=True
+    )
 
 
 def test_a_plan_serves_many_layers_and_a_shared_pattern():
@@ -117,14 +119,14 @@ def test_a_plan_serves_many_layers_and_a_shared_pattern():
     y = jax.jit(lambda plan, x: plan(plan(x, kernel), kernel))(plan, both)
     layer = lambda z: dense_conv(z, kernel) * (dense != 0)
     assert y.indices.shape[0] == 1
-    assert_close(y.todense(), layer(layer(np.concatenate([dense, 2 * dense]))))
+    assert_close(y.todense(), layer(layer(np.concatenate([dense, 2 * dense]))), dense=True)
 
 
 def test_a_plan_can_be_mapped_with_its_array():
     dense, kernel = image(2, 6, 2), normal(3, 2, 2)
     layer = jax.vmap(lambda plan, x: plan(x, kernel).todense())
     y = jax.jit(lambda x: layer(ConvPlan(x, (3,)), x))(sites(dense))
-    assert_close(y, dense_conv(dense, kernel))
+    assert_close(y, dense_conv(dense, kernel), dense=True)
 
 
 def test_a_plan_refuses_another_pattern():
@@ -169,8 +171,10 @@ def test_corrupt_tables_are_skipped():
     x, weights = normal(5, 3), normal(2, 3, 4)
     sources = np.array([[-1, 2**31 - 1, 4], [5, -(2**31), 0]], np.int32)
     y, pull = jax.vjp(lambda w: convolve(x, w, sources, np.zeros((2, 5), np.int32)), weights)
-    assert_close(y, np.stack([np.zeros(4), np.zeros(4), x[4] @ weights[0] + x[0] @ weights[1]]))
-    assert_close(pull(jnp.ones_like(y))[0][..., 0], x[[4, 0]])
+    assert_close(
+        y, np.stack([np.zeros(4), np.zeros(4), x[4] @ weights[0] + x[0] @ weights[1]]), dense=True
+    )
+    assert_close(pull(jnp.ones_like(y))[0][..., 0], x[[4, 0]], dense=True)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +203,7 @@ def test_pooling(cls, reduce, window, strides, padding, stored_only):
         y = pool(x, window, reduce, strides=strides, padding=padding, stored_only=stored_only)
         return y.todense(), jnp.where(counts > 0, expected, 0)
 
-    assert_close(*both(sites(dense, cls)))
+    assert_close(*both(sites(dense, cls)), dense=True)
 
 
 def test_pooling_counts_booleans():

@@ -54,7 +54,9 @@ def derivatives(function, *args):
 
 
 def assert_same_derivatives(function, oracle, *args):
-    assert_close(*(jax.jit(functools.partial(derivatives, f))(*args) for f in (function, oracle)))
+    assert_close(
+        *(jax.jit(functools.partial(derivatives, f))(*args) for f in (function, oracle)), dense=True
+    )
 
 
 def dense_softmax(x, mask, axis=-1):
@@ -115,6 +117,7 @@ def test_softmax_of_extreme_values(backend):
     assert_close(
         jax.jit(lambda a: ndsparse.softmax(a).todense())(a),
         np.array([[0.5, 0.5, 0], [0, 0, 0], [0, 1, 0]]),
+        dense=True,
     )
 
 
@@ -123,7 +126,9 @@ def test_softmax_follows_the_entries_of_a_huge_shared_pattern():
     values = normal(2, 3)
     result = ndsparse.softmax(a.with_data(values))
     assert result.indices.shape[0] == 1
-    assert_close(result.data, np.c_[scipy.special.softmax(values[:, :2], 1), np.ones(2)])
+    assert_close(
+        result.data, np.c_[scipy.special.softmax(values[:, :2], 1), np.ones(2)], dense=True
+    )
 
 
 @pytest.mark.parametrize(("cls", "reduce"), [(BCSR, "max"), (BCOO, "min"), (BCOO, "mean")])
@@ -132,6 +137,7 @@ def test_aggregate_skewed_rows(cls, reduce, backend):
     assert_close(
         aggregate(padded(cls, dense), x, reduce),
         jax.jit(dense_aggregate, static_argnums=2)(dense, x, reduce),
+        dense=True,
     )
 
 
@@ -147,7 +153,7 @@ def test_aggregate_skewed_rows(cls, reduce, backend):
 def test_aggregate_broadcasts(shape, x_shape, split, reduce):
     dense, x = holey(*shape), normal(*x_shape)
     expected = jax.jit(dense_aggregate, static_argnums=2)(dense, x, reduce)
-    assert_close(aggregate(padded(BCOO, dense, **split), x, reduce), expected)
+    assert_close(aggregate(padded(BCOO, dense, **split), x, reduce), expected, dense=True)
 
 
 def test_aggregate_vectors_integers_and_a_sparse_right_operand():
@@ -239,7 +245,9 @@ def test_attention_on_skewed_rows_and_columns(cls, batch, heads, depth, value_de
     q, k = normal(*batch, rows, heads, depth), normal(*batch, columns, heads, depth)
     args = q, k, normal(*batch, columns, heads, value_depth, seed=1)
     assert_close(
-        attend_and_pull(ndsparse.attention, a, *args), attention_by_hand(*args, dense != 0)
+        attend_and_pull(ndsparse.attention, a, *args),
+        attention_by_hand(*args, dense != 0),
+        dense=True,
     )
 
 
@@ -260,7 +268,9 @@ def test_stacked_attention_layers_in_a_loop():
         return jax.lax.scan(layer, x, length=3)[0]
 
     run = lambda f, mask: attend_and_pull(functools.partial(network, f), mask, normal(40, 2, 4))
-    assert_close(run(ndsparse.attention, padded(BCSR, dense)), run(dense_attention, dense != 0))
+    assert_close(
+        run(ndsparse.attention, padded(BCSR, dense)), run(dense_attention, dense != 0), dense=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -274,6 +284,7 @@ def test_attention_broadcasts(shape, n_batch, q_batch, k_batch):
     assert_close(
         attend_and_pull(ndsparse.attention, a, *args),
         attend_and_pull(dense_attention, dense != 0, *args),
+        dense=True,
     )
 
 
@@ -304,7 +315,9 @@ def test_attention_gradient_can_be_mapped_differentiated_and_transposed():
 
     q = normal(3, 1, 4)
     assert_close(
-        run(ndsparse.attention, padded(BCOO, dense), q), run(dense_attention, dense != 0, q)
+        run(ndsparse.attention, padded(BCOO, dense), q),
+        run(dense_attention, dense != 0, q),
+        dense=True,
     )
 
 

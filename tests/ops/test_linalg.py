@@ -1,7 +1,5 @@
 """Direct solves, eigenpairs, and sparse arrays as the operators of other libraries' solvers."""
 
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +7,10 @@ import pytest
 import scipy.io
 import scipy.sparse
 from helpers import assert_same, dense_values, sparse_from
+from real_data import samples
 
 import ndsparse as nd
 from ndsparse.linalg import lobpcg_standard, solve, spsolve
-
-MATRICES = Path(__file__).parents[3] / "shared/data/matrices"
 
 
 def invertible(shape, dtype=np.float32, seed=0):
@@ -33,7 +30,9 @@ def path_laplacian(weights):
 )
 def test_solve_takes_any_layout(n_batch, n_dense, format):
     x, b = invertible((2, 4, 4)), dense_values((2, 4, 3), density=1)
-    assert_same(solve(sparse_from(x, n_batch, n_dense, format), b), np.linalg.solve(x, b))
+    assert_same(
+        solve(sparse_from(x, n_batch, n_dense, format), b), np.linalg.solve(x, b), dense=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -48,7 +47,9 @@ def test_solve_takes_any_layout(n_batch, n_dense, format):
 )
 def test_solve_broadcasts_as_numpy(a_shape, b_shape):
     x, b = invertible(a_shape), dense_values(b_shape, density=1)
-    assert_same(solve(sparse_from(x, x.ndim - 2, format="bcsr"), b), np.linalg.solve(x, b))
+    assert_same(
+        solve(sparse_from(x, x.ndim - 2, format="bcsr"), b), np.linalg.solve(x, b), dense=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,13 @@ def test_solve_keeps_the_precision(x64, dtype, result, tolerance):
     x, b = invertible((4, 4), dtype), dense_values((4,), dtype, 1)
     got = jax.jit(solve)(nd.BCSR.fromdense(x, index_dtype=np.int64), b)
     assert got.dtype == result
-    assert_same(got, np.linalg.solve(x.astype(complex), b.astype(complex)), tolerance)
+    assert_same(
+        got,
+        np.linalg.solve(x.astype(complex), b.astype(complex)),
+        tolerance,
+        dense=True,
+        dtype=result,
+    )
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("bcoo", np.float32), ("bcsr", np.complex64)])
@@ -73,14 +80,14 @@ def test_solve_has_the_gradients_of_the_dense_solve(format, dtype):
     loss = lambda solver: lambda a, b: (abs(30 * solver(a, b) + 1) ** 2).sum()
     got = jax.jit(nd.grad(loss(solve), (0, 1)))(sparse_from(x, 1, format=format), b)
     for_a, for_b = jax.jit(jax.grad(loss(jnp.linalg.solve), (0, 1)))(x, b)
-    assert_same(got, (for_a * (x != 0), for_b), 1e-3)
+    assert_same(got, (for_a * (x != 0), for_b), 1e-3, dense=[1])
 
 
 def test_solve_has_second_derivatives():
     a, b = nd.BCSR.fromdense(invertible((3, 3)) / 30), jnp.arange(3.0)
     hessian = lambda f: jax.jit(jax.hessian(lambda v: (f(a.with_data(v)) ** 2).sum()))(a.data)
     want = hessian(lambda m: jnp.linalg.solve(m.todense(), b))
-    assert_same(hessian(lambda m: solve(m, b)), want, 1e-4)
+    assert_same(hessian(lambda m: solve(m, b)), want, 1e-4, dense=True)
 
 
 def test_one_factorisation_serves_all_right_hand_sides(monkeypatch):
@@ -88,7 +95,9 @@ def test_one_factorisation_serves_all_right_hand_sides(monkeypatch):
     monkeypatch.setattr(scipy.sparse.linalg, "splu", lambda m: calls.append(m) or splu(m))
     x, b = invertible((2, 4, 4)), dense_values((5, 4), density=1)
     nested = jax.vmap(jax.vmap(solve, (0, None)), (None, 0))
-    assert_same(nested(sparse_from(x, 1), b), np.linalg.solve(x, b[:, None, :, None])[..., 0])
+    assert_same(
+        nested(sparse_from(x, 1), b), np.linalg.solve(x, b[:, None, :, None])[..., 0], dense=True
+    )
     assert len(calls) == 2
 
 
@@ -98,7 +107,7 @@ def test_solve_under_shard_map_sums_the_gradient_of_a_shared_b():
     sharded = jax.shard_map(solve, mesh=mesh, in_specs=(jax.P("d"), jax.P()), out_specs=jax.P("d"))
     a = jax.device_put(sparse_from(x, 1), jax.NamedSharding(mesh, jax.P("d")))
     got = jax.jit(jax.grad(lambda a, b: sharded(a, b).sum(), 1))(a, b)
-    assert_same(got, np.linalg.inv(x).sum((0, 1)))
+    assert_same(got, np.linalg.inv(x).sum((0, 1)), dense=True)
 
 
 SINGULAR = {
@@ -125,7 +134,7 @@ def test_a_singular_batch_element_is_reported_under_transformations():
     for transformed in (jax.vmap(solve, (0, None)), jax.grad(lambda a, b: solve(a, b).sum(), 1)):
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="singular"):
             jax.jit(transformed)(a, b).block_until_ready()
-    assert_same(solve(a, b, check=False), np.array([[1, 1], [np.nan, np.nan]]))
+    assert_same(solve(a, b, check=False), np.array([[1, 1], [np.nan, np.nan]]), dense=True)
 
 
 def test_bad_scaling_is_not_singularity(x64):
@@ -166,16 +175,25 @@ def test_spsolve_follows_the_order_of_its_buffers():
         return jnp.linalg.solve(matrix, b[..., None]).sum()
 
     sparse = jax.value_and_grad(lambda *buffers: spsolve(*buffers, b).sum())
-    assert_same(jax.jit(sparse)(data, indices, indptr), jax.jit(jax.value_and_grad(dense))(data))
+    assert_same(
+        jax.jit(sparse)(data, indices, indptr), jax.jit(jax.value_and_grad(dense))(data), dense=True
+    )
 
 
-@pytest.mark.parametrize("name", ["bcsstk09", "add32", "mhd1280b"])
-def test_solve_on_published_matrices(x64, name):
-    if not (path := MATRICES / f"{name}.mtx.gz").exists():
-        pytest.skip(f"{path} is missing")
+@pytest.mark.parametrize(
+    "path",
+    [p for name in ("bcsstk09", "add32", "mhd1280b") for p in samples(f"matrices/{name}.mtx.gz")],
+)
+def test_solve_on_published_matrices(x64, path):
     matrix = scipy.io.mmread(path, spmatrix=False)
     want = np.linspace(1, 2, matrix.shape[0])
-    assert_same(solve(nd.BCSR.from_scipy_sparse(matrix), matrix @ want), want, 1e-7)
+    assert_same(
+        solve(nd.BCSR.from_scipy_sparse(matrix), matrix @ want),
+        want,
+        1e-7,
+        dense=True,
+        dtype=matrix.dtype,
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,15 +210,15 @@ def test_lobpcg_finds_the_largest_pairs(operator, dtype, n):
     start = np.random.default_rng(0).normal(size=(n, 3))
     values, vectors, count = jax.device_get(lobpcg_standard(operator(x), start))
     assert 0 < count < 100
-    assert_same(values, np.linalg.eigvalsh(x)[:-4:-1], 1e-4)
-    assert_same(x @ vectors, vectors * values, 1e-3)
-    assert_same(vectors.conj().T @ vectors, np.eye(3))
+    assert_same(values, np.linalg.eigvalsh(x)[:-4:-1], 1e-4, dense=True)
+    assert_same(x @ vectors, vectors * values, 1e-3, dense=True)
+    assert_same(vectors.conj().T @ vectors, np.eye(3), dense=True, dtype=dtype)
 
 
 def test_lobpcg_survives_iterating_past_convergence():
     a = nd.diags(np.array([5.0, 5, -9, *[0] * 17]))
     values, _, count = lobpcg_standard(a, np.random.default_rng(0).normal(size=(20, 3)), 30, 0)
-    assert_same(values, np.array([5, 5, 0]))
+    assert_same(values, np.array([5, 5, 0]), dense=True, dtype=np.float32)
     assert count == 30
 
 
@@ -208,7 +226,7 @@ def test_lobpcg_does_not_stop_early_on_long_float32_vectors():
     diagonal = np.ones(500_000, np.float32)
     diagonal[7] = 1000
     values = lobpcg_standard(nd.diags(diagonal), np.ones((len(diagonal), 1), np.float32))[0]
-    assert_same(values, np.array([1000]), 1e-2)
+    assert_same(values, np.array([1000]), 1e-2, dense=True, dtype=np.float32)
 
 
 def test_lobpcg_refuses_mismatched_shapes():

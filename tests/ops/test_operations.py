@@ -6,24 +6,26 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.sparse as sp
-from helpers import assert_same, compiled_text, dense_values, sparse_from, stored_cells, to_numpy
+from helpers import (
+    assert_same,
+    compiled_text,
+    dense_values,
+    elementwise_names,
+    sparse_from,
+    stored_cells,
+    to_numpy,
+)
 
 import ndsparse as nd
-from ndsparse._ops.elementwise import ufuncs
 
 M, OTHER = dense_values((2, 3, 4)), dense_values((2, 3, 4), seed=1)
 WITH_NAN = np.where(OTHER > 1, np.nan, M)
 WITH_NAN[0, 0] = np.nan
 
 
-def names_made_by(factory):
-    made = lambda f: getattr(getattr(f, "__code__", None), "co_qualname", "").startswith(factory)
-    return [name for name, f in vars(ufuncs).items() if made(f) and name[0] != "_"]
-
-
 @pytest.mark.parametrize("arity", [1, 2])
 def test_every_elementwise_function(arity):
-    names = names_made_by("_unary") if arity == 1 else names_made_by(("_binary", "_product"))
+    names = elementwise_names(arity)
     assert len(names) > 30
     integral = ("bitwise", "shift", "invert", "gcd", "lcm", "ldexp")
 
@@ -80,7 +82,19 @@ CASES = {
     "interp": lambda xp, a, b, n: xp.interp(a, np.array([-1.0, 2.0]), np.array([3.0, 5.0])),
     "dense join": lambda xp, a, b, n: xp.concatenate([a, OTHER], 1),
     "sum of a transpose": lambda xp, a, b, n: (a.mT.sum(0), a.mT.max(1, keepdims=True)),
+    "nanargmin": lambda xp, a, b, n: (
+        xp.nanargmin(n, 2),
+        xp.nanargmin(n, 0, keepdims=True),
+        xp.nanargmin(n),
+    ),
 }
+# The other cases move, add and multiply small whole numbers, which is exact.
+TOLERANCES = {
+    **dict.fromkeys(["nanmean", "norms", "divide", "round", "interp"], 1e-6),
+    # The mean of cells near 1e4 is rounded to 1e-3, and the spread feels the square of that.
+    "std": 1e-5,
+}
+DENSE_RESULTS = {"tensordot": [0, 1], "einsum": [0]}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -91,7 +105,8 @@ def test_against_jax_numpy(name):
         sparse_from(WITH_NAN, 0, 1, "bcsr"),
     )
     want = jax.jit(lambda *x: CASES[name](jnp, *x))(M, OTHER, WITH_NAN)
-    assert_same(jax.jit(lambda *x: CASES[name](nd, *x))(*arrays), want, 1e-3)
+    got = jax.jit(lambda *x: CASES[name](nd, *x))(*arrays)
+    assert_same(got, want, TOLERANCES.get(name, 0), dense=DENSE_RESULTS.get(name, False))
 
 
 @pytest.mark.parametrize("name", ["sum", "prod", "max", "mean", "var", "sort", "cumsum"])
@@ -121,6 +136,7 @@ def test_creation():
     assert_same(
         nd.diags([[1, 2], 5], [-1, 0], (3, 3)),
         sp.diags_array([[1.0, 2], 5], offsets=[-1, 0], shape=(3, 3)).toarray(),
+        dtype=np.int32,
     )
     a = sparse_from(M, 1, format="bcsr")
     assert_same(
@@ -140,7 +156,11 @@ def test_from_coords(reduce, want):
     make = lambda rows: nd.from_coords(
         (rows, 0 * rows), values, (2, 2, 1), mask=(rows == 1), reduce=reduce
     )
-    assert_same([make(rows), jax.jit(make)(rows)], [np.array([[[0], [want]], [[0], [0]]])] * 2)
+    assert_same(
+        [make(rows), jax.jit(make)(rows)],
+        [np.array([[[0], [want]], [[0], [0]]])] * 2,
+        dtype=np.float32,
+    )
     with pytest.raises(Exception, match="lies outside"):
         jax.block_until_ready(jax.jit(lambda rows: nd.from_coords((rows,), 1.0, (2, 2)))(rows))
 
@@ -212,8 +232,9 @@ def test_masks_and_nonzero():
     assert_same(
         [a[a > 0], nd.nonzero(a), nd.unique_counts(a + 1)],
         [M[M > 0], M.nonzero(), tuple(np.unique_counts(M + 1))],
+        dense=[1, 2, 3, 4, 5],
     )
-    assert_same(jax.jit(lambda a: nd.nonzero(a, size=24))(a), jnp.nonzero(M, size=24))
+    assert_same(jax.jit(lambda a: nd.nonzero(a, size=24))(a), jnp.nonzero(M, size=24), dense=True)
     for traced, remedy in [
         (lambda a: a[a > 0], "size="),
         (nd.nonzero, "size="),
@@ -227,7 +248,7 @@ def test_masks_and_nonzero():
 
 def test_capacity():
     a, b = sparse_from(M, 1, spare=40), sparse_from(OTHER, 1)
-    assert_same(a.count_stored(), np.count_nonzero(M, (1, 2)))
+    assert_same(a.count_stored(), np.count_nonzero(M, (1, 2)), dense=True)
     assert a.compact().nse == np.count_nonzero(M, (1, 2)).max()
     assert jax.jit(lambda a, b: nd.add(a, b, nse=12))(a, b).nse == 12
     with pytest.raises(nd.CapacityError, match="add needs"):
@@ -271,13 +292,13 @@ def test_integer_operands_that_jax_would_wrap_are_refused():
     for function in (lambda: a + large, lambda: a @ large, lambda: a * large[1]):
         with pytest.raises(ValueError, match="does not fit int32"):
             function()
-    assert_same(nd.asarray(large, np.float32), large)
+    assert_same(nd.asarray(large, np.float32), large, dtype=np.float32)
 
 
 def test_arguments_of_the_wrong_kind():
     foreign = sp.csr_array(M[0])
     got = nd.sum(foreign, 0), nd.transpose(foreign), nd.todense(foreign), nd.where(foreign)
-    assert_same(got, (M[0].sum(0), M[0].T, M[0], np.where(M[0])))
+    assert_same(got, (M[0].sum(0), M[0].T, M[0], np.where(M[0])), dense=[2, 3, 4])
     with pytest.raises(TypeError, match="reshape takes a sparse array, not ndarray"):
         nd.reshape(M, -1)
     with pytest.raises(TypeError, match="key first"):

@@ -8,6 +8,8 @@ from helpers import assert_same, dense_values, sparse_from
 
 import ndsparse as nd
 
+pytestmark = pytest.mark.jax_facing
+
 X, Y, Z = dense_values((4, 5)), dense_values((5, 3), seed=1), dense_values((4, 5), seed=2)
 A, B, C = (sparse_from(x, format="bcsr") for x in (X, Y, Z))
 SCALES = np.array([1, -2, 3], np.float32)
@@ -25,7 +27,7 @@ def test_product_plan_takes_arrays_values_and_batches():
     assert_same(plan(stacked(A.data), B), stacked(X @ Y))
     step = lambda plan: lambda _, values: (None, plan(values, B).todense())
     scan = jax.jit(lambda plan: jax.lax.scan(step(plan), None, stacked(A.data))[1])
-    assert_same(scan(plan), stacked(X @ Y))
+    assert_same(scan(plan), stacked(X @ Y), dense=True)
 
 
 def test_product_plan_holds_transposes_and_a_mask():
@@ -41,9 +43,9 @@ def test_product_plan_holds_transposes_and_a_mask():
 def test_values_of_a_pattern_come_in_the_callers_order():
     edges = nd.Pattern([[1, 0], [0, 1], [1, 0], [0, 0]], (2, 2))
     weights, dense = np.array([1.0, 2.0, 4.0, 8.0]), np.array([[8, 2], [5, 0]])
-    assert_same(nd.ProductPlan(edges, edges)(weights, weights), dense @ dense)
-    assert_same(nd.TransposePlan(edges)(weights), dense.T)
-    assert_same(nd.UnionPlan(edges, edges)(weights, -3 * weights), -2 * dense)
+    assert_same(nd.ProductPlan(edges, edges)(weights, weights), dense @ dense, dtype=np.float32)
+    assert_same(nd.TransposePlan(edges)(weights), dense.T, dtype=np.float32)
+    assert_same(nd.UnionPlan(edges, edges)(weights, -3 * weights), -2 * dense, dtype=np.float32)
 
 
 def test_plans_can_be_made_while_tracing():
@@ -68,6 +70,11 @@ def test_transpose_plan(split, axes):
     assert_same(got, (x.transpose(axes), stacked(x.transpose(axes))))
 
 
+def test_a_transpose_plan_may_leave_the_axes_as_they_are(cls):
+    a = sparse_from(X, format=cls.format)
+    assert_same(nd.TransposePlan(a, (0, 1))(a), X)
+
+
 def test_transpose_plan_keeps_the_fill_value_and_shows_its_permutation():
     plan, count = nd.TransposePlan(A), np.count_nonzero(X)
     assert_same(plan(A.with_fill(7)), np.where(X.T, X.T, 7))
@@ -86,7 +93,11 @@ def test_union_plan_and_its_gradients(split):
 
     total, (for_values, for_alpha) = run(plan, A.data, 2.0)
     assert isinstance(total, nd.BCSR)
-    assert_same((total, A.with_data(for_values), for_alpha), (2 * X - Z, 2 * (X != 0), X.sum()))
+    assert_same(
+        (total, A.with_data(for_values), for_alpha),
+        (2 * X - Z, 2 * (X != 0), X.sum()),
+        dtype=np.float32,
+    )
 
 
 def test_union_plan_is_exact_and_knows_absent_entries():
@@ -135,7 +146,7 @@ def test_gather_and_scatter_add_are_transposes(split):
         (pulled,) = jax.vjp(lambda x: nd.gather(x, a).data, cells[0])[1](a.data)
         return nd.gather(cells, a.pattern), nd.scatter_add(cells, a), pulled
 
-    assert_same(run(cells, a), (cells * stored, cells + X, X))
+    assert_same(run(cells, a), (cells * stored, cells + X, X), dense=[1, 2])
 
 
 def test_gather_and_scatter_add_refuse_other_shapes():
@@ -160,7 +171,7 @@ def test_scan_maps_a_product_plan_with_its_transposes_and_mask():
     a, b, pattern = (sparse_from(z, 1, format="bcsr") for z in (x, y, mask))
     plan = nd.ProductPlan(a, b, pattern=pattern, transpose_a=True)
     got = jax.lax.map(lambda z: z[0](stacked(z[1]), z[2]).todense(), (plan, a.data, b))
-    assert_same(got, stacked((mask != 0) * (x.mT @ y)).swapaxes(0, 1))
+    assert_same(got, stacked((mask != 0) * (x.mT @ y)).swapaxes(0, 1), dense=True)
 
 
 def test_a_product_plan_cannot_be_mapped_along_its_rows():
@@ -185,7 +196,7 @@ def test_plans_have_second_derivatives_in_both_modes():
         u = jnp.nan_to_num(A.data)
         return jax.jacfwd(jax.grad(loss))(u), jax.jacrev(jax.jacfwd(loss))(u)
 
-    assert_same(*jax.jit(lambda: (hessians(planned), hessians(dense)))())
+    assert_same(*jax.jit(lambda: (hessians(planned), hessians(dense)))(), dense=True)
 
 
 CORNER, OTHER = (nd.BCOO(([1.0], [cell]), shape=(2, 2)) for cell in ([0, 1], [1, 0]))

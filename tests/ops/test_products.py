@@ -32,7 +32,7 @@ def test_every_form_of_product(cls, backend):
             y[0, :, 0] @ one,
         )
 
-    assert_same(jax.jit(forms)(a, one, shared), forms(m, m[0], to_numpy(shared)))
+    assert_same(jax.jit(forms)(a, one, shared), forms(m, m[0], to_numpy(shared)), dense=True)
 
 
 @given(st.data())
@@ -52,31 +52,31 @@ def test_dot_general_takes_any_dimension_numbers(data):
     )
     numbers = ((axes[:cut], theirs[:cut]), (axes[cut:], theirs[cut:]))
     if data.draw(st.booleans()):
-        assert_same(nd.dot_general(a, x, numbers), jax.lax.dot_general(m, x, numbers))
+        assert_same(nd.dot_general(a, x, numbers), jax.lax.dot_general(m, x, numbers), dense=True)
     else:
         numbers = tuple(pair[::-1] for pair in numbers)
-        assert_same(nd.dot_general(x, a, numbers), jax.lax.dot_general(x, m, numbers))
+        assert_same(nd.dot_general(x, a, numbers), jax.lax.dot_general(x, m, numbers), dense=True)
 
 
 @pytest.mark.parametrize(("n_batch", "n_dense", "format"), layouts(3)[:7])
 def test_stacks_broadcast_in_any_split(n_batch, n_dense, format):
     m, x = dense_values((1, 3, 4)), dense_values((2, 5, 4, 2), seed=1)
-    assert_same(sparse_from(m, n_batch, n_dense, format) @ x, m @ x)
+    assert_same(sparse_from(m, n_batch, n_dense, format) @ x, m @ x, dense=True)
     m, x = dense_values((2, 3, 4)), dense_values((1, 2, 3), seed=1)
-    assert_same(x @ sparse_from(m, n_batch, n_dense, format), x @ m)
+    assert_same(x @ sparse_from(m, n_batch, n_dense, format), x @ m, dense=True)
 
 
 def test_absent_entries_absorb_nan(cls, backend):
     a = sparse_from(np.diag([2.0, 0.0]), format=cls.format)
     x = np.array([1.0, np.nan])
-    assert_same([a @ x, a.T @ x], [np.array([2, 0])] * 2)
+    assert_same([a @ x, a.T @ x], [np.array([2, 0])] * 2, dense=True, dtype=np.float32)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
 def test_half_precision_accumulates_in_f32(dtype, backend):
     a, x = nd.BCSR.fromdense(np.ones((1, 4096), dtype)), np.ones((4096, 2), dtype)
     assert (a @ x).dtype == dtype
-    assert_same([a @ x, a.T.to_bcoo().T @ x], [np.full((1, 2), 4096)] * 2)
+    assert_same([a @ x, a.T.to_bcoo().T @ x], [np.full((1, 2), 4096)] * 2, dense=True, dtype=dtype)
 
 
 @pytest.mark.parametrize(("n_batch", "n_dense", "format"), layouts(3)[:6])
@@ -93,11 +93,13 @@ def test_sampled_matmul(n_batch, n_dense, format):
 def test_addmm(cls, backend):
     m, b, c = dense_values((2, 3, 3)), dense_values((3, 4), seed=1), dense_values((2, 3, 4), seed=2)
     a = sparse_from(m, 1, format=cls.format)
-    assert_same(nd.addmm(c, a, b, alpha=2, beta=-0.5), 2 * m @ b - 0.5 * c)
-    assert_same(nd.addmm(c[0, 0], a.mT, b, alpha=1j), 1j * m.mT @ b + c[0, 0])
-    assert_same(nd.addmm(c * np.nan, a, b, beta=0), m @ b)
+    assert_same(nd.addmm(c, a, b, alpha=2, beta=-0.5), 2 * m @ b - 0.5 * c, dense=True)
+    assert_same(nd.addmm(c[0, 0], a.mT, b, alpha=1j), 1j * m.mT @ b + c[0, 0], dense=True)
+    assert_same(nd.addmm(c * np.nan, a, b, beta=0), m @ b, dense=True)
     assert_same(
-        jax.jit(lambda s, t: nd.addmm(c, a, b, alpha=s, beta=t))(2.0, 3.0), 2 * m @ b + 3 * c
+        jax.jit(lambda s, t: nd.addmm(c, a, b, alpha=s, beta=t))(2.0, 3.0),
+        2 * m @ b + 3 * c,
+        dense=True,
     )
 
 
@@ -130,7 +132,7 @@ def test_a_prepared_matrix_needs_no_transposed_kernel(cls):
     a = sparse_from(m, format=cls.format)
     assert "transpose=True" in str(jax.make_jaxpr(lambda a, y: a.T @ y)(a, m))
     assert "transpose=True" not in str(jax.make_jaxpr(gradient)(a.prepare(), x))
-    assert_same(gradient(a.prepare(), x), gradient(a, x))
+    assert_same(gradient(a.prepare(), x), gradient(a, x), dense=[1])
 
 
 def test_portable_scratch_stays_under_the_operands():

@@ -9,6 +9,8 @@ from jax import lax
 
 import ndsparse as nd
 
+pytestmark = pytest.mark.jax_facing
+
 X, Y = dense_values((4, 5)), dense_values((4, 5), seed=1)
 W = dense_values((5, 3), density=1, seed=2)
 FULL = dense_values((4, 5), density=1, seed=3)
@@ -20,15 +22,11 @@ def is_sparse(x):
     return isinstance(x, nd.SparseArray)
 
 
-def check(f, *args, sparse=None):
+def check(f, *args, sparse=True):
     """Compare with `f` on dense arguments. `sparse` says whether all results are, or none."""
     got = jax.jit(nd.sparsify(f))(*args)
     want = jax.jit(f)(*(to_numpy(x) if is_sparse(x) else x for x in args))
-    assert_same(got, want)
-    leaves = jax.tree.leaves(got, is_sparse)
-    assert [x.dtype for x in leaves] == [x.dtype for x in jax.tree.leaves(want)]
-    if sparse is not None:
-        assert [is_sparse(x) for x in leaves] == [sparse] * len(leaves)
+    assert_same(got, want, dense=not sparse)
     return got
 
 
@@ -42,7 +40,7 @@ def check_gradient(f, a, *others):
     argnums = tuple(range(1 + len(others)))
     got = jax.jit(nd.grad(nd.sparsify(loss), argnums))(a, *others)
     want = jax.jit(jax.grad(loss, argnums))(to_numpy(a), *others)
-    assert_same(got, (np.where(to_numpy(a), want[0], 0), *want[1:]), 1e-4)
+    assert_same(got, (np.where(to_numpy(a), want[0], 0), *want[1:]), 1e-4, dense=argnums[1:])
 
 
 def huge_matrix():
@@ -82,7 +80,7 @@ SPARSE_RESULTS = {
 def test_results_stay_sparse(name):
     formats = ["bcoo", "bcsr"][:: 1 if len(name) % 2 else -1]
     a, b = sparse_from(X, format=formats[0]), sparse_from(Y, format=formats[1])
-    check(SPARSE_RESULTS[name], a, b, sparse=True)
+    check(SPARSE_RESULTS[name], a, b)
 
 
 def test_dense_results():
@@ -98,7 +96,7 @@ def test_masks_on_batch_and_dense_axes():
         mask = jnp.arange(4)[:, None] < lengths[:, None, None] + jnp.arange(2)
         return jnp.where(mask, a, 0)
 
-    check(f, sparse_from(dense_values((3, 4, 2)), 1, 1), jnp.array([1, 4, 0]), sparse=True)
+    check(f, sparse_from(dense_values((3, 4, 2)), 1, 1), jnp.array([1, 4, 0]))
 
 
 def test_masks_are_never_built():
@@ -121,7 +119,7 @@ def test_traced_indices_that_leave_the_array():
         windows = lax.dynamic_slice(a, i[:2], (2, 3)), lax.dynamic_update_slice(a, W[:2], i[:2])
         return reads, windows, a[i[0]], a.at[i].max(FULL)
 
-    check(f, sparse_from(X), jnp.array([9, -1, 1, 1]), sparse=True)
+    check(f, sparse_from(X), jnp.array([9, -1, 1, 1]))
 
 
 def test_a_slice_out_of_range_raises_for_an_array_without_capacity():
@@ -149,7 +147,7 @@ def test_convolution():
     x, kernel = dense_values((2, 4, 6), density=0.2), dense_values((6, 2, 3), density=1)
     options = {"rhs_dilation": (2,), "feature_group_count": 2}
     f = lambda x: lax.conv_general_dilated(x, kernel, (2,), [(2, 1)], **options)
-    check(f, sparse_from(x, 1), sparse=True)
+    check(f, sparse_from(x, 1))
 
 
 def test_missing_rule_names_the_primitive_the_line_and_the_way_out():
@@ -157,7 +155,7 @@ def test_missing_rule_names_the_primitive_the_line_and_the_way_out():
     f = lambda a: jnp.fft.fft(a)
     with pytest.raises(NotImplementedError, match=rf"'fft'.*test_sparsify.py:{line}.*todense"):
         nd.sparsify(f)(sparse_from(X))
-    check(lambda a: f(jax.jit(nd.todense)(a)), sparse_from(X))
+    check(lambda a: f(jax.jit(nd.todense)(a)), sparse_from(X), sparse=False)
     with pytest.raises(NotImplementedError, match="this use of the primitive 'scatter"):
         nd.sparsify(lambda a: a.at[0].apply(jnp.cos))(sparse_from(X))
 
@@ -209,8 +207,8 @@ def test_a_new_pattern_stays_shared_through_a_loop():
 
 def test_carries_grow():
     square = sparse_from(np.eye(6, k=1, dtype=np.float32), spare=0)
-    check(lambda a: lax.fori_loop(0, 3, lambda _, c: jnp.roll(c, 1, 0) + c, a), square, sparse=True)
-    check(lambda a, n: lax.fori_loop(0, n, lambda _, c: jnp.cos(c.T), a), square, 2, sparse=True)
+    check(lambda a: lax.fori_loop(0, 3, lambda _, c: jnp.roll(c, 1, 0) + c, a), square)
+    check(lambda a, n: lax.fori_loop(0, n, lambda _, c: jnp.cos(c.T), a), square, 2)
 
 
 def test_a_huge_carry_gets_room_for_each_step_or_raises():
@@ -227,7 +225,7 @@ def test_scan_over_sparse_slices(n_batch):
         step = lambda c, x: (jnp.maximum(c, x[0] * x[1]), (x[0] + x[1], c))
         return lax.scan(step, jnp.zeros(5), (xs, jnp.sin(xs)), reverse=True)
 
-    check(f, sparse_from(X, n_batch), sparse=True)
+    check(f, sparse_from(X, n_batch))
 
 
 def test_scan_keeps_the_pattern_of_its_slices():
@@ -240,7 +238,7 @@ def test_scan_keeps_the_pattern_of_its_slices():
 def test_scan_over_rows_too_many_to_pad():
     a = nd.eye(3000) * jnp.arange(3000.0)
     sums = jax.jit(nd.sparsify(lambda a: lax.map(jnp.sum, a)))(a)
-    assert_same(sums, np.arange(3000))
+    assert_same(sums, np.arange(3000), dense=True, dtype=np.float32)
 
 
 def test_gradient_through_control_flow():
@@ -256,13 +254,13 @@ def test_vmap_inside_and_outside():
     x, scales = dense_values((3, 4, 5)), W[0]
     f = lambda a, s: lax.cond(s > 0, lambda: jax.nn.relu(a * s), lambda: jnp.tril(a)) @ W
     a, want = sparse_from(x, 1), jax.jit(jax.vmap(f))(x, scales)
-    assert_same(jax.jit(jax.vmap(nd.sparsify(f)))(a, scales), want)
-    assert_same(jax.jit(nd.sparsify(jax.vmap(f)))(a, scales), want)
+    assert_same(jax.jit(jax.vmap(nd.sparsify(f)))(a, scales), want, dense=True)
+    assert_same(jax.jit(nd.sparsify(jax.vmap(f)))(a, scales), want, dense=True)
 
 
 def test_grad_inside():
     loss = lambda w, a: jnp.tanh(jax.nn.relu(a) @ w).sum() + (a[ROWS] * w[:, 0]).sum()
-    check(jax.grad(loss), W / 9, sparse_from(X))
+    check(jax.grad(loss), W / 9, sparse_from(X), sparse=False)
 
 
 def test_inside_shard_map():
@@ -271,7 +269,7 @@ def test_inside_shard_map():
     x = dense_values((2, 4, 5))
     specs = {"in_specs": (jax.P("d"), jax.P()), "out_specs": jax.P("d")}
     sharded = jax.shard_map(nd.sparsify(f), mesh=mesh, **specs)
-    assert_same(jax.jit(sharded)(sparse_from(x, 1), W), 4 * np.tril(x) @ W + 1)
+    assert_same(jax.jit(sharded)(sparse_from(x, 1), W), 4 * np.tril(x) @ W + 1, dense=True)
 
 
 @jax.custom_jvp
@@ -336,7 +334,7 @@ def test_tangent_is_a_sparse_array_in_a_plain_custom_jvp_rule(cls):
 def test_a_rule_returns_a_sparse_tangent():
     rounded = jax.custom_jvp(lambda a: a.round())
     rounded.defjvp(lambda x, t: (rounded(*x), nd.as_tangent(3 * t[0])))
-    assert_same(nd.grad(lambda a: rounded(a).sum())(sparse_from(X)), 3 * (X != 0))
+    assert_same(nd.grad(lambda a: rounded(a).sum())(sparse_from(X)), 3 * (X != 0), dtype=np.float32)
 
 
 def test_other_float0_indices_are_left_alone():
@@ -356,7 +354,8 @@ def test_flax_mlp():
     nn = pytest.importorskip("flax.linen")
     model = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)])
     params = made_up(jax.eval_shape(lambda: model.init(jax.random.key(0), X)))
-    check(jax.value_and_grad(lambda p, x: model.apply(p, x).var()), params, sparse_from(X))
+    loss = lambda params, x: model.apply(params, x).var()
+    check(jax.value_and_grad(loss), params, sparse_from(X), sparse=False)
 
 
 def test_equinox_mlp():
@@ -364,7 +363,9 @@ def test_equinox_mlp():
     model = made_up(eqx.filter_eval_shape(lambda: eqx.nn.MLP(5, 2, 8, 1, key=jax.random.key(0))))
     loss = lambda model, x: jax.vmap(model)(x).var()
     gradient = lambda f, x: eqx.filter_jit(eqx.filter_value_and_grad(f))(model, x)
-    assert_same(gradient(nd.sparsify(loss), sparse_from(X, format="bcsr")), gradient(loss, X))
+    assert_same(
+        gradient(nd.sparsify(loss), sparse_from(X, format="bcsr")), gradient(loss, X), dense=True
+    )
 
 
 def test_agrees_with_jax_experimental_sparse():
@@ -383,4 +384,4 @@ def test_agrees_with_jax_experimental_sparse():
         listed = lambda x: (jnp.asarray(x[x != 0]), jnp.asarray(np.argwhere(x)))
         return jax.jit(run)(*(module.BCOO(listed(x), shape=x.shape) for x in (X, Y)))
 
-    assert_same(program(nd), program(theirs))
+    assert_same(program(nd), program(theirs), dense=True)

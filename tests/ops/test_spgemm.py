@@ -154,7 +154,8 @@ def test_any_labels_and_splits_match_einsum(case):
     multiply = jax.jit(lambda a, b: contract_pair(a, b, labels, dense_output=dense_output))
     got = multiply(sparse_from(x, *splits[0]), sparse_from(y, *splits[1]))
     assert isinstance(got, nd.SparseArray) == (bool(labels[2]) and not dense_output)
-    assert_same(got, np.einsum("{},{}->{}".format(*map("".join, labels)), x, y))
+    want = np.einsum("{},{}->{}".format(*map("".join, labels)), x, y)
+    assert_same(got, want, dense=dense_output)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +194,7 @@ def test_dtypes(dtype):
     x, y = dense_values((4, 5), dtype), dense_values((5, 3), dtype, seed=1)
     got = sparse_from(x, format="bcsr") @ sparse_from(y, format="bcsr")
     assert got.dtype == dtype
-    assert_same(got, x @ y)
+    assert_same(got, x @ y, dtype=dtype)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.int64, np.complex128])
@@ -274,7 +275,7 @@ def test_second_derivatives_with_a_large_shared_operand(dense_output):
 
     ours = lambda a, b: nd.matmul(a, b, dense_output=dense_output)
     theirs = lambda a, b: a.todense() @ b.todense()
-    assert_same(*jax.jit(lambda: (derivatives(ours), derivatives(theirs)))())
+    assert_same(*jax.jit(lambda: (derivatives(ours), derivatives(theirs)))(), dense=True)
 
 
 def test_gradient_for_a_shared_operand_is_not_formed_per_batch_element():
@@ -304,7 +305,7 @@ def test_sampling_with_a_dense_operand_or_a_pattern_in_another_split():
 
 def test_reduce_reaches_the_aggregation():
     products = np.where(X[:, :, None] != 0, X[:, :, None] * Y, -np.inf)
-    assert_same(nd.matmul(A, Y, reduce="max"), products.max(1))
+    assert_same(nd.matmul(A, Y, reduce="max"), products.max(1), dense=True)
 
 
 def test_corrupt_indices_stay_in_bounds(backend):

@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from real_data import samples
 
 import ndsparse
 
@@ -93,10 +94,8 @@ def test_examples_run_on_their_defaults(script, monkeypatch, capsys):
     assert all(float(x) > 0.5 for x in re.findall(r"accuracy:? (\d\.\d+)", output)[-1:])
 
 
-def test_sparse_and_dense_networks_agree_on_real_graphs(monkeypatch, capsys):
-    folder = ROOT.parent / "shared/data/graphs/MUTAG"
-    if not folder.exists():
-        pytest.skip("the MUTAG graphs are not beside the checkout")
+@pytest.mark.parametrize("folder", samples("graphs/MUTAG"))
+def test_sparse_and_dense_networks_agree_on_real_graphs(folder, monkeypatch, capsys):
     arguments = ("graph_classification.py", "--data", folder, "--steps", 20)
     output = run_example(*arguments, monkeypatch=monkeypatch, capsys=capsys)
     sparse, dense = map(float, re.findall(r"accuracy (\S+)", output))

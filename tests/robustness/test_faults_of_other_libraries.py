@@ -8,6 +8,8 @@ from helpers import assert_same, compiled_text, dense_values, sparse_from, store
 
 import ndsparse as nd
 
+pytestmark = pytest.mark.jax_facing
+
 
 def scratch_bytes(function, *args):
     return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
@@ -25,14 +27,16 @@ def test_nonlinear_operations_see_the_sum_of_duplicates(cls):
         return a * a, abs(a), a.max(), nd.bcoo_extract(a, a.todense())
 
     x = np.array([[0, 2], [-2, 0]])
-    assert_same(uses(np.array([[1, 0], [0, 1], [1, 0], [0, 1]])), (x * x, abs(x), 2, x))
+    assert_same(
+        uses(np.array([[1, 0], [0, 1], [1, 0], [0, 1]])), (x * x, abs(x), 2, x), dtype=np.float32
+    )
 
 
 def test_padding_extracts_nothing(cls):
     x = dense_values((2, 3, 4)) * np.array([0, 1], np.float32)[:, None, None]
     full = np.where(x != 0, 7, np.inf)
     got = nd.bcoo_extract(sparse_from(x, 1, format=cls.format), full)
-    assert_same(got, 7 * (x != 0))
+    assert_same(got, 7 * (x != 0), dtype=np.float32)
     assert got.data.sum() == 7 * np.count_nonzero(x)
 
 
@@ -48,7 +52,7 @@ def test_nan_and_infinity_reach_only_the_cells_they_touch():
     x = np.array([[np.inf, 1], [0, np.nan]], np.float32)
     want = np.array([[0, np.nan], [np.inf, 3]])
     products = jax.jit(lambda a, x, b: (a @ x, a @ b))
-    assert_same(products(a, x, sparse_from(x)), (want, want))
+    assert_same(products(a, x, sparse_from(x)), (want, want), dense=[0])
 
 
 def test_a_sparse_product_has_reverse_derivatives_for_both_operands():
@@ -62,7 +66,7 @@ def test_grad_takes_nested_arguments_of_mixed_kinds():
     x, v = dense_values((3, 3)), np.arange(3.0)
     tree = [{"layers": (sparse_from(x), sparse_from(x, format="bcsr"))}, v]
     got = jax.jit(nd.grad(lambda t: sum((a @ t[1]).sum() for a in t[0]["layers"])))(tree)
-    assert_same(got, [(x != 0) * v, (x != 0) * v, 2 * x.sum(0)])
+    assert_same(got, [(x != 0) * v, (x != 0) * v, 2 * x.sum(0)], dense=[2])
 
 
 def test_a_batched_gradient_needs_no_dense_matrix():
@@ -100,7 +104,7 @@ def test_vmap_takes_axes_made_by_tree_map(cls):
     x, v = dense_values((2, 3, 4)), np.arange(4.0)
     a = sparse_from(x, 1, format=cls.format)
     axes = jax.tree.map(lambda _: 0, a), None
-    assert_same(jax.vmap(lambda a, v: a @ v, axes)(a, v), x @ v)
+    assert_same(jax.vmap(lambda a, v: a @ v, axes)(a, v), x @ v, dense=True)
 
 
 def test_the_shape_follows_the_leaves(cls):
@@ -123,7 +127,7 @@ def test_spsolve_maps_over_matrices_with_different_patterns():
     x = dense_values((3, 4, 4)) + 20 * np.eye(4, dtype=np.float32)
     a, b = sparse_from(x, 1, format="bcsr"), np.arange(4.0)
     got = jax.vmap(nd.linalg.spsolve, (0, 0, 0, None))(a.data, a.indices, a.indptr, b)
-    assert_same(got, np.linalg.solve(x, b))
+    assert_same(got, np.linalg.solve(x, b), dense=True)
 
 
 def test_conversion_keeps_batch_elements_of_unequal_length():
@@ -153,7 +157,7 @@ def test_a_look_up_does_not_visit_every_entry():
     look_up = lambda a, rows, columns: a[rows, columns].todense()
     compiled = jax.jit(look_up).lower(a, rows, columns).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < a.nse * len(rows) // 50
-    assert_same(compiled(a, rows, columns), rows % 8 < 4)
+    assert_same(compiled(a, rows, columns), rows % 8 < 4, dense=True, dtype=np.float32)
 
 
 def test_a_vector_product_runs_as_a_native_kernel(cls):

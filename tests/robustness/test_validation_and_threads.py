@@ -12,6 +12,8 @@ from helpers import assert_same, dense_values, sparse_from
 
 import ndsparse as nd
 
+pytestmark = pytest.mark.jax_facing
+
 PROMISE = {"shape": (2, 3), "indices_sorted": True, "unique_indices": True}
 CORRUPT = [
     (nd.BCOO, ([[1, 0], [0, 1]],), "out of order"),

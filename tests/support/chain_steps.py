@@ -44,9 +44,9 @@ def step(ndim=0, kinds="biufc", cells=False, weight=1):
     return register
 
 
-def draw_step(draw, x):
-    """A name, then what the step returns. Some get a transpose that is still pending."""
-    make = draw.pick([make for make, fits in STEPS if fits(x)])
+def draw_step(draw, x, steps):
+    """A name, then what one of `steps` returns. Some get a transpose that is still pending."""
+    make = draw.pick([make for make, fits in steps if fits(x)])
     if x.ndim < 2 or draw.between(0, 5):
         return make.__name__, *make(draw, x)
     order = draw.pick([draw.order(x), (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)])
@@ -234,6 +234,7 @@ def with_scalars(draw, x):
             lambda xp, x: xp.frexp(x)[part],
             lambda xp, x: xp.interp(x, *table),
             lambda xp, x: xp.ldexp(x, 2),
+            lambda xp, x: xp.round(x * 0.75),
         ]
     return (draw.pick(options),)
 
@@ -266,14 +267,20 @@ def select(draw, x):
 
 @step(kinds="ifc")
 def on_pattern(draw, x):
+    def planned_sum(a, y, z):
+        # A plan refuses operands of which neither has a sparse axis.
+        a = a if a.n_sparse or y.n_sparse else nd.asarray(a, n_batch=0, n_dense=0)
+        return nd.UnionPlan(a, y)(a, y, beta=2)
+
+    formula = lambda x, y, z: (x * z + y).T
     options = [
         versus(lambda a, y, z: nd.scatter_add(z, a), lambda x, y, z: z + x),
         versus(
             lambda a, y, z: no_fill(a) * nd.gather(z, no_fill(a).pattern), lambda x, y, z: x * z
         ),
         versus(lambda a, y, z: a + nd.map_values(y, jnp.square), lambda x, y, z: x + y * y),
-        versus(lambda a, y, z: nd.UnionPlan(a, y)(a, y, beta=2), lambda x, y, z: x + 2 * y),
-        versus(nd.sparsify(lambda x, y, z: (x * z + y).T), lambda x, y, z: (x * z + y).T),
+        versus(planned_sum, lambda x, y, z: x + 2 * y),
+        versus(lambda a, y, z: nd.sparsify(formula)(a, y, z), formula),
         lambda xp, x, y, z: xp.array_equal(x, y),
         lambda xp, x, y, z: xp.allclose(x, y, atol=4.5),
     ]

@@ -22,7 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from chain_draws import Draws
-from chain_steps import draw_step
+from chain_steps import STEPS, draw_step
 from helpers import to_numpy
 
 import ndsparse as nd
@@ -148,6 +148,8 @@ def check_slope(program, point, direction, terms):
 
 
 class Chain:
+    choices, length = STEPS, LENGTH
+
     def __init__(self, seed, examples):
         self.draw, self.rng = Draws(seed), np.random.default_rng([seed, 1])
         self.mode = self.draw.pick(MODES)
@@ -155,21 +157,28 @@ class Chain:
         self.width = examples if self.mode in ("jit", "vmap", "grad") else 1
         self.steps, self.counts = [], collections.Counter()
 
-    def run(self):
+    def draw_start(self):
+        """The shape and dtype of the first arrays, and whether they have a fill value."""
         draw = self.draw
         sizes = [0, 1, 1, *[2, 3, 4] * 4, 5, 5, 9]
         shape = tuple(draw.pick(sizes) for _ in range(draw.pick([1, 2, 2, 3, 3, 3, 4])))
         dtypes = DTYPES + WIDE_DTYPES * draw.x64
         dtype = draw.pick([d for d in dtypes if self.mode != "grad" or is_real(np.zeros(0, d))])
-        sample = draw.sparse(shape, dtype, fills=draw.between(0, 5) == 0)
+        return shape, dtype, draw.between(0, 5) == 0
+
+    def draw_step(self, shape, dtype):
+        return draw_step(self.draw, np.zeros(shape, dtype), self.choices)
+
+    def run(self):
+        sample = self.draw.sparse(*self.draw_start())
         arrays = [sample(self.rng) for _ in range(self.width)]
-        with jax.enable_x64(draw.x64):
-            while arrays and len(self.steps) < LENGTH:
+        with jax.enable_x64(self.draw.x64):
+            while arrays and len(self.steps) < self.length:
                 arrays = self._step(arrays)
 
     def _step(self, arrays):
         """Check one more step, and return the results that can take another."""
-        name, function, *samplers = draw_step(self.draw, np.zeros(arrays[0].shape, arrays[0].dtype))
+        name, function, *samplers = self.draw_step(arrays[0].shape, arrays[0].dtype)
         self.steps.append(name)
         in_axes = (0, *(self.draw.pick([0, 0, None]) for _ in samplers))
         common = [sample(self.rng) for sample in samplers]

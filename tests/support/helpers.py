@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import ndsparse as nd
+from ndsparse._ops.elementwise import ufuncs
 
 
 def dense_values(shape, dtype=np.float32, density=0.5, seed=0):
@@ -88,13 +89,34 @@ def to_numpy(a):
     return dense
 
 
-def assert_same(got, want, tolerance=1e-5):
-    """Equal cells and shape, and canonical form; for pytrees too."""
-    is_leaf = lambda x: isinstance(x, nd.SparseArray)
-    for x, y in zip(jax.tree.leaves(got, is_leaf), jax.tree.leaves(want, is_leaf), strict=True):
-        x, y = to_numpy(x).astype(np.complex128), to_numpy(y).astype(np.complex128)
-        assert x.shape == y.shape
+def assert_same(got, want, tolerance=1e-5, *, dense=False, dtype=None):
+    """Equal cells, shape and dtype, and canonical form; for pytrees too.
+
+    Every result with axes must be sparse, unless `dense` is True or lists its position among the
+    leaves; then it must be dense. Give `dtype` where `want` was computed in another. Outside 64-bit
+    mode, a result may have the 32-bit form of the dtype.
+    """
+    is_sparse = lambda x: isinstance(x, nd.SparseArray)
+    pairs = zip(jax.tree.leaves(got, is_sparse), jax.tree.leaves(want, is_sparse), strict=True)
+    for position, (result, expected) in enumerate(pairs):
+        x, y = to_numpy(result), to_numpy(expected)
+        assert x.shape == y.shape, f"result {position} has shape {x.shape}, not {y.shape}"
+        if x.ndim:
+            is_dense = dense if isinstance(dense, bool) else position in dense
+            kind = "dense" if is_dense else "sparse"
+            assert is_sparse(result) != is_dense, f"result {position} is not {kind}"
+        wanted = y.dtype if dtype is None else np.dtype(dtype)
+        allowed = (wanted, jax.dtypes.canonicalize_dtype(wanted))
+        assert x.dtype in allowed, f"result {position} has dtype {x.dtype}, not {wanted}"
+        x, y = x.astype(np.complex128), y.astype(np.complex128)
         np.testing.assert_allclose(x, y, rtol=tolerance, atol=tolerance)
+
+
+def elementwise_names(arity):
+    """The functions of one or two arrays that the package makes from their namesakes in JAX."""
+    factories = "_unary" if arity == 1 else ("_binary", "_product")
+    made = lambda f: getattr(getattr(f, "__code__", None), "co_qualname", "").startswith(factories)
+    return [name for name, f in vars(ufuncs).items() if made(f) and name[0] != "_"]
 
 
 def compiled_text(function, *args):
