@@ -1,9 +1,7 @@
 // The pattern of a sparse product: one pass counts each row's columns, and another lists them,
 // with or without their values.
 #include <algorithm>
-#include <cstdlib>
 #include <limits>
-#include <mutex>
 
 #include "cpu/spgemm/lister.h"
 
@@ -102,21 +100,6 @@ void Fill(ffi::ThreadPool pool, ffi::RemainingArgs operands, int64_t n_batch, in
          RowLister& lister) { lister.List(flattener, rows, indptr, out, NoSums{}); });
 }
 
-// glibc gives memory back to the system once twice the largest block that it has unmapped lies
-// free. The two equal results of a product would always pass that, and fault in again on the next
-// call. Freeing one untouched block raises the mark, as dropping any array of that size does.
-void KeepFreedResults([[maybe_unused]] size_t bytes) {
-#ifdef __GLIBC__
-  constexpr size_t kLargestNoticed = 31 << 20;
-  static std::once_flag once;
-  if (bytes < kHugePage / 2 || bytes > kLargestNoticed) return;
-  std::call_once(once, [] {
-    void* volatile block = std::malloc(kLargestNoticed);
-    std::free(block);
-  });
-#endif
-}
-
 template <typename T>
 struct WholeSpace {
   explicit WholeSpace(int32_t columns) : lister(columns), cells(columns) {}
@@ -131,7 +114,6 @@ void Whole(ffi::ThreadPool pool, ffi::RemainingArgs operands, int64_t n_batch, i
            ffi::Result<ffi::AnyBuffer> indices, ffi::Result<ffi::AnyBuffer> data) {
   const ProductCall call{operands, *indices, n_batch};
   const int64_t row_count = TrailingDim(call[3], 1) - 1;
-  KeepFreedResults(data->size_bytes());
   PrepareResult(pool, *data);
   WithProductType(*data, [&](auto zero) {
     using T = decltype(zero);
