@@ -3,13 +3,8 @@
 
 #include <cstdint>
 
+#include "common/integers.h"
 #include "common/require.h"
-
-#if defined(__CUDACC__) || defined(__HIPCC__)
-#define NDSPARSE_HOST_DEVICE __host__ __device__
-#else
-#define NDSPARSE_HOST_DEVICE
-#endif
 
 namespace ndsparse {
 

@@ -23,17 +23,6 @@ T* DataOf(const ffi::AnyBuffer& buffer) {
   return static_cast<T*>(buffer.untyped_data());
 }
 
-// The number of bits that hold every value below `count`.
-inline int BitsFor(int64_t count) {
-  return count <= 1 ? 0 : 64 - __builtin_clzll(static_cast<uint64_t>(count - 1));
-}
-
-NDSPARSE_HOST_DEVICE inline uint64_t LowBits(int bits) { return (uint64_t{1} << bits) - 1; }
-
-NDSPARSE_HOST_DEVICE inline int64_t DivideUp(int64_t count, int64_t step) {
-  return (count + step - 1) / step;
-}
-
 // Whether 0 <= value < limit.
 template <typename Index>
 NDSPARSE_HOST_DEVICE bool IsBelow(Index value, int64_t limit) {

@@ -34,7 +34,7 @@ class EntryList {
   EntryList(const ffi::AnyBuffer& rows, const ffi::AnyBuffer& columns, const ffi::AnyBuffer& result,
             int64_t n_batch, int64_t n_rows, int64_t n_columns)
       : are_pairs_(static_cast<int64_t>(rows.dimensions().size()) == n_batch + 2),
-        nse_(AsIndex<int32_t>(TrailingDim(rows, 1 + are_pairs_))),
+        nse_(AsIndex<int32_t>(TrailingDim(rows, are_pairs_ ? 2 : 1))),
         n_rows_(AsIndex<int32_t>(n_rows)),
         n_columns_(AsIndex<int32_t>(n_columns)),
         rows_(Checked(rows, result, n_batch)),
@@ -42,8 +42,8 @@ class EntryList {
 
   NDSPARSE_HOST_DEVICE int64_t nse() const { return nse_; }
   NDSPARSE_HOST_DEVICE Entries operator[](int64_t element) const {
-    return {rows_[element], columns_[element] + are_pairs_, 1 + are_pairs_, nse_, n_rows_,
-            n_columns_};
+    const int32_t stride = are_pairs_ ? 2 : 1, column_offset = are_pairs_ ? 1 : 0;
+    return {rows_[element], columns_[element] + column_offset, stride, nse_, n_rows_, n_columns_};
   }
 
  private:

@@ -100,7 +100,7 @@ inline std::pair<std::vector<KeySpan>, SortKey> PlanSort(Integers extents, Integ
   if (kept.bits < window) {
     return {kept.spans, {position_bits, window, kept.bits, kept.bits - key.bits, 1, true}};
   }
-  const int rounds = std::max<int>(1, DivideUp(key.bits, window));
+  const int rounds = std::max<int>(1, CeilDiv(key.bits, window));
   return {key.spans, {position_bits, window, key.bits, 0, rounds, false}};
 }
 

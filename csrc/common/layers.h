@@ -1,5 +1,5 @@
 // The checked operands of the graph and image layers, which every back end takes alike. Python
-// describes them in ndsparse/_kernels/{attention,extremum,neighbours}.py.
+// describes them in ndsparse/_kernels/layers/{attention,extremum,convolution}.py.
 #pragma once
 
 #include "common/binding.h"

@@ -68,7 +68,7 @@ struct Factors {
   int64_t elements;
 
   // A guess at the number of terms a[i, k] * b[k, j] in one element, from the shapes alone.
-  int64_t TypicalTerms() const { return a.nse() * DivideUp(b.nse(), std::max(b.rows(), 1)); }
+  int64_t TypicalTerms() const { return a.nse() * CeilDiv(b.nse(), std::max(b.rows(), 1)); }
   double TermsPerRow() const { return 1.0 * a.nse() / a.rows() * b.nse() / b.rows(); }
 };
 

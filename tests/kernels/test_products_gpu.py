@@ -24,7 +24,7 @@ from product_oracle import (
 import ndsparse
 from ndsparse._kernels import native
 from ndsparse._kernels.matrix import Matrix
-from ndsparse._kernels.spmm import cuda, primitives, vendor
+from ndsparse._kernels.spmm import cuda, gpu, primitives, vendor
 
 VENDOR_HANDLERS = {"vendor_spmm", "vendor_sddmm"}
 HANDLERS = {
@@ -116,6 +116,50 @@ def test_only_wide_transposed_products_are_ordered_by_column(lower, width, calle
     assert lower("cuda", product, *operands, matrix) == called
 
 
+@pytest.mark.parametrize("width", [2**19 + 1, 2**26 + 1])
+def test_very_wide_operands_stay_on_our_kernels(lower, width):
+    compute, data, *dense, matrix = small_problem()
+    wide = [jax.ShapeDtypeStruct((*x.shape[:-1], width), x.dtype) for x in dense]
+    called = set(lower("cuda", compute, data, *wide, matrix))
+    assert called - {"by_column"} == {"spmm", "addmm", "sddmm"}
+
+
+def test_an_axis_too_long_for_our_kernels_is_not_left_to_the_vendor(lower):
+    spec, n = jax.ShapeDtypeStruct, 2**31
+    matrix = Matrix(spec((5, 2), "int64"), spec((1,), "int64"))
+    product = functools.partial(primitives.spmm, shape=(3, n))
+    assert lower("cuda", product, spec((5,), "float32"), spec((n, 1), "float32"), matrix) == []
+
+
+@pytest.mark.parametrize(("width", "given"), [(1, 2), (2**19, 2**19), (2**19 + 1, 2**14)])
+def test_the_vendor_gets_no_width_that_it_computes_wrongly(lower, monkeypatch, width, given):
+    call, widths = native.call, set()
+
+    def note_width(target, results, first, x, *rest, **attributes):
+        widths.add(x.shape[-1])
+        return call(target, results, first, x, *rest, **attributes)
+
+    monkeypatch.setattr(native, "call", note_width)
+    structure = Structure.random(np.random.default_rng(0), (9, 7), 30, batch=(1,))
+    product = functools.partial(primitives.spmm, shape=structure.shape)
+    operands = (
+        jax.ShapeDtypeStruct(shape, "float32") for shape in [structure.rows.shape, (3, 7, width)]
+    )
+    with ndsparse.backend("vendor"):
+        lower("cuda", product, *operands, Matrix(*structure.buffers("csr")))
+    assert widths == {given}
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("shape", [(5, 7), (5, 3000)])
+def test_the_vendor_sees_padding_in_short_rows_of_rising_columns(form, shape):
+    structure = Structure.from_cells([np.arange(0, 35, 3)], shape, padding=2501)
+    safe = vendor.safe_csr(*map(jnp.asarray, structure.buffers(form)), shape)
+    rows = np.split(np.asarray(safe.columns), np.asarray(safe.indptr[1:]))
+    assert sum(map(len, rows[: shape[0]])) == 12
+    assert all(len(row) <= 1024 and (np.diff(row) > 0).all() for row in rows)
+
+
 @pytest.mark.parametrize("index", ["int32", "int64"])
 @pytest.mark.parametrize("form", FORMATS)
 def test_the_vendor_only_sees_valid_csr(form, index):
@@ -149,6 +193,33 @@ def test_ordering_a_shared_pattern(fits_one_key, deterministic, monkeypatch):
     structure = Structure.random(rng, (200, 70_000), 20_000, batch=(3, 1))
     operands = make_operands(rng, structure, "float32", 5, (3, 2), (1, 2))
     check(structure, [operands], [structure.buffers(form) for form in FORMATS])
+
+
+@needs_gpu
+@pytest.mark.parametrize("most", [1500, 30_000])
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_listing_rows_by_column(batch, most):
+    structure = Structure.random(np.random.default_rng(10), (300, 512), most, batch)
+    order = np.argsort(structure.columns, kind="stable")
+    want = [np.take_along_axis(x, order, -1) for x in (structure.columns, structure.rows)]
+    for buffers in every_form(structure):
+        matrix = cuda.EncodedMatrix.of(Matrix(*map(jnp.asarray, buffers)), structure.shape)
+        columns, rows = cuda.list_by_column(matrix)
+        np.testing.assert_array_equal(columns, want[0])
+        np.testing.assert_array_equal(np.where(columns < 512, rows, 300), want[1])
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["auto", "vendor"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "complex64"])
+def test_a_batch_in_slices_of_the_width(name, dtype, monkeypatch):
+    for module, limit in [(gpu, "_WIDEST"), (gpu, "_SLICE_WIDTH"), (cuda, "WIDEST_PRODUCT")]:
+        monkeypatch.setattr(module, limit, 8)
+    rng = np.random.default_rng(11)
+    structure = Structure.random(rng, (31, 17), 200, batch=(3, 1))
+    operands = make_operands(rng, structure, dtype, 29, (3, 2), (1, 2))
+    with ndsparse.backend(name):
+        check(structure, [operands], [structure.buffers(form) for form in FORMATS])
 
 
 @needs_gpu

@@ -124,10 +124,11 @@ def test_corrupt_indices_leave_the_next_product_right(form, always_try, monkeypa
     jittered = indptr + rng.integers(-9, 9, indptr.shape)
     broken = [(bad, indptr) for bad in corruptions(rng, indices)]
     broken += [(indices, bad) for bad in [*corruptions(rng, indptr), jittered] if form == "csr"]
-    # Wrong columns among sound rows, so that the sweep is still chosen in either format.
+    # Wrong columns that the search for the strips' first entries never meets, so that the sweep is
+    # still chosen in either format.
     strays = indices.copy()
     columns = strays[:, 1] if form == "coo" else strays
-    columns[: len(columns) // 2 : 1000] = -1
+    columns[:8] = -1
     broken.append((strays, indptr))
     were_swept = [
         multiply(data, x, [part.astype(np.int32) for part in matrix], monkeypatch)[1]

@@ -111,7 +111,7 @@ void ForEachPiece(ffi::ThreadPool& pool, const EntryList& list, int64_t elements
               [&](const Team& team, int64_t first, int64_t last) {
                 for (int64_t element = first; element < last; ++element) {
                   const Entries matrix = list[element];
-                  const auto pieces = CutRows(matrix, DivideUp(steps, kEntriesInPiece));
+                  const auto pieces = CutRows(matrix, CeilDiv(steps, kEntriesInPiece));
                   team.Split(pieces.size(), [&](Share share) {
                     for (int64_t i = share.begin; i < share.end; ++i)
                       body(element, matrix, pieces[i]);

@@ -26,6 +26,7 @@ void Extremum(const Links& links, const T* data, const T* x, int64_t width, bool
       // The first NaN wins, and nothing displaces it.
       const bool wins = !(sign * term <= sign * held) & (held == held);
       best[at] = wins ? term : held;
+      // `wins ? entry : winner[at]`, in a form that compilers vectorise.
       winner[at] ^= (winner[at] ^ entry) & -int32_t{wins};
     }
   }

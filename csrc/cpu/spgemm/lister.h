@@ -59,8 +59,8 @@ class RowLister {
   explicit RowLister(int32_t columns)
       : marks_(columns),
         found_(columns + size_t{kSlack}),
-        words_(DivideUp(columns, 64)),
-        summary_(DivideUp(words_.size(), 64)) {}
+        words_(CeilDiv(columns, 64)),
+        summary_(CeilDiv(words_.size(), 64)) {}
 
   template <typename Sums>
   NDSPARSE_HOT_LOOP void List(const Flattener flattener, Rows rows, const int32_t* indptr,

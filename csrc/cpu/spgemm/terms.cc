@@ -13,6 +13,7 @@ NDSPARSE_WALK bool ColumnRanker::RankFew(int terms, uint32_t limit, int64_t coun
     if (columns_[i] >= limit) return false;
     is_repeated |= (own == static_cast<int32_t>(columns_[i])) & (lane > i);
   }
+  // A place is the number of distinct smaller columns. A true comparison is -1 in its lane.
   for (int i = 0; i < terms; ++i) {
     places -= (own > static_cast<int32_t>(columns_[i])) & ~is_repeated[i];
     count -= !is_repeated[i];

@@ -16,9 +16,9 @@ constexpr int kFlatCapacity = kMostFlatTerms + kLongestCopy;
 
 // How many terms to copy whatever the length of a row of `b`: enough for most of them.
 inline int CopyLength(const CsrBatch& b) {
-  const int64_t average = DivideUp(b.nse(), b.rows());
+  const int64_t average = CeilDiv(b.nse(), b.rows());
   if (average <= kCopyStep) return kCopyStep;
-  return std::min<int64_t>(DivideUp(average * 3 / 2, kCopyStep) * kCopyStep, kLongestCopy);
+  return std::min<int64_t>(CeilDiv(average * 3 / 2, kCopyStep) * kCopyStep, kLongestCopy);
 }
 
 struct Flattener {

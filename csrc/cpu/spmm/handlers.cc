@@ -91,8 +91,8 @@ void ScaledSpmm(ffi::ThreadPool& pool, const Buffer& values, const Buffer& x, co
       {x, result, n_batch},
       scaling};
   RequireDense(values, result, n_batch, {product.capacity});
-  RequireDense(x, result, n_batch, {shape[!transpose], width});
-  RequireDense(result, result, n_batch, {shape[transpose], width});
+  RequireDense(x, result, n_batch, {transpose ? shape[0] : shape[1], width});
+  RequireDense(result, result, n_batch, {transpose ? shape[1] : shape[0], width});
   (transpose ? MultiplyTransposed : Multiply)(pool, product);
 }
 

@@ -11,6 +11,7 @@
 #include "common/keys.h"
 #include "cpu/runtime/binding.h"
 #include "cpu/runtime/team.h"
+#include "cpu/structure/blend.h"
 #include "cpu/structure/merge_steps.h"
 #include "cpu/structure/rows.h"
 
@@ -111,7 +112,7 @@ class Merger {
   }
 
   // One step for each row, and one more for each tile.
-  static int64_t StepsNeeded(int64_t rows) { return rows + DivideUp(rows, kTile); }
+  static int64_t StepsNeeded(int64_t rows) { return rows + CeilDiv(rows, kTile); }
   MergeStep* StepsOf(int64_t tile) const {
     return steps_.get() + cuts_[tile].a + cuts_[tile].b + tile;
   }
@@ -169,11 +170,12 @@ class Merger {
 
   template <int kRank>
   void WriteRows(MergedTile tile, Rank<kRank> rank, Index* merged) const {
-    const Index* const rows[2] = {a_ + tile.from.a * rank, b_ + tile.from.b * rank};
+    const Index *rows_a = a_ + tile.from.a * rank, *rows_b = b_ + tile.from.b * rank;
     Index* out = merged + tile.at * rank;
     for (int64_t i = 0; i < tile.count; ++i, out += rank) {
-      const int a = tile.steps[i].a, b = tile.steps[i].b, only_b = a < 0;
-      const Index* row = rows[only_b] + (a & (b | (only_b - 1))) * rank;
+      const int64_t in_a = tile.steps[i].a, in_b = tile.steps[i].b;
+      const bool only_in_b = in_a < 0;
+      const Index* row = Blend(only_in_b, rows_b, rows_a) + Blend(only_in_b, in_b, in_a) * rank;
       std::memcpy(out, row, rank * sizeof(Index));
     }
   }

@@ -47,6 +47,7 @@ struct MergeCursor {
     next->a = a;
     next->b = b;
     for (int64_t i = 0; !kIntersect && i < count; ++i) {
+      // ORing with all ones gives -1 without a branch.
       first[i].a |= -(first[i].a == first[i + 1].a);
       first[i].b |= -(first[i].b == first[i + 1].b);
     }

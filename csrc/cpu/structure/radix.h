@@ -63,8 +63,8 @@ class RadixSorter {
   static uint64_t* SortInCache(List list, std::vector<uint16_t>& counters) {
     // A histogram never has many more buckets than there are words.
     const int widest = std::min(BitsFor(list.count), kWidestCachedDigit);
-    for (int passes = DivideUp(list.high - list.low, widest); passes > 0; --passes) {
-      const int bits = DivideUp(list.high - list.low, passes);
+    for (int passes = CeilDiv(list.high - list.low, widest); passes > 0; --passes) {
+      const int bits = CeilDiv(list.high - list.low, passes);
       counters.assign(size_t{1} << bits, 0);
       CountDigits(list.words, list.count, list.low, bits, counters.data());
       uint16_t total = 0;

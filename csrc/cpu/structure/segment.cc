@@ -85,7 +85,7 @@ void ReduceBatch(ffi::ThreadPool& pool, const Loops<Index>& loops, ffi::AnyBuffe
   const BatchMap map_values(values, *reduced, n_batch), map_ids(all_ids, *reduced, n_batch);
   char* all_out = OutputOf<char>(reduced);
   ForElements(
-      pool, BatchSize(*reduced, n_batch), (n + segments / 4) * DivideUp(width, 4),
+      pool, BatchSize(*reduced, n_batch), (n + segments / 4) * CeilDiv(width, 4),
       [&](const Team& team, int64_t first, int64_t last) {
         const auto totals = Workspace<char>(team.parts() * totals_bytes);
         std::vector<int64_t> limits(team.parts() + 1, -1);

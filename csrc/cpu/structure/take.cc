@@ -44,7 +44,7 @@ void Take(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::AnyBuffer source,
   char* out = OutputOf<char>(taken);
   WithIndexType(source, [&](auto zero) {
     using Index = decltype(zero);
-    ForElements(pool, BatchSize(*taken, n_batch), m * DivideUp(row_bytes, 16),
+    ForElements(pool, BatchSize(*taken, n_batch), m * CeilDiv(row_bytes, 16),
                 [&](const Team& team, int64_t first, int64_t last) {
                   for (int64_t element = first; element < last; ++element) {
                     team.Split(m, [&](Share share) {

@@ -6,7 +6,7 @@
 
 #include <cfloat>
 
-#include "gpu/layers/transpose.cuh"
+#include "gpu/layers/counting_sort.cuh"
 #include "gpu/layers/walk.cuh"
 
 namespace ndsparse::gpu {
@@ -51,12 +51,12 @@ struct KeyAndValue {
 
 // What the passes share. Statistics and summaries have an item for each head, not for each quad.
 struct Inputs {
-  Inputs(const AttentionInputs& in, const Layout& layout)
+  Inputs(const AttentionInputs& in, const WalkShape& shape)
       : q(reinterpret_cast<const float4*>(in.q[0])),
         k(reinterpret_cast<const float4*>(in.k[0])),
         v(reinterpret_cast<const float4*>(in.v[0])),
         scale(in.scale),
-        head_bits(layout.head_bits) {}
+        head_bits(shape.head_bits) {}
 
   // Rounded alike in every pass, so that the largest score cancels exactly.
   template <int kBits>
@@ -101,7 +101,7 @@ struct ResultPass : Inputs {
     sum += {column.value, Score<kBits>(query, column.key), 1};
   }
   __device__ void Write(unsigned at, const Sum& sum) const {
-    // An infinite score gives NaN, as in any softmax.
+    // The difference is zero, or NaN for an infinite score, which gives NaN in any softmax.
     const float total = sum.total + (sum.largest - sum.largest);
     __stcs(out + at, Reciprocal(total) * sum.values);
     const unsigned head = at >> head_bits;
@@ -206,52 +206,48 @@ void Attention(Stream stream, Buffer q, Buffer k, Buffer v, Buffer rows, Buffer 
                int64_t span, int64_t tile) {
   const AttentionForward job({q, k, v, *out, n_batch, scale}, *out, *statistics, n_batch);
   const EntryList list(rows, columns, *out, n_batch, job.rows, job.columns);
-  const Layout layout(job, list.nse(), span, tile);
-  const ResultPass pass{{job, layout}, DataOf<float4>(*out), DataOf<float2>(*statistics)};
-  const Walk walk(pass, list, job.rows, layout, *shares);
+  const WalkShape shape(job, list.nse(), span, tile);
+  const ResultPass pass{{job, shape}, DataOf<float4>(*out), DataOf<float2>(*statistics)};
+  const Walk walk(pass, list, job.rows, shape, *shares);
   Chain chain(stream);
   Start(chain, walk);
   Finish(chain, walk);
 }
 
-// Where the transposed matrix comes from. ndsparse/_kernels/layers/attention_native.py chooses.
-enum class Transposed : int64_t { kGiven, kByCounting, kBySorting };
-
+// Unless `is_given`, the entries are first listed by column into `pairs`, with `ranks` and
+// `scratch`.
 void AttentionGradients(Stream stream, Buffer q, Buffer k, Buffer v, Buffer out, Buffer statistics,
                         Buffer g, Buffer rows, Buffer columns, Buffer given_rows,
                         Buffer given_columns, AnyResult dq, AnyResult dk, AnyResult dv,
                         AnyResult summaries, AnyResult query_shares, AnyResult key_shares,
-                        AnyResult pairs, AnyResult spare, AnyResult scratch, int64_t n_batch,
-                        float scale, int64_t span, int64_t tile, int64_t transposed) {
+                        AnyResult pairs, AnyResult ranks, AnyResult scratch, int64_t n_batch,
+                        float scale, int64_t span, int64_t tile, bool is_given) {
   const AttentionBackward job({q, k, v, *dq, n_batch, scale}, out, statistics, g, *dq, *dk, *dv,
                               n_batch);
   const EntryList list(rows, columns, *dq, n_batch, job.rows, job.columns);
-  const Layout layout(job, list.nse(), span, tile);
+  const WalkShape shape(job, list.nse(), span, tile);
   Require(job.out.is_own() && job.statistics.is_own() && job.g.is_own(),
           "an operand lacks the whole batch");
   Require(summaries->size_bytes() == 2 * statistics.size_bytes(), "each row needs a summary");
-  const Transposed source{transposed};
-  const bool is_given = source == Transposed::kGiven;
   const EntryList by_column(is_given ? given_rows : *pairs, is_given ? given_columns : *pairs, *dq,
                             n_batch, job.columns, job.rows);
   Require(by_column.nse() == list.nse(), "the transposed matrix has another capacity");
 
-  const QueryPass query_pass{{job, layout},
+  const QueryPass query_pass{{job, shape},
                              DataOf<float4>(g),
                              DataOf<float4>(out),
                              DataOf<float2>(statistics),
                              DataOf<Summary>(*summaries),
                              DataOf<float4>(*dq)};
   const KeyPass key_pass{
-      {job, layout}, query_pass.g, query_pass.summaries, DataOf<float4>(*dk), DataOf<float4>(*dv)};
-  const Walk queries(query_pass, list, job.rows, layout, *query_shares);
-  const Walk keys(key_pass, by_column, job.columns, layout, *key_shares);
+      {job, shape}, query_pass.g, query_pass.summaries, DataOf<float4>(*dk), DataOf<float4>(*dv)};
+  const Walk queries(query_pass, list, job.rows, shape, *query_shares);
+  const Walk keys(key_pass, by_column, job.columns, shape, *key_shares);
   Chain chain(stream);
   if (!is_given) {
-    const Transposition work(rows, columns, *pairs, *spare, *scratch, n_batch, job.rows,
+    const Transposition work(rows, columns, *pairs, *ranks, *scratch, n_batch, job.rows,
                              job.columns);
-    source == Transposed::kByCounting ? TransposeByCounting(chain, work)
-                                      : TransposeBySorting(stream, work);
+    TransposeByCounting(chain, work);
   }
   Start(chain, queries, /*needs_previous=*/false);
   Start(chain, keys);

@@ -14,7 +14,7 @@ struct alignas(16) Stage {
   __device__ int List(int source, int64_t inputs) {
     const bool exists = IsBelow(source, inputs);
     const unsigned votes = __ballot_sync(kWholeWarp, exists);
-    const int rank = __popc(votes & ((1u << Lane()) - 1));
+    const int rank = CountEarlierLanes(votes);
     __syncwarp();
     if (exists) sources[rank] = source, lanes[rank] = Lane();
     __syncwarp();
@@ -46,7 +46,7 @@ struct alignas(16) Stage {
   int sources[kWarpSize], lanes[kWarpSize];
 };
 
-NDSPARSE_HOST_DEVICE int64_t WarpsFor(int64_t count) { return DivideUp(count, kWarpSize); }
+NDSPARSE_HOST_DEVICE int64_t WarpsFor(int64_t count) { return CeilDiv(count, kWarpSize); }
 
 __global__ void __launch_bounds__(kLayerThreads)
     ConvolveTiles(const __grid_constant__ Convolution job) {

@@ -29,7 +29,7 @@ __global__ void RaiseKeys(const __grid_constant__ Extremum<float> job, float sig
   int64_t element = ThreadNumber();
   const int64_t feature = TakeDigit(element, job.width);
   const int64_t begin =
-      TakeDigit(element, DivideUp(job.matrix.nse(), kExtremumTile)) * kExtremumTile;
+      TakeDigit(element, CeilDiv(job.matrix.nse(), kExtremumTile)) * kExtremumTile;
   if (element >= job.elements) return;
   const Entries matrix = job.matrix[element];
   const float *data = job.data[element], *x = job.x[element] + feature;
@@ -73,7 +73,7 @@ void RowExtremum(Stream stream, Buffer data, Buffer x, Buffer rows, Buffer colum
   const float sign = is_max ? 1 : -1;
   Key* keys = DataOf<Key>(*workspace);
   ThrowIfFailed(cudaMemsetAsync(keys, 0, count * sizeof(Key), stream));
-  Launch(stream, job.elements * DivideUp(nse, kExtremumTile) * job.width, RaiseKeys, job, sign,
+  Launch(stream, job.elements * CeilDiv(nse, kExtremumTile) * job.width, RaiseKeys, job, sign,
          keys);
   Launch(stream, count, ReadKeys, keys, count, sign, int32_t(nse), DataOf<float>(*best),
          DataOf<int32_t>(*winner));

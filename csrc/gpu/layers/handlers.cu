@@ -21,7 +21,7 @@ auto BindAttention() {
 
 NDSPARSE_HANDLER(attention, Attention, (BindAttention<5, 3>()), kGraphCompatible);
 NDSPARSE_HANDLER(attention_backward, AttentionGradients,
-                 (BindAttention<10, 9>().Attr<int64_t>("transposed")), kGraphCompatible);
+                 (BindAttention<10, 9>().Attr<bool>("is_given")), kGraphCompatible);
 NDSPARSE_HANDLER(extremum, RowExtremum, (Bind<4, 3>().Attr<bool>("is_max")), kGraphCompatible);
 NDSPARSE_HANDLER(convolve, Convolve, (Bind<3, 1>()), kGraphCompatible);
 NDSPARSE_HANDLER(correlate, Correlate, (Bind<3, 1>()), kGraphCompatible);

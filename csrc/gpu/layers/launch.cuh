@@ -31,7 +31,7 @@ void Launch(Stream stream, dim3 grid, void (*kernel)(Parameters...),
 template <typename... Parameters, typename... Arguments>
 void Launch(Stream stream, int64_t threads, void (*kernel)(Parameters...),
             const Arguments&... arguments) {
-  const int64_t blocks = DivideUp(threads, kLayerThreads);
+  const int64_t blocks = CeilDiv(threads, kLayerThreads);
   Require(blocks <= std::numeric_limits<int>::max(), "too much work for one GPU kernel");
   Launch(stream, dim3(blocks), kernel, arguments...);
 }

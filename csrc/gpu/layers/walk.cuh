@@ -21,8 +21,8 @@ namespace {
 
 // A block's threads are groups of `span` lanes, each with a tile of `length` entries. The grid
 // takes one span of the width after another, so that less of the gathered operands competes for L2.
-struct Layout {
-  Layout(const AttentionInputs& in, int64_t nse, int64_t span, int64_t tile_length)
+struct WalkShape {
+  WalkShape(const AttentionInputs& in, int64_t nse, int64_t span, int64_t tile_length)
       : elements(in.elements),
         width(AsIndex<int32_t>(in.heads * in.depth / 4)),
         head_bits(BitsFor(in.depth / 4)),
@@ -33,7 +33,7 @@ struct Layout {
             "a head does not fit a warp");
     Require(in.q.is_own() && in.k.is_own() && in.v.is_own(), "an operand lacks the whole batch");
     Require(length > 0 && length % 4 == 0, "a tile has a bad length");
-    blocks = DivideUp(nse, block_length());
+    blocks = CeilDiv(nse, block_length());
     AsIndex<int32_t>(in.elements * std::max<int64_t>({in.rows, in.columns, blocks}) * width);
   }
   NDSPARSE_HOST_DEVICE int tiles() const { return kLayerThreads >> span_bits; }
@@ -52,20 +52,20 @@ struct Shares {
 
 template <typename Pass>
 struct Walk {
-  Walk(const Pass& pass, const EntryList& list, int64_t rows, const Layout& layout,
+  Walk(const Pass& pass, const EntryList& list, int64_t rows, const WalkShape& shape,
        const Buffer& room)
       : pass(pass),
         list(list),
-        layout(layout),
-        row_warps(DivideUp(rows, kWarpSize)),
+        shape(shape),
+        row_warps(CeilDiv(rows, kWarpSize)),
         shares(DataOf<Shares<typename Pass::Sum>>(room)) {
-    Require(room.size_bytes() >= layout.block_quads() * sizeof(*shares),
+    Require(room.size_bytes() >= shape.block_quads() * sizeof(*shares),
             "each block needs room for its shares");
   }
 
   Pass pass;
   EntryList list;
-  Layout layout;
+  WalkShape shape;
   unsigned row_warps;  // for each batch element
   Shares<typename Pass::Sum>* shares;
 };
@@ -81,12 +81,12 @@ struct alignas(16) SeveralOffsets {
 };
 
 // Fills `staged` from -1 up to and including the block's length. False if it is all padding.
-__device__ bool StageOffsets(const EntryList& list, const Layout& layout, Offsets* staged) {
+__device__ bool StageOffsets(const EntryList& list, const WalkShape& shape, Offsets* staged) {
   constexpr int kInFlight = 4;
-  const unsigned element = blockIdx.x / layout.blocks;
+  const unsigned element = blockIdx.x / shape.blocks;
   const Entries matrix = list[element];
-  const int count = layout.block_length();
-  const int64_t begin = int64_t{blockIdx.x % layout.blocks} * count;
+  const int count = shape.block_length();
+  const int64_t begin = int64_t{blockIdx.x % shape.blocks} * count;
   bool has_entries = false;
   for (int first = int(threadIdx.x) - 1; first <= count; first += kInFlight * kLayerThreads) {
     Cell cells[kInFlight];
@@ -96,8 +96,8 @@ __device__ bool StageOffsets(const EntryList& list, const Layout& layout, Offset
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int row = (element * matrix.n_rows + cells[i].row) * layout.width;
-      const int column = (element * matrix.n_columns + cells[i].column) * layout.width;
+      const int row = (element * matrix.n_rows + cells[i].row) * shape.width;
+      const int column = (element * matrix.n_columns + cells[i].column) * shape.width;
       has_entries |= cells[i].row >= 0;
       if (const int at = first + i * kLayerThreads; at <= count) {
         staged[at] = cells[i].row < 0 ? Offsets{-1, 0} : Offsets{row, column};
@@ -119,27 +119,27 @@ __global__ void __launch_bounds__(kLayerThreads, Pass::kResidentBlocks)
   Sum* const continued = reinterpret_cast<Sum*>(walk_memory);
   Offsets* const staged = reinterpret_cast<Offsets*>(continued + kLayerThreads) + 2;
   const Pass& pass = walk.pass;
-  const Layout& layout = walk.layout;
+  const WalkShape& shape = walk.shape;
   if (needs_previous || blockIdx.x + 1 == gridDim.x) AwaitPrevious();
   AdmitNext();
-  if (!StageOffsets(walk.list, layout, staged)) return;
+  if (!StageOffsets(walk.list, shape, staged)) return;
 
-  const int tile = threadIdx.x >> layout.span_bits, lane = threadIdx.x - (tile << layout.span_bits);
+  const int tile = threadIdx.x >> shape.span_bits, lane = threadIdx.x - (tile << shape.span_bits);
   // Lanes beyond the width repeat the last head, down to writing the same values.
-  const unsigned quad = min((blockIdx.y << layout.span_bits) + lane,
-                            layout.width - (1 << kBits) + lane % (1 << kBits));
+  const unsigned quad =
+      min((blockIdx.y << shape.span_bits) + lane, shape.width - (1 << kBits) + lane % (1 << kBits));
   const auto continues = [&](int later_tile, int row) {
-    const Offsets* first = staged + later_tile * layout.length;
+    const Offsets* first = staged + later_tile * shape.length;
     return first[-1].row == row && first[0].row == row;
   };
-  const Offsets* const entries = staged + tile * layout.length;
+  const Offsets* const entries = staged + tile * shape.length;
   const int continued_row = continues(tile, entries->row) ? entries->row : -1;
 
   int row = kNoRow;
   typename Pass::Own own = {};
   Sum sum;
 #pragma unroll 1
-  for (int done = 0; done < layout.length; done += kInFlight) {
+  for (int done = 0; done < shape.length; done += kInFlight) {
     const auto next = *reinterpret_cast<const SeveralOffsets<kInFlight>*>(entries + done);
     typename Pass::Gathered gathered[kInFlight];
 #pragma unroll
@@ -172,12 +172,12 @@ __global__ void __launch_bounds__(kLayerThreads, Pass::kResidentBlocks)
   // Adds what later tiles hold of a row, and tells whether the next block has more.
   const auto join = [&](int row, Sum& sum) {
     int later = tile + 1;
-    for (; later < layout.tiles() && continues(later, row); ++later) {
-      sum += continued[(later << layout.span_bits) + lane];
+    for (; later < shape.tiles() && continues(later, row); ++later) {
+      sum += continued[(later << shape.span_bits) + lane];
     }
-    return later == layout.tiles() && continues(later, row);
+    return later == shape.tiles() && continues(later, row);
   };
-  Shares<Sum>& shares = walk.shares[blockIdx.x * layout.width + quad];
+  Shares<Sum>& shares = walk.shares[blockIdx.x * shape.width + quad];
   if (row >= 0 && row != continued_row) {
     if (join(row, sum)) {
       shares.begun = sum;
@@ -205,8 +205,8 @@ __device__ void WriteEmptyRows(const Walk<Pass>& walk, unsigned warp) {
   const bool is_empty = own_row < matrix.n_rows && matrix[found].row != own_row;
   for (unsigned left = __ballot_sync(kWholeWarp, is_empty); left; left &= left - 1) {
     const unsigned row = element * matrix.n_rows + first_row + __ffs(left) - 1;
-    for (int quad = Lane(); quad < walk.layout.width; quad += kWarpSize) {
-      walk.pass.Write(row * walk.layout.width + quad, {});
+    for (int quad = Lane(); quad < walk.shape.width; quad += kWarpSize) {
+      walk.pass.Write(row * walk.shape.width + quad, {});
     }
   }
 }
@@ -214,14 +214,15 @@ __device__ void WriteEmptyRows(const Walk<Pass>& walk, unsigned warp) {
 // One thread sums a quad of the row that a block begins and leaves unfinished, if there is one.
 template <typename Pass>
 __device__ void JoinShares(const Walk<Pass>& walk, unsigned at) {
-  const Layout& layout = walk.layout;
-  const unsigned quad = at % layout.width, block = at / layout.width % layout.blocks;
-  const unsigned element = at / layout.width / layout.blocks;
+  const WalkShape& shape = walk.shape;
+  const unsigned quad = at % shape.width, block = at / shape.width % shape.blocks;
+  const unsigned element = at / shape.width / shape.blocks;
   const Entries matrix = walk.list[element];
   const auto row_at = [&](int64_t later, int shift = 0) {
-    return matrix[(block + later) * layout.block_length() + shift].row;
+    return matrix[(block + later) * shape.block_length() + shift].row;
   };
   const int row = row_at(1);
+  // Whether the row runs on into the next block, but did not come from the block before.
   const bool begins =
       (row >= 0) & (row_at(1, -1) == row) & (row_at(0, -1) != row | row_at(0) != row);
   int beyond = 2;
@@ -231,26 +232,27 @@ __device__ void JoinShares(const Walk<Pass>& walk, unsigned at) {
   if (!begins) return;
   typename Pass::Sum sum = walk.shares[at].begun;
 #pragma unroll 4
-  for (int later = 1; later < end; ++later) sum += walk.shares[at + later * layout.width].continued;
-  walk.pass.Write((element * matrix.n_rows + row) * layout.width + quad, sum);
+  for (int later = 1; later < end; ++later) sum += walk.shares[at + later * shape.width].continued;
+  walk.pass.Write((element * matrix.n_rows + row) * shape.width + quad, sum);
 }
 
 template <typename Pass>
 NDSPARSE_HOST_DEVICE int64_t EmptyRowThreads(const Walk<Pass>& walk) {
-  return int64_t{walk.layout.elements} * walk.row_warps * kWarpSize;
+  return int64_t{walk.shape.elements} * walk.row_warps * kWarpSize;
 }
 
 template <typename Pass>
 __device__ void FinishWalk(const Walk<Pass>& walk) {
   const int64_t beyond = ThreadNumber() - EmptyRowThreads(walk);
   if (beyond < 0) return WriteEmptyRows(walk, ThreadNumber() / kWarpSize);
-  if (beyond < walk.layout.block_quads()) JoinShares(walk, beyond);
+  if (beyond < walk.shape.block_quads()) JoinShares(walk, beyond);
 }
 
 template <typename... Passes>
 struct Walks : Walk<Passes>... {
   __device__ void Finish(int wanted) const {
     int number = 0;
+    // Runs the walk of the pass with that number.
     ((number++ == wanted ? FinishWalk<Passes>(*this) : void()), ...);
   }
 };
@@ -264,21 +266,21 @@ __global__ void __launch_bounds__(kLayerThreads)
 
 template <typename Pass, int kBits = 0>
 void Start(Chain& chain, const Walk<Pass>& walk, bool needs_previous = true) {
-  const Layout& layout = walk.layout;
+  const WalkShape& shape = walk.shape;
   if constexpr (1 << kBits < kWarpSize) {
-    if (layout.head_bits > kBits) return Start<Pass, kBits + 1>(chain, walk, needs_previous);
+    if (shape.head_bits > kBits) return Start<Pass, kBits + 1>(chain, walk, needs_previous);
   }
-  const dim3 grid(layout.elements * layout.blocks, DivideUp(layout.width, 1 << layout.span_bits));
+  const dim3 grid(shape.elements * shape.blocks, CeilDiv(shape.width, 1 << shape.span_bits));
   const size_t shared_bytes =
-      kLayerThreads * sizeof(typename Pass::Sum) + (layout.block_length() + 3) * sizeof(Offsets);
+      kLayerThreads * sizeof(typename Pass::Sum) + (shape.block_length() + 3) * sizeof(Offsets);
   chain.Launch(grid, shared_bytes, WalkTiles<Pass, kBits>, walk, needs_previous);
 }
 
 // Writes the rows that `Start` leaves: the empty ones, and those of several blocks.
 template <typename... Passes>
 void Finish(Chain& chain, const Walk<Passes>&... walks) {
-  const int64_t threads = std::max({EmptyRowThreads(walks) + walks.layout.block_quads()...});
-  const dim3 grid(DivideUp(threads, kLayerThreads), sizeof...(Passes));
+  const int64_t threads = std::max({EmptyRowThreads(walks) + walks.shape.block_quads()...});
+  const dim3 grid(CeilDiv(threads, kLayerThreads), sizeof...(Passes));
   chain.Launch(grid, 0, FinishWalks<Walks<Passes...>>, Walks<Passes...>{walks...});
 }
 

@@ -1,5 +1,5 @@
 // The GPU runtime under one set of names: NDSPARSE_GPU(Malloc) is cudaMalloc or hipMalloc.
-// vendor_sparse.h does the same for the sparse library.
+// gpu/vendor/sparse.h does the same for the sparse library.
 #pragma once
 
 #include <stdexcept>

@@ -58,7 +58,7 @@ inline CorruptRows FlagRows(Stream stream, std::initializer_list<CsrBatch> matri
     flags += indptr.copies();
     largest = std::max(largest, size);
   }
-  const dim3 blocks(DivideUp(largest, kCheckThreads), count);
+  const dim3 blocks(CeilDiv(largest, kCheckThreads), count);
   FlagRowsKernel<<<blocks, kCheckThreads, 0, stream>>>(corrupt);
   return corrupt;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <cub/warp/warp_scan.cuh>
 
 #include "common/spgemm.h"
 #include "gpu/structure/tiles.cuh"
@@ -50,10 +51,10 @@ struct Lanes {
   // The sum over this lane and those before it.
   template <typename Count>
   __device__ static Count SumThrough(Count value) {
-#pragma unroll
-    for (int step = 1; step < kLanes; step *= 2) {
-      const Count earlier = __shfl_up_sync(mask(), value, step, kLanes);
-      if (lane() >= step) value += earlier;
+    if constexpr (kLanes > 1) {
+      // For a power of two the scan only shuffles, so its storage is empty and need not be shared.
+      typename cub::WarpScan<Count, kLanes>::TempStorage unused;
+      cub::WarpScan<Count, kLanes>(unused).InclusiveSum(value, value);
     }
     return value;
   }

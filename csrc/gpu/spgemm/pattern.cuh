@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kSumWarps* kWarpSize)
 template <int kLanes, typename Longer>
 void WalkShortRows(Stream stream, const PatternJob& job, int64_t rows, RowQueue queue,
                    Longer longer) {
-  const int64_t needed = DivideUp(rows, Lanes<kLanes>::kPerBlock);
+  const int64_t needed = CeilDiv(rows, Lanes<kLanes>::kPerBlock);
   const unsigned blocks = queue.rows ? std::min(needed, kStandbyBlocks) : needed;
   ShortRowsKernel<kLanes><<<blocks, kProductThreads, 0, stream>>>(job, queue, longer);
 }
@@ -109,7 +109,7 @@ inline void ListColumns(Stream stream, ffi::ScratchAllocator& scratch, const Fac
                         const CsrBatch& c, const Batched<int32_t>& indices) {
   PatternJob job{factors, c.indptr, indices, false};
   WalkRows(stream, scratch, job, {factors.a, factors.b, c});
-  const BlockGrid grid(factors.elements, std::min(DivideUp(c.nse(), 4096), kStandbyBlocks));
+  const BlockGrid grid(factors.elements, std::min(CeilDiv(c.nse(), 4096), kStandbyBlocks));
   PadColumnsKernel<<<grid.count, kProductThreads, 0, stream>>>(job, grid);
   ThrowIfLaunchFailed();
 }

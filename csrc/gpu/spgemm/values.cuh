@@ -75,7 +75,7 @@ __device__ RowTile SparseTile(const CsrPattern& c, unsigned rows, int64_t cuts, 
 
 template <int kSize>
 __device__ RowTile DenseTile(unsigned rows, unsigned columns, int64_t item) {
-  const int64_t per_row = DivideUp(columns, kSize);
+  const int64_t per_row = CeilDiv(columns, kSize);
   if (item >= rows * per_row) return {};
   const unsigned first = item % per_row * kSize;
   return {
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kProductThreads)
          at += kLanes) {
       out[at] = T{};
     }
-    if (!is_corrupt) tile = SparseTile<kSize>(c, rows, DivideUp(nse, kSize), item);
+    if (!is_corrupt) tile = SparseTile<kSize>(c, rows, CeilDiv(nse, kSize), item);
   }
   const Cells cells{columns, tile.span.begin, tile.span.size()};
   if (cells.count == 0) return;
@@ -233,8 +233,8 @@ inline bool HasShortRows(const CsrBatch& matrix) {
 template <int kLanes, typename T>
 void LaunchEntries(Stream stream, const ValuesJob<T>& job, int per_group) {
   const int64_t elements = job.factors.elements;
-  const int64_t needed = DivideUp(job.factors.a.nse(), Lanes<kLanes>::kPerBlock * per_group);
-  const int64_t most = job.wanted == Wanted::kC ? DivideUp(kStandbyBlocks, elements) : needed;
+  const int64_t needed = CeilDiv(job.factors.a.nse(), Lanes<kLanes>::kPerBlock * per_group);
+  const int64_t most = job.wanted == Wanted::kC ? CeilDiv(kStandbyBlocks, elements) : needed;
   const BlockGrid grid(elements, std::min(needed, most));
   SumEntriesKernel<T, kLanes><<<grid.count, kProductThreads, 0, stream>>>(job, grid, per_group);
 }
@@ -255,8 +255,8 @@ template <int kLanes, int kSize, typename T>
 void LaunchTiles(Stream stream, const ValuesJob<T>& job) {
   const int64_t rows = job.factors.a.rows();
   const int64_t items =
-      job.dense ? rows * DivideUp(job.factors.columns, kSize) : rows + DivideUp(job.c.nse(), kSize);
-  const BlockGrid grid(job.factors.elements, DivideUp(items, Lanes<kLanes>::kPerBlock));
+      job.dense ? rows * CeilDiv(job.factors.columns, kSize) : rows + CeilDiv(job.c.nse(), kSize);
+  const BlockGrid grid(job.factors.elements, CeilDiv(items, Lanes<kLanes>::kPerBlock));
   SumTilesKernel<T, kLanes, kSize><<<grid.count, kProductThreads, 0, stream>>>(job, grid);
 }
 

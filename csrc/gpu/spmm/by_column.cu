@@ -1,4 +1,5 @@
-// Lists a matrix's entries by column, so that its transposed product can gather instead of scatter.
+// Lists a matrix's entries by column, so that a transposed product, or the gradient of attention,
+// can gather instead of scatter.
 #include <cub/block/block_radix_sort.cuh>
 #include <cub/device/device_radix_sort.cuh>
 
@@ -15,16 +16,17 @@ struct Listing {
   Values values;
   int value_bytes;  // 0 to list positions instead
   int* keys;
-  uint64_t* payloads;
+  void* payloads;
+  bool rows_only;
   int element_step;  // What one batch element adds to the keys.
-  Tiling tiling;
+  PathTiling tiling;
 };
 
 __global__ void ListKernel(const __grid_constant__ Listing listing, StagedCoordinates staged,
-                           int first_element) {
+                           GridOrigin origin) {
   const Pattern& pattern = listing.pattern;
-  const int element = first_element + blockIdx.z;
-  const Tile tile = staged.Fill(pattern, listing.tiling, element);
+  const int element = origin.element();
+  const PathTile tile = staged.Fill(pattern, listing.tiling, element);
   const int64_t first = element * pattern.nse + tile.first_entry;
 #pragma unroll 4
   for (int entry = threadIdx.x; entry < tile.n_entries; entry += blockDim.x) {
@@ -36,13 +38,24 @@ __global__ void ListKernel(const __grid_constant__ Listing listing, StagedCoordi
       value = LoadOnce(reinterpret_cast<const uint16_t*>(listing.values.data) + at);
     const int column = staged.columns[entry];
     listing.keys[at] = element * listing.element_step + (column < 0 ? pattern.n_columns : column);
-    listing.payloads[at] = uint64_t{value} << 32 | static_cast<unsigned>(staged.rows[entry]);
+    const unsigned row = staged.rows[entry];
+    if (listing.rows_only) {
+      static_cast<unsigned*>(listing.payloads)[at] = row;
+    } else {
+      static_cast<uint64_t*>(listing.payloads)[at] = uint64_t{value} << 32 | row;
+    }
   }
   // A stale key would carry its entry into another batch element.
   for (int64_t entry = threadIdx.x; entry < tile.n_skipped; entry += blockDim.x) {
     listing.keys[first + tile.n_entries + entry] =
         element * listing.element_step + pattern.n_columns;
   }
+}
+
+template <typename Payload>
+__device__ void MovePayload(const ColumnOrder& order, int64_t from, int64_t to) {
+  static_cast<Payload*>(order.payloads[0])[to] =
+      __ldg(static_cast<Payload*>(order.payloads[1]) + from);
 }
 
 template <int kThreads, int kPerThread>
@@ -63,7 +76,11 @@ __global__ void __launch_bounds__(kThreads) BlockSortKernel(ColumnOrder order, i
   for (int i = 0; i < kPerThread; ++i) {
     if (const int entry = i * kThreads + threadIdx.x; entry < nse) {
       order.keys[0][first + entry] = keys[i];
-      order.payloads[0][first + entry] = __ldg(order.payloads[1] + first + sources[i]);
+      if (order.rows_only) {
+        MovePayload<unsigned>(order, first + sources[i], first + entry);
+      } else {
+        MovePayload<uint64_t>(order, first + sources[i], first + entry);
+      }
     }
   }
 }
@@ -79,11 +96,13 @@ void SortInBlocks(const Launch& launch, int nse, const ColumnOrder& order) {
   }
 }
 
+template <typename Payload>
 void SortAcrossDevice(const Launch& launch, int count, int key_bits, int start,
                       const ColumnOrder& order) {
   cub::DoubleBuffer<unsigned> keys(reinterpret_cast<unsigned*>(order.keys[start]),
                                    reinterpret_cast<unsigned*>(order.keys[1 - start]));
-  cub::DoubleBuffer<uint64_t> payloads(order.payloads[start], order.payloads[1 - start]);
+  cub::DoubleBuffer<Payload> payloads(static_cast<Payload*>(order.payloads[start]),
+                                      static_cast<Payload*>(order.payloads[1 - start]));
   size_t bytes = order.scratch_bytes;
   const cudaError_t status = cub::DeviceRadixSort::SortPairs(order.scratch, bytes, keys, payloads,
                                                              count, 0, key_bits, launch.stream);
@@ -93,7 +112,7 @@ void SortAcrossDevice(const Launch& launch, int count, int key_bits, int start,
   if (payloads.Current() == order.payloads[0]) return;
   cudaMemcpyAsync(order.keys[0], order.keys[1], count * sizeof(int), cudaMemcpyDeviceToDevice,
                   launch.stream);
-  cudaMemcpyAsync(order.payloads[0], order.payloads[1], count * sizeof(uint64_t),
+  cudaMemcpyAsync(order.payloads[0], order.payloads[1], count * sizeof(Payload),
                   cudaMemcpyDeviceToDevice, launch.stream);
 }
 
@@ -111,15 +130,15 @@ void OrderByColumn(const Launch& launch, const Pattern& pattern, const Values& v
   const int value_bytes = !values.data ? 0 : launch.type == ValueType::kF32 ? 4 : 2;
   const int element_step = in_blocks || launch.batch == 1 ? 0 : 1 << order.column_bits;
   const Listing listing = {
-      pattern,      values,       value_bytes, order.keys[start], order.payloads[start],
-      element_step, launch.tiling};
+      pattern,         values,       value_bytes,  order.keys[start], order.payloads[start],
+      order.rows_only, element_step, launch.tiling};
   const StagedCoordinates staged(launch.tiling.size);
-  ForEachGrid(launch, launch.tiling.count, 1, [&](dim3 grid, int first_element) {
-    ListKernel<<<grid, launch.threads, staged.bytes(), launch.stream>>>(listing, staged,
-                                                                        first_element);
+  ForEachGrid(launch, launch.tiling.count, 1, [&](dim3 grid, GridOrigin origin) {
+    ListKernel<<<grid, launch.threads, staged.bytes(), launch.stream>>>(listing, staged, origin);
   });
-  in_blocks ? SortInBlocks(launch, pattern.nse, order)
-            : SortAcrossDevice(launch, launch.batch * pattern.nse, key_bits, start, order);
+  if (in_blocks) return SortInBlocks(launch, pattern.nse, order);
+  const auto sort = order.rows_only ? SortAcrossDevice<unsigned> : SortAcrossDevice<uint64_t>;
+  sort(launch, launch.batch * pattern.nse, key_bits, start, order);
 }
 
 }  // namespace ndsparse::gpu::products

@@ -42,8 +42,7 @@ template <typename T, int kSize>
 void Finish(const Launch& launch, const Product<T>& product) {
   const int64_t count = int64_t{launch.batch} * (launch.tiling.count - 1) * (launch.width / kSize);
   FinishKernel<T, kSize>
-      <<<CeilDiv<int64_t>(count, kFinishThreads), kFinishThreads, 0, launch.stream>>>(product,
-                                                                                      count);
+      <<<CeilDiv(count, kFinishThreads), kFinishThreads, 0, launch.stream>>>(product, count);
 }
 
 }  // namespace

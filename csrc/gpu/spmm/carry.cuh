@@ -13,11 +13,11 @@ struct Product {
   Values values;
   Operand x;
   Writer<T> writer;
-  Tiling tiling;
+  PathTiling tiling;
   Sum<T>* carries;
   int width, lanes, n_groups;
   unsigned row_bytes;
-  unsigned per_lanes;  // A thread's number times this has its group above the 20th bit.
+  unsigned per_lanes;  // thread * per_lanes >> 20 equals thread / lanes, without the division.
 
   Product(const Launch& launch, const Pattern& pattern, const Values& values, const Operand& x,
           const Output& output, void* carries)
@@ -43,12 +43,12 @@ struct Product {
   }
 
   // Whether other tiles may hold a part of this local row,
-  __device__ bool Spans(const Tile& tile, int row) const {
+  __device__ bool Spans(const PathTile& tile, int row) const {
     return row == tile.n_rows || (row == 0 && blockIdx.x > 0);
   }
 
   // and if so, where this tile's part goes.
-  __device__ Sum<T>* Part(int element, const Tile& tile, int row) const {
+  __device__ Sum<T>* Part(int element, const PathTile& tile, int row) const {
     return Head(element, blockIdx.x) + (row == tile.n_rows ? width : 0);
   }
 };

@@ -14,8 +14,8 @@ struct StagedCoordinates : SharedArrays {
 
   // The column is -1 in the padding, and up to the next multiple of kRun; the row is always in
   // range. The whole block calls, and is in step afterwards.
-  __device__ Tile Fill(const Pattern& pattern, const Tiling& tiling, int element) const {
-    const Tile tile = WithReader(pattern, element, [&](const auto& reader) {
+  __device__ PathTile Fill(const Pattern& pattern, const PathTiling& tiling, int element) const {
+    const PathTile tile = WithReader(pattern, element, [&](const auto& reader) {
       return pattern.is_csr
                  ? FillFromCsr(pattern, reader, FindTile(pattern, tiling, reader, element))
                  : FillFromCoo(pattern, reader, TileBetween(pattern, tiling.size, 0, 0));
@@ -31,11 +31,11 @@ struct StagedCoordinates : SharedArrays {
 
  private:
   template <typename Index>
-  __device__ Tile FillFromCoo(const Pattern& pattern, const Reader<Index>& reader,
-                              Tile tile) const {
+  __device__ PathTile FillFromCoo(const Pattern& pattern, const Reader<Index>& reader,
+                                  PathTile tile) const {
     const Index* first_column = reader.ColumnAddress(tile.first_entry);
 #pragma unroll 4
-    for (int entry = threadIdx.x; entry < CeilDiv(tile.n_entries, kRun) * kRun;
+    for (int entry = threadIdx.x; entry < CeilDiv<int>(tile.n_entries, kRun) * kRun;
          entry += blockDim.x) {
       const unsigned inside = min(entry, tile.n_entries - 1);
       const int row = reader.Row(tile.first_entry, inside),
@@ -48,8 +48,8 @@ struct StagedCoordinates : SharedArrays {
   }
 
   template <typename Index>
-  __device__ Tile FillFromCsr(const Pattern& pattern, const Reader<Index>& reader,
-                              Tile tile) const {
+  __device__ PathTile FillFromCsr(const Pattern& pattern, const Reader<Index>& reader,
+                                  PathTile tile) const {
     const Index* first_column = reader.ColumnAddress(tile.first_entry);
     int first = threadIdx.x;
     do {

@@ -3,26 +3,40 @@
 #include <complex>
 #include <cstdint>
 
-#include "common/batch.h"
 #include "common/binding.h"
+#include "common/coordinates.h"
 #include "gpu/runtime/api.h"
 #include "gpu/spmm/launch.h"
+
+namespace ndsparse::gpu::products {
+
+// As ndsparse/_kernels/spmm/launch.py chose it. XLA matches the fields by name.
+struct LaunchShape {
+  int64_t tile_size, n_tiles, search_ahead, threads, lanes;
+};
+
+}  // namespace ndsparse::gpu::products
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(ndsparse::gpu::products::LaunchShape,
+                                      StructMember<int64_t>("tile_size"),
+                                      StructMember<int64_t>("n_tiles"),
+                                      StructMember<int64_t>("search_ahead"),
+                                      StructMember<int64_t>("threads"),
+                                      StructMember<int64_t>("lanes"));
 
 namespace ndsparse::gpu::products {
 namespace {
 
 using Buffer = ffi::AnyBuffer;
 using Result = ffi::Result<ffi::AnyBuffer>;
-using Integers = ffi::Span<const int64_t>;
 using Factor = ffi::Span<const double>;
 
 // How `indices` and `indptr` hold the matrix. In the last two they are the payloads and the keys
 // that ByColumn wrote, and only with kKeysAndValues do the payloads stand in for `data`.
-enum class Layout : int64_t { kCsr, kCoo, kKeysAndValues, kKeys };
+enum class Encoding : int64_t { kCsr, kCoo, kKeysAndValues, kKeys };
 
-int64_t FromEnd(const Buffer& buffer, int axis) {
-  return buffer.dimensions()[buffer.dimensions().size() - axis];
-}
+// The kernels count the bytes of a dense row, up to 16 for each value, in an `int`.
+constexpr int64_t kWidestRow = 1 << 26;
 
 ValueType ValueTypeOf(const Buffer& buffer) {
   switch (buffer.element_type()) {
@@ -44,7 +58,7 @@ ValueType ValueTypeOf(const Buffer& buffer) {
 }
 
 // The bits that hold every index up to and including `extent`, which marks padding.
-int IndexBits(int64_t extent) { return 64 - __builtin_clzll(extent); }
+int IndexBits(int64_t extent) { return BitsFor(extent + 1); }
 
 Operand MakeOperand(const Buffer& buffer, const Buffer& result, int64_t n_batch) {
   const BatchMap map(buffer, result, n_batch);
@@ -54,21 +68,21 @@ Operand MakeOperand(const Buffer& buffer, const Buffer& result, int64_t n_batch)
           !map.is_shared() && !map.is_identity(), map};
 }
 
-Pattern MakePattern(Layout layout, const Buffer& indices, const Buffer& indptr, int64_t n_rows,
+Pattern MakePattern(Encoding encoding, const Buffer& indices, const Buffer& indptr, int64_t n_rows,
                     int64_t n_columns, const Buffer& result, int64_t n_batch) {
   Require(n_rows < INT32_MAX && n_columns < INT32_MAX, "the matrix has too many rows or columns");
   Pattern pattern;
   pattern.nse = indices.dimensions()[n_batch];
   pattern.n_rows = n_rows;
   pattern.n_columns = n_columns;
-  pattern.is_csr = layout == Layout::kCsr;
+  pattern.is_csr = encoding == Encoding::kCsr;
   pattern.is_int64 = indices.element_type() == ffi::DataType::S64;
-  pattern.rows = MakeOperand(layout == Layout::kCoo ? indices : indptr, result, n_batch);
+  pattern.rows = MakeOperand(encoding == Encoding::kCoo ? indices : indptr, result, n_batch);
   pattern.columns = MakeOperand(indices, result, n_batch);
   pattern.column_stride = pattern.is_csr ? 1 : 2;
   if (pattern.is_csr) {
-    Require(FromEnd(indptr, 1) == n_rows + 1, "indptr does not match the number of rows");
-  } else if (layout == Layout::kCoo) {
+    Require(TrailingDim(indptr, 1) == n_rows + 1, "indptr does not match the number of rows");
+  } else if (encoding == Encoding::kCoo) {
     pattern.columns.data += ffi::ByteWidth(indices.element_type());
     pattern.row_stride = 2;
   } else {
@@ -77,38 +91,39 @@ Pattern MakePattern(Layout layout, const Buffer& indices, const Buffer& indptr, 
   return pattern;
 }
 
-// `plan` holds the fields of Plan, in products_gpu_plan.py.
-Launch MakeLaunch(Stream stream, ValueType type, int64_t width, Integers plan, Result& first_rows) {
-  const auto at = [&](int i) { return static_cast<int>(plan[i]); };
+Launch MakeLaunch(Stream stream, ValueType type, int64_t width, const LaunchShape& shape,
+                  Result& first_rows) {
+  Require(width <= kWidestRow, "a dense row is too wide for the GPU products");
   const Launch launch = {stream,
                          type,
-                         static_cast<int>(first_rows->dimensions()[0]),
+                         AsIndex<int>(first_rows->dimensions()[0]),
                          static_cast<int>(width),
-                         {at(0), at(1), first_rows->typed_data<int32_t>(), at(2) != 0},
-                         at(3),
-                         at(4)};
+                         {AsIndex<int>(shape.tile_size), AsIndex<int>(shape.n_tiles),
+                          first_rows->typed_data<int32_t>(), shape.search_ahead != 0},
+                         AsIndex<int>(shape.threads),
+                         AsIndex<int>(shape.lanes)};
   Require(launch.tiling.size % 16 == 0 && launch.threads % 32 == 0 && launch.threads >= 64 &&
               launch.lanes <= launch.threads,
-          "a bad launch plan");
+          "a bad launch shape");
   return launch;
 }
 
 // `operands` is data, x, indices and indptr, after c if there is one. `y` is c's buffer.
 void Multiply(Stream stream, ffi::RemainingArgs operands, Result y, Result first_rows, Result sums,
-              ffi::RemainingRets for_sweep, int64_t n_batch, int64_t layout_code, bool transpose,
-              Integers plan, Factor alpha, Factor beta) {
+              ffi::RemainingRets for_sweep, int64_t n_batch, int64_t encoding_code, bool transpose,
+              LaunchShape launch_shape, Factor alpha, Factor beta) {
   const auto operand = [&](int i) { return operands.get<Buffer>(operands.size() - 4 + i).value(); };
   const Buffer data = operand(0), x = operand(1), indices = operand(2), indptr = operand(3);
-  const Layout layout{layout_code};
-  const int64_t n_in = FromEnd(x, 2), n_out = FromEnd(*y, 2), width = FromEnd(x, 1);
-  const Pattern pattern = MakePattern(layout, indices, indptr, transpose ? n_in : n_out,
+  const Encoding encoding{encoding_code};
+  const int64_t n_in = TrailingDim(x, 2), n_out = TrailingDim(*y, 2), width = TrailingDim(x, 1);
+  const Pattern pattern = MakePattern(encoding, indices, indptr, transpose ? n_in : n_out,
                                       transpose ? n_out : n_in, *y, n_batch);
-  const Launch launch = MakeLaunch(stream, ValueTypeOf(data), width, plan, first_rows);
+  const Launch launch = MakeLaunch(stream, ValueTypeOf(data), width, launch_shape, first_rows);
   const Operand dense = MakeOperand(x, *y, n_batch);
   const Output output = {y->untyped_data(), {alpha[0], alpha[1]}, {beta[0], beta[1]}};
 
   Values values = {MakeOperand(data, *y, n_batch)};
-  if (layout == Layout::kKeysAndValues) {
+  if (encoding == Encoding::kKeysAndValues) {
     const int stride = sizeof(uint64_t) / ffi::ByteWidth(data.element_type());
     values = {pattern.columns, stride};
     values.data += sizeof(int32_t);
@@ -119,12 +134,12 @@ void Multiply(Stream stream, ffi::RemainingArgs operands, Result y, Result first
     const auto part = [&](int i) { return *for_sweep.get<Buffer>(i).value(); };
     is_swept =
         TrySweep(launch, pattern, values, dense, output,
-                 {part(0).typed_data<int32_t>(), FromEnd(part(0), 1), part(1).untyped_data()});
+                 {part(0).typed_data<int32_t>(), TrailingDim(part(0), 1), part(1).untyped_data()});
   }
   SearchAhead(launch, pattern, is_swept);
   if (transpose) {
     MultiplyTransposed(launch, pattern, values, dense, output, sums->untyped_data());
-  } else if (width == 1 && layout <= Layout::kCoo) {
+  } else if (width == 1 && encoding <= Encoding::kCoo) {
     MultiplyVector(launch, pattern, values, dense, output, sums->untyped_data());
   } else {
     MultiplyMatrix(launch, pattern, values, dense, output, sums->untyped_data());
@@ -133,36 +148,38 @@ void Multiply(Stream stream, ffi::RemainingArgs operands, Result y, Result first
 }
 
 void Sddmm(Stream stream, Buffer x, Buffer y, Buffer indices, Buffer indptr, Result samples,
-           Result first_rows, int64_t n_batch, int64_t layout, Integers plan) {
-  const Launch launch = MakeLaunch(stream, ValueTypeOf(x), FromEnd(x, 1), plan, first_rows);
-  const Pattern pattern =
-      MakePattern(Layout{layout}, indices, indptr, FromEnd(x, 2), FromEnd(y, 2), *samples, n_batch);
+           Result first_rows, int64_t n_batch, int64_t encoding, LaunchShape launch_shape) {
+  const Launch launch =
+      MakeLaunch(stream, ValueTypeOf(x), TrailingDim(x, 1), launch_shape, first_rows);
+  const Pattern pattern = MakePattern(Encoding{encoding}, indices, indptr, TrailingDim(x, 2),
+                                      TrailingDim(y, 2), *samples, n_batch);
   SearchAhead(launch, pattern);
   Sample(launch, pattern, MakeOperand(x, *samples, n_batch), MakeOperand(y, *samples, n_batch),
          samples->untyped_data());
   ThrowIfLaunchFailed();
 }
 
-// payloads: (*batch, nse, 2) and keys: (*batch, nse), both int32. They hold the values if `data`,
-// of the same batch shape, is given.
+// keys: (*batch, nse), and payloads: the same for rows alone, or else (*batch, nse, 2); all int32.
+// Beside each row is its value if `data`, of the same batch shape, is given, or else its position.
 void ByColumn(Stream stream, Buffer indices, Buffer indptr, ffi::RemainingArgs data,
               Result payloads, Result keys, Result spare_payloads, Result spare_keys,
-              Result scratch, Result first_rows, int64_t n_batch, int64_t layout, Integers shape,
-              Integers plan) {
-  Launch launch = MakeLaunch(stream, ValueType::kF32, 1, plan, first_rows);
+              Result scratch, Result first_rows, int64_t n_batch, int64_t encoding, Integers shape,
+              LaunchShape launch_shape) {
+  Launch launch = MakeLaunch(stream, ValueType::kF32, 1, launch_shape, first_rows);
   const Pattern pattern =
-      MakePattern(Layout{layout}, indices, indptr, shape[0], shape[1], *keys, n_batch);
+      MakePattern(Encoding{encoding}, indices, indptr, shape[0], shape[1], *keys, n_batch);
   Values values = {};
   if (!data.empty()) {
     const Buffer given = data.get<Buffer>(0).value();
     launch.type = ValueTypeOf(given);
     values = {MakeOperand(given, *keys, n_batch)};
   }
-  const auto words = [](Result& result) { return static_cast<uint64_t*>(result->untyped_data()); };
+  const bool rows_only = payloads->element_count() == keys->element_count();
   SearchAhead(launch, pattern);
   OrderByColumn(launch, pattern, values,
                 {{keys->typed_data<int32_t>(), spare_keys->typed_data<int32_t>()},
-                 {words(payloads), words(spare_payloads)},
+                 {payloads->untyped_data(), spare_payloads->untyped_data()},
+                 rows_only,
                  scratch->untyped_data(),
                  scratch->size_bytes(),
                  IndexBits(shape[1])});
@@ -177,18 +194,19 @@ auto BindMultiply() {
       .Ret<Buffer>()
       .RemainingRets()
       .Attr<int64_t>("n_batch")
-      .Attr<int64_t>("layout")
+      .Attr<int64_t>("encoding")
       .Attr<bool>("transpose")
-      .Attr<Integers>("plan")
+      .Attr<LaunchShape>("launch")
       .Attr<Factor>("alpha")
       .Attr<Factor>("beta");
 }
 
 NDSPARSE_HANDLER(spmm, Multiply, BindMultiply(), kGraphCompatible);
 NDSPARSE_HANDLER(addmm, Multiply, BindMultiply(), kGraphCompatible);
-NDSPARSE_HANDLER(sddmm, Sddmm,
-                 (WithBuffers<4, 2>(BindStream()).Attr<int64_t>("layout").Attr<Integers>("plan")),
-                 kGraphCompatible);
+NDSPARSE_HANDLER(
+    sddmm, Sddmm,
+    (WithBuffers<4, 2>(BindStream()).Attr<int64_t>("encoding").Attr<LaunchShape>("launch")),
+    kGraphCompatible);
 NDSPARSE_HANDLER(by_column, ByColumn,
                  BindStream()
                      .Arg<Buffer>()
@@ -201,9 +219,9 @@ NDSPARSE_HANDLER(by_column, ByColumn,
                      .Ret<Buffer>()
                      .Ret<Buffer>()
                      .Attr<int64_t>("n_batch")
-                     .Attr<int64_t>("layout")
+                     .Attr<int64_t>("encoding")
                      .Attr<Integers>("shape")
-                     .Attr<Integers>("plan"),
+                     .Attr<LaunchShape>("launch"),
                  kGraphCompatible);
 
 }  // namespace

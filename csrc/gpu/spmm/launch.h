@@ -43,8 +43,8 @@ struct Output {
   std::complex<double> alpha, beta;
 };
 
-// Each batch element is cut into `count` tiles of `size` items; see tile.cuh.
-struct Tiling {
+// Each batch element's merge path is cut into `count` tiles of `size` items; see tile.cuh.
+struct PathTiling {
   int size, count;
   int* first_rows;    // (batch, count + 1)
   bool search_ahead;  // A kernel of its own fills `first_rows`, sparing each block its search.
@@ -55,14 +55,15 @@ struct Launch {
   cudaStream_t stream;
   ValueType type;
   int batch, width;
-  Tiling tiling;
+  PathTiling tiling;
   int threads, lanes;
 };
 
 // The transposed matrix as sorted coordinates, twice over: sorting moves it back and forth.
 struct ColumnOrder {
-  int* keys[2];           // (batch, nse): the column, with the batch element from `column_bits` up
-  uint64_t* payloads[2];  // (batch, nse): the row, then the value or its position
+  int* keys[2];       // (batch, nse): the column, with the batch element from `column_bits` up
+  void* payloads[2];  // (batch, nse): the row, then unless `rows_only` the value or its position
+  bool rows_only;
   void* scratch;
   size_t scratch_bytes;
   int column_bits;

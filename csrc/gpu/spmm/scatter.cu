@@ -16,7 +16,7 @@ struct Problem {
   Sum<T> alpha;
   bool scales;
   int width;
-  Tiling tiling;
+  PathTiling tiling;
 };
 
 template <typename Real>
@@ -40,15 +40,15 @@ __device__ void AddAtomically(float* target, Pack<float, 4> terms) {
 
 template <typename T, int kSize>
 __global__ void ScatterKernel(const __grid_constant__ Problem<T> problem, StagedCoordinates staged,
-                              int first_element) {
+                              GridOrigin origin) {
   const Pattern& pattern = problem.pattern;
-  const int element = first_element + blockIdx.z;
-  const Tile tile = staged.Fill(pattern, problem.tiling, element);
+  const int element = origin.element();
+  const PathTile tile = staged.Fill(pattern, problem.tiling, element);
 
   const int64_t width = problem.width;
   const unsigned lanes = min(problem.width / kSize, blockDim.x), n_groups = blockDim.x / lanes;
   const unsigned group = threadIdx.x / lanes,
-                 offset = (blockIdx.y * lanes + threadIdx.x % lanes) * kSize;
+                 offset = (origin.slice() * lanes + threadIdx.x % lanes) * kSize;
   if (group >= n_groups || offset >= width) return;
   const T* values = Element<T>(problem.values, element) + tile.first_entry;
   const T* x = Element<T>(problem.x, element) + offset;
@@ -89,7 +89,7 @@ __global__ void CombineKernel(Writer<T> writer, const Sum<T>* sums, int64_t coun
 
 template <typename T>
 void Combine(const Launch& launch, const Output& output, const Sum<T>* sums, int64_t count) {
-  const int64_t blocks = CeilDiv<int64_t>(count, 4 * kCombineThreads);
+  const int64_t blocks = CeilDiv(count, 4 * kCombineThreads);
   CombineKernel<<<blocks, kCombineThreads, 0, launch.stream>>>(Writer<T>(output), sums, count);
 }
 
@@ -97,9 +97,9 @@ template <typename T, int kSize>
 void Scatter(const Launch& launch, const Problem<T>& problem) {
   const int slices = CeilDiv(launch.width / kSize, launch.threads);
   const StagedCoordinates staged(launch.tiling.size);
-  ForEachGrid(launch, launch.tiling.count, slices, [&](dim3 grid, int first_element) {
+  ForEachGrid(launch, launch.tiling.count, slices, [&](dim3 grid, GridOrigin origin) {
     ScatterKernel<T, kSize>
-        <<<grid, launch.threads, staged.bytes(), launch.stream>>>(problem, staged, first_element);
+        <<<grid, launch.threads, staged.bytes(), launch.stream>>>(problem, staged, origin);
   });
 }
 

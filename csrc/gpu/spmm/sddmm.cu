@@ -11,7 +11,7 @@ struct Problem {
   Pattern pattern;
   Operand x, y;
   void* samples;
-  Tiling tiling;
+  PathTiling tiling;
   int width, lanes;
 };
 
@@ -43,16 +43,16 @@ template <typename T, int kSize>
 __global__ void __maxnreg__(sizeof(T) * kSize < 16 ? 56
                             : sizeof(T) <= 4       ? 64
                                                    : 72)
-    SampleKernel(const __grid_constant__ Problem problem, Staged<T> staged, int first_element) {
+    SampleKernel(const __grid_constant__ Problem problem, Staged<T> staged, GridOrigin origin) {
   // For wider types it is quicker to load a repeated row of `x` again, from L1.
   constexpr bool kReuse = sizeof(T) <= 4;
   const Pattern& pattern = problem.pattern;
-  const int element = first_element + blockIdx.z;
-  PrefetchIfSmall<T>(pattern, problem.tiling, problem.y, element, pattern.n_columns, problem.width,
+  const int element = origin.element();
+  PrefetchIfSmall<T>(pattern, problem.tiling, problem.y, origin, pattern.n_columns, problem.width,
                      problem.width * sizeof(T));
-  PrefetchIfSmall<T>(pattern, problem.tiling, problem.x, element, pattern.n_rows, problem.width,
+  PrefetchIfSmall<T>(pattern, problem.tiling, problem.x, origin, pattern.n_rows, problem.width,
                      problem.width * sizeof(T));
-  const Tile tile = staged.Fill(pattern, problem.tiling, element);
+  const PathTile tile = staged.Fill(pattern, problem.tiling, element);
 
   const int width = problem.width, lanes = problem.lanes, lane_bits = __ffs(lanes) - 1;
   const int lane = threadIdx.x & (lanes - 1), in_warp = threadIdx.x % 32;
@@ -114,9 +114,9 @@ __global__ void __maxnreg__(sizeof(T) * kSize < 16 ? 56
 template <typename T, int kSize>
 void Run(const Launch& launch, const Problem& problem) {
   const Staged<T> staged(launch.tiling.size);
-  ForEachGrid(launch, launch.tiling.count, 1, [&](dim3 grid, int first_element) {
+  ForEachGrid(launch, launch.tiling.count, 1, [&](dim3 grid, GridOrigin origin) {
     SampleKernel<T, kSize>
-        <<<grid, launch.threads, staged.bytes(), launch.stream>>>(problem, staged, first_element);
+        <<<grid, launch.threads, staged.bytes(), launch.stream>>>(problem, staged, origin);
   });
 }
 

@@ -35,8 +35,9 @@ class Block {
   __device__ Block(const Product<T>& product, const Staged& staged)
       : product_(product), staged_(staged) {}
 
-  __device__ void Multiply(int element) {
-    PrefetchIfSmall<T>(product_.pattern, product_.tiling, product_.x, element,
+  __device__ void Multiply(GridOrigin origin) {
+    const int element = origin.element();
+    PrefetchIfSmall<T>(product_.pattern, product_.tiling, product_.x, origin,
                        product_.pattern.n_columns, product_.width,
                        product_.lanes * kPacks * kSize * sizeof(T));
     WithReader(product_.pattern, element, [&](const auto& reader) { Stage(reader, element); });
@@ -49,7 +50,7 @@ class Block {
     __syncthreads();
     const bool is_even = RowsAreEven();
     group_ = threadIdx.x * product_.per_lanes >> 20;
-    offset_ = (blockIdx.y * product_.lanes * kPacks + Lane()) * kSize;
+    offset_ = (origin.slice() * product_.lanes * kPacks + LaneInGroup()) * kSize;
     x_ = Bases().x + offset_;
     is_even ? SumWholeRows() : SumEqualRuns();
   }
@@ -79,7 +80,7 @@ class Block {
     const Index* first_column = reader.ColumnAddress(tile_.first_entry);
     const T* first_value =
         Element<T>(product_.values, element) + tile_.first_entry * product_.values.stride;
-    const int padded = CeilDiv(tile_.n_entries, kInFlight) * kInFlight;
+    const int padded = CeilDiv<int>(tile_.n_entries, kInFlight) * kInFlight;
     int first = threadIdx.x;
     do {
       Index columns[kPerThread];
@@ -163,7 +164,7 @@ class Block {
     const auto finish = [&](int row, Sums sums, unsigned stop_group) {
 #pragma unroll 1
       for (unsigned earlier = Divide(staged_.Begin(row), run); earlier < stop_group; ++earlier) {
-        sums += staged_.tails[earlier * product_.lanes + Lane()];
+        sums += staged_.tails[earlier * product_.lanes + LaneInGroup()];
       }
       Emit(row, sums);
     };
@@ -200,7 +201,7 @@ class Block {
     return head_row;
   }
 
-  __device__ unsigned Lane() const { return threadIdx.x - group_ * product_.lanes; }
+  __device__ unsigned LaneInGroup() const { return threadIdx.x - group_ * product_.lanes; }
   __device__ bool IsActive() const {
     return group_ < product_.n_groups && offset_ < product_.width;
   }
@@ -249,7 +250,7 @@ class Block {
 
   const Product<T>& product_;
   const Staged& staged_;
-  Tile tile_;
+  PathTile tile_;
   unsigned group_, offset_;
   const T* x_;
 };
@@ -258,8 +259,8 @@ template <typename T, int kSize, int kPacks, int kInFlight, int kRegisters>
 __global__ void __maxnreg__(kRegisters)
     MatrixKernel(const __grid_constant__ Product<T> product,
                  const __grid_constant__ typename Block<T, kSize, kPacks, kInFlight>::Staged staged,
-                 int first_element) {
-  Block<T, kSize, kPacks, kInFlight>(product, staged).Multiply(first_element + blockIdx.z);
+                 GridOrigin origin) {
+  Block<T, kSize, kPacks, kInFlight>(product, staged).Multiply(origin);
 }
 
 template <typename T, int kSize, int kPacks, int kInFlight, int kRegisters>
@@ -267,8 +268,8 @@ void Run(const Launch& launch, const Product<T>& product) {
   const typename Block<T, kSize, kPacks, kInFlight>::Staged staged(launch);
   const auto kernel = MatrixKernel<T, kSize, kPacks, kInFlight, kRegisters>;
   const int slices = CeilDiv(launch.width, launch.lanes * kSize * kPacks);
-  ForEachGrid(launch, launch.tiling.count, slices, [&](dim3 grid, int first_element) {
-    kernel<<<grid, launch.threads, staged.bytes(), launch.stream>>>(product, staged, first_element);
+  ForEachGrid(launch, launch.tiling.count, slices, [&](dim3 grid, GridOrigin origin) {
+    kernel<<<grid, launch.threads, staged.bytes(), launch.stream>>>(product, staged, origin);
   });
 }
 

@@ -24,7 +24,7 @@ __device__ Term SumTerms(const Term* terms, int begin, int end, int step) {
 // So little happens to each entry that every stride had better be a constant.
 template <int kThreads, int kPerThread, int kColumnStride, typename T, typename Index>
 __device__ void StageTerms(const Product<T>& product, const Reader<Index>& reader, int element,
-                           const Tile& tile, Sum<T>* terms, short* ends) {
+                           const PathTile& tile, Sum<T>* terms, short* ends) {
   const int64_t first = tile.first_entry + threadIdx.x;
   const Index* column = reader.ColumnAddress(first);
   const T* value = Element<T>(product.values, element) + first;
@@ -68,12 +68,12 @@ constexpr int kRegisters = (sizeof(T) == 8 ? 40 : 56) + (sizeof(Index) == 8 ? 16
 
 template <typename T, typename Index, int kColumnStride, int kThreads, int kPerThread>
 __global__ void __maxnreg__((kRegisters<T, Index, kColumnStride>))
-    VectorKernel(const __grid_constant__ Product<T> product, int first_element) {
+    VectorKernel(const __grid_constant__ Product<T> product, GridOrigin origin) {
   __shared__ Sum<T> terms[Slot(kThreads * kPerThread)];
   __shared__ short ends[kThreads * kPerThread + 1];
-  const int element = first_element + blockIdx.z;
+  const int element = origin.element();
   const Reader<Index> reader(product.pattern, element);
-  const Tile tile = FindTile(product.pattern, product.tiling, reader, element);
+  const PathTile tile = FindTile(product.pattern, product.tiling, reader, element);
   if (tile.first_row == product.pattern.n_rows) return;
   StageTerms<kThreads, kPerThread, kColumnStride>(product, reader, element, tile, terms, ends);
 
@@ -111,8 +111,8 @@ void Run(const Launch& launch, const Product<T>& product) {
   Require(launch.tiling.size <= kPerThread * kThreads, "the tile is too large for its block");
   const auto kernel = product.pattern.is_csr ? VectorKernel<T, Index, 1, kThreads, kPerThread>
                                              : VectorKernel<T, Index, 2, kThreads, kPerThread>;
-  ForEachGrid(launch, launch.tiling.count, 1, [&](dim3 grid, int first_element) {
-    kernel<<<grid, kThreads, 0, launch.stream>>>(product, first_element);
+  ForEachGrid(launch, launch.tiling.count, 1, [&](dim3 grid, GridOrigin origin) {
+    kernel<<<grid, kThreads, 0, launch.stream>>>(product, origin);
   });
 }
 

@@ -4,6 +4,8 @@
 // instead keeps 128 bytes of as many result rows as fit in its shared memory, and visits their
 // entries by rising column. All of them cross the dense operand together, so a row that one has
 // fetched is still in L2 when the others need it.
+#include <cub/warp/warp_scan.cuh>
+
 #include "gpu/spmm/tile.cuh"
 
 namespace ndsparse::gpu::products {
@@ -83,7 +85,7 @@ __device__ void OrderStrip(const Pattern& pattern, const Reader<Index>& reader,
                            const Values& values, const Sweep& sweep, int strip, int* next_slot) {
   // By new position: the old one, above the row within the strip.
   unsigned* sources = reinterpret_cast<unsigned*>(next_slot + 32);
-  const int lane = threadIdx.x % 32, first_row = strip * kRowsPerStrip;
+  const int lane = Lane(), first_row = strip * kRowsPerStrip;
   const int row_start =
       reader.FirstEntry(first_row + min(min(lane, kRowsPerStrip), pattern.n_rows - first_row));
   const int begin = Shuffle(row_start, 0, 32), end = Shuffle(row_start, kRowsPerStrip, 32);
@@ -101,12 +103,10 @@ __device__ void OrderStrip(const Pattern& pattern, const Reader<Index>& reader,
 #pragma unroll 8
   for (int entry = begin + lane; entry < end; entry += 32) atomicAdd(next_slot + band_of(entry), 1);
   __syncwarp();
-  int total = next_slot[lane];
-  for (int step = 1; step < kBands; step *= 2) {
-    const int lower = __shfl_up_sync(kWholeWarp, total, step);
-    if (lane >= step) total += lower;
-  }
-  next_slot[lane] = total - next_slot[lane];
+  cub::WarpScan<int>::TempStorage unused;  // Empty, since a whole warp scans by shuffling.
+  int band_start;
+  cub::WarpScan<int>(unused).ExclusiveSum(next_slot[lane], band_start);
+  next_slot[lane] = band_start;
   __syncwarp();
 
 #pragma unroll 2
@@ -116,7 +116,7 @@ __device__ void OrderStrip(const Pattern& pattern, const Reader<Index>& reader,
 #pragma unroll
     for (int bit = 16; bit; bit /= 2) row += Shuffle(row_start, row + bit, 32) <= entry ? bit : 0;
     const unsigned peers = LanesInBand(band);
-    const int rank = __popc(peers & ((1u << lane) - 1)), slot = next_slot[band] + rank;
+    const int rank = CountEarlierLanes(peers), slot = next_slot[band] + rank;
     __syncwarp();
     if (rank == 0) next_slot[band] += __popc(peers);
     if (entry < end) sources[slot] = (entry - begin) << kRowBits | row;
@@ -158,7 +158,7 @@ __device__ int MaxOverWarp(int value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(kWholeWarp, value);
 #else
-  for (int mask = 1; mask < 32; mask *= 2) value = max(value, ShuffleXor(value, mask));
+  for (int mask = 1; mask < kWarpSize; mask *= 2) value = max(value, ShuffleXor(value, mask));
   return value;
 #endif
 }
@@ -233,7 +233,8 @@ void Run(const Launch& launch, const Pattern& pattern, const Values& values, con
          const Output& output, const Sweep& sweep) {
   ProbeKernel<<<1, kProbeThreads, 0, launch.stream>>>(pattern, sweep.is_swept);
   Order<T>(launch, pattern, values, sweep);
-  const auto kernel = SweepKernel < T, sizeof(T) == 4 ? 2 : 1 > ;
+  constexpr int kRounds = sizeof(T) == 4 ? 2 : 1;
+  const auto kernel = SweepKernel<T, kRounds>;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
   const dim3 grid(CeilDiv(sweep.n_strips, kGroups), launch.width / (kLanes * kPerVector<T>));
   kernel<<<grid, kThreads, kSharedBytes, launch.stream>>>(
@@ -251,11 +252,11 @@ bool HasTheSharedMemory() {
 
 const int* TrySweep(const Launch& launch, const Pattern& pattern, const Values& values,
                     const Operand& x, const Output& output, const SweepWorkspace& workspace) {
-  const int n_strips = CeilDiv<int64_t>(pattern.n_rows, kRowsPerStrip);
+  const int n_strips = CeilDiv(pattern.n_rows, kRowsPerStrip);
   Require(launch.batch == 1 && launch.tiling.count > 1 && launch.tiling.search_ahead &&
               pattern.nse < 1 << 30 && pattern.n_columns < 1 << (32 - kRowBits) &&
               workspace.n_integers == pattern.nse + n_strips + 2,
-          "a bad plan for the sweep");
+          "a bad launch shape for the sweep");
   Sweep sweep;
   sweep.n_strips = n_strips;
   sweep.longest_strip =

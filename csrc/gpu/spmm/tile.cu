@@ -6,9 +6,9 @@ namespace {
 constexpr int kSearchThreads = 128;
 constexpr int kProbes = 8;
 
-__global__ void SearchKernel(const __grid_constant__ Pattern pattern, Tiling tiling,
-                             const int* is_swept, int first_element) {
-  const int element = first_element + blockIdx.z;
+__global__ void SearchKernel(const __grid_constant__ Pattern pattern, PathTiling tiling,
+                             const int* is_swept, GridOrigin origin) {
+  const int element = origin.element();
   const int tile = blockIdx.x * (kSearchThreads / kProbes) + threadIdx.x / kProbes;
   if (tile > tiling.count) return;
   const int row = WithReader(pattern, element, [&](const auto& reader) {
@@ -23,9 +23,9 @@ __global__ void SearchKernel(const __grid_constant__ Pattern pattern, Tiling til
 void SearchAhead(const Launch& launch, const Pattern& pattern, const int* is_swept) {
   if (!launch.tiling.search_ahead) return;
   const int blocks = CeilDiv(launch.tiling.count + 1, kSearchThreads / kProbes);
-  ForEachGrid(launch, blocks, 1, [&](dim3 grid, int first_element) {
+  ForEachGrid(launch, blocks, 1, [&](dim3 grid, GridOrigin origin) {
     SearchKernel<<<grid, kSearchThreads, 0, launch.stream>>>(pattern, launch.tiling, is_swept,
-                                                             first_element);
+                                                             origin);
   });
 }
 

@@ -14,11 +14,6 @@
 
 namespace ndsparse::gpu::products {
 
-template <typename Integer>
-__host__ __device__ Integer CeilDiv(Integer count, Integer step) {
-  return (count + step - 1) / step;
-}
-
 // Exact for counts within a tile, and a fifth of the instructions of an integer division.
 inline __device__ unsigned Divide(unsigned count, unsigned divisor) {
   return __fdividef(count + 0.5f, divisor);
@@ -35,16 +30,28 @@ __device__ const T* Element(const Operand& operand, int element) {
   return reinterpret_cast<const T*>(operand.data + own * operand.element_bytes);
 }
 
-// The grid is (tile, slice of the width, batch element), and its last axis is short.
+// A block's place is (tile, slice of the width, batch element). The last two may need several
+// grids.
+struct GridOrigin {
+  int first_slice, first_element;
+
+  __device__ unsigned slice() const { return first_slice + blockIdx.y; }
+  __device__ int element() const { return first_element + blockIdx.z; }
+};
+
+// Calls body(grid, origin) until every block has had its place.
 template <typename Body>
 void ForEachGrid(const Launch& launch, int blocks, int slices, Body&& body) {
-  constexpr int64_t kLongest = 65535;
-  for (int64_t first = 0; first < launch.batch; first += kLongest) {
-    body(dim3(blocks, slices, std::min(kLongest, launch.batch - first)), first);
+  for (int64_t element = 0; element < launch.batch; element += kLongestGridAxis) {
+    for (int64_t slice = 0; slice < slices; slice += kLongestGridAxis) {
+      const dim3 grid(blocks, std::min(kLongestGridAxis, slices - slice),
+                      std::min(kLongestGridAxis, launch.batch - element));
+      body(grid, GridOrigin{static_cast<int>(slice), static_cast<int>(element)});
+    }
   }
 }
 
-struct Tile {
+struct PathTile {
   int64_t first_entry;
   int n_entries;
   int first_row;
@@ -80,7 +87,11 @@ class Reader {
     int low = 0, high = pattern_.nse;
     while (low < high) {
       const int middle = low + (high - low) / 2;
-      Row(middle) < row ? low = middle + 1 : high = middle;
+      if (Row(middle) < row) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
     }
     return low;
   }
@@ -113,7 +124,7 @@ class Reader {
 
   // Writes where local rows 0 to n_rows end, counted from the tile's first entry.
   template <bool kIsCsr>
-  __device__ void StageRowEnds(const Tile& tile, short* ends) const {
+  __device__ void StageRowEnds(const PathTile& tile, short* ends) const {
     if constexpr (kIsCsr) {
       const Index* pointers = rows_ + tile.first_row + 1;
 #pragma unroll 1
@@ -175,14 +186,15 @@ __device__ auto WithReader(const Pattern& pattern, int element, Body&& body) {
 // A small batch element will use most of its dense operand. Asking for all of it at once, in order,
 // is quicker than waiting for the entries to name its rows. The whole block calls.
 template <typename T>
-__device__ void PrefetchIfSmall(const Pattern& pattern, const Tiling& tiling, const Operand& dense,
-                                int element, int n_rows, int width, int slice_bytes) {
+__device__ void PrefetchIfSmall(const Pattern& pattern, const PathTiling& tiling,
+                                const Operand& dense, GridOrigin origin, int n_rows, int width,
+                                int slice_bytes) {
   constexpr int kLine = 128, kMostLines = 1024;
   if (tiling.count > 2 || dense.element_bytes == 0) return;
-  const unsigned row_bytes = width * sizeof(T), first_byte = blockIdx.y * slice_bytes;
+  const unsigned row_bytes = width * sizeof(T), first_byte = origin.slice() * slice_bytes;
   const unsigned lines = min(slice_bytes, row_bytes - first_byte) / kLine;
   if (n_rows > pattern.nse / 4 || n_rows * lines > kMostLines) return;
-  const char* first = Element<char>(dense, element) + first_byte;
+  const char* first = Element<char>(dense, origin.element()) + first_byte;
 #pragma unroll 1
   for (unsigned i = threadIdx.x; i < n_rows * lines; i += blockDim.x) {
     const unsigned row = Divide(i, lines);
@@ -192,21 +204,22 @@ __device__ void PrefetchIfSmall(const Pattern& pattern, const Tiling& tiling, co
 }
 
 // This block's tile, given the first row of it and of the next.
-inline __device__ Tile TileBetween(const Pattern& pattern, int tile_size, int row, int next_row) {
+inline __device__ PathTile TileBetween(const Pattern& pattern, int tile_size, int row,
+                                       int next_row) {
   const int64_t first_entry = int64_t{blockIdx.x} * tile_size - row;
   const int n_rows = Clamp(next_row - row, 0, tile_size);
   const int n_entries = Clamp<int64_t>(pattern.nse - first_entry, 0, tile_size - n_rows);
   return {first_entry, n_entries, row, n_rows, max(row - next_row, 0)};
 }
 
-inline __device__ int* FirstRows(const Tiling& tiling, int element) {
+inline __device__ int* FirstRows(const PathTiling& tiling, int element) {
   return tiling.first_rows + int64_t{element} * (tiling.count + 1);
 }
 
 // The whole block calls; it has two warps or more.
 template <typename Index>
-__device__ Tile FindTile(const Pattern& pattern, const Tiling& tiling, const Reader<Index>& reader,
-                         int element) {
+__device__ PathTile FindTile(const Pattern& pattern, const PathTiling& tiling,
+                             const Reader<Index>& reader, int element) {
   if (tiling.count == 1) return TileBetween(pattern, tiling.size, 0, pattern.n_rows);
   int* rows = FirstRows(tiling, element) + blockIdx.x;
   if (tiling.search_ahead) return TileBetween(pattern, tiling.size, rows[0], rows[1]);

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "gpu/runtime/device.cuh"
 #include "gpu/spmm/launch.h"
 
 namespace ndsparse::gpu::products {
@@ -84,8 +85,6 @@ template <typename T>
 __device__ void StoreOnce(T* address, const T& value) {
   __stcs(reinterpret_cast<Bits<T>*>(address), BitCast<Bits<T>>(value));
 }
-
-inline constexpr unsigned kWholeWarp = ~0u;
 
 template <typename T>
 __device__ T ShuffleXor(T value, int lane_mask) {

@@ -212,8 +212,8 @@ void Merge(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer a, ffi::
       const Tiling tiling(elements, steps, kThreads * kStepsPerThread);
       const TileChain chain(stream, scratch, tiling);
       int64_t* cuts = Workspace<int64_t>(scratch, tiling.count);
-      CutKernel<<<DivideUp(tiling.count, kCutThreads), kCutThreads, 0, stream>>>(tiling, problem,
-                                                                                 cuts);
+      CutKernel<<<CeilDiv(tiling.count, kCutThreads), kCutThreads, 0, stream>>>(tiling, problem,
+                                                                                cuts);
       const auto kernel = layout.fits_word() ? MergeKernel<kThreads, true, Index>
                                              : MergeKernel<kThreads, false, Index>;
       kernel<<<tiling.count, kThreads, 0, stream>>>(tiling, chain, problem, cuts);

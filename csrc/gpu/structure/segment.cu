@@ -77,9 +77,9 @@ __global__ void ReduceKernel(Tiling tiling, Level<Index> level, Output output) {
       const unsigned starts_so_far = __ballot_sync(kWholeWarp, starts[k])
                                      << (kWarpSize - 1 - Lane());
       // How many lanes back this run starts, rounded down to a row; all of them if it was open.
-      const int reach = starts_so_far
-                            ? (Lane() & -columns) - ((Lane() - __clz(starts_so_far)) & -columns)
-                            : Lane();
+      const auto first_of_row = [&](int lane) { return lane & ~(columns - 1); };
+      const int start_lane = Lane() - __clz(starts_so_far);
+      const int reach = starts_so_far ? first_of_row(Lane()) - first_of_row(start_lane) : Lane();
       Total total = totals[k];
       for (int step = columns; step < kWarpSize; step *= 2) {
         const Total earlier = __shfl_up_sync(kWholeWarp, total, step);
@@ -106,7 +106,7 @@ void Reduce(Stream stream, ffi::ScratchAllocator& scratch, int64_t elements, Lev
             const Output& output) {
   constexpr int kThreads = kWarpsPerBlock * kWarpSize, kClearedPerThread = 8;
   const int64_t results = elements * output.segments * output.width;
-  ClearKernel<Op><<<DivideUp(results, kThreads * kClearedPerThread), kThreads, 0, stream>>>(
+  ClearKernel<Op><<<CeilDiv(results, kThreads * kClearedPerThread), kThreads, 0, stream>>>(
       static_cast<typename Op::Value*>(output.values), results);
   do {
     const Tiling tiling(elements, level.length, kStepsPerTile * (kWarpSize >> output.column_bits));
@@ -137,7 +137,7 @@ void SegmentReduce(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer 
   Require(TrailingDim(ids, 1) == n, "each value needs an id");
   const int column_bits = BitsFor(std::min<int64_t>(width, kWarpSize));
   const Output output{reduced->untyped_data(), TrailingDim(*reduced, 2), width, column_bits,
-                      static_cast<unsigned>(DivideUp(width, kWarpSize))};
+                      static_cast<unsigned>(CeilDiv(width, kWarpSize))};
   WithIndexType(ids, [&](auto zero) {
     using Index = decltype(zero);
     const Level<Index> level{values.untyped_data(),

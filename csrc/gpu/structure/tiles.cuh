@@ -4,17 +4,17 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cub/warp/warp_scan.cuh>
 #include <limits>
 #include <new>
 #include <vector>
 
 #include "common/coordinates.h"
 #include "gpu/runtime/api.h"
+#include "gpu/runtime/device.cuh"
 
 namespace ndsparse::gpu {
 
-constexpr int kWarpSize = 32;
-constexpr unsigned kWholeWarp = ~0u;
 // Python leaves higher ranks to the portable rules.
 constexpr int kMaxRank = 16;
 
@@ -47,9 +47,9 @@ struct Tile {
 // Numbers the tiles of all batch elements in one sequence.
 struct Tiling {
   Tiling(int64_t elements, int64_t length, int size) : size(size) {
-    Require(elements * DivideUp(length, size) <= std::numeric_limits<int>::max(),
+    Require(elements * CeilDiv(length, size) <= std::numeric_limits<int>::max(),
             "too many batch elements for the GPU kernels");
-    per_element = DivideUp(length, size);
+    per_element = CeilDiv(length, size);
     count = elements * per_element;
   }
   __device__ Tile operator[](unsigned id) const {
@@ -62,11 +62,10 @@ struct Tiling {
 
 // For kernels that give each tile a warp rather than a block.
 constexpr int kWarpsPerBlock = 8;
-inline unsigned BlocksForWarps(int64_t warps) { return DivideUp(warps, kWarpsPerBlock); }
+inline unsigned BlocksForWarps(int64_t warps) { return CeilDiv(warps, kWarpsPerBlock); }
 __device__ inline unsigned WarpId() {
   return blockIdx.x * kWarpsPerBlock + threadIdx.x / kWarpSize;
 }
-__device__ inline int Lane() { return threadIdx.x % kWarpSize; }
 
 // A running total along the tiles of each element, in a single pass (decoupled look-back). A block
 // waits only for blocks with smaller numbers, which have started and never wait before publishing.
@@ -138,21 +137,18 @@ __device__ int RankSelected(unsigned selected, int (&ranks)[kItems]) {
 #pragma unroll
   for (int k = 0; k < kItems; ++k) {
     const unsigned votes = __ballot_sync(kWholeWarp, selected >> k & 1);
-    ranks[k] = __popc(votes & ((1u << Lane()) - 1));
+    ranks[k] = CountEarlierLanes(votes);
     if (Lane() == 0) counts[k * kWarps + warp] = __popc(votes);
   }
   __syncthreads();
   if (warp == 0) {
+    __shared__ cub::WarpScan<int>::TempStorage scan_memory;
     int total = 0;
     for (int at = Lane(); at - Lane() < kCounts; at += kWarpSize) {
-      const int own = at < kCounts ? counts[at] : 0;
-      int through = own;
-      for (int step = 1; step < kWarpSize; step *= 2) {
-        const int earlier = __shfl_up_sync(kWholeWarp, through, step);
-        if (Lane() >= step) through += earlier;
-      }
-      if (at < kCounts) counts[at] = total + through - own;
-      total += __shfl_sync(kWholeWarp, through, kWarpSize - 1);
+      int before, all;
+      cub::WarpScan<int>(scan_memory).ExclusiveSum(at < kCounts ? counts[at] : 0, before, all);
+      if (at < kCounts) counts[at] = total + before;
+      total += all;
     }
     if (Lane() == 0) counts[kCounts] = total;
   }

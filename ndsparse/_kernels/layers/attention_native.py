@@ -13,7 +13,8 @@ from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.kernel import Spec
 from ndsparse._kernels.layers.entry_list import entry_list, fits_entry_list
 from ndsparse._kernels.matrix import Matrix
-from ndsparse._kernels.structure.sort import sort_entries
+from ndsparse._kernels.spmm import cuda
+from ndsparse._kernels.spmm.gpu import sorted_transpose
 
 # On a GPU, one warp at most holds a head, four values to a thread.
 _QUAD, _DEEPEST = 4, 128
@@ -23,8 +24,7 @@ _SHORTEST_TILE, _LONGEST_TILE, _ENOUGH_THREADS, _STAGED_FOR_EACH_THREAD = 16, 64
 # Beyond this many entries, a counting sort's scattered writes miss L2 and a radix sort is quicker.
 _MOST_COUNTED = 2**21
 # Besides a count for each column, it keeps a total for each block and pads to a quad.
-_SPARE_COUNTS = 512 + _QUAD
-_GIVEN, _BY_COUNTING, _BY_SORTING = range(3)
+_MOST_COUNTING_BLOCKS = 512
 
 
 def _power_of_two(least: int) -> int:
@@ -101,23 +101,26 @@ def forward(
     )
 
 
-def _transposition(
-    matrix: Matrix, listed: Sequence[jax.Array], shape: tuple[int, int], deterministic: bool
-) -> tuple[int, Sequence[jax.Array], list[Spec]]:
-    """How a GPU handler gets the transposed matrix, the list if it is given, and its workspace."""
-    nse, transposed = matrix.nse, matrix.transpose and matrix.transpose.matrix
-    if not transposed and nse <= _MOST_COUNTED and deterministic:
-        pairs = listed[0] if matrix.is_coo else jnp.stack(jnp.broadcast_arrays(*listed), -1)
-        transposed = Matrix.from_pairs(sort_entries(pairs, shape, (1, 0), 1)[0])
-    if transposed:
-        return _GIVEN, entry_list(transposed), [Spec((1,), np.int32)] * 3
-    batch = np.broadcast_shapes(*(x.shape[: matrix.n_batch] for x in listed))
-    pairs_spec = Spec((*batch, nse, 2), np.int32)
-    if nse <= _MOST_COUNTED:
-        counts = Spec((math.prod(batch) * shape[1] + _SPARE_COUNTS,), np.int32)
-        return _BY_COUNTING, listed, [pairs_spec, pairs_spec, counts]
-    # CUB asks for under a byte for each entry.
-    return _BY_SORTING, listed, [pairs_spec, pairs_spec, Spec((nse + 2**16,), np.uint8)]
+def _by_column(
+    matrix: Matrix, shape: tuple[int, int], deterministic: bool
+) -> Sequence[jax.Array] | None:
+    """The entry list of the transpose, or None to leave it to the handler's counting sort."""
+    if matrix.transpose:
+        return entry_list(matrix.transpose.matrix)
+    if matrix.nse <= _MOST_COUNTED and not deterministic:
+        return None
+    encoded = cuda.EncodedMatrix.of(matrix, shape)
+    if cuda.can_order_by_column(encoded):
+        return cuda.list_by_column(encoded)
+    return entry_list(sorted_transpose(matrix, shape).matrix)
+
+
+def _counting_workspace(matrix: Matrix, n_columns: int) -> list[Spec]:
+    """The pairs, their ranks, and the counts of csrc/gpu/layers/counting_sort.cuh."""
+    batch = np.broadcast_shapes(*(x.shape[: matrix.n_batch] for x in matrix.operands))
+    n_counts = math.prod(batch) * n_columns + _MOST_COUNTING_BLOCKS + _QUAD
+    shapes = (*batch, matrix.nse, 2), (*batch, matrix.nse), (n_counts,)
+    return [Spec(shape, np.int32) for shape in shapes]
 
 
 def backward(
@@ -130,11 +133,13 @@ def backward(
         return native.call("attention_backward", results, *operands[:6], *listed, **params)
     gpu = _GpuLaunch(results[0].shape[:n_batch], q, v, matrix.nse)
     shape = (q.shape[-3], k.shape[-3])
-    source, given, workspace = _transposition(matrix, listed, shape, backend.deterministic)
+    given = _by_column(matrix, shape, backend.deterministic)
+    workspace = [Spec((1,), np.int32)] * 3 if given else _counting_workspace(matrix, shape[1])
     summaries = gpu.spec(q.shape[-3], _QUAD)
     specs = [*(gpu.spec(x.shape[-3]) for x in (q, k, v)), summaries, *[gpu.shares] * 2, *workspace]
     dense = [*map(gpu.widen, (q, k, v, out)), gpu.widen(statistics, 2), gpu.widen(g)]
-    params.update(gpu.params, transposed=source)
+    params.update(gpu.params, is_given=given is not None)
     return _narrow(
-        native.call("attention_backward", specs, *dense, *listed, *given, **params), results
+        native.call("attention_backward", specs, *dense, *listed, *(given or listed), **params),
+        results,
     )

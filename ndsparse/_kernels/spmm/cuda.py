@@ -16,6 +16,8 @@ from ndsparse._kernels.spmm.launch import Launch
 from ndsparse._kernels.structure.take import take_entries
 
 Factor = tuple[float, float]
+# The kernels count the bytes of a dense row in an `int`.
+WIDEST_PRODUCT = 2**26
 
 
 class Encoding(enum.IntEnum):
@@ -52,8 +54,8 @@ class EncodedMatrix(NamedTuple):
     def attributes(self, grid: Launch) -> dict[str, Any]:
         return {
             "n_batch": len(self.batch),
-            "layout": int(self.encoding),
-            "plan": tuple(map(int, grid)),
+            "encoding": int(self.encoding),
+            "launch": {name: np.int64(value) for name, value in grid._asdict().items()},
         }
 
 
@@ -61,42 +63,56 @@ def _first_rows(batch: int, grid: Launch) -> Spec:
     return Spec((batch, grid.n_tiles + 1), np.int32)
 
 
-def fits(shape: tuple[int, int], batch: int, width: int) -> bool:
-    """Offsets are 64-bit, but each of these counts is an `int`, and the grid limits the width."""
-    return max(*shape, batch) < 2**31 - 1 and width <= 2**19
+def fits(shape: tuple[int, int], batch: int) -> bool:
+    """Offsets are 64-bit, but each of these counts is an `int`."""
+    return max(*shape, batch) < 2**31 - 1
 
 
 def can_order_by_column(matrix: EncodedMatrix) -> bool:
     """Whether the batch element and the column fit one 31-bit key, and the entries an `int`."""
     n_patterns = math.prod(matrix.batch)
     key_bits = (n_patterns - 1).bit_length() + matrix.shape[1].bit_length()
-    return key_bits < 32 and n_patterns * matrix.nse < 2**31
+    return fits(matrix.shape, n_patterns) and key_bits < 32 and n_patterns * matrix.nse < 2**31
 
 
-def order_by_column(data: jax.Array, matrix: EncodedMatrix) -> tuple[jax.Array, EncodedMatrix]:
-    """The transpose. It is a call of its own, so that XLA shares it among a matrix's products."""
+def _by_column(matrix: EncodedMatrix, payload: tuple[int, ...], *data: jax.Array) -> Any:
+    """Sorted payloads and keys. It is a call of its own, so that XLA shares it among its users."""
     slots = (*matrix.batch, matrix.nse)
-    carries_values = data.shape == slots and data.dtype.itemsize <= 4
-    sorted_entries = [Spec((*slots, 2), np.int32), Spec(slots, np.int32)]
-    # A generous bound on what CUB asks for; the handler fails cleanly should it not be.
+    sorted_entries = [Spec((*slots, *payload), np.int32), Spec(slots, np.int32)]
+    # CUB's scratch is a guess: CUB needs a device to say, lowering may have none, and a handler
+    # that allocates as it runs cannot join a CUDA graph. CUB takes under a byte for each entry.
+    # Should a later release want more, it sees the size and the handler fails cleanly.
     scratch = Spec((math.prod(slots) + 2**16,), np.uint8)
     batch = math.prod(matrix.batch)
     grid = launch.for_entries(matrix.nse, matrix.n_pointers, batch, width=1)
-    payloads, keys, *_ = native.call(
+    return native.call(
         "by_column",
         [*sorted_entries, *sorted_entries, scratch, _first_rows(batch, grid)],
         matrix.indices,
         matrix.indptr,
-        *([data] if carries_values else []),
+        *data,
         shape=matrix.shape,
         **matrix.attributes(grid),
-    )
-    transpose = EncodedMatrix(
-        payloads, keys, (matrix.shape[1], matrix.shape[0]), Encoding.KEYS_AND_VALUES
-    )
-    if carries_values:
-        return data, transpose
-    return take_entries(data, payloads[..., 1]), transpose._replace(encoding=Encoding.KEYS)
+    )[:2]
+
+
+def list_by_column(matrix: EncodedMatrix) -> tuple[jax.Array, jax.Array]:
+    """The column and the row of each entry, in that order. Padding has a column out of range."""
+    rows, keys = _by_column(matrix, payload=())
+    if math.prod(matrix.batch) == 1:
+        return keys, rows
+    # Keys may hold the batch element above the column.
+    return keys & (2 ** matrix.shape[1].bit_length() - 1), rows
+
+
+def order_by_column(data: jax.Array, matrix: EncodedMatrix) -> tuple[jax.Array, EncodedMatrix]:
+    """The transpose. Each payload is a row, and then the entry's value or its position."""
+    shape = (matrix.shape[1], matrix.shape[0])
+    if data.shape == (*matrix.batch, matrix.nse) and data.dtype.itemsize <= 4:
+        payloads, keys = _by_column(matrix, (2,), data)
+        return data, EncodedMatrix(payloads, keys, shape, Encoding.KEYS_AND_VALUES)
+    payloads, keys = _by_column(matrix, (2,))
+    return take_entries(data, payloads[..., 1]), EncodedMatrix(payloads, keys, shape, Encoding.KEYS)
 
 
 def multiply(

@@ -8,42 +8,54 @@ import jax.numpy as jnp
 
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
-from ndsparse._kernels.kernel import Spec
-from ndsparse._kernels.matrix import Matrix
+from ndsparse._kernels.kernel import Spec, accumulator_dtype
+from ndsparse._kernels.matrix import Matrix, PreparedTranspose
 from ndsparse._kernels.spmm import cuda, launch, portable, vendor
 from ndsparse._kernels.spmm.cuda import EncodedMatrix, Factor
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 
+# Wider operands run as a batch of slices. Beyond this cuSPARSE overflows its grid, and returns
+# wrong values without an error. Our own SDDMM would leave each long sum to a few threads.
+_WIDEST = 2**19
+_SLICE_WIDTH = 2**14
 
-def _uses_own_kernels(
-    platform: str, backend: Backend, dense: jax.Array, shape: tuple[int, int], batch: int
-) -> bool:
-    available = native.has_handler(platform, "spmm") and cuda.fits(shape, batch, dense.shape[-1])
+
+def _uses_vendor(platform: str, backend: Backend) -> bool:
     # cuSPARSE has no product that is both batched and deterministic.
-    return available and (backend.name != "vendor" or backend.deterministic)
+    is_asked_for = backend.name == "vendor" and not backend.deterministic
+    return is_asked_for or not native.has_handler(platform, "spmm")
 
 
 def fits(platform: str, backend: Backend, dense: jax.Array, shape: Any, batch: int) -> bool:
     if not jnp.issubdtype(dense.dtype, jnp.inexact) or dense.dtype.itemsize < 2:
         return False
-    has_vendor = native.has_handler(platform, "vendor_spmm")
-    return has_vendor or _uses_own_kernels(platform, backend, dense, shape, batch)
+    if _uses_vendor(platform, backend):
+        return native.has_handler(platform, "vendor_spmm")
+    return cuda.fits(shape, batch)
 
 
-def _sorted_transpose(
-    data: jax.Array, matrix: Matrix, shape: tuple[int, int]
-) -> tuple[jax.Array, Matrix]:
+def _into_slices(x: jax.Array) -> jax.Array:
+    """From `(*batch, n, width)` to `(*batch, slices, n, _SLICE_WIDTH)`, padded with zeros."""
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % _SLICE_WIDTH)])
+    return padded.reshape(*x.shape[:-1], -1, _SLICE_WIDTH).swapaxes(-3, -2)
+
+
+def _shared_by_slices(matrix: Matrix) -> Matrix:
+    return matrix.map(lambda buffer: jnp.expand_dims(buffer, matrix.n_batch))
+
+
+def sorted_transpose(matrix: Matrix, shape: tuple[int, int]) -> PreparedTranspose:
     """Slower than `cuda.order_by_column`, but for any size and platform."""
     pairs = matrix.indices
     if not matrix.is_coo:
         pairs = jnp.stack(jnp.broadcast_arrays(expand_indptr(matrix.indptr, matrix.nse), pairs), -1)
     pairs, source = sort_entries(pairs, shape, axes=(1, 0), n_keys=1)
-    return take_entries(data, source), Matrix.from_pairs(pairs)
+    return PreparedTranspose(Matrix.from_pairs(pairs), source)
 
 
-def multiply(
+def _multiply(
     platform: str,
     result: Spec,
     c: jax.Array | None,
@@ -58,17 +70,16 @@ def multiply(
     alpha: Factor = (1.0, 0.0),
     beta: Factor = (0.0, 0.0),
 ) -> jax.Array:
-    """SpMM, or with `c` addmm."""
     batch = math.prod(result.shape[:n_batch])
-    uses_own = _uses_own_kernels(platform, backend, x, shape, batch)
+    uses_own = not _uses_vendor(platform, backend)
     encoded = EncodedMatrix.of(matrix, shape)
     if transpose and uses_own and cuda.can_order_by_column(encoded):
         sizes = matrix.nse, shape[1], batch, math.prod(encoded.batch), x.shape[-1]
         if backend.deterministic or launch.sorting_pays(*sizes, x.dtype):
             (data, encoded), transpose = cuda.order_by_column(data, encoded), False
     elif transpose and backend.deterministic:
-        data, matrix = _sorted_transpose(data, matrix, shape)
-        shape, transpose = (shape[1], shape[0]), False
+        matrix, source = sorted_transpose(matrix, shape)
+        data, shape, transpose = take_entries(data, source), (shape[1], shape[0]), False
         encoded = EncodedMatrix.of(matrix, shape)
     if uses_own:
         return cuda.multiply(result, c, data, x, encoded, transpose, alpha, beta)
@@ -78,11 +89,36 @@ def multiply(
     return portable.scale_and_add(product, c, alpha, beta)
 
 
+def multiply(
+    platform: str,
+    result: Spec,
+    c: jax.Array | None,
+    data: jax.Array,
+    x: jax.Array,
+    matrix: Matrix,
+    **params: Any,
+) -> jax.Array:
+    """SpMM, or with `c` addmm."""
+    *batch, n_rows, width = result.shape
+    if width <= (_WIDEST if _uses_vendor(platform, params["backend"]) else cuda.WIDEST_PRODUCT):
+        return _multiply(platform, result, c, data, x, matrix, **params)
+    x, c = _into_slices(x), None if c is None else _into_slices(c)
+    sliced = Spec((*batch, x.shape[-3], n_rows, _SLICE_WIDTH), result.dtype)
+    params["n_batch"] += 1
+    y = _multiply(platform, sliced, c, data[..., None, :], x, _shared_by_slices(matrix), **params)
+    return y.swapaxes(-3, -2).reshape(*batch, n_rows, -1)[..., :width]
+
+
 def sddmm(
     platform: str, result: Spec, x: Any, y: Any, matrix: Matrix, *, n_batch: int, backend: Backend
 ) -> jax.Array:
-    shape = (x.shape[-2], y.shape[-2])
-    if _uses_own_kernels(platform, backend, x, shape, math.prod(result.shape[:n_batch])):
-        return cuda.sddmm(result, x, y, EncodedMatrix.of(matrix, shape))
-    # Before ROCm 10.1, hipSPARSE's SDDMM ignores strides.
-    return vendor.sddmm(result, x, y, matrix, can_stride=platform != "rocm")
+    if x.shape[-1] > _WIDEST:
+        x, y = (_into_slices(dense).astype(accumulator_dtype(result.dtype)) for dense in (x, y))
+        sliced = Spec((*result.shape[:-1], x.shape[-3], matrix.nse), x.dtype)
+        matrix = _shared_by_slices(matrix)
+        parts = sddmm(platform, sliced, x, y, matrix, n_batch=n_batch + 1, backend=backend)
+        return parts.sum(n_batch).astype(result.dtype)
+    if _uses_vendor(platform, backend):
+        # Before ROCm 10.1, hipSPARSE's SDDMM ignores strides.
+        return vendor.sddmm(result, x, y, matrix, can_stride=platform != "rocm")
+    return cuda.sddmm(result, x, y, EncodedMatrix.of(matrix, (x.shape[-2], y.shape[-2])))

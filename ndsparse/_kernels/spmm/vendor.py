@@ -1,7 +1,7 @@
 """Products through cuSPARSE and hipSPARSE.
 
 Both libraries trust their indices and know nothing of padding, so every matrix is first rewritten
-as valid CSR whose padding lies, as zeros, in a spare row. That is plain JAX, which ROCm runs too.
+as valid CSR whose padding lies, as zeros, in spare rows. That is plain JAX, which ROCm runs too.
 
 A strided batch of CSR matrices must share its row pointers, or cuSPARSE silently gives wrong
 results. Other batches go as one block-diagonal matrix.
@@ -22,6 +22,9 @@ from ndsparse._kernels.structure.coordinates import in_range
 
 # Older cuSPARSE wants every batch element on a 16-byte boundary.
 _ALIGNMENT = 4
+# Padding is spread out, since a row may not repeat a column, and hipSPARSE gives each row to one
+# group of lanes.
+_LONGEST_SPARE_ROW = 1024
 
 
 class SafeCsr(NamedTuple):
@@ -34,23 +37,29 @@ def _aligned(count: int) -> int:
     return -(-count // _ALIGNMENT) * _ALIGNMENT
 
 
-def _pad(x: jax.Array, axis: int, size: int, value: int = 0) -> jax.Array:
+def _pad(x: jax.Array, axis: int, size: int) -> jax.Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, size - x.shape[axis])
-    return jnp.pad(x, widths, constant_values=value)
+    return jnp.pad(x, widths)
+
+
+def _spare_row_length(shape: tuple[int, int]) -> int:
+    return min(_aligned(shape[1]), _LONGEST_SPARE_ROW)
 
 
 def safe_shape(shape: tuple[int, int], nse: int) -> tuple[int, int]:
-    """With a spare row, and with the room for every slot that cuSPARSE insists on."""
-    columns = _aligned(shape[1])
-    return _aligned(max(shape[0] + 1, -(-_aligned(nse) // columns))), columns
+    """With enough spare rows for every slot to be padding."""
+    spare_rows = -(-_aligned(nse) // _spare_row_length(shape))
+    return _aligned(shape[0] + spare_rows), _aligned(shape[1])
 
 
 def safe_csr(indices: jax.Array, indptr: jax.Array, shape: tuple[int, int]) -> SafeCsr:
     """One batch element as a valid matrix of `safe_shape`, whatever its buffers hold."""
-    nse = indices.shape[0]
-    safe_rows, safe_columns = safe_shape(shape, nse)
-    index = jnp.int32 if max(safe_rows, safe_columns, _aligned(nse)) < 2**31 else jnp.int64
+    nse, spare_length = indices.shape[0], _spare_row_length(shape)
+    n_slots, (safe_rows, safe_columns) = _aligned(nse), safe_shape(shape, nse)
+    n_spare_ends = safe_rows - shape[0] + _ALIGNMENT - 1
+    largest = max(safe_rows, safe_columns, n_spare_ends * spare_length)
+    index = jnp.int32 if largest < 2**31 else jnp.int64
     if not Matrix(indices, indptr).is_coo:
         ends = lax.cummax(jnp.clip(indptr[1:], 0, nse).astype(index))
         columns = indices
@@ -59,9 +68,13 @@ def safe_csr(indices: jax.Array, indptr: jax.Array, shape: tuple[int, int]) -> S
         columns, is_entry = indices[:, 1], in_range(indices, shape)
         rows = jnp.where(is_entry, indices[:, 0], shape[0])
         ends = jnp.zeros(shape[0], index).at[rows].add(1, mode="drop").cumsum(dtype=index)
+    used = ends[-1]
+    spare_columns = (jnp.arange(n_slots, dtype=index) - used) % spare_length
+    spare_counts = jnp.arange(1, n_spare_ends + 1, dtype=index) * spare_length
+    columns = _pad(columns.astype(index), 0, n_slots)
     return SafeCsr(
-        _pad(jnp.where(is_entry, columns, 0).astype(index), 0, _aligned(nse)),
-        _pad(jnp.pad(ends, (1, 0)), 0, safe_rows + _ALIGNMENT, _aligned(nse)),
+        jnp.where(_pad(is_entry, 0, n_slots), columns, spare_columns),
+        jnp.concatenate([jnp.pad(ends, (1, 0)), used + jnp.minimum(spare_counts, n_slots - used)]),
         is_entry,
     )
 
@@ -123,13 +136,16 @@ def spmm(
     x = _dense(batch, x, product_rows(extents, not transpose))
     data = _pad(jnp.where(safe.is_entry, data.astype(x.dtype), 0), -1, safe.columns.shape[-1])
     data, *csr = _one_batch_axis(batch, data, safe.columns, safe.indptr)
-    spec = Spec((math.prod(batch), product_rows(extents, transpose), width), x.dtype)
+    if width == 1 and math.prod(batch) > 1 and _has_one_indptr(matrix):
+        # A strided batch needs SpMM, which until 2024 gave wrong results for one column.
+        x = _pad(x, -1, 2)
+    spec = Spec((math.prod(batch), product_rows(extents, transpose), x.shape[-1]), x.dtype)
     if not _has_one_indptr(matrix):
         data, x = _stacked(batch, data), _stacked(batch, x)
         csr = _block_diagonal(batch, safe, extents)
         spec = Spec((1, math.prod(spec.shape[:2]), width), x.dtype)
     (y,) = native.call("vendor_spmm", [spec], data, x, *csr, transpose=transpose)
-    return y.reshape(*batch, -1, width)[..., :n_out, :]
+    return y.reshape(*batch, -1, x.shape[-1])[..., :n_out, :width]
 
 
 def sddmm(

@@ -1,10 +1,12 @@
 // Listing a matrix's entries as (column, row) pairs in the order of the columns, padding last.
+//
+// gpu/spmm/by_column.cu is the general way. Up to two million entries, its several launches make
+// attention slower by up to a third. This is one kernel, and runs beside the walk along the rows.
 #pragma once
 
 #include <cooperative_groups.h>
 
 #include <cub/block/block_scan.cuh>
-#include <cub/device/device_radix_sort.cuh>
 
 #include "gpu/layers/chain.cuh"
 
@@ -14,23 +16,25 @@ namespace {
 constexpr int kListedAtOnce = 4, kListedByBlock = kListedAtOnce * kLayerThreads;
 
 struct Transposition {
-  Transposition(Buffer rows, Buffer columns, Buffer pairs, Buffer spare, Buffer scratch,
+  Transposition(Buffer rows, Buffer columns, Buffer pairs, Buffer ranks, Buffer scratch,
                 int64_t n_batch, int64_t n_rows, int64_t n_columns)
       : list(rows, columns, pairs, n_batch, n_rows, n_columns),
         elements(BatchSize(pairs, n_batch)),
         n_columns(n_columns),
         pairs(DataOf<int2>(pairs)),
-        spare(DataOf<int2>(spare)),
+        ranks(DataOf<int>(ranks)),
         scratch(scratch.untyped_data()),
         scratch_bytes(scratch.size_bytes()) {
-    const size_t bytes = elements * list.nse() * sizeof(int2);
-    Require(pairs.size_bytes() == bytes && spare.size_bytes() == bytes, "each entry needs a pair");
-    AsIndex<int32_t>(elements * DivideUp(list.nse(), kListedByBlock));
+    const size_t count = elements * list.nse();
+    Require(pairs.size_bytes() == count * sizeof(int2) && ranks.size_bytes() == count * sizeof(int),
+            "each entry needs a pair and a rank");
+    AsIndex<int32_t>(elements * CeilDiv(list.nse(), kListedByBlock));
   }
 
   EntryList list;
   int64_t elements, n_columns;
-  int2 *pairs, *spare;
+  int2* pairs;
+  int* ranks;  // Each entry's place within its column.
   void* scratch;
   size_t scratch_bytes;
 };
@@ -39,7 +43,7 @@ struct Transposition {
 // Padding is not fetched.
 template <typename Fetch, typename Use>
 __device__ void ForEachEntry(const Transposition& job, Fetch fetch, Use use) {
-  const unsigned rounds = DivideUp(job.list.nse(), kListedByBlock);
+  const unsigned rounds = CeilDiv(job.list.nse(), kListedByBlock);
   for (unsigned round = blockIdx.x; round < job.elements * rounds; round += gridDim.x) {
     const unsigned element = round / rounds, first = round % rounds * kListedByBlock + threadIdx.x;
     const Entries matrix = job.list[element];
@@ -86,7 +90,7 @@ __global__ void __launch_bounds__(kLayerThreads, 12)
   const auto grid = cooperative_groups::this_grid();
   unsigned *totals = static_cast<unsigned*>(job.scratch), *counts = totals + kMostCountingBlocks;
   uint4* const count_quads = reinterpret_cast<uint4*>(counts);
-  const auto ranks = [&](unsigned element) { return &job.spare->x + element * job.list.nse(); };
+  const auto ranks = [&](unsigned element) { return job.ranks + element * job.list.nse(); };
   AdmitNext();
   for (int64_t at = ThreadNumber(); at < quads; at += grid.num_threads()) count_quads[at] = {};
   grid.sync();
@@ -140,35 +144,7 @@ void TransposeByCounting(Chain& chain, const Transposition& job) {
   ThrowIfFailed(cudaGetDevice(&device));
   ThrowIfFailed(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
   const int blocks = std::min(kBlocksPerProcessor * processors, kMostCountingBlocks);
-  chain.LaunchCooperative(blocks, CountingSort, job, quads, BitsFor(DivideUp(quads, blocks)));
-}
-
-__global__ void ListPairs(const __grid_constant__ Transposition job, int2* pairs) {
-  ForEachEntry(
-      job, [](unsigned, unsigned, Cell) { return 0; },
-      [&](unsigned element, unsigned entry, Cell cell, int) {
-        const int column = cell.row < 0 ? job.n_columns : cell.column;
-        pairs[element * job.list.nse() + entry] = {column, cell.row};
-      });
-}
-
-// A stable radix sort of one element after another, so for large ones. A pair is one 64-bit key.
-void TransposeBySorting(Stream stream, const Transposition& job) {
-  const int bits = BitsFor(job.n_columns + 1), nse = job.list.nse();
-  // CUB swaps the buffers for every 8 bits. Starting in the right one saves a final copy.
-  int2 *from = job.pairs, *to = job.spare;
-  if (DivideUp(bits, 8) % 2) std::swap(from, to);
-  const dim3 grid(job.elements * DivideUp(nse, kListedByBlock));
-  Launch(stream, grid, ListPairs, job, from);
-  for (int64_t first = 0; first < job.elements * nse; first += nse) {
-    const auto keys_of = [&](int2* pairs) { return reinterpret_cast<uint64_t*>(pairs + first); };
-    cub::DoubleBuffer<uint64_t> keys(keys_of(from), keys_of(to));
-    size_t bytes = job.scratch_bytes;
-    ThrowIfFailed(cub::DeviceRadixSort::SortKeys(job.scratch, bytes, keys, nse, 0, bits, stream));
-    if (keys.Current() == keys_of(job.pairs)) continue;
-    ThrowIfFailed(cudaMemcpyAsync(job.pairs + first, keys.Current(), nse * sizeof(int2),
-                                  cudaMemcpyDeviceToDevice, stream));
-  }
+  chain.LaunchCooperative(blocks, CountingSort, job, quads, BitsFor(CeilDiv(quads, blocks)));
 }
 
 }  // namespace
