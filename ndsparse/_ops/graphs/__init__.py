@@ -1,0 +1,1 @@
+"""Batches of graphs of unequal size."""

@@ -1,0 +1,160 @@
+"""Moving the blocks of a block-diagonal matrix about on the device.
+
+The rows, the columns and the entries of a block each form one run of positions. So a choice of
+blocks is three `Runs`, and every buffer of the result is one gather plus a shift for each block.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ndsparse import _compat
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.staging import staged
+from ndsparse._core.storage import Buffers
+from ndsparse._kernels.check import within_limit
+from ndsparse._kernels.structure.runs import Runs
+from ndsparse._kernels.structure.take import take_entries
+
+
+class Capacity(NamedTuple):
+    rows: int
+    columns: int
+    nse: int
+
+
+class Choice(NamedTuple):
+    """Where the chosen blocks lie in their source, and where they go."""
+
+    rows: Runs
+    columns: Runs
+    entries: Runs
+
+
+class Limit(NamedTuple):
+    needed: jax.Array
+    most: int
+    message: str
+
+
+def within_limits(limits: Sequence[Limit]) -> jax.Array:
+    """The flag of several checks. A GPU waits for the host once, where each check would again."""
+    passes = jnp.stack(
+        [count <= min(most, jnp.iinfo(count.dtype).max - 1) for count, most, _ in limits]
+    )
+    holds = passes.all()
+    if axes := _compat.varying_axes(holds):
+        # The checks hold collectives, so every shard must take the same branch.
+        holds = lax.pmin(holds, tuple(axes))
+    raise_first = lambda: jnp.stack([within_limit(*limit) for limit in limits]).all()
+    return lax.cond(holds, lambda: np.True_, raise_first)
+
+
+def saturating_sum(lengths: jax.Array) -> jax.Array:
+    """The sum of non-negative integers, which stops at their largest value rather than wrap."""
+    largest = np.asarray(jnp.iinfo(lengths.dtype).max, lengths.dtype)
+    add = lambda a, b: a + jnp.minimum(b, largest - a)
+    return lax.reduce(lengths, np.zeros((), lengths.dtype), add, (0,))
+
+
+def end_to_end(starts: jax.Array, lengths: jax.Array) -> Runs:
+    """`Runs.of` for lengths whose sum is known to fit."""
+    offsets = jnp.cumsum(jnp.pad(lengths, (1, 0)), dtype=lengths.dtype)
+    return Runs(starts, offsets, offsets[-1])
+
+
+def take_runs(values: jax.Array, runs: Runs, length: int) -> jax.Array:
+    """Runs of `values` end to end, then zeros."""
+    return take_entries(values, runs.slots(length).position)
+
+
+def _renumbered(numbers: jax.Array, runs: Runs, length: int, shifts: Any, spare: Any) -> jax.Array:
+    """Runs of `numbers` end to end, each plus its shift, then `spare`."""
+    run, position, used = runs.slots(length)
+    return jnp.where(used, take_entries(numbers, position) + take_entries(shifts, run), spare)
+
+
+def _shifts(runs: Runs) -> jax.Array:
+    return runs.offsets[:-1] - runs.starts
+
+
+def take_blocks(matrix: BCSR, choice: Choice, capacity: Capacity) -> BCSR:
+    """The chosen blocks of a block-diagonal matrix, along a new diagonal."""
+    data, indices, indptr, _, plan = matrix._buffers
+    rows, columns, entries = choice
+    height, width, nse = capacity
+    pointers = lambda old, runs, n: _renumbered(old, runs, n + 1, _shifts(entries), entries.total)
+    per_entry = lambda old, runs, spare: _renumbered(old, entries, nse, _shifts(runs), spare)
+    if plan:
+        # A block's entries fill the same run of the transpose, so that needs no new sort.
+        plan = (
+            per_entry(plan[0], rows, height),
+            pointers(plan[1], columns, width),
+            per_entry(plan[2], entries, nse),
+        )
+    indices, indptr = per_entry(indices, columns, width), pointers(indptr, rows, height)
+    buffers = Buffers(take_runs(data, entries, nse), indices, indptr, None, plan)
+    return BCSR._wrap(buffers, (height, width))
+
+
+@staged
+def join_blocks(
+    batched: BCSR, heights: jax.Array, widths: jax.Array, *, capacity: Capacity
+) -> tuple[BCSR, jax.Array, jax.Array]:
+    """The top left corners of a batch along one diagonal, and their first rows and columns."""
+    data, indices, indptr, *_ = batched.unshare()._buffers
+    graph = jnp.arange(len(batched), dtype=heights.dtype)
+    rows = end_to_end(graph * indptr.shape[1], heights)
+    columns = end_to_end(jnp.zeros_like(graph), widths)
+    entries = end_to_end(graph * batched.nse, indptr[:, -1].astype(graph.dtype))
+    height, width, nse = capacity
+    indices, indptr = (x.ravel().astype(graph.dtype) for x in (indices, indptr))
+    buffers = Buffers(
+        take_runs(lax.collapse(data, 0, 2), entries, nse),
+        _renumbered(indices, entries, nse, columns.offsets, width),
+        _renumbered(indptr, rows, height + 1, entries.offsets, entries.total),
+    )
+    return BCSR._wrap(buffers, (height, width)), rows.offsets, columns.offsets
+
+
+@staged
+def split_rows(values: jax.Array, starts: jax.Array, *, length: int) -> jax.Array:
+    """`values[starts[i]:starts[i + 1]]` for each `i`, padded with zeros to one length."""
+    position = starts[:-1, None] + jnp.arange(length, dtype=starts.dtype)[None]
+    position = jnp.where(position < starts[1:, None], position, len(values))
+    return take_entries(values, position.ravel()).reshape(*position.shape, *values.shape[1:])
+
+
+@staged
+def join_rows(padded: jax.Array, starts: jax.Array, *, length: int) -> jax.Array:
+    """The inverse of `split_rows`."""
+    firsts = jnp.arange(len(padded), dtype=starts.dtype) * padded.shape[1]
+    return take_runs(lax.collapse(padded, 0, 2), Runs(firsts, starts, starts[-1]), length)
+
+
+@staged
+def split_blocks(
+    matrix: BCSR, row_starts: jax.Array, column_starts: jax.Array, *, capacity: Capacity
+) -> BCSR:
+    """The inverse of `join_blocks`; `capacity` is that of one batch element."""
+    height, width, nse = capacity
+    entry_starts = take_entries(matrix.indptr, row_starts)
+    rows = row_starts[:-1, None] + jnp.arange(height + 1, dtype=row_starts.dtype)[None]
+    indptr = matrix.indptr[jnp.minimum(rows, row_starts[1:, None])] - entry_starts[:-1, None]
+    used = jnp.arange(nse, dtype=indptr.dtype)[None] < indptr[:, -1:]
+    indices = split_rows(matrix.indices, entry_starts, length=nse) - column_starts[:-1, None]
+    data = split_rows(matrix.data, entry_starts, length=nse)
+    return BCSR._wrap(Buffers(data, jnp.where(used, indices, width), indptr), (height, width))
+
+
+@staged
+def stays_in_blocks(matrix: BCSR, row_starts: jax.Array, column_starts: jax.Array) -> jax.Array:
+    entry_starts = take_entries(matrix.indptr, row_starts)
+    block, _, used = Runs(entry_starts[:-1], entry_starts, entry_starts[-1]).slots(matrix.nse)
+    first, end = take_entries(column_starts, block), take_entries(column_starts[1:], block)
+    inside = (first <= matrix.indices) & (matrix.indices < end)
+    return (inside | ~used).all() & (entry_starts[-1] == matrix.indptr[-1])
