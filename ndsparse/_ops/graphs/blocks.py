@@ -5,7 +5,7 @@ blocks is three `Runs`, and every buffer of the result is one gather plus a shif
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from ndsparse._core.storage import Buffers
 from ndsparse._kernels.check import within_limit
 from ndsparse._kernels.structure.runs import Runs
 from ndsparse._kernels.structure.take import take_entries
+from ndsparse._kernels.structure.take_runs import renumber_runs, take_runs
 
 
 class Capacity(NamedTuple):
@@ -67,17 +68,6 @@ def end_to_end(starts: jax.Array, lengths: jax.Array) -> Runs:
     return Runs(starts, offsets, offsets[-1])
 
 
-def take_runs(values: jax.Array, runs: Runs, length: int) -> jax.Array:
-    """Runs of `values` end to end, then zeros."""
-    return take_entries(values, runs.slots(length).position)
-
-
-def _renumbered(numbers: jax.Array, runs: Runs, length: int, shifts: Any, spare: Any) -> jax.Array:
-    """Runs of `numbers` end to end, each plus its shift, then `spare`."""
-    run, position, used = runs.slots(length)
-    return jnp.where(used, take_entries(numbers, position) + take_entries(shifts, run), spare)
-
-
 def _shifts(runs: Runs) -> jax.Array:
     return runs.offsets[:-1] - runs.starts
 
@@ -87,8 +77,8 @@ def take_blocks(matrix: BCSR, choice: Choice, capacity: Capacity) -> BCSR:
     data, indices, indptr, _, plan = matrix._buffers
     rows, columns, entries = choice
     height, width, nse = capacity
-    pointers = lambda old, runs, n: _renumbered(old, runs, n + 1, _shifts(entries), entries.total)
-    per_entry = lambda old, runs, spare: _renumbered(old, entries, nse, _shifts(runs), spare)
+    pointers = lambda old, runs, n: renumber_runs(old, runs, n + 1, _shifts(entries), entries.total)
+    per_entry = lambda old, runs, spare: renumber_runs(old, entries, nse, _shifts(runs), spare)
     if plan:
         # A block's entries fill the same run of the transpose, so that needs no new sort.
         plan = (
@@ -115,8 +105,8 @@ def join_blocks(
     indices, indptr = (x.ravel().astype(graph.dtype) for x in (indices, indptr))
     buffers = Buffers(
         take_runs(lax.collapse(data, 0, 2), entries, nse),
-        _renumbered(indices, entries, nse, columns.offsets, width),
-        _renumbered(indptr, rows, height + 1, entries.offsets, entries.total),
+        renumber_runs(indices, entries, nse, columns.offsets[:-1], width),
+        renumber_runs(indptr, rows, height + 1, entries.offsets[:-1], entries.total),
     )
     return BCSR._wrap(buffers, (height, width)), rows.offsets, columns.offsets
 

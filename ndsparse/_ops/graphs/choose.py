@@ -16,6 +16,7 @@ from ndsparse._core.checks import depending_on
 from ndsparse._core.errors import CapacityError
 from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.take import take_entries
+from ndsparse._kernels.structure.take_runs import take_runs
 from ndsparse._ops.graphs import blocks
 from ndsparse._ops.graphs.blocks import Capacity, Choice, Limit
 
@@ -181,9 +182,7 @@ def take_graphs(
 ) -> tuple[BCSR, tuple[jax.Array, jax.Array | None], tuple[Any, Any]]:
     """The matrix of a mini-batch, with the `starts` and `features` of its rows and its columns."""
     choice = _choose(Boundaries(*starts, matrix.indptr), ids, where, capacity, check)
-    by_row = jax.tree.map(lambda x: blocks.take_runs(x, choice.rows, capacity.rows), features[0])
-    by_column = jax.tree.map(
-        lambda x: blocks.take_runs(x, choice.columns, capacity.columns), features[1]
-    )
+    by_row = jax.tree.map(lambda x: take_runs(x, choice.rows, capacity.rows), features[0])
+    by_column = jax.tree.map(lambda x: take_runs(x, choice.columns, capacity.columns), features[1])
     starts = choice.rows.offsets, None if starts[1] is None else choice.columns.offsets
     return blocks.take_blocks(matrix, choice, capacity), starts, (by_row, by_column)
