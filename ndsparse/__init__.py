@@ -89,7 +89,7 @@ from ndsparse._ops.building.create import (
 )
 from ndsparse._ops.building.pad_repeat_diff import diff, pad, repeat
 from ndsparse._ops.building.random import random
-from ndsparse._ops.common.bookkeeping import compact, count_stored, validate
+from ndsparse._ops.common.bookkeeping import compact, count_stored, stored_mask, validate
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.elementwise.apply import elemwise, map_values
 from ndsparse._ops.elementwise.nonzero import argwhere, nonzero, unique_counts, unique_values
@@ -212,6 +212,7 @@ from ndsparse._ops.elementwise.ufuncs import (
     trunc,
     where,
 )
+from ndsparse._ops.indexing.drop import drop
 from ndsparse._ops.indexing.read import dynamic_slice, take, unstack
 from ndsparse._ops.layers.attention import attention
 from ndsparse._ops.layers.conv import ConvPlan, conv
@@ -223,7 +224,7 @@ from ndsparse._ops.plans.union_plan import UnionPlan
 from ndsparse._ops.products.einsum import dot, einsum, kron, outer, tensordot, vecdot
 from ndsparse._ops.products.matmul import addmm, dot_general, matmul, sampled_matmul
 from ndsparse._ops.products.sparse_sparse.product_plan import ProductPlan
-from ndsparse._ops.reductions.order import argmax, argmin, cumsum, sort, top_k
+from ndsparse._ops.reductions.order import argmax, argmin, cumsum, keep_top_k, sort, top_k
 from ndsparse._ops.reductions.reduce import all, any, count_nonzero, max, min, prod, sum, trace
 from ndsparse._ops.reductions.statistics import (
     allclose,
@@ -381,6 +382,7 @@ __all__ = [
     "divmod",
     "dot",
     "dot_general",
+    "drop",
     "dynamic_slice",
     "einsum",
     "elemwise",
@@ -429,6 +431,7 @@ __all__ = [
     "jacfwd",
     "jacobian",
     "jacrev",
+    "keep_top_k",
     "kron",
     "lcm",
     "ldexp",
@@ -526,6 +529,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stored_mask",
     "subtract",
     "sum",
     "swapaxes",

@@ -1,9 +1,12 @@
 """Every JAX version test and every use of a semi-public JAX interface."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core as extend_core
 from jax.extend import source_info_util
 from jax.interpreters import batching, mlir, partial_eval
@@ -13,9 +16,14 @@ def is_concrete(*trees: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def to_host(x: Any) -> np.ndarray:
+    """`x` in NumPy. `np.asarray` alone waits for ever on a buffer whose allocation failed."""
+    return np.asarray(x.block_until_ready() if isinstance(x, jax.Array) else x)
+
+
 def at_trace_time(function: Callable[..., Any], *args: Any, **static: Any) -> Any:
     """Call `function`; if `args` are concrete the results are too, even inside a trace."""
-    if not is_concrete(args):
+    if not is_tracing() or not is_concrete(args):
         return function(*args, **static)
     with jax.core.eval_context(), jax.sharding.use_abstract_mesh(_concrete_context_mesh()):
         return function(*args, **static)
@@ -31,9 +39,84 @@ def trace_state() -> Any:
     return extend_core.get_opaque_trace_state()
 
 
+with jax.core.eval_context():
+    _NO_TRACE = trace_state()
+
+
+def is_tracing() -> bool:
+    return trace_state() != _NO_TRACE
+
+
+# JAX's opt-in checks on the user's code, each with the setting that turns it off.
+_STRICT_MODES: list[tuple[Any, str]] = [
+    (jax.numpy_rank_promotion, "allow"),
+    (jax.numpy_dtype_promotion, "standard"),
+    (jax.transfer_guard_host_to_device, "allow"),
+    (jax.transfer_guard_device_to_host, "allow"),
+    (jax.transfer_guard_device_to_device, "allow"),
+]
+_LENIENT_VALUES = (None, "allow", "standard")
+
+
+def has_strict_modes() -> bool:
+    return any(mode.value not in _LENIENT_VALUES for mode, _ in _STRICT_MODES)
+
+
+@contextlib.contextmanager
+def lenient_modes() -> Iterator[None]:
+    """Allow implicit promotion and transfers, which index arithmetic and sizing rely on."""
+    with contextlib.ExitStack() as stack:
+        for mode, off in _STRICT_MODES:
+            if mode.value not in _LENIENT_VALUES:
+                stack.enter_context(mode(off))
+        yield
+
+
+def is_under_negative_vmap_axis(leaf: Any) -> bool:
+    """For use in `tree_unflatten`: whether vmap took `leaf` apart or stacked it on a negative axis.
+
+    vmap counts such an axis from the end of each leaf, and tells neither the leaf nor the pytree.
+    So this looks at the variables of the call to vmap, and is false where it does not find them.
+    """
+    is_element = type(leaf).__name__ == "BatchTracer"
+    frame: Any = sys._getframe(2)
+    for _ in range(12 if is_element else 3):
+        if frame is None or frame.f_code.co_name == "vmap_f":
+            break
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_name != "vmap_f":
+        return False
+    names = frame.f_locals
+    if "out_flat" not in names:
+        pairs = zip(names.get("args_flat", ()), names.get("in_axes_flat", ()), strict=False)
+        return is_element and any(x is leaf.val and _is_negative(axis) for x, axis in pairs)
+    if not any(map(_is_negative, jax.tree.leaves(names["out_axes"]))):
+        return False
+    tree = names["out_tree"]() if callable(names["out_tree"]) else names["out_tree"]
+    is_leaf = lambda x: x is None
+    axes = jax.tree.leaves(names["out_axes"], is_leaf)
+    prefix: Any = jax.tree.structure(names["out_axes"], is_leaf)
+    parts = prefix.flatten_up_to(tree.unflatten(map(id, names["out_flat"])))
+    pairs = zip(parts, axes, strict=True)
+    return any(id(leaf) in jax.tree.leaves(part) and _is_negative(axis) for part, axis in pairs)
+
+
+def _is_negative(axis: Any) -> bool:
+    return isinstance(axis, int) and axis < 0
+
+
 def varying_axes(x: Any) -> frozenset[Any]:
     """The shard_map axes along which `x` differs between devices."""
     return jax.typeof(x).manual_axis_type.varying
+
+
+def axes_that_may_vary(x: Any) -> frozenset[Any]:
+    """`varying_axes`, or all the axes of a shard_map that does not keep track of them."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if not manual:
+        return frozenset()
+    is_tracked = varying_axes(jax.lax.axis_index(manual[0]))
+    return varying_axes(x) if is_tracked else frozenset(manual)
 
 
 def vary_alike(operands: Sequence[Any]) -> list[Any]:

@@ -7,7 +7,14 @@ from ndsparse._interop.pydata import to_pydata
 from ndsparse._interop.pytorch import to_torch
 from ndsparse._interop.scipy_arrays import to_scipy
 from ndsparse._ops.building.pad_repeat_diff import repeat
-from ndsparse._ops.common.bookkeeping import compact, count_stored
+from ndsparse._ops.common.bookkeeping import (
+    compact,
+    count_stored,
+    fix_pattern,
+    keeping_fixed,
+    stored_mask,
+    unfix_pattern,
+)
 from ndsparse._ops.common.convert import from_scipy, fromdense, todense
 from ndsparse._ops.common.entries import to_bcoo, to_bcsr
 from ndsparse._ops.common.operands import as_operand

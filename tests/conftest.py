@@ -16,6 +16,7 @@ if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] = f"{_QUICK} {os.environ.get('XLA_FLAGS', '')}"
 
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 # Compiling dominates these tests, and their arrays are too small to need optimised code.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")

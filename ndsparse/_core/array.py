@@ -1,6 +1,7 @@
 """The NumPy face that BCOO and BCSR share. Every method delegates to an operation."""
 
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ndsparse._core.operation import operation
 from ndsparse._core.storage import Storage
 
 Axes = int | Sequence[int] | None
@@ -122,11 +124,11 @@ class SparseArray(Storage):
 
     def to_bcoo(self) -> Any:
         """The same array as BCOO."""
-        return _api().to_bcoo(self)
+        return _api().keeping_fixed(_api().to_bcoo, self)
 
     def to_bcsr(self) -> Any:
         """The same array as BCSR; it must have two sparse axes."""
-        return _api().to_bcsr(self)
+        return _api().keeping_fixed(_api().to_bcsr, self)
 
     def update_layout(
         self,
@@ -160,7 +162,28 @@ class SparseArray(Storage):
 
         The plan is as large as the matrix, and `with_data` keeps it.
         """
-        return _api().prepare(self)
+        return _api().keeping_fixed(_api().prepare, self)
+
+    def fix_pattern(self) -> Self:
+        """This array with its pattern in the tree structure, and only its values as leaves.
+
+        Optimisers, `jax.grad`, `psum` and donation then treat it like any dense parameter. Results
+        on the same pattern stay fixed. jit compiles once for each distinct pattern.
+
+        >>> import ndsparse
+        >>> a = ndsparse.eye(2).fix_pattern()
+        >>> jax.grad(lambda a: (a * a).sum())(a).todense().tolist()
+        [[2.0, 0.0], [0.0, 2.0]]
+        """
+        return _api().fix_pattern(self)
+
+    def unfix_pattern(self) -> Self:
+        """This array with its indices as leaves again, so that jit serves any pattern."""
+        return _api().unfix_pattern(self)
+
+    with_data = operation(Storage.with_data)
+    with_fill = operation(Storage.with_fill)
+    unshare = operation(Storage.unshare)
 
     @property
     def pattern(self) -> Any:
@@ -231,10 +254,10 @@ class SparseArray(Storage):
         return complex(self.item())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        raise TypeError(
-            "a sparse array is never made dense implicitly: call A.todense(). If SciPy asked, as "
-            "in S @ A, write ndsparse.asarray(S) @ A or S @ A.to_scipy()"
-        )
+        remedy = "call A.todense()"
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("scipy."):
+            remedy = "give SciPy A.to_scipy(), or write ndsparse.asarray(S) @ A for S @ A"
+        raise TypeError(f"a sparse array is never made dense implicitly: {remedy}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return _api().array_ufunc(ufunc, method, inputs, kwargs)
@@ -289,6 +312,7 @@ class SparseArray(Storage):
     sort = _method("sort")
     squeeze = _method("squeeze")
     std = _method("std")
+    stored_mask = _method("stored_mask")
     sum = _method("sum")
     swapaxes = _method("swapaxes")
     take = _method("take")

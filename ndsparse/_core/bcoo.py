@@ -10,6 +10,7 @@ from ndsparse import _compat
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import require
+from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers, register_format
 
 
@@ -35,6 +36,7 @@ class BCOO(SparseArray):
     format = "bcoo"
     _index_rank = 2
 
+    @operation
     def __new__(
         cls,
         args: Sequence[Any],
@@ -48,7 +50,7 @@ class BCOO(SparseArray):
         indices, batch, extents, dense = checked_coordinates(indices, shape, index_base)
         data = checked_data(data, batch, indices.shape[-2], dense)
         if is_concrete := _compat.is_concrete(indices):
-            validation.warn_of_lost_entries(np.asarray(indices), extents, data)
+            validation.warn_of_lost_entries(_compat.to_host(indices), extents, data)
         promised = indices_sorted and unique_indices and not is_concrete
         if not (promised and extents):
             data, indices = canonical.canonicalize(data, indices, extents)
@@ -105,7 +107,7 @@ def checked_coordinates(indices: Any, shape: Any, index_base: int = 0) -> tuple[
     dtype = validation.index_dtype_for((*extents, nse), indices.dtype if indices.size else np.int32)
     indices = counted_from_zero(validation.as_indices(indices, dtype), index_base, "index")
     if _compat.is_concrete(indices):
-        validation.check_coordinates(np.asarray(indices), extents)
+        validation.check_coordinates(_compat.to_host(indices), extents)
     return canonical.wrap_negative(indices, extents), batch, extents, shape[n_batch + n_sparse :]
 
 

@@ -13,6 +13,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import checked_data, counted_from_zero
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.index_leaves import refuse_placeholder
+from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers, register_format
 
 
@@ -37,6 +38,7 @@ class BCSR(SparseArray):
     format = "bcsr"
     _index_rank = 1
 
+    @operation
     def __new__(
         cls,
         args: Sequence[Any],
@@ -54,7 +56,7 @@ class BCSR(SparseArray):
         data = checked_data(data, shape[:n_batch], indices.shape[-1], shape[n_batch + 2 :])
         in_order = indices_sorted and unique_indices
         if _compat.is_concrete(indices, indptr):
-            host = np.asarray(indices), np.asarray(indptr)
+            host = _compat.to_host(indices), _compat.to_host(indptr)
             validation.check_compressed(*host, extents[1])
             in_order = canonical.rows_are_canonical(*host)
         if not in_order:

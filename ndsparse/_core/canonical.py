@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
+from ndsparse._core.checks import depending_on, require_unwrapped
 from ndsparse._core.index_leaves import refuse_placeholder
 from ndsparse._core.staging import staged
 from ndsparse._kernels.structure import compressed
@@ -24,7 +25,7 @@ _HOST_SORT_LIMIT = 2**14
 def wrap_negative(indices: Any, extents: Extents) -> Any:
     if not _compat.is_concrete(indices):
         return jnp.where(indices < 0, indices + np.asarray(extents, indices.dtype), indices)
-    host = np.asarray(indices)
+    host = _compat.to_host(indices)
     if host.min(initial=0) >= 0:
         return indices
     return np.where(host < 0, host + np.asarray(extents, host.dtype), host)
@@ -87,6 +88,19 @@ def assemble(
     return zero_unless(jnp.arange(nse) < used, reduced)
 
 
+def sum_duplicates(values: Any, source: jax.Array, slot: jax.Array, nse: int) -> jax.Array:
+    """`assemble` for values on their way in, whose integer sums must not wrap round."""
+    if values.dtype.kind not in "iu":
+        return assemble(values, source, slot, nse=nse)
+    sums, estimates = _compat.at_trace_time(_sums_and_estimates, values, source, slot, nse=nse)
+    return depending_on(require_unwrapped(sums, estimates, "a sum of duplicates"), sums)
+
+
+@staged
+def _sums_and_estimates(values: jax.Array, source: Any, slot: Any, *, nse: int) -> Any:
+    return [assemble(x, source, slot, nse=nse) for x in (values, values.astype(np.float32))]
+
+
 def zero_unless(keep: jax.Array, data: jax.Array) -> jax.Array:
     """Mask `data (*batch, nse, *dense)` by `keep (*batch, nse)`."""
     return jnp.where(along_entries(keep, data.ndim), data, jnp.zeros((), data.dtype))
@@ -99,18 +113,20 @@ def along_entries(x: jax.Array, ndim: int) -> jax.Array:
 def canonicalize(data: Any, indices: Any, extents: Extents, reduce: str = "sum") -> tuple[Any, Any]:
     """Sort and combine; duplicates become padding. Concrete indices are sorted at trace time."""
     if extents and _compat.is_concrete(indices):
-        host = np.asarray(indices)
+        host = _compat.to_host(indices)
         if is_canonical(host, extents):
             return data, indices
         if host.ndim == 2 and len(host) <= _HOST_SORT_LIMIT and _compat.is_concrete(data):
             order = np.lexsort(host.T[::-1])
             if is_canonical(host[order], extents):
-                return np.asarray(data)[order], host[order]
-    elif extents and reduce == "sum":
+                return _compat.to_host(data)[order], host[order]
+    elif extents and reduce == "sum" and data.dtype.kind not in "iu":
         axes = tuple(range(len(extents)))
         unique, sums = sum_groups(indices, jnp.asarray(data), extents, axes, len(axes))
         return sums, unique
     unique, source, slot = _compat.at_trace_time(plan_assembly, indices, extents=extents)
+    if reduce == "sum":
+        return sum_duplicates(data, source, slot, unique.shape[-2]), unique
     return assemble(data, source, slot, nse=unique.shape[-2], reduce=reduce), unique
 
 

@@ -4,7 +4,6 @@ import operator
 from typing import Any
 
 import jax
-import numpy as np
 
 from ndsparse import _compat
 from ndsparse._core.errors import CapacityError
@@ -49,7 +48,7 @@ def choose_capacity(
         return nse, True
     message = f"{what} needs {{}} entries, but nse={nse}: pass a larger nse"
     if _compat.is_concrete(counts):
-        needed = int(np.asarray(counts).max(initial=0))
+        needed = int(_compat.to_host(counts).max(initial=0))
         if nse is not None and needed > nse:
             raise CapacityError(message.format(needed))
         return needed if nse is None else nse, True

@@ -19,7 +19,7 @@ def require(holds: Any, message: str) -> Any:
     """The flag of a check that every element of `holds` is true."""
     if not _compat.is_concrete(holds):
         return within_limit((~holds).astype(np.int32), 0, message)
-    if not np.all(np.asarray(holds)):
+    if not np.all(_compat.to_host(holds)):
         raise ValueError(message)
     return True
 
@@ -27,3 +27,18 @@ def require(holds: Any, message: str) -> Any:
 def depending_on(ok: Any, x: Any) -> jax.Array:
     """`x`, tied to a check."""
     return x if ok is True else jnp.where(ok, x, np.zeros((), x.dtype))
+
+
+@jax.jit
+def _are_close(sums: jax.Array, estimates: jax.Array) -> jax.Array:
+    # A sum that wrapped round is off by at least twice this.
+    half_range = 2.0 ** (8 * sums.dtype.itemsize - 1)
+    return (abs(sums.astype(np.float32) - estimates) < half_range).all()
+
+
+def require_unwrapped(sums: Any, estimates: Any, what: str) -> Any:
+    """The flag of a check that integer `sums` fit their dtype, given their float32 `estimates`."""
+    return require(
+        _compat.at_trace_time(_are_close, sums, estimates),
+        f"{what} does not fit {sums.dtype}: use a wider dtype, or a floating one",
+    )

@@ -1,5 +1,6 @@
 """What JAX and optimisers put in the place of the index leaves of a pytree."""
 
+import math
 import threading
 import weakref
 from typing import Any
@@ -9,6 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
+from ndsparse._core.checks import depending_on, require
+
+# Whether `debug_checks` is on.
+checking = jax.make_user_context(default_value=False)
+
+# The placeholders of derivatives that have no indices, by their `id`.
+_unpaired: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def refuse_negative_vmap_axis(data: Any) -> None:
+    if hasattr(data, "ndim") and _compat.is_under_negative_vmap_axis(data):
+        raise ValueError(
+            "vmap would count a negative axis from the end of each buffer of this sparse array, "
+            "not from the end of its shape: give the batch axis as a number from 0"
+        )
 
 
 def refuse_float_indices(indices: Any, rank: int) -> None:
@@ -24,8 +40,8 @@ def refuse_float_indices(indices: Any, rank: int) -> None:
     ):
         raise TypeError(
             f"the indices of a sparse array became {dtype}: an optimiser or a tree.map took "
-            "them for parameters. Hand it ndsparse.tree_data(params), and put the result back "
-            "with ndsparse.tree_with_data(params, data)"
+            "them for parameters. Give it A.fix_pattern(), whose only leaves are values; or hand "
+            "it ndsparse.tree_data(params), and put the result back with ndsparse.tree_with_data"
         )
 
 
@@ -54,7 +70,15 @@ class PairingStatic(tuple[Any, ...]):
     def __reduce__(self) -> Any:
         return tuple, (tuple(self),)
 
-    def pair_up(self, array: Any, buffers: Any) -> Any:
+    def __repr__(self) -> str:
+        # JAX prints this when the two sides of a loop or a branch differ.
+        sparse_shape, n_dense, nse = self
+        return (
+            f"(sparse shape {sparse_shape}, n_dense={n_dense}, nse={nse}; to keep nse in a loop or "
+            "a branch, reserve room with A.compact(nse=...) and pass nse= to operations that grow)"
+        )
+
+    def complete(self, array: Any, buffers: Any) -> Any:
         """The buffers for `array`: with the indices of its primal, if it is such a tangent."""
         # One primal for each thread. An `__init__` to make this would slow every flattening.
         primals: dict[Any, Any] = self.__dict__
@@ -63,8 +87,104 @@ class PairingStatic(tuple[Any, ...]):
             # Weakly, since jit keeps tree definitions for as long as its programs.
             primals[thread] = weakref.ref(array), _compat.trace_state()
             return buffers
-        reference, trace = primals.pop(thread, (None, None))
+        reference, trace = primals.get(thread, (None, None))
         primal = reference() if reference and trace == _compat.trace_state() else None
-        if primal is None or getattr(primal.indices, "shape", None) != buffers.indices.shape:
+        if (
+            primal is None
+            or getattr(primal.indices, "shape", None) != buffers.indices.shape
+            or id(buffers.indices) in _unpaired
+        ):
+            return mark_unpaired(buffers)
+        structure = primal._buffers._replace(data=None, fill=None)
+        if _compat.is_concrete(structure):
+            # `jax.linearize` makes many tangents of one primal, which its caller may have dropped.
+            kept = primal.tree_unflatten(primal._static, structure)
+            primals[thread] = (lambda: kept), trace
+        return structure._replace(data=buffers.data, fill=buffers.fill)
+
+
+def mark_unpaired(buffers: Any) -> Any:
+    """Note that this derivative did not arrive with a primal, so no later one can claim it."""
+    _unpaired[id(buffers.indices)] = buffers.indices
+    return buffers
+
+
+def _fingerprints(indices: Any, indptr: Any) -> jax.Array:
+    """A hash of the index buffers of each batch element, as one vector."""
+    own_axes = 2 if indptr is None else 1
+    total = jnp.zeros((), np.uint32)
+    for x in (indices, indptr) if indptr is not None else (indices,):
+        batch = x.shape[: x.ndim - own_axes]
+        words = jnp.asarray(x).astype(np.uint32).reshape(math.prod(batch), -1)
+        mixed = (words + np.uint32(1)) * np.uint32(0x9E3779B1)
+        weights = 2 * jnp.arange(words.shape[1], dtype=np.uint32) + 1
+        total = total * 31 + ((mixed ^ (mixed >> 15)) * weights).sum(-1, np.uint32)
+    return total
+
+
+class WatchingStatic(PairingStatic):
+    """Under `debug_checks`: notices index leaves that were computed, rather than moved.
+
+    `tree.map` compares the tree definition of its first argument with those of the others, and
+    then rebuilds it. Each batch element of the result must have the indices of one that went in.
+    """
+
+    _trace: Any
+    _seen: list[tuple[Any, Any]]
+
+    @classmethod
+    def of(cls, static: Any, buffers: Any) -> PairingStatic:
+        if not _are_indices(buffers):
+            return PairingStatic(static)
+        self = cls(static)
+        indptr = (lambda: None) if buffers.indptr is None else weakref.ref(buffers.indptr)
+        self._seen, self._trace = [(weakref.ref(buffers.indices), indptr)], _compat.trace_state()
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, WatchingStatic) and other._trace == self._trace:
+            # JAX may compare the two either way round.
+            alive = [pair for pair in (*self._seen, *other._seen) if pair[0]() is not None]
+            self._seen = other._seen = list({id(pair[0]()): pair for pair in alive}.values())
+        return tuple.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+    def complete(self, array: Any, buffers: Any) -> Any:
+        if checking.value and self._trace == _compat.trace_state() and _are_indices(buffers):
+            buffers = self._checked(buffers)
+        return super().complete(array, buffers)
+
+    def _checked(self, buffers: Any) -> Any:
+        seen = [(indices(), indptr()) for indices, indptr in self._seen]
+        is_alive = lambda pair: (
+            pair[0] is not None and (pair[1] is None) == (buffers.indptr is None)
+        )
+        if not all(map(is_alive, seen)) or any(pair[0] is buffers.indices for pair in seen):
             return buffers
-        return primal._buffers._replace(data=buffers.data, fill=buffers.fill)
+        own_axes = 2 if buffers.indptr is None else 1
+        is_summary = buffers.indices.shape[-own_axes:] != seen[0][0].shape[-own_axes:]
+        # Indices that differ between devices may have come from another one.
+        if is_summary or _compat.varying_axes(buffers.indices):
+            return buffers
+
+        def were_moved(new: Any, seen: Any) -> jax.Array:
+            old = jnp.concatenate([_fingerprints(*pair) for pair in seen])
+            return jnp.isin(_fingerprints(*new), old)
+
+        with _compat.lenient_modes():
+            ok = require(
+                _compat.at_trace_time(were_moved, (buffers.indices, buffers.indptr), seen),
+                "arithmetic on the leaves of a sparse array changed its indices, as tree.map, psum "
+                "and optimisers do: give them A.fix_pattern(), whose only leaves are values",
+            )
+        return buffers._replace(data=depending_on(ok, buffers.data))
+
+
+def _are_indices(buffers: Any) -> bool:
+    leaves = [x for x in (buffers.indices, buffers.indptr) if x is not None]
+    is_index = lambda x: isinstance(x, jax.Array | np.ndarray) and x.dtype.kind == "i" and x.size
+    return bool(leaves) and all(map(is_index, leaves))

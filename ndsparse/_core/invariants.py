@@ -8,14 +8,14 @@ import jax.numpy as jnp
 
 from ndsparse import _compat
 from ndsparse._core.checks import depending_on, require
-from ndsparse._core.storage import Storage
+from ndsparse._core.index_leaves import checking
+from ndsparse._core.storage import Storage, is_array
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.coordinates import in_range, precedes
 
 Array = TypeVar("Array", bound=Storage)
 
 _ORDER = "entries are out of order or repeated"
-_checking = jax.make_user_context(default_value=False)
 
 
 def _coordinate_rules(indices: jax.Array, *, extents: tuple[int, ...]) -> dict[str, jax.Array]:
@@ -49,20 +49,25 @@ def require_canonical(a: Array) -> Array:
         rules = _compat.at_trace_time(_row_rules, indices, indptr, columns=extents[1])
     ok: Any = True
     for fault, holds in sorted(rules.items(), key=lambda rule: rule[0] == _ORDER):
-        remedy = "construct it without indices_sorted= and unique_indices=, from valid buffers"
+        remedy = (
+            "construct it without indices_sorted= and unique_indices=, from valid buffers, and use "
+            "fix_pattern() before arithmetic on its leaves"
+        )
         ok = ok & require(holds, f"corrupt sparse array: {fault}; {remedy}")
     return a if ok is True else a._replace(data=depending_on(ok, a.data))
 
 
 def debug_checks(enabled: bool = True) -> AbstractContextManager[None]:
-    """Inside a `with` block, `validate` what goes into and comes out of each compiled operation."""
-    return _checking(enabled)
+    """Inside a `with` block, `validate` what goes into and comes out of each compiled operation.
+
+    Arithmetic on the index leaves of an array, as by `tree.map` or an optimiser, raises too.
+    """
+    return checking(enabled)
 
 
 def checked_if_debugging(tree: Any) -> Any:
-    if not _checking.value:
+    if not checking.value:
         return tree
-    is_array = lambda x: isinstance(x, Storage)
     return jax.tree.map(
         lambda x: require_canonical(x) if is_array(x) else x, tree, is_leaf=is_array
     )

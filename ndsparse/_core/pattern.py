@@ -13,6 +13,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, checked_coordinates
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.index_leaves import refuse_float_indices
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.kernel import map_batch
@@ -61,18 +62,19 @@ class Pattern:
     _slot: Any
     _static: PatternStatic
 
+    @operation
     def __init__(
         self, indices: Any, shape: Sequence[int], *, format: str = "bcoo", index_base: int = 0
     ) -> None:
         indices, _, extents, dense = checked_coordinates(indices, shape, index_base)
         class_of(format, len(extents))
         if _compat.is_concrete(indices):
-            validation.warn_of_lost_entries(np.asarray(indices), extents)
+            validation.warn_of_lost_entries(_compat.to_host(indices), extents)
         unique, source, slot = _compat.at_trace_time(
             canonical.plan_assembly, indices, extents=extents
         )
         if extents and _compat.is_concrete(slot):
-            host = np.asarray(slot)
+            host = _compat.to_host(slot)
             repeats = (host[..., 1:] == host[..., :-1]) & (host[..., 1:] < host.shape[-1])
             slot = slot if repeats.any() else None
         structure = (unique,)
@@ -101,7 +103,9 @@ class Pattern:
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles of ae8d494 hold the static part as a plain tuple.
+        # Pickles of ae8d494 hold the static part as a plain tuple. JAX narrows 64-bit indices on
+        # loading if 64-bit mode is off, so the axes must fit what is left.
+        validation.index_dtype_for(state["_static"][1])
         self.__dict__.update(state, _static=PatternStatic(*state["_static"]))
 
     @property
@@ -128,21 +132,29 @@ class Pattern:
     def __repr__(self) -> str:
         return f"Pattern(shape={self.shape}, nse={self.nse}, format={self.format!r})"
 
+    @operation
     def ones(self, dtype: Any = bool) -> SparseArray:
         """An array that holds one at every entry."""
         format, extents, dense = self._static
         data = jnp.ones((*self.shape[: self.n_batch], self.nse, *dense), dtype)
         return FORMATS[format]._wrap(self._structure._replace(data=data), extents)
 
+    @operation
     def with_data(self, data: Any, *, n_dense: int | None = None) -> SparseArray:
         """An array from values `(*batch, n, *dense)` in the caller's order; duplicates are summed.
 
-        Along new leading axes of `data` the pattern is shared.
+        Along new leading axes of `data` the pattern is shared, and new trailing axes are dense, as
+        edge features are. If both readings fit, the axes are leading ones; `n_dense` decides.
         """
-        n_dense = len(self._static.dense_shape) if n_dense is None else n_dense
+        data = jnp.asarray(validation.as_values(data))
+        listed = self.nse if self._source is None else self._source.shape[-1]
+        if n_dense is None:
+            n_dense = len(self._static.dense_shape)
+            new_axes = data.ndim - self.n_batch - 1 - n_dense
+            if new_axes > 0 and data.shape[-1 - n_dense] != listed == data.shape[self.n_batch]:
+                n_dense += new_axes
         if self._source is not None:
-            data = jnp.asarray(validation.as_values(data))
-            n_batch, listed = data.ndim - n_dense - 1, self._source.shape[-1]
+            n_batch = data.ndim - n_dense - 1
             if n_batch < self.n_batch or data.shape[n_batch] != listed:
                 raise ValueError(
                     f"data has shape {data.shape}, but this pattern takes a value for each of its "
@@ -153,6 +165,7 @@ class Pattern:
             )
         return self.ones().with_data(data, n_dense=n_dense)
 
+    @operation
     def values_of(self, array: SparseArray) -> jax.Array:
         """The values of an array on this pattern, such as a gradient, in the caller's order.
 
@@ -177,7 +190,7 @@ def _known_to_differ(a: Buffers, b: Buffers, extents: tuple[int, ...]) -> bool:
         pairs = x.indices
         if x.indptr is not None:
             pairs = _compat.at_trace_time(canonical.decompress, pairs, x.indptr, extents=extents)
-        pairs = np.asarray(pairs)
+        pairs = _compat.to_host(pairs)
         return np.where(((pairs >= 0) & (pairs < extents)).all(-1, keepdims=True), pairs, -1)
 
     return bool((cells(a) != cells(b)).any())
@@ -192,7 +205,7 @@ def _in_canonical_order(data: Any, source: Any, slot: Any, *, n_batch: int, nse:
     source = _with_batch_axes(source, n_batch)
     if slot is None:
         return take_entries(data, source)
-    return canonical.assemble(data, source, _with_batch_axes(slot, n_batch), nse=nse)
+    return canonical.sum_duplicates(data, source, _with_batch_axes(slot, n_batch), nse)
 
 
 @staged

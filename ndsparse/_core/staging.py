@@ -2,18 +2,21 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 
+from ndsparse import _compat
+from ndsparse._core.index_work import call_with_early_index_work, has_concrete_indices
 from ndsparse._core.invariants import checked_if_debugging
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from ndsparse._core.operation import Function
 
 
 def staged(function: Function) -> Function:
-    """jit `function`, with its keyword-only parameters static."""
+    """jit `function`, with its keyword-only parameters static.
+
+    Inside a trace, what depends on concrete indices alone runs at once, and so stays concrete.
+    """
     parameters = inspect.signature(function).parameters.values()
     static = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
 
@@ -21,4 +24,12 @@ def staged(function: Function) -> Function:
     def traced(*args: Any, **options: Any) -> Any:
         return checked_if_debugging(function(*checked_if_debugging(args), **options))
 
-    return cast(Function, jax.jit(traced, static_argnames=static, inline=True))
+    jitted = jax.jit(traced, static_argnames=static, inline=True)
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        if _compat.is_tracing() and has_concrete_indices(args):
+            return call_with_early_index_work(jitted, args, options)
+        return jitted(*args, **options)
+
+    return cast(Function, call)

@@ -12,7 +12,16 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core import validation
 from ndsparse._core.checks import depending_on, require
-from ndsparse._core.index_leaves import PairingStatic, refuse_float_indices, refuse_placeholder
+from ndsparse._core.index_leaves import (
+    PairingStatic,
+    WatchingStatic,
+    checking,
+    refuse_float_indices,
+    refuse_negative_vmap_axis,
+    refuse_placeholder,
+)
+
+_WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 
 
 class Buffers(NamedTuple):
@@ -28,6 +37,8 @@ class Buffers(NamedTuple):
     plan: tuple[Any, ...] = ()
 
     def map_structure(self, function: Callable[[Any], Any]) -> "Buffers":
+        """Apply `function` to each index buffer. Concrete ones stay so inside a trace."""
+        function = functools.partial(_compat.at_trace_time, function)
         indptr = None if self.indptr is None else function(self.indptr)
         plan = tuple(map(function, self.plan))
         return self._replace(indices=function(self.indices), indptr=indptr, plan=plan)
@@ -66,6 +77,8 @@ class Storage:
     _held: Buffers | None
     _static: Static
     _view: _View | None = None
+    # The `FixedPattern` of an array of one of the classes in fixed.py.
+    _fixed: Any = None
 
     @classmethod
     def _wrap(cls, buffers: Buffers, sparse_shape: tuple[int, ...]) -> Self:
@@ -102,6 +115,20 @@ class Storage:
         axes = self._base_axes
         return tuple(labels[axes.index(axis)] for axis in range(self.ndim))
 
+    def _with_base(self, base: "Storage") -> Any:
+        """This array, over another form of the same `_base`."""
+        if self._view is None or base is self._base:
+            return base if self._view is None else self
+        return self._lazy_transpose(base, self._view.axes, self._view.compute)
+
+    def _unfixed(self) -> Self:
+        """This array with its indices as leaves."""
+        return self
+
+    def _fix_if_on_pattern(self, a: "Storage") -> "Storage":
+        """`a`, fixed if it lies on this array's fixed pattern."""
+        return a
+
     def _replace(self, **changes: Any) -> Self:
         return self._wrap(self._buffers._replace(**changes), self._sparse_shape)
 
@@ -117,7 +144,10 @@ class Storage:
         return buffers
 
     def tree_flatten(self) -> tuple[Buffers, Any]:
-        return self._buffers, PairingStatic(self._static)
+        buffers = self._buffers
+        if checking.value:
+            return buffers, WatchingStatic.of(self._static, buffers)
+        return buffers, PairingStatic(self._static)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
@@ -125,8 +155,12 @@ class Storage:
         self = object.__new__(cls)
         buffers = Buffers(*children)
         refuse_float_indices(buffers.indices, cls._index_rank)
-        if type(static) is PairingStatic:
-            buffers = static.pair_up(self, buffers)
+        if isinstance(static, PairingStatic):
+            refuse_negative_vmap_axis(buffers.data)
+            buffers = static.complete(self, buffers)
+        elif type(static) is tuple and hasattr(buffers.indices, "dtype"):
+            # It comes from a pickle, whose 64-bit indices JAX may have cut short.
+            validation.index_dtype_for(static[0])
         self.__dict__.update(_static=Static(*static), _held=buffers)
         return self
 
@@ -136,7 +170,22 @@ class Storage:
         )
 
     def __reduce__(self) -> Any:
-        return type(self).tree_unflatten, (tuple(self._static), tuple(self._buffers))
+        # JAX would narrow its own 64-bit arrays unchecked, if 64-bit mode is off on loading.
+        is_wide = lambda x: isinstance(x, jax.Array) and x.dtype.name in _WIDE_DTYPES
+        to_host = lambda x: _compat.to_host(x) if is_wide(x) and _compat.is_concrete(x) else x
+        buffers = tuple(jax.tree.map(to_host, self._buffers))
+        return type(self)._unpickle, (tuple(self._static), buffers)
+
+    @classmethod
+    def _unpickle(cls, static: Any, children: Any) -> Self:
+        def to_device(x: Any, narrow: Callable[[Any], Any]) -> Any:
+            is_wide = isinstance(x, np.ndarray) and x.dtype.name in _WIDE_DTYPES
+            return _compat.at_trace_time(jax.device_put, narrow(x)) if is_wide else x
+
+        index_dtype = validation.index_dtype_for(static[0], np.int64)
+        as_indices = functools.partial(validation.as_indices, dtype=index_dtype)
+        buffers = Buffers(*children).map_values(lambda x: to_device(x, validation.as_values))
+        return cls.tree_unflatten(static, buffers.map_structure(lambda x: to_device(x, as_indices)))
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
@@ -198,7 +247,7 @@ class Storage:
     @property
     def nbytes(self) -> int:
         """The memory that the buffers take."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._buffers))
 
     @property
     def n_batch(self) -> int:
@@ -270,7 +319,7 @@ class Storage:
         buffers = self._buffers
         if added := n_batch - self.n_batch:
             buffers = buffers.map_structure(lambda x: x.reshape((1,) * added + x.shape))
-        batch = np.broadcast_shapes(data.shape[:n_batch], buffers.indices.shape[:n_batch])
+        batch = jax.lax.broadcast_shapes(data.shape[:n_batch], buffers.indices.shape[:n_batch])
         data = jnp.broadcast_to(data, batch + data.shape[n_batch:])
         fill = self._fill
         fill = None if fill is None else jnp.broadcast_to(_fill_as(fill, data.dtype), batch)
@@ -311,6 +360,10 @@ class Storage:
         return self
 
 
+def is_array(x: Any) -> bool:
+    return isinstance(x, Storage)
+
+
 def _fill_as(fill: Any, dtype: np.dtype) -> Any:
     """A fill value may lose precision to new values, but not a fraction or an imaginary part."""
     cast = (fill if dtype.kind in "bc" else fill.real).astype(dtype)
@@ -325,7 +378,7 @@ def _fill_as(fill: Any, dtype: np.dtype) -> Any:
     return depending_on(ok, cast)
 
 
-def _to_element(map_leaf: Any, _: Any, array: Storage, axis: int | None) -> Storage:
+def to_element(map_leaf: Any, _: Any, array: Storage, axis: int | None) -> Storage:
     if axis is None:
         return array
     position = axis + array.ndim if axis < 0 else axis
@@ -334,16 +387,25 @@ def _to_element(map_leaf: Any, _: Any, array: Storage, axis: int | None) -> Stor
 
     def map_unless_shared(x: jax.Array) -> jax.Array:
         shared = x.shape[position] != array.shape[position]
-        return x.squeeze(position) if shared else map_leaf(x, position)
+        return (
+            _compat.at_trace_time(jnp.squeeze, x, axis=position)
+            if shared
+            else map_leaf(x, position)
+        )
 
-    buffers = array._buffers.map_values(lambda x: map_leaf(x, position))
-    return array._wrap(buffers.map_structure(map_unless_shared), array._sparse_shape)
+    values = array._buffers.map_values(lambda x: map_leaf(x, position))
+    structure = values._replace(data=None, fill=None)
+    return array._wrap(
+        jax.tree.map(map_unless_shared, structure)._replace(data=values.data, fill=values.fill),
+        array._sparse_shape,
+    )
 
 
-def _from_element(stack_leaf: Any, size: int, array: Storage, axis: int | None) -> Storage:
-    if axis is not None and not 0 <= axis <= array.n_batch:
+def from_element(stack_leaf: Any, size: int, array: Storage, axis: int | None) -> Storage:
+    position = axis + array.ndim + 1 if axis is not None and axis < 0 else axis
+    if position is not None and not 0 <= position <= array.n_batch:
         raise ValueError(f"vmap can only add batch axes: got axis {axis}, n_batch={array.n_batch}")
-    buffers = jax.tree.map(lambda x: stack_leaf(size, x, axis), array._buffers)
+    buffers = jax.tree.map(lambda x: stack_leaf(size, x, position), array._buffers)
     return array._wrap(buffers, array._sparse_shape)
 
 
@@ -360,4 +422,4 @@ def register_format(plain: type[Storage], shared: type[Storage]) -> None:
         jax.tree_util.register_pytree_with_keys(
             cls, with_keys, cls.tree_unflatten, cls.tree_flatten
         )
-    _compat.register_vmappable(shared, _to_element, _from_element)
+    _compat.register_vmappable(shared, to_element, from_element)

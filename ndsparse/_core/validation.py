@@ -46,12 +46,24 @@ def unpack_buffers(cls: type, args: Any, names: Sequence[str]) -> Sequence[Any]:
     )
 
 
+def overrides_numpy(x: Any) -> bool:
+    """Whether `x` is an ndarray whose class changes NumPy's functions, as one with units does."""
+    return isinstance(x, np.ndarray) and any(
+        getattr(type(x), hook) is not getattr(np.ndarray, hook)
+        for hook in ("__array_ufunc__", "__array_function__")
+    )
+
+
 def as_buffer(x: Any) -> Any:
     """A JAX or NumPy array. Host data stays on the host, at full width, until it is checked."""
     if isinstance(x, jax.Array):
         return x
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask: pass x.filled(0)")
+    if overrides_numpy(x):
+        raise TypeError(
+            f"a {type(x).__name__} is more than its numbers: pass np.asarray(x) for them"
+        )
     if scipy.sparse.issparse(x):
         raise TypeError(f"expected a dense array, got {type(x).__name__}: use ndsparse.asarray")
     return np.asarray(x) if _compat.is_concrete(x) else jnp.asarray(x)
@@ -65,17 +77,39 @@ def as_values(data: Any) -> Any:
         raise TypeError(f"JAX has no {data.dtype}: cast the values to float64 or complex128")
     native = data.dtype if data.dtype.isnative else data.dtype.newbyteorder()
     dtype = jax.dtypes.canonicalize_dtype(native)
-    if dtype != data.dtype and data.dtype.kind in "iu":
-        _require_fit(np.asarray(data), dtype, "value")
-    return data if dtype == data.dtype else data.astype(dtype)
+    return checked_cast(data, dtype)
+
+
+def checked_cast(data: Any, dtype: np.dtype) -> Any:
+    """`data` in `dtype`. A concrete integer that does not fit raises, and a lost float warns."""
+    if data.dtype == dtype or not _compat.is_concrete(data):
+        return data if data.dtype == dtype else data.astype(dtype)
+    host = _compat.to_host(data)
+    if host.dtype.kind in "iu" and dtype.kind in "iu":
+        _require_fit(host, dtype, "value")
+    # NumPy warns of values that become infinite.
+    cast = host.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.inexact) and not np.can_cast(host.dtype, dtype):
+        # XLA reads subnormal numbers as zero, except in float16.
+        smallest = (
+            jnp.finfo(dtype).smallest_subnormal if dtype == np.float16 else jnp.finfo(dtype).tiny
+        )
+        if (lost := (abs(cast) < smallest) & (host != 0)).any():
+            warnings.warn(
+                f"{lost.sum()} of the values, first {host[lost][0]}, underflow to zero in {dtype}: "
+                f"scale them, or keep a wider dtype (for 64 bits, {_ENABLE_X64})",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return cast
 
 
 def as_indices(indices: Any, dtype: np.dtype, name: str = "index") -> Any:
     if indices.dtype == dtype:
         return indices
     if _compat.is_concrete(indices):
-        _require_fit(np.asarray(indices), dtype, name)
-        return np.asarray(indices).astype(dtype)
+        _require_fit(_compat.to_host(indices), dtype, name)
+        return _compat.to_host(indices).astype(dtype)
     if indices.dtype.kind == "u" and indices.dtype.itemsize >= dtype.itemsize:
         indices = jnp.minimum(indices, jnp.asarray(np.iinfo(dtype).max, indices.dtype))
     return indices.astype(dtype)
@@ -92,7 +126,9 @@ def _require_fit(values: np.ndarray, dtype: Any, name: str) -> None:
     limits = np.iinfo(dtype)
     for extreme in (values.min(initial=0), values.max(initial=0)):
         if not limits.min <= int(extreme) <= limits.max:
-            raise ValueError(f"{name} {extreme} does not fit {np.dtype(dtype)}: {_ENABLE_X64}")
+            is_widest = np.dtype(dtype).itemsize == 4 and not jax.enable_x64.value
+            remedy = _ENABLE_X64 if is_widest else "use a wider dtype"
+            raise ValueError(f"{name} {extreme} does not fit {np.dtype(dtype)}: {remedy}")
 
 
 def check_split(ndim: int, n_batch: int, n_dense: int) -> None:
@@ -138,14 +174,14 @@ def warn_of_lost_entries(indices: np.ndarray, extents: Sequence[int], data: Any 
     for axis in range(1, len(extents)):
         lost |= (indices[..., axis] >= extents[axis]) != leading
     if lost.any() and data is not None and _compat.is_concrete(data):
-        lost = lost & (np.asarray(data) != 0).any(tuple(range(lost.ndim, data.ndim)))
+        lost = lost & (_compat.to_host(data) != 0).any(tuple(range(lost.ndim, data.ndim)))
     if lost.any():
         first = np.broadcast_to(indices, (*lost.shape, len(extents)))[lost][0]
         warnings.warn(
             f"{lost.sum()} of the entries, first {first.tolist()}, lie outside {tuple(extents)} "
             "and are left out as padding: enlarge shape, pass index_base=1 if they count from one, "
             f"or mark padding as {list(extents)}",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

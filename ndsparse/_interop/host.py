@@ -37,9 +37,9 @@ def require_concrete(a: SparseArray, what: str) -> None:
 def stored_mask(a: SparseArray) -> np.ndarray:
     """`(*batch, nse)`: false in the padding."""
     if isinstance(a, BCSR):
-        stored = np.arange(a.nse) < np.asarray(a.indptr)[..., -1:]
+        stored = np.arange(a.nse) < _compat.to_host(a.indptr)[..., -1:]
     else:
-        indices = np.asarray(a.indices)
+        indices = _compat.to_host(a.indices)
         stored = np.ones(indices.shape[:-1], bool)
         for axis, extent in enumerate(a._sparse_shape):
             stored &= (indices[..., axis] >= 0) & (indices[..., axis] < extent)
@@ -48,7 +48,7 @@ def stored_mask(a: SparseArray) -> np.ndarray:
 
 def for_each_element(a: SparseArray, buffer: Any) -> np.ndarray:
     """An index buffer with the full batch shape, even if the pattern is shared."""
-    return np.broadcast_to(np.asarray(buffer), a._batch_shape + buffer.shape[a.n_batch :])
+    return np.broadcast_to(_compat.to_host(buffer), a._batch_shape + buffer.shape[a.n_batch :])
 
 
 def blocks_of(a: SparseArray) -> Entries:
@@ -63,7 +63,7 @@ def blocks_of(a: SparseArray) -> Entries:
     else:
         sparse = list(indices.T)
     batch = np.nonzero(stored)[:-1] if a.n_batch else ()
-    return Entries([*batch, *sparse], np.asarray(a.data)[chosen])
+    return Entries([*batch, *sparse], _compat.to_host(a.data)[chosen])
 
 
 def entries_of(a: SparseArray) -> Entries:
@@ -83,13 +83,13 @@ def is_csr_matrix(a: SparseArray) -> bool:
 
 def csr_buffers(a: SparseArray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Views of the data, indices and indptr of a BCSR matrix, without the padding."""
-    data, indices, indptr = map(np.asarray, (a.data, a.indices, a._buffers.indptr))
+    data, indices, indptr = map(_compat.to_host, (a.data, a.indices, a._buffers.indptr))
     return data[: indptr[-1]], indices[: indptr[-1]], indptr
 
 
 def single_fill(a: SparseArray, target: str) -> Any:
     """The fill value, for a `target` that holds one for the whole array."""
-    fills = np.asarray(a.fill_value).ravel()
+    fills = _compat.to_host(a.fill_value).ravel()
     if not fills.size or not a.n_sparse:
         return a.dtype.type(0)
     if not ((fills == fills[0]) | ((fills != fills) & (fills[0] != fills[0]))).all():
@@ -101,7 +101,7 @@ def single_fill(a: SparseArray, target: str) -> Any:
 
 
 def require_zero_fill(a: SparseArray, target: str) -> None:
-    fills = np.asarray(a.fill_value)
+    fills = _compat.to_host(a.fill_value)
     if a.n_sparse and (fills != 0).any():
         raise ValueError(
             f"{target} has no fill value, but absent entries here read {fills[fills != 0][0]}: "

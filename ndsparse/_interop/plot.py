@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ndsparse._core.operation import operation
 from ndsparse._interop import host, raster
 from ndsparse._interop.optional import import_optional
 from ndsparse._ops.common.operands import operand
@@ -49,6 +50,7 @@ def _new_grid(frame: raster.Frame) -> list[Any]:
     return [figure.add_subplot(rows, columns, i + 1) for i in range(frame.panels)]
 
 
+@operation
 def spy(
     a: Any,
     *,

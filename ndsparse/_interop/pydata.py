@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.operation import operation
 from ndsparse._interop import host
 from ndsparse._interop.optional import import_optional, is_instance
 
@@ -37,6 +38,7 @@ def from_gcxs(
     return host.from_entries([coords[axis] for axis in range(len(shape))], data, shape, fill)
 
 
+@operation
 def to_pydata(a: SparseArray, copy: bool = False) -> Any:
     sparse = import_optional("sparse", "pydata", "to_pydata")
     host.require_concrete(a, "to_pydata")

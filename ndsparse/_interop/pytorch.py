@@ -9,6 +9,7 @@ import numpy as np
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.operation import operation
 from ndsparse._interop import host
 from ndsparse._interop.optional import import_optional, is_instance
 from ndsparse._ops.shape.reshape import reshape
@@ -59,6 +60,7 @@ def from_torch(x: Any) -> Any:
     raise TypeError(f"cannot convert a tensor of layout {x.layout}: use tensor.to_sparse() first")
 
 
+@operation
 def to_torch(a: SparseArray, copy: bool = False) -> Any:
     torch = import_optional("torch", "torch", "to_torch")
     host.require_concrete(a, "to_torch")

@@ -6,9 +6,11 @@ import numpy as np
 import scipy.sparse
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.operation import operation
 from ndsparse._interop import host
 
 
+@operation
 def to_scipy(a: SparseArray, copy: bool = False) -> Any:
     host.require_concrete(a, "to_scipy")
     host.require_zero_fill(a, "a SciPy array")

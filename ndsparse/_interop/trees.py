@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from ndsparse._core.base import has_data
+from ndsparse._core.operation import operation
 from ndsparse._ops.common.entries import clean_data, is_sparse
 
 
@@ -18,7 +19,7 @@ def tree_data(tree: Any) -> Any:
     >>> tree_data({"weights": ndsparse.eye(2), "scale": 3.0})
     {'scale': 3.0, 'weights': Array([1., 1.], dtype=float32)}
     """
-    values = lambda x: clean_data(x) if is_sparse(x) else x.data if has_data(x) else x
+    values = lambda x: operation(clean_data)(x) if is_sparse(x) else x.data if has_data(x) else x
     return jax.tree.map(values, tree, is_leaf=has_data)
 
 

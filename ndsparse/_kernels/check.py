@@ -10,6 +10,7 @@ from jax import lax
 
 from ndsparse import _compat
 from ndsparse._kernels import native
+from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.kernel import Kernel, Spec
 
 
@@ -26,6 +27,11 @@ def _call_handler(platform: str, results: Any, count: jax.Array, **params: Any) 
 
 
 class _Check(Kernel):
+    def _may_be_native(self, ctx: Any, backend: Backend) -> bool:
+        # A callback in a partitioned program runs on one device, and the others would wait for it
+        # until XLA aborts the process. The handler runs, and so raises, on every device.
+        return _compat.is_partitioned(ctx) or backend.name != "portable"
+
     def _batch(self, operands: Any, axes: Any, /, **params: Any) -> Any:
         # A batched `cond` would run the failing branch on valid input too.
         return self(operands[0].max(initial=0), **params), [None]
@@ -40,7 +46,7 @@ def within_limit(counts: jax.Array, limit: int, message: str) -> jax.Array:
     The compiler drops a check that nothing depends on, so the caller must use the result.
     """
     largest = lax.stop_gradient(counts).max(initial=0)
-    if axes := _compat.varying_axes(largest):
+    if axes := _compat.axes_that_may_vary(largest):
         # If only some shards raised, the others would wait for them at the next collective.
         largest = lax.pmax(largest, tuple(axes))
     limit = min(limit, jnp.iinfo(largest.dtype).max - 1)

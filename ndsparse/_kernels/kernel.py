@@ -55,7 +55,7 @@ class Kernel:
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
-        batching.primitive_batchers[primitive] = self._batch
+        batching.primitive_batchers[primitive] = _compat.lenient_modes()(self._batch)
         mlir.register_lowering(primitive, functools.partial(self._lower, None))
         for platform in native.PLATFORMS:
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
@@ -68,7 +68,7 @@ class Kernel:
         return self.primitive.bind(*alike, n_batch=n_batch, backend=backend, **params)
 
     def define_jvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        ad.primitive_jvps[self.primitive] = rule
+        ad.primitive_jvps[self.primitive] = _compat.lenient_modes()(rule)
         return rule
 
     def define_transpose(self, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,7 +79,7 @@ class Kernel:
                 return [None] * len(operands)
             return rule(cotangents[0], *operands, **params)
 
-        ad.primitive_transposes[self.primitive] = transpose
+        ad.primitive_transposes[self.primitive] = _compat.lenient_modes()(transpose)
         return rule
 
     def _call_handler(
@@ -98,7 +98,7 @@ class Kernel:
         return map_batch(functools.partial(self._portable, **params), n_batch)(*operands)
 
     def _abstract_eval(self, *avals: Any, n_batch: int, backend: Backend, **params: Any) -> Any:
-        batch = np.broadcast_shapes(*(aval.shape[:n_batch] for aval in avals))
+        batch = jax.lax.broadcast_shapes(*(aval.shape[:n_batch] for aval in avals))
         elements = [Spec(aval.shape[n_batch:], aval.dtype) for aval in avals]
         # Deriving results from an operand keeps its mesh and its varying axes.
         model = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
@@ -124,16 +124,19 @@ class Kernel:
         results = self(*leading, n_batch=n_batch + 1, **params)
         return results, [0] * len(results)
 
+    def _may_be_native(self, ctx: Any, backend: Backend) -> bool:
+        return backend.name != "portable" and not _compat.is_partitioned(ctx)
+
     def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
         specs = [Spec(aval.shape, aval.dtype) for aval in ctx.avals_out]
         has_handler = (
             platform is not None
-            and params["backend"].name != "portable"
+            and self._may_be_native(ctx, params["backend"])
             and any(native.has_handler(platform, name) for name in self._handlers)
-            and not _compat.is_partitioned(ctx)
             and all(aval.size for aval in (*ctx.avals_in, *ctx.avals_out))
         )
 
+        @_compat.lenient_modes()
         def compute(*operands: jax.Array) -> Sequence[jax.Array]:
             if not any(spec.size for spec in specs):
                 return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
@@ -150,7 +153,7 @@ def map_batch(function: Callable[..., Any], n_batch: int) -> Callable[..., Any]:
         return function
 
     def mapped(*operands: jax.Array) -> Any:
-        size = np.broadcast_shapes(*(x.shape[:1] for x in operands))[0]
+        size = jax.lax.broadcast_shapes(*(x.shape[:1] for x in operands))[0]
         axes = [0 if x.shape[0] == size else None for x in operands]
         squeezed = [x if axis == 0 else x[0] for x, axis in zip(operands, axes, strict=True)]
         return jax.vmap(map_batch(function, n_batch - 1), tuple(axes))(*squeezed)

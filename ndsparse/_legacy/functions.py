@@ -16,6 +16,7 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.operation import operation
 from ndsparse._ops.building.concatenate import concatenate
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.bookkeeping import compact
@@ -38,6 +39,7 @@ def _as_sparse(result: Any) -> SparseArray:
     return result if entries.is_sparse(result) else entries.whole(jnp.asarray(result), 0)
 
 
+@operation
 def bcoo_fromdense(
     mat: Any,
     *,
@@ -50,6 +52,7 @@ def bcoo_fromdense(
     return BCOO.fromdense(mat, nse=nse, n_batch=n_batch, n_dense=n_dense, index_dtype=index_dtype)
 
 
+@operation
 def bcsr_fromdense(
     mat: Any,
     *,
@@ -72,11 +75,13 @@ def bcoo_sort_indices(mat: SparseArray) -> SparseArray:
     return mat.sort_indices()
 
 
+@operation
 def bcoo_sum_duplicates(mat: SparseArray, nse: int | None = None) -> SparseArray:
     """`ndsparse.compact`: duplicates were summed on construction. Stored zeros stay."""
     return compact(mat, nse)
 
 
+@operation
 def bcoo_update_layout(
     mat: SparseArray,
     *,
@@ -88,6 +93,7 @@ def bcoo_update_layout(
     return update_layout(mat, n_batch, n_dense, on_inefficient)
 
 
+@operation
 def bcoo_broadcast_in_dim(
     mat: SparseArray,
     *,
@@ -99,11 +105,13 @@ def bcoo_broadcast_in_dim(
     return lax_forms.broadcast_in_dim(mat, shape, broadcast_dimensions)
 
 
+@operation
 def bcoo_concatenate(operands: Sequence[SparseArray], *, dimension: int) -> SparseArray:
     """`ndsparse.concatenate`."""
     return concatenate(operands, dimension)
 
 
+@operation
 def bcoo_reshape(
     mat: SparseArray,
     *,
@@ -115,21 +123,25 @@ def bcoo_reshape(
     return reshape(mat if dimensions is None else transpose(mat, dimensions), new_sizes)
 
 
+@operation
 def bcoo_transpose(mat: SparseArray, *, permutation: Sequence[int]) -> SparseArray:
     """`ndsparse.transpose`."""
     return transpose(mat, permutation)
 
 
+@operation
 def bcoo_squeeze(arr: SparseArray, *, dimensions: Sequence[int]) -> SparseArray:
     """`ndsparse.squeeze`."""
     return squeeze(arr, dimensions)
 
 
+@operation
 def bcoo_rev(operand: SparseArray, dimensions: Sequence[int]) -> SparseArray:
     """`ndsparse.flip`."""
     return flip(operand, dimensions)
 
 
+@operation
 def bcoo_slice(
     mat: SparseArray,
     *,
@@ -152,6 +164,7 @@ def bcoo_slice(
     return slice_axes(mat, list(map(range, start_indices, limit_indices, steps)))
 
 
+@operation
 def bcoo_dynamic_slice(
     mat: SparseArray, start_indices: Sequence[Any], slice_sizes: Sequence[int]
 ) -> SparseArray:
@@ -159,6 +172,7 @@ def bcoo_dynamic_slice(
     return dynamic_slice(mat, start_indices, tuple(map(operator.index, slice_sizes)))
 
 
+@operation
 def bcoo_gather(
     operand: SparseArray,
     start_indices: Any,
@@ -178,16 +192,19 @@ def bcoo_gather(
     )
 
 
+@operation
 def bcoo_reduce_sum(mat: SparseArray, *, axes: Sequence[int]) -> SparseArray:
     """`ndsparse.sum` in the dtype of `mat`; sparse even if no axis is left."""
     return _as_sparse(reduce.sum(mat, tuple(axes), mat.dtype))
 
 
+@operation
 def bcoo_multiply_sparse(lhs: SparseArray, rhs: SparseArray) -> SparseArray:
     """`lhs * rhs`."""
     return ufuncs.multiply(lhs, rhs)
 
 
+@operation
 def bcoo_multiply_dense(sp_mat: SparseArray, v: Any) -> jax.Array:
     """The values of `sp_mat * v`, in the order of `sp_mat.data`."""
     v = jnp.asarray(v)
@@ -196,6 +213,7 @@ def bcoo_multiply_dense(sp_mat: SparseArray, v: Any) -> jax.Array:
     return ufuncs.multiply(without_fill(sp_mat, "bcoo_multiply_dense"), v).data
 
 
+@operation
 def bcoo_dot_general(
     lhs: Any,
     rhs: Any,
@@ -210,6 +228,7 @@ def bcoo_dot_general(
     return _as_sparse(result) if entries.is_sparse(lhs) and entries.is_sparse(rhs) else result
 
 
+@operation
 def bcoo_conv_general_dilated(
     lhs: Any,
     rhs: Any,

@@ -15,8 +15,10 @@ from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO, checked_coordinates, coo
 from ndsparse._core.bcsr import BCSR, checked_structure
 from ndsparse._core.index_leaves import refuse_float_indices
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
+from ndsparse._interop.export import register_for_export
 from ndsparse._kernels.backend import Backend, backend, current_backend
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common.axes import as_axes
@@ -38,6 +40,7 @@ class _Matrix(JAXSparse):
     # The canonical form, once it is known and concrete.
     _converted: SparseArray | None = None
 
+    @operation
     def _store(self, data: Any, *structure: Any) -> None:
         buffers = (validation.as_values(data), *structure)
         for name, buffer in zip(self._buffer_names, buffers, strict=True):
@@ -68,6 +71,7 @@ class _Matrix(JAXSparse):
     @abc.abstractmethod
     def _swap_axes(self) -> "_Matrix": ...
 
+    @operation
     def _canonical(self) -> SparseArray:
         if self._converted is not None:
             return self._converted
@@ -123,6 +127,7 @@ class _Matrix(JAXSparse):
         """The native products need the entries grouped by row, but no order within a row."""
         return matmul(x, self._as_given()) if reflected else matmul(self._as_given(), x)
 
+    @operation
     def _multiply(self, other: Any, reflected: bool) -> Any:
         is_dense = isinstance(other, jax.Array | np.ndarray) and other.ndim <= 2
         is_traced = not _compat.is_concrete(self.tree_flatten()[0][1:])
@@ -346,3 +351,7 @@ def csr_matvec(mat: CSR, v: Any, transpose: bool = False) -> jax.Array:
 def csr_matmat(mat: CSR, B: Any, *, transpose: bool = False) -> jax.Array:
     """`mat @ B` or `mat.T @ B`, for a dense matrix."""
     return _apply(mat, B, 2, transpose)
+
+
+for _cls in (COO, CSR, CSC):
+    register_for_export(_cls)

@@ -13,6 +13,7 @@ from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import checked_coordinates, coo
 from ndsparse._core.bcsr import checked_structure
+from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
 from ndsparse._ops.common import entries
@@ -34,6 +35,7 @@ def _cells_at(listing: SparseArray, x: jax.Array) -> jax.Array:
     return canonical.zero_unless(entries.stored_mask(listing), values)
 
 
+@operation
 def bcoo_extract(sparr: SparseArray, arr: Any, *, assume_unique: bool | None = None) -> Any:
     """The cells of the dense `arr` on the pattern of `sparr`, whose entries are always unique."""
     arr = jnp.asarray(arr)
@@ -42,6 +44,7 @@ def bcoo_extract(sparr: SparseArray, arr: Any, *, assume_unique: bool | None = N
     return sparr._replace(data=_cells_at(sparr, arr), fill=None)
 
 
+@operation
 def bcsr_extract(indices: Any, indptr: Any, mat: Any) -> jax.Array:
     """The cells of the dense `mat` in the order of `indices`, with zeros in the padding."""
     mat = jnp.asarray(mat)
@@ -79,6 +82,7 @@ def _product_at(listing: SparseArray, a: jax.Array, b: jax.Array, *, labels: Any
     return pattern.values_of(sampled).reshape(zero.shape)
 
 
+@operation
 def bcoo_dot_general_sampled(A: Any, B: Any, indices: Any, *, dimension_numbers: Any) -> jax.Array:
     """`lax.dot_general` of dense arrays, computed only at BCOO `indices` and in their order.
 

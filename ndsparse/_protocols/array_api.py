@@ -14,11 +14,11 @@ import jax.numpy as jnp
 
 import ndsparse
 from ndsparse._ops.common.entries import is_sparse
+from ndsparse._protocols.numpy_functions import cumulative_sum
 
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 # Code that makes an array of the shape of a sparse one must not get a dense one.
 _CREATORS = {"empty", "eye", "full", "ones", "zeros"}
-_SYNONYMS = {"cumulative_sum": "cumsum"}
 
 
 def _holds_sparse(x: Any) -> bool:
@@ -47,7 +47,7 @@ def _merged(sparse: types.ModuleType, dense: types.ModuleType) -> Any:
         if name.startswith("_") or isinstance(value, types.ModuleType):
             continue
         if callable(value) and not isinstance(value, type):
-            value = _dispatcher(name, getattr(sparse, _SYNONYMS.get(name, name), None), value)
+            value = _dispatcher(name, getattr(sparse, name, None), value)
         setattr(merged, name, value)
     return merged
 
@@ -58,6 +58,7 @@ def _namespace() -> Any:
     namespace.linalg = _merged(ndsparse.linalg, jnp.linalg)
     for name in ("matmul", "matrix_transpose", "outer", "tensordot", "vecdot"):
         setattr(namespace.linalg, name, getattr(namespace, name))
+    namespace.cumulative_sum = _dispatcher("cumulative_sum", cumulative_sum, jnp.cumulative_sum)
     namespace.finfo = lambda x: jnp.finfo(x.dtype if is_sparse(x) else x)
     namespace.iinfo = lambda x: jnp.iinfo(x.dtype if is_sparse(x) else x)
     namespace.__array_api_version__ = _VERSIONS[-1]

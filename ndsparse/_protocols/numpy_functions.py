@@ -10,11 +10,14 @@ import jax
 import numpy as np
 
 import ndsparse
+from ndsparse._core.validation import overrides_numpy
+from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.operands import array_operand, as_operand
+from ndsparse._ops.reductions.reduce import result_dtype
 
 Function = Callable[..., Any]
 
-_SYNONYMS = {"amax": "max", "amin": "min", "around": "round", "cumulative_sum": "cumsum"}
+_SYNONYMS = {"amax": "max", "amin": "min", "around": "round"}
 _KEYWORD_SYNONYMS = {"a_min": "min", "a_max": "max", "newshape": "shape"}
 # These choose how NumPy computes or lays out a result, and never change its values.
 _HINTS = {"optimize", "subok", "kind"}
@@ -40,7 +43,19 @@ _UFUNC_METHODS: dict[tuple[np.ufunc, str], str] = {
 }
 
 
+def cumulative_sum(
+    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Any:
+    """Unlike `cumsum` in JAX, it widens small integers."""
+    sums = ndsparse.cumsum(x, axis, dtype or result_dtype(jax.numpy.sum, x.dtype))
+    if not include_initial:
+        return sums
+    return ndsparse.pad(sums, [(int(i == (axis or 0) % sums.ndim), 0) for i in range(sums.ndim)])
+
+
 def _counterpart(function: Any) -> Function | None:
+    if function is getattr(np, "cumulative_sum", None):
+        return cumulative_sum
     name = function.__name__
     # Identity, since np.linalg.trace and np.emath.sqrt are not np.trace and np.sqrt.
     if getattr(np, name, None) is function and name not in _UNRELATED:
@@ -99,6 +114,8 @@ def array_function(function: Function, types: Any, args: Any, kwargs: Any) -> An
     name = f"{function.__module__}.{function.__name__}"
     ours = (ndsparse.SparseArray, np.ndarray, jax.Array)
     if not all(issubclass(t, ours) or t.__module__.split(".")[0] == "sparse" for t in types):
+        return NotImplemented
+    if any(overrides_numpy(x) for x in jax.tree.leaves((args, kwargs), is_sparse)):
         return NotImplemented
     if (operation := _counterpart(function)) is None:
         raise _unsupported(name)

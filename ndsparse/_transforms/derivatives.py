@@ -13,6 +13,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.base import has_data
 from ndsparse._core.bcoo import coo
 from ndsparse._core.checks import depending_on, require
+from ndsparse._core.operation import operation
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import after_check
@@ -47,6 +48,7 @@ def _of_values(fun: Function, argnums: Argnums, args: Any, kwargs: Any) -> tuple
     return call, chosen
 
 
+@operation
 def _on_pattern(a: Any, derivative: jax.Array) -> Any:
     """A derivative `(*outputs, *a.data.shape)` as an array `(*outputs, *a.shape)`."""
     if not is_sparse(a) or derivative.dtype == jax.dtypes.float0:
@@ -94,6 +96,7 @@ def _cell_coordinates(a: SparseArray) -> jax.Array:
     return listed.reshape(a.data.size, a.ndim)
 
 
+@operation
 def _jacobian_block(output: Any, a: Any, derivative: Any) -> Any:
     if matrices := [x for x in (output, a) if has_data(x) and not is_sparse(x)]:
         raise TypeError(f"a Jacobian has more axes than {matrices[0]} can hold: use to_bcoo()")

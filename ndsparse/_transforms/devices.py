@@ -13,6 +13,7 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import without_fill
@@ -22,6 +23,14 @@ from ndsparse._ops.common.operands import operand
 def _specs(tree: Any, spec: jax.P) -> Any:
     for_leaf = lambda x: x.partition_specs(spec) if is_sparse(x) else spec
     return jax.tree.map(for_leaf, tree, is_leaf=is_sparse)
+
+
+def _with_splittable_indices(tree: Any) -> Any:
+    """A fixed pattern with batch axes must become leaves, for each device to get its part."""
+    has_fixed_batch = lambda x: is_sparse(x) and x._fixed is not None and x._fixed.batch_shape
+    return jax.tree.map(
+        lambda x: x._unfixed() if has_fixed_batch(x) else x, tree, is_leaf=is_sparse
+    )
 
 
 def shard_batch(tree: Any, mesh: jax.sharding.Mesh, axis_name: str) -> Any:
@@ -62,6 +71,7 @@ def map_shards(
         if any(not -len(args) <= i < len(args) for i in positions):
             raise TypeError(f"replicated={replicated}, but the call has {len(args)} arguments")
         split, whole = jax.P(axis_name), {i % len(args) for i in positions}
+        args = tuple(x if i in whole else _with_splittable_indices(x) for i, x in enumerate(args))
         specs = tuple(jax.P() if i in whole else _specs(x, split) for i, x in enumerate(args))
         return jax.shard_map(unshared, mesh=mesh, in_specs=specs, out_specs=split)(*args)
 
@@ -107,6 +117,7 @@ def _multiply(a: RowBlocks, x: jax.Array) -> jax.Array:
     return jax.shard_map(on_device, mesh=a.mesh, in_specs=specs, out_specs=jax.P())(a.blocks, x)
 
 
+@operation
 def split_rows(a: SparseArray, mesh: jax.sharding.Mesh, axis_name: str) -> RowBlocks:
     """Give each device one block of rows of a large matrix, with about equally many entries.
 

@@ -88,6 +88,30 @@ def test_operations_work_inside_a_shard(mesh):
     )
 
 
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_failed_check_on_a_sharded_batch_raises(backend, axis_type):
+    mesh = jax.make_mesh((4,), ("d",), (axis_type,), devices=jax.devices("cpu"))
+    x = np.zeros((4, 3), np.float32)
+    x[2] = 1
+    a = nd.shard_batch(nd.BCOO.fromdense(x, n_batch=1), mesh, "d")
+    total = jax.jit(lambda a, b: ((a + b) @ jnp.ones(3)).sum())
+    for _ in range(5):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="fill value of zero"):
+            total(a, 1.0).block_until_ready()
+        assert total(a, 0.0) == 3
+
+
+def test_a_shard_map_that_tracks_no_variance_raises_on_all(mesh):
+    x = np.zeros((4, 3), np.float32)
+    x[2] = 1
+    count = lambda x: jax.lax.psum(nd.BCOO.fromdense(x, nse=2).sum(), "d")
+    mapped = jax.shard_map(
+        count, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P(), check_vma=False
+    )
+    with pytest.raises(Exception, match="needs 3 entries"):
+        jax.jit(mapped)(x).block_until_ready()
+
+
 def test_an_overflow_on_one_shard_raises_on_all(mesh):
     x = np.zeros((4, 3), np.float32)
     x[2] = 1

@@ -1,5 +1,6 @@
 """Each kind of step, a few whole chains, and proof that they can fail and reach every operation."""
 
+import chain_gradients
 import chain_reach
 import chain_steps
 import chains
@@ -41,3 +42,10 @@ def test_a_wrong_value_or_gradient_is_found(monkeypatch, fault, message):
     monkeypatch.setattr(chains, "draw_step", lambda draw, x, steps: ("faulty", step))
     with pytest.raises(AssertionError, match=message):
         chains.Chain(5, examples=8).run()
+
+
+@pytest.mark.parametrize("variation", ["traced_fill", "stored_zeros", "half_precision"])
+@pytest.mark.parametrize("kind", chain_reach.KINDS)
+def test_gradients_of_each_kind_of_step(kind, variation):
+    if chain_gradients.check(kind, getattr(chain_gradients, variation), range(60)) is None:
+        pytest.skip("this kind of step has no slope here")

@@ -28,7 +28,8 @@ _OTHER_MODULES = (
 )
 _OTHER_NAMES = {
     *("broadcast_shapes", "count_stored", "diags", "nanreduce", "linalg"),
-    *("unique_counts", "unique_values"),
+    *("unique_counts", "unique_values", "validate", "stored_mask", "drop", "keep_top_k"),
+    *("pack", "PackedBatch"),
     *elementwise_names(1),
     *elementwise_names(2),
 }

@@ -1,5 +1,6 @@
 """Random sparse arrays with a dense twin, and the check that every result must pass."""
 
+import inspect
 import itertools
 import math
 
@@ -115,7 +116,8 @@ def assert_same(got, want, tolerance=1e-5, *, dense=False, dtype=None):
 def elementwise_names(arity):
     """The functions of one or two arrays that the package makes from their namesakes in JAX."""
     factories = "_unary" if arity == 1 else ("_binary", "_product")
-    made = lambda f: getattr(getattr(f, "__code__", None), "co_qualname", "").startswith(factories)
+    code = lambda f: inspect.unwrap(f).__code__
+    made = lambda f: inspect.isfunction(f) and code(f).co_qualname.startswith(factories)
     return [name for name, f in vars(ufuncs).items() if made(f) and name[0] != "_"]
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.operation import operation
 from ndsparse._core.validation import as_shape
 from ndsparse._interop import host
 from ndsparse._interop.files import binsparse, frostt, matrix_market, npz
@@ -91,6 +92,7 @@ def _replacing(path: PathLike) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+@operation
 def load(
     path: PathLike,
     *,
@@ -133,6 +135,7 @@ def load(
     return asarray(result, format=format, n_batch=n_batch, n_dense=n_dense)
 
 
+@operation
 def save(path: PathLike, a: Any) -> None:
     """Write a sparse array. A failure leaves any earlier file of that name as it was.
 
@@ -154,6 +157,7 @@ def save(path: PathLike, a: Any) -> None:
         module.write(stream, a)
 
 
+@operation
 def save_npz(filename: PathLike | BinaryIO, matrix: Any, compressed: bool = True) -> None:
     """Write ndsparse's `.npz` format, with the arguments of pydata's `sparse.save_npz`.
 
@@ -176,6 +180,7 @@ def save_npz(filename: PathLike | BinaryIO, matrix: Any, compressed: bool = True
         npz.write(file, matrix, compressed)
 
 
+@operation
 def load_npz(filename: PathLike | BinaryIO) -> SparseArray:
     """Read an `.npz` of ndsparse, SciPy or pydata `sparse` from any path or open binary file.
 

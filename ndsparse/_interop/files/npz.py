@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
+from ndsparse import _compat
 from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
@@ -40,10 +41,10 @@ def write(file: BinaryIO, a: SparseArray, compressed: bool = True) -> None:
     }
     # Before the required members, so that a damaged zip directory cannot lose it unnoticed.
     if a._fill is not None:
-        members["fill_value"] = _portable(np.asarray(a._fill))
+        members["fill_value"] = _portable(_compat.to_host(a._fill))
     members |= {"data": _portable(data), "indices": indices}
     if isinstance(a, BCSR):
-        members["indptr"] = np.asarray(a.indptr)
+        members["indptr"] = _compat.to_host(a.indptr)
     (np.savez_compressed if compressed else np.savez)(file, **members)
 
 

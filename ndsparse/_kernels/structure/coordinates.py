@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ndsparse._kernels.kernel import accumulator_dtype
+
 Extents = tuple[int, ...]
 
 # GPU handlers pass the extents to their kernels by value.
@@ -49,3 +51,9 @@ def gather_or(values: jax.Array, positions: jax.Array, absent: jax.typing.ArrayL
     found = (positions >= 0) & (positions < values.shape[0])
     gathered = values.at[positions].get(mode="clip", wrap_negative_indices=False)
     return jnp.where(found.reshape(found.shape + (1,) * (values.ndim - 1)), gathered, missing)
+
+
+def gather_clipped(x: jax.Array, position: Sequence[Any]) -> jax.Array:
+    """`x[position]`, clipped to its shape. In half precision its gradient still sums in float32."""
+    wide = x.astype(accumulator_dtype(x.dtype))
+    return wide.at[tuple(position)].get(mode="clip", wrap_negative_indices=False).astype(x.dtype)

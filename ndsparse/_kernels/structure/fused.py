@@ -19,6 +19,10 @@ from ndsparse._kernels.structure.take import take_entries
 ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 
 
+# Set while tracing a function whose index work is to run ahead of its work on values.
+keep_indices_apart = jax.make_user_context(default_value=False)
+
+
 class _Fusion(DerivedKernel):
     """Moves values along with the indices, which spares writing and reading their positions.
 
@@ -48,7 +52,7 @@ class _Fusion(DerivedKernel):
         are_scalars = all(x.ndim == n_batch + 1 for x in values)
         are_floats = {x.dtype.name for x in values} in ({"float32"}, {"float64"})
         batches = {(x.shape[:n_batch], _compat.varying_axes(x)) for x in operands}
-        if are_scalars and are_floats and len(batches) == 1:
+        if are_scalars and are_floats and len(batches) == 1 and not keep_indices_apart.value:
             return self(*operands, n_batch=n_batch, **params)
         return self._portable(*operands, **params)
 

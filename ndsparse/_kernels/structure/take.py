@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse._kernels.kernel import Kernel, Spec, map_batch, sum_to_operand
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, sum_to_operand
 from ndsparse._kernels.structure.coordinates import gather_or, is_native_index
 
 # XLA gathers narrow rows as quickly as the handler, and can fuse that with what follows. But even a
@@ -50,7 +50,9 @@ def _transpose(
         zeros = jnp.zeros(values.aval.shape[n_batch:], updates.dtype)
         return zeros.at[targets].add(updates, mode="drop", wrap_negative_indices=False)
 
-    return sum_to_operand(map_batch(scatter, n_batch)(cotangent, source), values, n_batch), None
+    wide = cotangent.astype(accumulator_dtype(cotangent.dtype))
+    total = sum_to_operand(map_batch(scatter, n_batch)(wide, source), values, n_batch)
+    return total.astype(cotangent.dtype), None
 
 
 def take_entries(values: jax.Array, source: jax.Array) -> jax.Array:

@@ -5,7 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._core.operation import operation
 from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.building.concatenate import concatenate
 from ndsparse._ops.building.create import zeros_like
@@ -27,9 +29,10 @@ def as_coo(obj: Any) -> SparseArray:
 asCOO = as_coo
 
 
+@operation
 def asnumpy(a: Any, dtype: Any = None) -> np.ndarray:
     """Every cell, as a NumPy array."""
-    return np.asarray(todense(a), dtype)
+    return np.asarray(_compat.to_host(todense(a)), dtype)
 
 
 def result_type(*arrays_and_dtypes: Any) -> np.dtype:

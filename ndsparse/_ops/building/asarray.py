@@ -1,5 +1,7 @@
 """Anything array-like as a sparse array."""
 
+import sys
+from copy import copy as shallow_copy
 from typing import Any
 
 import jax
@@ -7,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.array import SparseArray
-from ndsparse._core.validation import index_dtype_for
+from ndsparse._core.operation import operation
+from ndsparse._core.validation import checked_cast, index_dtype_for
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.convert import fromdense
 from ndsparse._ops.common.operands import as_operand
@@ -15,6 +18,34 @@ from ndsparse._ops.common.split import update_layout, with_index_dtype
 from ndsparse._ops.elementwise import ufuncs
 
 
+def _with_values_in(dtype: np.dtype, obj: Any) -> Any:
+    """Another library's array with its values widened to `dtype`, before anything sums them.
+
+    Integers need not fit 32 bits on their way to a floating dtype, either.
+    """
+
+    def widens(given: np.dtype) -> bool:
+        becomes_float = given.kind in "iub" and jnp.issubdtype(dtype, jnp.inexact)
+        return given != dtype and (becomes_float or np.can_cast(given, dtype))
+
+    if type(obj) is np.ndarray:
+        return obj.astype(dtype) if obj.dtype.kind in "iu" and widens(obj.dtype) else obj
+    if (torch := sys.modules.get("torch")) and isinstance(obj, torch.Tensor):
+        given = jnp.dtype(str(obj.dtype).removeprefix("torch."))
+        return obj.to(getattr(torch, dtype.name)) if widens(given) else obj
+    values = None if entries.is_sparse(obj) else getattr(obj, "data", None)
+    if (
+        isinstance(values, np.ndarray | jax.Array)
+        and values.dtype != object
+        and widens(values.dtype)
+    ):
+        # Their own `astype` may sum the duplicates first.
+        obj = shallow_copy(obj)
+        obj.data = values.astype(dtype)
+    return obj
+
+
+@operation
 def asarray(
     obj: Any,
     dtype: Any = None,
@@ -42,10 +73,8 @@ def asarray(
     >>> asarray([[0, 1], [2, 0]], format="bcsr")
     BCSR(int32[2, 2], stored=2, nse=2, n_batch=0, n_dense=0, 28 B)
     """
-    holds_integers = isinstance(obj, np.ndarray) and obj.dtype.kind in "iu"
-    if holds_integers and dtype is not None and jnp.issubdtype(dtype, jnp.inexact):
-        # They need not fit 32 bits on their way.
-        obj = obj.astype(dtype)
+    if dtype is not None:
+        obj = _with_values_in(jax.dtypes.canonicalize_dtype(dtype), obj)
     source: Any = obj if isinstance(obj, list | tuple) else as_operand(obj)
     if entries.is_sparse(source):
         result = update_layout(source, n_batch, n_dense, None, nse)
@@ -56,6 +85,9 @@ def asarray(
         result = with_index_dtype(
             result, index_dtype_for((*result._sparse_shape, result.nse), index_dtype)
         )
+    if dtype is not None and not entries.is_sparse(obj):
+        # Only for its complaints about values that do not fit.
+        checked_cast(entries.clean_data(result), jax.dtypes.canonicalize_dtype(dtype))
     result = result if dtype is None else ufuncs.astype(result, dtype)
     result = entries.to_format(result, format or result.format)
     # The copy must be over before the caller writes to `obj`.

@@ -1,6 +1,7 @@
 """Joining arrays, and cutting them apart."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +14,16 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import to_device
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
-from ndsparse._core.validation import index_dtype_for
+from ndsparse._core.validation import as_shape, index_dtype_for
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis, by_kind, data_axis
 from ndsparse._ops.common.convert import store_every_cell
 from ndsparse._ops.common.fill import common_fill, without_fill
 from ndsparse._ops.common.operands import array_operand, takes_sparse
-from ndsparse._ops.common.resize import resize_axis, trim
+from ndsparse._ops.common.resize import count_stored, resize_axis, trim
 from ndsparse._ops.common.split import common_split, make_sparse
 from ndsparse._ops.elementwise.align import on_union
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel
@@ -76,18 +78,28 @@ def _join_batches(arrays: Sequence[SparseArray], axis: int, extents: Shape, *, n
     n_batch, nse = model.n_batch, max(a.nse for a in arrays)
     has_fill = any(part.fill is not None for part in parts)
 
-    def enlarge(a: SparseArray, part: Buffers) -> Buffers:
-        if compressed:
-            indices = resize_axis(part.indices, n_batch, nse, extents[1], xp)
-            indptr = resize_axis(part.indptr, n_batch, extents[0] + 1, part.indptr[..., -1:], xp)
-        else:
-            indices = _repadded(xp, part.indices, a._sparse_shape, extents)
-            indices, indptr = resize_axis(indices, n_batch, nse, extents, xp), None
-        fill = xp.zeros(a._batch_shape, a.dtype) if has_fill and part.fill is None else part.fill
-        return Buffers(resize_axis(part.data, n_batch, nse, 0, xp), indices, indptr, fill)
-
     join = lambda *leaves: to_device((xp.stack if new else xp.concatenate)(leaves, axis))
-    buffers = jax.tree.map(join, *map(enlarge, arrays, parts))
+
+    def enlarge_structure(a: SparseArray, indices: Any, indptr: Any) -> Buffers:
+        if compressed:
+            indptr = resize_axis(indptr, n_batch, extents[0] + 1, indptr[..., -1:], xp)
+            return Buffers(None, resize_axis(indices, n_batch, nse, extents[1], xp), indptr)
+        indices = _repadded(xp, indices, a._sparse_shape, extents)
+        return Buffers(None, resize_axis(indices, n_batch, nse, extents, xp))
+
+    def join_structures(indices: list[Any], indptrs: list[Any]) -> Buffers:
+        return jax.tree.map(join, *map(enlarge_structure, arrays, indices, indptrs))
+
+    def fill_of(a: SparseArray, part: Buffers) -> Any:
+        return xp.zeros(a._batch_shape, a.dtype) if part.fill is None else part.fill
+
+    structure = _compat.at_trace_time(
+        join_structures, [part.indices for part in parts], [part.indptr for part in parts]
+    )
+    buffers = structure._replace(
+        data=join(*(resize_axis(part.data, n_batch, nse, 0, xp) for part in parts)),
+        fill=join(*map(fill_of, arrays, parts)) if has_fill else None,
+    )
     return entries.like(model, arrays[0]._wrap(buffers, extents))
 
 
@@ -105,16 +117,19 @@ def _join_entries(arrays: Sequence[SparseArray], axes: Sequence[int], what: str)
     extents = tuple(origins[-1][i] if i in axes else n for i, n in enumerate(model._sparse_shape))
     xp, parts = _namespace(arrays)
     own = np.broadcast_shapes(*{a.indices.shape[:n_batch] for a in arrays})
-    moved = [
-        xp.broadcast_to(
-            _repadded(xp, part.indices, a._sparse_shape, extents, origin),
-            (*own, a.nse, len(extents)),
-        )
-        for a, part, origin in zip(arrays, parts, origins, strict=False)
-    ]
-    data, indices = (
-        to_device(xp.concatenate(x, n_batch)) for x in ([p.data for p in parts], moved)
-    )
+
+    def join_indices(listed: list[Any]) -> Any:
+        moved = [
+            xp.broadcast_to(
+                _repadded(xp, indices, a._sparse_shape, extents, origin),
+                (*own, a.nse, len(extents)),
+            )
+            for a, indices, origin in zip(arrays, listed, origins, strict=False)
+        ]
+        return to_device(xp.concatenate(moved, n_batch))
+
+    indices = _compat.at_trace_time(join_indices, [part.indices for part in parts])
+    data = to_device(xp.concatenate([part.data for part in parts], n_batch))
     joined = _in_order(data, indices, common_fill(arrays, what), extents=extents, n_keys=axes[0])
     return entries.like(model, joined)
 
@@ -125,6 +140,7 @@ def _require_equal_shapes(arrays: Sequence[SparseArray], free: Sequence[int], hi
         raise ValueError(f"cannot join shapes {arrays[0].shape} and {other[0].shape}: {hint}")
 
 
+@operation
 def concatenate(arrays: Sequence[Any], axis: int | None = 0, *, nse: int | None = None) -> Any:
     """Join arrays along an existing axis. Formats and splits may differ, and some may be dense."""
     if axis is None:
@@ -141,11 +157,21 @@ def concatenate(arrays: Sequence[Any], axis: int | None = 0, *, nse: int | None 
         data = jnp.concatenate([a.data for a in aligned], data_axis(model, axis))
         fill = common_fill(arrays, "concatenate") if model.n_sparse else None
         result = aligned[0]._replace(data=data, fill=fill)
+        # On equal sites, as in a skip connection, the union is no larger than each operand.
+        room = max(a.nse for a in arrays)
+        if nse is None and result.nse > room and _compat.is_concrete(result.indices):
+            nse = room if _compat.to_host(count_stored(result)).max(initial=0) <= room else None
     return trim(result, nse, "concatenate", floor=result.nse)
 
 
+@operation
 def stack(
-    arrays: Sequence[Any], axis: int = 0, *, pad: bool = False, nse: int | None = None
+    arrays: Sequence[Any],
+    axis: int = 0,
+    *,
+    pad: bool = False,
+    nse: int | None = None,
+    shape: Sequence[int] | None = None,
 ) -> Any:
     """Join arrays along a new axis, which is a batch axis if it comes before the sparse ones.
 
@@ -154,6 +180,7 @@ def stack(
         axis: where the new axis goes.
         pad: extend smaller arrays with absent entries, at the end of each axis.
         nse: the capacity of the result.
+        shape: extend every array to this shape, so that all batches share one compilation.
 
     >>> import ndsparse
     >>> stack([ndsparse.eye(2), ndsparse.eye(3)], pad=True).shape
@@ -161,8 +188,12 @@ def stack(
     """
     arrays = _unify(arrays, "stack")
     model, axis = arrays[0], as_axis(axis, arrays[0].ndim + 1)
-    _require_equal_shapes(arrays, range(model.ndim) if pad else (), "pass pad=True to extend them")
-    shape = tuple(map(max, zip(*(a.shape for a in arrays), strict=True)))
+    if not pad and shape is None:
+        _require_equal_shapes(arrays, (), "pass pad=True to extend them")
+    largest = tuple(map(max, zip(*(a.shape for a in arrays), strict=True)))
+    shape = largest if shape is None else as_shape(shape)
+    if len(shape) != len(largest) or any(map(operator.lt, shape, largest)):
+        raise ValueError(f"shape={shape} is for each array, and must hold the largest: {largest}")
     along_batch = axis <= model.n_batch
 
     def extend(a: SparseArray) -> SparseArray:
@@ -180,6 +211,7 @@ def stack(
     return trim(result, nse, "stack", floor=result.nse)
 
 
+@operation
 def block_diag(*arrays: Any, nse: int | None = None) -> SparseArray:
     """Matrices along the diagonal of a larger one. Takes them one by one, or as one list.
 

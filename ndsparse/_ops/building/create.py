@@ -13,6 +13,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, checked_coordinates, coo
 from ndsparse._core.capacity import as_capacity
 from ndsparse._core.checks import depending_on, require
+from ndsparse._core.operation import operation
 from ndsparse._core.pattern import class_of
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import fit
@@ -25,6 +26,7 @@ def value_dtype(dtype: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
 
 
+@operation
 def zeros(
     shape: Any,
     dtype: Any = None,
@@ -51,6 +53,7 @@ def zeros(
     return entries.to_format(coo(jnp.zeros((*batch, nse, *dense), dtype), indices, extents), format)
 
 
+@operation
 def full(
     shape: Any,
     fill_value: Any,
@@ -188,6 +191,7 @@ def _in_layout(a: SparseArray, format: str, n_batch: int, n_dense: int) -> Spars
     return entries.to_format(exact, format)
 
 
+@operation
 def diags(
     diagonals: Any,
     offsets: Any = 0,
@@ -222,7 +226,7 @@ def diags(
             raise ValueError(
                 f"diagonal {offset} has {len(row)} cells, but got shape {values.shape}"
             )
-        data.append(xp.broadcast_to(xp.asarray(values).astype(dtype), row.shape))
+        data.append(xp.broadcast_to(validation.checked_cast(xp.asarray(values), dtype), row.shape))
         indices.append(np.stack([row, row + offset], -1).astype(index_dtype))
     matrix = BCOO((xp.concatenate(data), np.concatenate(indices)), shape=(rows, columns))
     return _in_layout(matrix, format, n_batch, n_dense)
@@ -233,6 +237,7 @@ def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, **layout: A
     return diags(1, k, (N, N if M is None else M), value_dtype(dtype), **layout)
 
 
+@operation
 def from_coords(
     coords: Any,
     values: Any,
@@ -281,6 +286,11 @@ def from_coords(
     )
     indices = indices if mask is None and ok is True else xp.where(keep & ok, indices, limits)
     data, full_shape = validation.as_values(values), (*batch, indices.shape[-2], *dense)
+    pairs = zip(data.shape[::-1], full_shape[::-1], strict=False)
+    if data.ndim > len(full_shape) or any(size not in (1, needed) for size, needed in pairs):
+        raise ValueError(
+            f"values of shape {data.shape} do not fit the coordinates, which need {full_shape}"
+        )
     data = data if data.shape == full_shape else jnp.broadcast_to(data, full_shape)
     data, indices = canonical.canonicalize(
         depending_on(ok, data), indices, extents, _COMBINERS[reduce]

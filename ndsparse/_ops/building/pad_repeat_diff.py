@@ -9,11 +9,12 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import depending_on, require
+from ndsparse._kernels.vanishing import unless_differentiated
 from ndsparse._ops.building.concatenate import concatenate
 from ndsparse._ops.building.create import zeros
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis
-from ndsparse._ops.common.fill import after_check
+from ndsparse._ops.common.fill import after_check, agree
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.elementwise import ufuncs
@@ -51,10 +52,20 @@ def pad(
     if mode != "constant":
         raise ValueError(f"unknown mode {mode!r}: choose 'constant' or one of {_COPYING_MODES}")
     ok = require(
-        _compat.at_trace_time(jnp.equal, constant_values, a.fill_value),
+        _compat.at_trace_time(agree, constant_values, a.fill_value),
         "a sparse array can be padded only with its fill value: pass constant_values=A.fill_value",
     )
     checked = after_check(ok, a if a._fill is None else a._replace(fill=depending_on(ok, a._fill)))
+    if (
+        not _compat.is_concrete(constant_values)
+        and constant_values is not a._fill
+        and a.dtype != bool
+    ):
+        message = "the border is absent, so it has no derivative for constant_values"
+        data = unless_differentiated(
+            checked.data, constant_values - a.fill_value, message, "refuse"
+        )
+        checked = checked._replace(data=data)
     padded = pad_with_absent(checked, widths=tuple(map(tuple, widths.tolist())))
     return trim(padded, nse, "pad", floor=padded.nse)
 

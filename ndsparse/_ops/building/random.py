@@ -12,6 +12,7 @@ from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.capacity import as_capacity
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.coordinates import pad_unless
@@ -52,6 +53,7 @@ def _uniform(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Arr
     return jax.random.randint(key, shape, 1, 100).astype(dtype)
 
 
+@operation
 def random(
     key: jax.Array,
     shape: Any,

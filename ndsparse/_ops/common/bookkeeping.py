@@ -1,13 +1,18 @@
 """The public functions that concern how an array is stored, rather than its cells."""
 
+from collections.abc import Callable
+
 import jax
 
 from ndsparse import _compat
-from ndsparse._core import invariants
+from ndsparse._core import fixed, invariants
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import as_capacity
-from ndsparse._ops.common import resize
+from ndsparse._core.staging import staged
+from ndsparse._ops.common import entries, resize
 from ndsparse._ops.common.operands import takes_sparse
+
+_clean_data = staged(entries.clean_data)
 
 
 @takes_sparse
@@ -59,3 +64,48 @@ def validate(a: SparseArray) -> SparseArray:
     (2, 2)
     """
     return invariants.require_canonical(a)
+
+
+def fix_pattern(a: SparseArray) -> SparseArray:
+    if a._fixed is not None:
+        return a
+    if not _compat.is_concrete(a.indices, a._buffers.indptr):
+        raise TypeError(
+            "only concrete indices can be fixed: call fix_pattern() outside jit, scan and vmap"
+        )
+    # Norms and optimisers read every value, so the padding must hold zeros.
+    with _compat.lenient_modes():
+        return fixed.fix(a._replace(data=_compat.at_trace_time(_clean_data, a)))
+
+
+def unfix_pattern(a: SparseArray) -> SparseArray:
+    if a._fixed is None:
+        return a
+    # Donating the result must not delete the buffers of the fixed pattern.
+    return a._wrap(a._buffers.map_structure(jax.numpy.copy), a._sparse_shape)
+
+
+def keeping_fixed(convert: Callable[[SparseArray], SparseArray], a: SparseArray) -> SparseArray:
+    """`convert(a)`, which stores the same entries in another way, and is fixed if `a` is."""
+    with _compat.lenient_modes():
+        result = convert(a._unfixed())
+    if a._fixed is None:
+        return result
+    is_unchanged = result._has_pattern_of(a) and result._buffers.plan is a._buffers.plan
+    return a if is_unchanged else fixed.fix(result)
+
+
+@takes_sparse
+def stored_mask(a: SparseArray) -> jax.Array:
+    """Which slots of `a.data` hold entries rather than padding: `(*batch, nse)` booleans.
+
+    >>> import ndsparse
+    >>> stored_mask(ndsparse.eye(2).compact(3)).tolist()
+    [True, True, False]
+    """
+    return _compat.at_trace_time(_stored_mask, resize.structure_of(a), batch=a._batch_shape)
+
+
+@staged
+def _stored_mask(a: SparseArray, *, batch: tuple[int, ...]) -> jax.Array:
+    return jax.numpy.broadcast_to(entries.stored_mask(a), (*batch, a.nse))

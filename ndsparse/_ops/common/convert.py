@@ -15,6 +15,7 @@ from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable, choose_capacity
+from ndsparse._core.operation import operation
 from ndsparse._core.pattern import class_of
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
@@ -46,6 +47,7 @@ def _todense(a: SparseArray) -> jax.Array:
     return map_batch(scatter, a.n_batch)(a.data, fill, *entries.coordinates(a))
 
 
+@operation
 def todense(arr: Any) -> jax.Array:
     """Every cell of a sparse array, as a JAX array. Anything else goes to `jnp.asarray`.
 
@@ -83,6 +85,7 @@ def _gather_blocks(
     return coo(data, indices.astype(dtype), extents)
 
 
+@operation
 def fromdense(
     mat: Any,
     format: str = "bcoo",
@@ -114,6 +117,7 @@ def store_every_cell(x: Any, model: SparseArray) -> SparseArray:
     return entries.like(model, widen(result, model.n_batch, model.n_dense))
 
 
+@operation
 def from_scipy(
     mat: Any, format: str = "bcoo", index_dtype: Any = None, n_batch: int = 0, n_dense: int = 0
 ) -> SparseArray:
@@ -133,7 +137,7 @@ def from_scipy(
     result = BCOO((mat.data, narrow(np.stack(mat.coords, -1))), shape=mat.shape)
     if format == "bcsr" and mat.ndim == 2:
         # On the host, so that loading many small graphs compiles nothing.
-        rows, columns = np.asarray(result.indices).T
+        rows, columns = _compat.to_host(result.indices).T
         indptr = np.searchsorted(rows, np.arange(mat.shape[0] + 1)).astype(dtype)
         buffers = Buffers(result.data, columns, indptr).map_structure(canonical.to_device)
         return BCSR._wrap(buffers, mat.shape)

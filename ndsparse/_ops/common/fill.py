@@ -11,6 +11,7 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.checks import depending_on, require
+from ndsparse._kernels.vanishing import unless_differentiated
 from ndsparse._ops.common.entries import Sparse, to_format
 
 
@@ -39,20 +40,43 @@ def require_zero_fill(a: SparseArray, what: str) -> Any:
     )
 
 
+def guard_dropped_fill(values: jax.Array, a: SparseArray, what: str) -> jax.Array:
+    """`values`, which were computed without the zero fill value of `a`, or its derivative."""
+    if a._base._fill is None:
+        return values
+    message = (
+        f"{what} leaves absent cells out, so it has no derivative for a fill value that depends on "
+        "what is being differentiated: use A.with_fill(None) to hold them at zero, or A.todense()"
+    )
+    return unless_differentiated(values, a._base._fill, message, "refuse")
+
+
 def without_fill(a: Sparse, what: str) -> Sparse:
     if a._base._fill is None:
         return a
-    return after_check(require_zero_fill(a, what), a._replace(fill=None))
+    checked = after_check(require_zero_fill(a, what), a._replace(fill=None))
+    return checked._replace(data=guard_dropped_fill(checked.data, a, what))
 
 
-def _agree(a: jax.Array, b: jax.Array) -> jax.Array:
+def agree(a: jax.Array, b: jax.Array) -> jax.Array:
     return (a == b) | ((a != a) & (b != b))
+
+
+def _difference(a: Any, b: jax.Array) -> jax.Array:
+    return a != b if b.dtype == bool else a - b
 
 
 def _mixed_fills(what: str) -> str:
     return (
         f"{what} would put different fill values in one batch element: make them equal with "
         "with_fill, keep the axis a batch axis, or use todense()"
+    )
+
+
+def _mixed_derivatives(what: str) -> str:
+    return (
+        f"{what} merges equal fill values whose derivatives may differ: apply the operation that "
+        "sets them afterwards, or use todense()"
     )
 
 
@@ -65,8 +89,12 @@ def fill_over_leading(a: SparseArray, n_batch: int) -> jax.Array | None:
     fills = a._fill.reshape(*a.shape[:n_batch], -1)
     if fills.shape[-1] == 1:
         return fills[..., 0]
-    ok = require(_agree(fills, fills[..., :1]), _mixed_fills("making a batch axis sparse"))
-    return depending_on(ok, fills[..., 0])
+    what = "making a batch axis sparse"
+    first = depending_on(require(agree(fills, fills[..., :1]), _mixed_fills(what)), fills[..., 0])
+    # These are nearly always copies of one scalar, for which the gradient is right.
+    return unless_differentiated(
+        first, _difference(fills, fills[..., :1]), _mixed_derivatives(what), "trust"
+    )
 
 
 def common_fill(arrays: Sequence[SparseArray], what: str) -> jax.Array | None:
@@ -74,5 +102,8 @@ def common_fill(arrays: Sequence[SparseArray], what: str) -> jax.Array | None:
     first = next((a._fill for a in arrays if a._fill is not None), None)
     if first is None or all(a._fill is first for a in arrays):
         return first
-    agree = functools.reduce(jnp.logical_and, [_agree(a.fill_value, first) for a in arrays])
-    return depending_on(require(agree, _mixed_fills(what)), first)
+    others = [a.fill_value for a in arrays if a._fill is not first]
+    all_agree = functools.reduce(jnp.logical_and, [agree(fill, first) for fill in others])
+    common = depending_on(require(all_agree, _mixed_fills(what)), first)
+    differences = jnp.stack([_difference(fill, first) for fill in others])
+    return unless_differentiated(common, differences, _mixed_derivatives(what), "unused")

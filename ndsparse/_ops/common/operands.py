@@ -12,8 +12,8 @@ import scipy.sparse
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
-from ndsparse._core.staging import Function
-from ndsparse._core.validation import as_values
+from ndsparse._core.operation import Function, operation
+from ndsparse._core.validation import as_values, overrides_numpy
 from ndsparse._ops.common.convert import from_scipy
 
 _READY = (SparseArray, np.ndarray, jax.Array, np.generic, numbers.Number)
@@ -24,9 +24,12 @@ CONVERTERS: list[Callable[[Any], Any]] = []
 
 def as_operand(x: Any) -> Any:
     """A sparse array, a dense array or a scalar; NotImplemented if `x` is none of them."""
-    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu" and x.dtype.itemsize == 8:
-        # JAX would wrap values that do not fit 32 bits round.
-        as_values(x)
+    if isinstance(x, np.ndarray | np.generic):
+        if overrides_numpy(x):
+            return NotImplemented
+        if x.dtype.kind in "iu" and x.dtype.itemsize == 8:
+            # JAX would wrap values that do not fit 32 bits round.
+            as_values(x)
     if isinstance(x, _READY):
         return x
     if scipy.sparse.issparse(x):
@@ -58,7 +61,7 @@ def takes_sparse(function: Function) -> Function:
             )
         return function(sparse, *args, **options)
 
-    return cast(Function, checked)
+    return cast(Function, operation(checked))
 
 
 def array_operand(x: Any) -> Any:

@@ -50,7 +50,7 @@ def resize(a: SparseArray, ok: Any, *, nse: int) -> SparseArray:
     buffers = a._buffers._replace(plan=()).map_structure(lambda x: x.astype(dtype))
     data = depending_on(ok, resize_axis(a.data, a.n_batch, nse))
     if isinstance(a, BCSR):
-        indices = resize_axis(buffers.indices, a.n_batch, nse, a._sparse_shape[1])
+        indices = depending_on(ok, resize_axis(buffers.indices, a.n_batch, nse, a._sparse_shape[1]))
         buffers = buffers._replace(indptr=depending_on(ok, jnp.minimum(buffers.indptr, nse)))
     else:
         indices = resize_axis(buffers.indices, a.n_batch, nse, a._sparse_shape)
@@ -77,7 +77,7 @@ def trim(a: Any, nse: int | None = None, what: str = "", floor: int = 0) -> Any:
         return fit(a, nse, what)
     if a.nse <= floor or not _compat.is_concrete(a.indices):
         return a
-    count = int(np.asarray(count_stored(a)).max(initial=0))
+    count = int(_compat.to_host(count_stored(a)).max(initial=0))
     return resize(a, True, nse=max(count, floor)) if count <= max(floor, a.nse // 2) else a
 
 

@@ -134,7 +134,7 @@ def take_compressed_rows(a: SparseArray, rows: Any, nse: int | None) -> BCSR:
         total: Any = _compat.at_trace_time(_count_picked, indices, indptr, rows)
     else:
         # NumPy reads the buffer in place, sooner than a compiled program would start.
-        pointers, chosen = np.asarray(indptr), np.asarray(rows)
+        pointers, chosen = _compat.to_host(indptr), _compat.to_host(rows)
         lengths = pointers[..., 1:][..., chosen] - pointers[..., :-1][..., chosen]
         total = lengths.sum(-1, np.int64)
     bound = len(rows) * min(a.nse, columns)

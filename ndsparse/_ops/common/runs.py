@@ -60,7 +60,7 @@ def capacity_for_runs(
     `inputs` is the size of the operands. If `bound` dwarfs that, a traced result needs `nse`.
     """
     if _compat.is_concrete(total):
-        total = np.asarray(total)
+        total = _compat.to_host(total)
         if total.max(initial=0) == np.iinfo(total.dtype).max:
             raise ValueError(f"{what} has more entries than {total.dtype} indices can count")
     remedy = None if affordable(bound * total.size, inputs * total.size) else ask

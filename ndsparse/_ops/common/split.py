@@ -15,6 +15,7 @@ from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.checks import depending_on
 from ndsparse._core.errors import SparseEfficiencyError, SparseEfficiencyWarning
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import check_split, index_dtype_for
 from ndsparse._kernels.kernel import map_batch
@@ -169,9 +170,10 @@ def _report(inefficient: bool, consequence: str, action: str | None) -> None:
         message = f"this layout would {consequence}; on_inefficient=None accepts that"
         if action == "error":
             raise SparseEfficiencyError(message)
-        warnings.warn(message, SparseEfficiencyWarning, stacklevel=5)
+        warnings.warn(message, SparseEfficiencyWarning, stacklevel=6)
 
 
+@operation
 def update_layout(
     a: SparseArray,
     n_batch: int | None = None,

@@ -16,7 +16,7 @@ from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.compressed import merge_rows
-from ndsparse._kernels.structure.coordinates import pad_unless
+from ndsparse._kernels.structure.coordinates import gather_clipped, pad_unless
 from ndsparse._kernels.structure.merge import merge_entries
 from ndsparse._kernels.structure.runs import Runs
 from ndsparse._kernels.structure.sort import sort_entries
@@ -166,5 +166,5 @@ def sample(x: Any, pattern: SparseArray) -> jax.Array:
         return jnp.zeros((*batch, 1, *dense), x.dtype)
     varying = [column for column, size in zip(columns, extents, strict=True) if size != 1]
     x = x.reshape(*batch, *([size for size in extents if size != 1] or [1]), *dense)
-    gather = lambda x, *position: x.at[position].get(mode="clip", wrap_negative_indices=False)
+    gather = lambda x, *position: gather_clipped(x, position)
     return map_batch(gather, pattern.n_batch)(x, *varying) if varying else x

@@ -1,6 +1,7 @@
 """Applying a function cell by cell to any mix of sparse arrays, dense arrays and scalars."""
 
 import functools
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries, zero_unless
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.fused import combine_entries
 from ndsparse._ops.common import entries
@@ -52,11 +54,21 @@ def _maps_zero_to_zero(function: Function, *dtypes_or_constants: Any) -> bool:
     program = jax.make_jaxpr(function)(*args)
     if not _compat.is_concrete(program.consts):
         return False
-    result = _compat.at_trace_time(function, *args)
-    return not np.asarray(result).any()
+    with jax.debug_nans(False), jax.debug_infs(False):
+        return not np.asarray(_compat.at_trace_time(function, *args)).any()
 
 
-_cached_maps_zero_to_zero = functools.lru_cache(maxsize=4096, typed=True)(_maps_zero_to_zero)
+def cache_by_constants(function: Function) -> Function:
+    """`lru_cache`, but it tells apart numbers that are equal, as 0, 0.0 and -0.0 are."""
+
+    @functools.lru_cache(maxsize=4096)
+    def cached(spellings: Any, *args: Any) -> Any:
+        return function(*args)
+
+    return lambda *args: cached(tuple(repr(x) for x in args if is_constant(x)), *args)
+
+
+_cached_maps_zero_to_zero = cache_by_constants(_maps_zero_to_zero)
 
 
 def _masked(function: Function, stored: jax.Array, values: Sequence[Any], ndim: int) -> jax.Array:
@@ -64,6 +76,29 @@ def _masked(function: Function, stored: jax.Array, values: Sequence[Any], ndim: 
     keep = along_entries(stored, ndim)
     result = function(*(jnp.where(keep, x, jnp.ones_like(x)) for x in values))
     return zero_unless(stored, result)
+
+
+def _fill_of(function: Function, args: Sequence[Any], pattern: SparseArray, hide_nan: bool) -> Any:
+    """`function` of the absent cells.
+
+    Where every cell is stored, nothing reads the result, and it may well be 1 / 0. It must then
+    bring no NaN into a derivative, and with `hide_nan` none to the eyes of `jax_debug_nans`.
+    """
+    cells = math.prod(pattern._sparse_shape)
+    if cells > pattern.nse:
+        return function(*args)
+    is_read = entries.stored_mask(pattern).sum(-1) < cells
+
+    def constant_unless_read(x: Any) -> Any:
+        if not (isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)):
+            return x
+        return jnp.where(is_read, x, jax.lax.stop_gradient(x))
+
+    with jax.debug_nans(False):
+        fill = function(*map(constant_unless_read, args))
+        if hide_nan:
+            fill = jnp.where(~is_read & (fill != fill), jnp.zeros_like(fill), fill)
+    return constant_unless_read(fill)
 
 
 def _evaluate(
@@ -75,6 +110,7 @@ def _evaluate(
     shape: Any,
     fills: bool,
     merged: bool,
+    hide_nan: bool,
 ) -> tuple[jax.Array, Any]:
     """The data and fill of the result. The arguments at the positions `own` are just their data."""
     batch, _, dense = by_kind(pattern, shape)
@@ -95,7 +131,7 @@ def _evaluate(
         x[1] if i in own else x.reshape(x.shape[: len(batch)]) if shape_of(x) else x
         for i, x in enumerate(args)
     ]
-    return data, jnp.broadcast_to(function(*absent), batch)
+    return data, jnp.broadcast_to(_fill_of(function, absent, pattern, hide_nan), batch)
 
 
 _staged_evaluate = staged(_evaluate)
@@ -178,6 +214,7 @@ def apply(
         own=tuple(on_pattern),
         shape=shape,
         fills=fills,
+        hide_nan=jax.debug_nans.value,
         merged=not pattern._has_pattern_of(supporting[0]),
     )
     result = pattern._replace(data=data, fill=fill)
@@ -203,6 +240,7 @@ def combine(function: Function, *args: Any, nse: int | None = None, stage: bool 
     return apply(function, *args, nse=nse, stage=stage)
 
 
+@operation
 def elemwise(function: Function, *args: Any, nse: int | None = None) -> Any:
     """Apply any elementwise JAX function to every cell; absent ones go through the fill value.
 
@@ -219,7 +257,9 @@ def elemwise(function: Function, *args: Any, nse: int | None = None) -> Any:
 def map_values(a: SparseArray, function: Function) -> SparseArray:
     """Apply a function to the stored values alone. Absent entries keep their value.
 
-    `function` takes the data `(*batch, nse, *dense)`, and may change its dtype and dense shape.
+    `function` takes the data `(*batch, nse, *dense)`, and may change its dtype and dense shape, as
+    the linear map `lambda v: v @ weights` does. It also sees the padding, as ones, and its results
+    there are discarded: a statistic over entries needs `where=a.stored_mask()`.
 
     >>> import ndsparse
     >>> map_values(ndsparse.eye(2), lambda v: v + 1).todense().tolist()

@@ -9,6 +9,7 @@ import numpy as np
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._core.capacity import affordable
 from ndsparse._core.errors import CapacityError
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.bookkeeping import compact
@@ -55,17 +56,28 @@ def unique_counts(a: SparseArray) -> UniqueCounts:
         raise CapacityError(
             "the number of distinct values is unknown while tracing: call it outside jit"
         )
-    stored = np.broadcast_to(entries.stored_mask(a), (*a._batch_shape, a.nse))
-    found = np.asarray(a.data)[stored].ravel()
+    stored = np.broadcast_to(_compat.to_host(entries.stored_mask(a)), (*a._batch_shape, a.nse))
+    found = _compat.to_host(a.data)[stored].ravel()
     block = math.prod(a.shape[a.n_batch :])
     absent = block - np.asarray(stored.sum(-1)).astype(object) * math.prod(a._dense_shape)
     fills = np.broadcast_to(a.fill_value, a._batch_shape)
-    values, owner = np.unique(np.concatenate([found, fills.ravel()]), return_inverse=True)
+    values, owner = np.unique(
+        np.concatenate([found, fills.ravel()]), return_inverse=True, equal_nan=False
+    )
     # Python integers where the cells outnumber int64.
     counts = np.zeros(len(values), np.int64 if a.size < 2**63 else object)
     np.add.at(counts, owner[: found.size], 1)
     np.add.at(counts, owner[found.size :], np.ravel(absent).astype(counts.dtype))
-    return UniqueCounts(jnp.asarray(values[counts > 0]), counts[counts > 0])
+    values, counts = values[counts > 0], counts[counts > 0]
+    # No NaN equals another, so each is listed: that of a fill value, once for every absent cell.
+    copies = np.where(values != values, counts, 1)
+    if not affordable(int(copies.sum()), values.size):
+        raise CapacityError(
+            "every absent cell reads NaN and so is a value of its own: use nan_to_num first"
+        )
+    counts = np.where(values != values, 1, counts)
+    values, counts = (np.repeat(x, copies.astype(np.int64)) for x in (values, counts))
+    return UniqueCounts(jnp.asarray(values), counts)
 
 
 @takes_sparse

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ndsparse._core.operation import operation, promoting_operation
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse, like
 from ndsparse._ops.common.fill import without_fill
@@ -17,6 +18,7 @@ from ndsparse._ops.elementwise.align import choose_elements
 from ndsparse._ops.elementwise.apply import (
     Function,
     apply,
+    cache_by_constants,
     combine,
     is_dense,
     is_zero_where_absent,
@@ -35,6 +37,7 @@ def _named(wrapper: Function, name: str, summary: str) -> Function:
 
 
 def _unary(name: str) -> Callable[[Any], Any]:
+    @operation
     def function(x: Any, /) -> Any:
         return combine(getattr(jnp, name), x)
 
@@ -42,6 +45,7 @@ def _unary(name: str) -> Callable[[Any], Any]:
 
 
 def _binary(name: str) -> Function:
+    @promoting_operation
     def function(x1: Any, x2: Any, /, *, nse: int | None = None) -> Any:
         return combine(getattr(jnp, name), x1, x2, nse=nse)
 
@@ -59,18 +63,20 @@ def _absorb(function: Function, args: Any, absorbing: tuple[int, ...], nse: int 
 
 
 def _product(name: str) -> Function:
+    @promoting_operation
     def function(x1: Any, x2: Any, /, *, nse: int | None = None) -> Any:
         return _absorb(getattr(jnp, name), [operand(x1), operand(x2)], (0, 1), nse)
 
     return _named(function, name, "The result is absent wherever an operand is, even beside NaN.")
 
 
-@functools.lru_cache(maxsize=256, typed=True)
+@cache_by_constants
 def _with_constants(function: Function, *constants: Any) -> Function:
     """One object for each choice of constants, so that its compiled program is found again."""
     return lambda x: function(x, *constants)
 
 
+@promoting_operation
 def divide(x1: Any, x2: Any, /, *, nse: int | None = None) -> Any:
     """`x1 / x2`. Absent entries of `x1` stay absent, as in a product.
 
@@ -82,6 +88,7 @@ def divide(x1: Any, x2: Any, /, *, nse: int | None = None) -> Any:
     return _absorb(jnp.true_divide, [x1, x2], (0,), nse)
 
 
+@promoting_operation
 def power(x1: Any, x2: Any, /, *, nse: int | None = None) -> Any:
     """`x1 ** x2` of every cell."""
     if isinstance(x2, int):
@@ -89,6 +96,7 @@ def power(x1: Any, x2: Any, /, *, nse: int | None = None) -> Any:
     return combine(jnp.power, x1, x2, nse=nse)
 
 
+@operation
 def divmod(x1: Any, x2: Any, /) -> tuple[Any, Any]:
     """`(x1 // x2, x1 % x2)`."""
     return floor_divide(x1, x2), remainder(x1, x2)
@@ -98,11 +106,13 @@ def _part(x: Any, function: Function, which: int) -> Any:
     return function(x)[which]
 
 
+@operation
 def modf(x: Any, /) -> tuple[Any, ...]:
     """The fractional and the integral part of every cell."""
     return tuple(combine(_with_constants(_part, jnp.modf, which), x) for which in (0, 1))
 
 
+@operation
 def frexp(x: Any, /) -> tuple[Any, ...]:
     """The mantissa and the exponent of every cell."""
     return tuple(combine(_with_constants(_part, jnp.frexp, which), x) for which in (0, 1))
@@ -115,6 +125,7 @@ def _chooses_whole_elements(condition: Any, x: Any, y: Any) -> bool:
     return fits and varies_only_by_batch([condition, x, y])
 
 
+@operation
 def where(condition: Any, x: Any = None, y: Any = None, /, *, nse: int | None = None) -> Any:
     """`x` where `condition` holds, else `y`. Dense only if absent cells would differ.
 
@@ -126,6 +137,8 @@ def where(condition: Any, x: Any = None, y: Any = None, /, *, nse: int | None = 
     """
     if x is None and y is None:
         return nonzero(condition, size=nse)
+    if x is None or y is None:
+        raise ValueError("where takes both x and y, or neither")
     args = [operand(condition), operand(x), operand(y)]
     if _chooses_whole_elements(*args):
         flags = with_rank(jnp.asarray(condition), args[1].ndim)
@@ -140,6 +153,7 @@ def where(condition: Any, x: Any = None, y: Any = None, /, *, nse: int | None = 
     return combine(jnp.where, *args, nse=nse)
 
 
+@operation
 def clip(a: Any, /, min: Any = None, max: Any = None) -> Any:
     """Limit every cell to the range from `min` to `max`."""
     if min is not None and max is not None:
@@ -147,17 +161,20 @@ def clip(a: Any, /, min: Any = None, max: Any = None) -> Any:
     return maximum(a, min) if min is not None else a if max is None else minimum(a, max)
 
 
+@operation
 def astype(a: Any, dtype: Any, /, *, copy: bool = False) -> Any:
     """Convert the values. Arrays are immutable, so `copy` changes nothing."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     return a if a.dtype == dtype else combine(_with_constants(jnp.astype, dtype), a)
 
 
+@operation
 def round(a: Any, decimals: int = 0) -> Any:
     """Round every cell to the given number of decimals."""
     return combine(_with_constants(jnp.round, decimals), a)
 
 
+@operation
 def nan_to_num(
     a: Any, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
@@ -165,6 +182,7 @@ def nan_to_num(
     return combine(_with_constants(jnp.nan_to_num, True, nan, posinf, neginf), a)
 
 
+@operation
 def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
     """Whether cells agree within a tolerance."""
     return combine(_isclose_nan if equal_nan else jnp.isclose, a, b, rtol, atol)
@@ -173,6 +191,7 @@ def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: b
 _isclose_nan = functools.partial(jnp.isclose, equal_nan=True)
 
 
+@operation
 def interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Any:

@@ -73,7 +73,7 @@ def _from_start(index: Any, axis: int, size: int) -> Any:
     if not _compat.is_concrete(index):
         index = as_signed(index, size)
         return jnp.where(index < 0, index + size, jnp.minimum(index, size)).clip(-1).astype(dtype)
-    index = np.asarray(index)
+    index = _compat.to_host(index)
     require_in_range(index, axis, size)
     index = index.astype(dtype)
     return np.where(index < 0, index + size, index)
@@ -87,7 +87,11 @@ def _mask_indices(mask: Any, sizes: tuple[int, ...]) -> Any:
             "a traced boolean mask selects an unknown number of cells: index with "
             "nonzero(mask, size=...), or keep the shape with where(mask, A, 0)"
         )
-    return _compat.at_trace_time(nonzero, mask) if is_sparse(mask) else np.nonzero(np.asarray(mask))
+    return (
+        _compat.at_trace_time(nonzero, mask)
+        if is_sparse(mask)
+        else np.nonzero(_compat.to_host(mask))
+    )
 
 
 def parse(key: Any, shape: tuple[int, ...]) -> Selection:

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_signed
 from ndsparse._ops.common import entries
@@ -97,10 +99,11 @@ def _compressed_rows_in(key: Any, a: SparseArray) -> Any:
         return rows if rows.dtype == a.indptr.dtype else None
     if rows.dtype.kind != "i":
         return None
-    require_in_range(np.asarray(rows), n_batch, height)
+    require_in_range(_compat.to_host(rows), n_batch, height)
     return rows
 
 
+@operation
 def getitem(a: SparseArray, key: Any, nse: int | None = None) -> Any:
     if (rows := _compressed_rows_in(key, a)) is not None:
         return take_compressed_rows(a, rows, nse)

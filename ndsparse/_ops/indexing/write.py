@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from ndsparse._core import canonical
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
-from ndsparse._kernels.structure.coordinates import gather_or
+from ndsparse._kernels.structure.coordinates import gather_clipped, gather_or
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
@@ -121,7 +122,7 @@ def _updated_data(a: SparseArray, selection: Selection, values: jax.Array, op: s
         place, inside = _place_in(window, cell[axis])
         places.append(place if values.shape[1 + len(places)] > 1 else 0)
         hit &= inside
-    new = values.at[(query, *places)].get(mode="clip")
+    new = gather_clipped(values, (query, *places))
     # Masking the inputs as well keeps NaN in other cells out of the gradients.
     one = jnp.ones((), a.dtype)
     return jnp.where(hit, meet(jnp.where(hit, a.data, one), jnp.where(hit, new, one)), a.data)
@@ -190,6 +191,21 @@ def _embed(a: SparseArray, selection: Selection, values: SparseArray, op: str) -
     return update_layout(embedded, a.n_batch, a.n_dense, None)
 
 
+@operation
+def _write(a: SparseArray, key: Any, op: str, values: Any, nse: int | None) -> SparseArray:
+    values, selection = operand(values), parse(key, a.shape)
+    if entries.is_sparse(values):
+        if op not in ("set", "add"):
+            raise TypeError(f"at[...].{op} takes dense values: pass values.todense()")
+        base = _write(a, key, "set", 0, None) if op == "set" else a
+        return ufuncs.add(base, _embed(a, selection, values, op), nse=nse)
+    keeps_zero = op == "multiply" or (is_constant(values) and values == 0)
+    grows = a.n_sparse > 0 and not (keeps_zero and a._fill is None)
+    static = {"windows": tuple(selection.windows.items()), "layout": selection.layout}
+    result = _update(a, selection.arrays, values, op=op, grows=grows, **static)
+    return trim(result if grows else a._replace(data=result), nse, f"at[...].{op}", a.nse)
+
+
 class At:
     """The selection in `A.at[key]`. Each update returns a new array, and takes `nse=`.
 
@@ -207,30 +223,16 @@ class At:
         return getitem(self._array, self._key, nse)
 
     def set(self, values: Any, *, nse: int | None = None) -> SparseArray:
-        return self._apply("set", values, nse)
+        return _write(self._array, self._key, "set", values, nse)
 
     def add(self, values: Any, *, nse: int | None = None) -> SparseArray:
-        return self._apply("add", values, nse)
+        return _write(self._array, self._key, "add", values, nse)
 
     def multiply(self, values: Any, *, nse: int | None = None) -> SparseArray:
-        return self._apply("multiply", values, nse)
+        return _write(self._array, self._key, "multiply", values, nse)
 
     def min(self, values: Any, *, nse: int | None = None) -> SparseArray:
-        return self._apply("min", values, nse)
+        return _write(self._array, self._key, "min", values, nse)
 
     def max(self, values: Any, *, nse: int | None = None) -> SparseArray:
-        return self._apply("max", values, nse)
-
-    def _apply(self, op: str, values: Any, nse: int | None) -> SparseArray:
-        a, values = self._array, operand(values)
-        selection = parse(self._key, a.shape)
-        if entries.is_sparse(values):
-            if op not in ("set", "add"):
-                raise TypeError(f"at[...].{op} takes dense values: pass values.todense()")
-            base = self.set(0) if op == "set" else a
-            return ufuncs.add(base, _embed(a, selection, values, op), nse=nse)
-        keeps_zero = op == "multiply" or (is_constant(values) and values == 0)
-        grows = a.n_sparse > 0 and not (keeps_zero and a._fill is None)
-        static = {"windows": tuple(selection.windows.items()), "layout": selection.layout}
-        result = _update(a, selection.arrays, values, op=op, grows=grows, **static)
-        return trim(result if grows else a._replace(data=result), nse, f"at[...].{op}", a.nse)
+        return _write(self._array, self._key, "max", values, nse)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import plan_assembly
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.kernel import accumulator_dtype
@@ -96,6 +97,7 @@ def _softmax(a: SparseArray, axis: Axes, log: bool) -> SparseArray:
     return a._replace(data=data, fill=None)
 
 
+@operation
 def softmax(a: SparseArray, axis: Axes = -1) -> SparseArray:
     """Softmax over the stored entries along `axis`, which may be several axes of any kind.
 
@@ -109,6 +111,7 @@ def softmax(a: SparseArray, axis: Axes = -1) -> SparseArray:
     return _softmax(a, axis, log=False)
 
 
+@operation
 def log_softmax(a: SparseArray, axis: Axes = -1) -> SparseArray:
     """The logarithm of each stored entry of `softmax`. Absent entries stay absent and read zero.
 

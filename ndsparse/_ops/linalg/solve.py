@@ -11,6 +11,7 @@ from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.checks import depending_on, require
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.spmm.primitives import spmm
@@ -61,12 +62,13 @@ def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
 def _unless_singular(singular: jax.Array, x: jax.Array) -> jax.Array:
     if not _compat.is_concrete(singular):
         return depending_on(require(~singular, f"a matrix {_SINGULAR}"), x)
-    if (flags := np.asarray(singular)).any():
+    if (flags := _compat.to_host(singular)).any():
         element = f" at batch index {tuple(np.argwhere(flags)[0].tolist())}" if flags.ndim else ""
         raise np.linalg.LinAlgError(f"the matrix{element} {_SINGULAR}")
     return x
 
 
+@operation
 def solve(A: SparseArray, b: Any, *, check: bool = True) -> jax.Array:
     """The dense `x` with `A @ x == b`, as `numpy.linalg.solve`. Differentiable in `A` and `b`.
 
@@ -95,6 +97,7 @@ def solve(A: SparseArray, b: Any, *, check: bool = True) -> jax.Array:
     return _unless_singular(singular, x) if check else x
 
 
+@operation
 def spsolve(
     data: Any, indices: Any, indptr: Any, b: Any, tol: float = 1e-6, reorder: int = 1
 ) -> jax.Array:

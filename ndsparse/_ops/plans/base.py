@@ -89,7 +89,8 @@ class Expected:
             The array, and a flag that the result must depend on: computing it raises on a misfit.
         """
         is_array = isinstance(operand, SparseArray)
-        array = operand if is_array else self.pattern.with_data(operand)
+        n_dense = len(self.pattern._static.dense_shape)
+        array = operand if is_array else self.pattern.with_data(operand, n_dense=n_dense)
         array = with_rank(array, max(array.ndim, len(self.shape), len(self.pattern.shape)))
         self._check_shapes(array, name)
         planned = self.pattern._structure

@@ -1,4 +1,4 @@
-"""Reading a dense array at a pattern, and adding to it there: each is the other's transpose."""
+"""Reading an array at a pattern, and adding to it there: each is the other's transpose."""
 
 from typing import Any
 
@@ -8,33 +8,37 @@ import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import zero_unless
+from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.common.operands import array_operand
+from ndsparse._ops.common.split import update_layout
 from ndsparse._ops.elementwise.align import sample
 from ndsparse._ops.plans.patterns import dummy_array, dummy_array_of_rank
 from ndsparse._ops.shape.reshape import with_rank
 
 
-def _check_shapes(x: jax.Array, a: SparseArray) -> None:
+def _check_shapes(x: Any, a: SparseArray) -> None:
     sizes = enumerate(zip(x.shape, a.shape, strict=True))
     if any(m != n and not (axis < a.n_batch and 1 in (m, n)) for axis, (m, n) in sizes):
         raise ValueError(
-            f"a dense array of shape {x.shape} does not fit {a}: only batch axes can broadcast"
+            f"an array of shape {x.shape} does not fit {a}: only batch axes can broadcast"
         )
 
 
 @staged
-def _gather(x: jax.Array, a: SparseArray) -> jax.Array:
+def _gather(x: Any, a: SparseArray) -> jax.Array:
     data = zero_unless(entries.stored_mask(a), sample(x, a))
     batch = np.broadcast_shapes(x.shape[: a.n_batch], a._batch_shape)
     return jnp.broadcast_to(data, (*batch, a.nse, *a._dense_shape))
 
 
+@operation
 def gather(x: Any, pattern: SparseArray | Pattern) -> SparseArray:
-    """The cells of dense `x` at the entries of `pattern`, whose values play no part.
+    """The cells of `x`, dense or sparse, at the entries of `pattern`, whose values play no part.
 
     Along leading axes that only `x` has, the result shares the pattern.
 
@@ -42,10 +46,13 @@ def gather(x: Any, pattern: SparseArray | Pattern) -> SparseArray:
     >>> gather(jnp.arange(4).reshape(2, 2), ndsparse.BCSR.fromdense(jnp.eye(2))).data.tolist()
     [0, 3]
     """
-    x = jnp.asarray(x)
+    x = array_operand(x)
+    x = x if entries.is_sparse(x) else jnp.asarray(x)
     a = dummy_array_of_rank(pattern, max(x.ndim, dummy_array(pattern).ndim))
     x = with_rank(x, a.ndim)
     _check_shapes(x, a)
+    if entries.is_sparse(x):
+        x = update_layout(x, a.n_batch, a.n_dense, None)
     return a._replace(data=_gather(x, a))
 
 
@@ -65,6 +72,7 @@ def _scatter_add(x: jax.Array, a: SparseArray) -> jax.Array:
     return map_batch(add, a.n_batch)(x, a.data.astype(dtype), *entries.coordinates(a))
 
 
+@operation
 def scatter_add(x: Any, a: SparseArray) -> jax.Array:
     """Dense `x` plus the entries of `a`. Inside jit, this updates `x` in place where it can.
 

@@ -7,6 +7,7 @@ import jax
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.take import take_entries
@@ -48,6 +49,7 @@ class TransposePlan(Plan):
     permutation: jax.Array
     """For each entry of the result, its position in `a.data`; `nse` in the padding."""
 
+    @operation
     def __init__(self, a: SparseArray | Pattern, axes: Sequence[int] | None = None) -> None:
         model = dummy_array(a)
         axes = as_axes(range(model.ndim)[::-1] if axes is None else axes, model.ndim)
@@ -65,6 +67,7 @@ class TransposePlan(Plan):
         self.pattern = pattern_of(structure, extents, wide._dense_shape)
         self._a = Expected.of(a, model.shape[wide.n_batch :], ())
 
+    @operation
     def __call__(self, a: Any) -> SparseArray:
         """The transpose of an array with the planned pattern, or of its values.
 

@@ -10,6 +10,7 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
+from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.merge import merge_entries
@@ -93,6 +94,7 @@ class UnionPlan(Plan):
     pattern: Pattern
     """Where the entries of the result lie."""
 
+    @operation
     def __init__(
         self, a: SparseArray | Pattern, b: SparseArray | Pattern, *, nse: int | None = None
     ) -> None:
@@ -102,6 +104,7 @@ class UnionPlan(Plan):
         self._a = Expected.of(a, left.shape[self.pattern.n_batch :], ())
         self._b = Expected.of(b, right.shape[self.pattern.n_batch :], ())
 
+    @operation
     def __call__(self, a: Any, b: Any, *, alpha: Any = None, beta: Any = None) -> SparseArray:
         """`alpha * a + beta * b`, for scalar factors, which may be traced and are 1 if left out.
 

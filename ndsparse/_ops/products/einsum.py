@@ -9,6 +9,7 @@ import numpy as np
 from opt_einsum.parser import parse_einsum_input
 
 from ndsparse._core.capacity import affordable
+from ndsparse._core.operation import operation
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
@@ -137,9 +138,9 @@ def _contract(
             term = _times((a, left), (b, right))
         else:
             term = contract_pair(a, b, (left, right, kept), **options), kept
-    if dense and is_sparse(term[0]):
-        term = without_fill(term[0], "a product"), term[1]
     stay_sparse = (not dense or {*term[1]} <= {*out}) if sparse_output is None else sparse_output
+    if is_sparse(term[0]) and (len(dense) > 1 or (dense and stay_sparse)):
+        term = without_fill(term[0], "a product"), term[1]
     result = _with_dense(term, dense, out, sizes, stay_sparse)
     return result if stay_sparse and out else todense(result)
 
@@ -150,6 +151,7 @@ def _options(sparse_output: bool | None, nse: int | None) -> dict[str, Any]:
     )
 
 
+@operation
 def einsum(*operands: Any, sparse_output: bool | None = None, nse: int | None = None) -> Any:
     """`numpy.einsum` with sparse operands, over any of their axes.
 
@@ -163,6 +165,8 @@ def einsum(*operands: Any, sparse_output: bool | None = None, nse: int | None = 
     >>> einsum("ij,i,j->", ndsparse.eye(3), jnp.ones(3), jnp.arange(3.0)).item()
     3.0
     """
+    if not operands:
+        raise ValueError("einsum needs subscripts and at least one array")
     first, step = (1, 1) if isinstance(operands[0], str) else (0, 2)
     listed = list(operands)
     last = len(listed) - (len(listed) % 2 if step == 2 else 0)
@@ -174,6 +178,7 @@ def einsum(*operands: Any, sparse_output: bool | None = None, nse: int | None = 
     return _contract(terms, tuple(out), sparse_output, **_options(sparse_output, nse))
 
 
+@operation
 def tensordot(
     a: Any, b: Any, axes: Any = 2, *, sparse_output: bool | None = None, nse: int | None = None
 ) -> Any:
@@ -188,6 +193,7 @@ def tensordot(
     return _contract([(a, left), (b, right)], out, sparse_output, **_options(sparse_output, nse))
 
 
+@operation
 def dot(a: Any, b: Any, *, sparse_output: bool | None = None, nse: int | None = None) -> Any:
     """`numpy.dot`. The options are those of `einsum`."""
     a, b = array_operand(a), array_operand(b)
@@ -196,6 +202,7 @@ def dot(a: Any, b: Any, *, sparse_output: bool | None = None, nse: int | None = 
     return tensordot(a, b, (-1, max(b.ndim - 2, 0)), sparse_output=sparse_output, nse=nse)
 
 
+@operation
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
     """The sum of `conj(x1) * x2` along an axis. The result is sparse."""
     x1, x2 = array_operand(x1), array_operand(x2)
@@ -206,12 +213,14 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
     return terms.sum(-1, terms.dtype)
 
 
+@operation
 def outer(a: Any, b: Any, *, nse: int | None = None) -> Any:
     """Every cell of `a` times every cell of `b`, as a sparse matrix."""
     a, b = array_operand(a), array_operand(b)
     return ufuncs.multiply(a.reshape(a.size, 1), b.reshape(1, b.size), nse=nse)
 
 
+@operation
 def kron(a: Any, b: Any, *, nse: int | None = None) -> Any:
     """The Kronecker product, which is sparse.
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.operation import operation, promoting_operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.spmm import primitives
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes
-from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import array_operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.products import sparse_dense
@@ -65,6 +65,7 @@ def _times_dense(cls: type[SparseArray], static: Any) -> Any:
     return jax.jit(sparse_matmul, inline=True)
 
 
+@promoting_operation
 def matmul(
     a: Any,
     b: Any,
@@ -138,6 +139,7 @@ def dot_general_labels(
     return tuple(range(len(lhs))), labels, (*left[: len(left_batch)], *free)
 
 
+@operation
 def dot_general(
     lhs: Any,
     rhs: Any,
@@ -179,6 +181,7 @@ def _addmm(
     return (y[..., 0] if is_vector else y).astype(dtype)
 
 
+@operation
 def addmm(c: Any, a: Any, b: Any, *, alpha: Any = 1, beta: Any = 1) -> jax.Array:
     """`alpha * (a @ b) + beta * c`, for dense `c`.
 
@@ -193,8 +196,7 @@ def addmm(c: Any, a: Any, b: Any, *, alpha: Any = 1, beta: Any = 1) -> jax.Array
     check_matmul_shapes(a.shape, b.shape)
     dtype = jnp.result_type(c.dtype, a.dtype, b.dtype, alpha, beta)
     constant = all(isinstance(x, numbers.Number) and abs(x) <= 2**53 for x in (alpha, beta))  # type: ignore[arg-type, operator]
-    if constant and entries.is_sparse(a) and not entries.is_sparse(b):
-        a = without_fill(a, "a product")
+    if constant and entries.is_sparse(a) and a._base._fill is None and not entries.is_sparse(b):
         swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
         transposed = a._base_axes == swap
         core = a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
@@ -230,6 +232,7 @@ def _sample_product(x: jax.Array, y: jax.Array, a: SparseArray) -> jax.Array:
     return primitives.sddmm(operands[0], operands[1], matrix).astype(dtype)
 
 
+@operation
 def sampled_matmul(x: Any, y: Any, pattern: SparseArray | Pattern) -> SparseArray:
     """`x @ y`, computed only at the entries of `pattern`, whose values play no part.
 

@@ -9,9 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
+from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.canonical import along_entries
 from ndsparse._core.errors import CuSparseEfficiencyWarning
 from ndsparse._core.staging import staged
 from ndsparse._kernels.backend import current_backend
@@ -21,7 +24,7 @@ from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
-from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.common.fill import after_check, require_zero_fill
 from ndsparse._ops.common.split import make_sparse
 
 Labels = tuple[Hashable, ...]
@@ -127,6 +130,43 @@ def contract(
     `labels` names the axes of `a`, `x` and the result. An axis whose label appears nowhere else has
     size 1. Batch and dense axes of `a` that stay in the result broadcast.
     """
-    a = without_fill(a, "a product")
     labels = (a._base_labels(labels[0]), labels[1], labels[2])
-    return _contract(a._base, x, labels=labels, dtype=dtype)
+    a, fill = a._base, a._base._fill
+    if fill is None:
+        return _contract(a, x, labels=labels, dtype=dtype)
+    a = after_check(require_zero_fill(a, "a product"), a._replace(fill=None))
+    y = _contract(a, x, labels=labels, dtype=dtype)
+    if _compat.is_concrete(fill) or not jnp.issubdtype(fill.dtype, jnp.inexact):
+        return y
+    return _with_derivative_of_fill(y, fill, a, jnp.asarray(x), labels)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
+def _with_derivative_of_fill(y: Any, fill: Any, a: Any, x: Any, labels: Any) -> jax.Array:
+    """The product `y`. The fill value is zero, but its derivative counts in every absent cell."""
+    return y
+
+
+@functools.partial(_with_derivative_of_fill.defjvp, symbolic_zeros=True)
+@_compat.lenient_modes()
+def _add_derivative_of_fill(labels: Any, primals: Any, tangents: Any) -> Any:
+    (_, fill, a, x), (y_dot, fill_dot, _, x_dot) = primals, tangents
+    y = _with_derivative_of_fill(*primals, labels)
+    # The term in `x_dot` is zero, but its own derivative for the fill value is not.
+    terms = [
+        _product_of_absent_cells(value, a, dense, labels, y.dtype)
+        for value, dense in ((fill_dot, x), (fill, x_dot))
+        if not isinstance(value, SymbolicZero) and not isinstance(dense, SymbolicZero)
+    ]
+    if isinstance(y_dot, SymbolicZero):
+        y_dot = jnp.zeros_like(y)
+    return y, sum(terms, y_dot)
+
+
+def _product_of_absent_cells(fill: Any, a: SparseArray, x: Any, labels: Any, dtype: Any) -> Any:
+    """The product of `x` with an array that holds `fill` wherever `a` holds no entry."""
+    numbers = {label: number for number, label in enumerate({*labels[0], *labels[1], *labels[2]})}
+    of_a, of_x, of_y = ([numbers[label] for label in part] for part in labels)
+    everywhere = jnp.einsum(along_entries(fill, a.ndim), of_a, x, of_x, of_y, precision="highest")
+    on_entries = a._replace(data=jnp.broadcast_to(along_entries(fill, a.data.ndim), a.data.shape))
+    return everywhere.astype(dtype) - _contract(on_entries, x, labels=labels, dtype=dtype)

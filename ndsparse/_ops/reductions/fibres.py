@@ -29,6 +29,7 @@ class Fibres(NamedTuple):
     source: jax.Array  # (*batch, nse): the entries, fibre by fibre
     slot: jax.Array  # (*batch, nse): the fibre of each of those
     values: jax.Array  # the data in that order
+    stored_only: bool = False  # whether absent cells are left out
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -71,17 +72,21 @@ class Fibres(NamedTuple):
 
     def absent(self) -> tuple[int, jax.Array]:
         """The absent cells of each fibre, as a part that may pass int32 plus a part that cannot."""
+        if self.stored_only:
+            return 0, along_entries(jnp.zeros_like(self.counts()), self.values.ndim)
         most = min(self.length, self.array.nse)
         return self.length - most, along_entries(most - self.counts(), self.values.ndim)
 
     def result(self, per_fibre: jax.Array, fill: Any) -> SparseArray:
         """An array over the kept axes."""
-        data = zero_unless(in_range(self.indices, self.extents), per_fibre)
+        used = self.counts() > 0 if self.stored_only else in_range(self.indices, self.extents)
+        data = zero_unless(used, per_fibre)
         return coo(data, self.indices, self.extents, fill if self.extents else None)
 
 
-def fibres_along(a: SparseArray, axes: Sequence[int]) -> Fibres:
+def fibres_along(a: SparseArray, axes: Sequence[int], stored_only: bool = False) -> Fibres:
     """Group by all other axes. Batch and dense axes among `axes` become sparse first."""
+    a = a.with_fill(None) if stored_only else a
     batch, sparse, dense = by_kind(a, range(a.ndim))
     inside = lambda kind: [axis for axis in kind if axis in axes]
     outside = lambda kind: [axis for axis in kind if axis not in axes]
@@ -94,10 +99,16 @@ def fibres_along(a: SparseArray, axes: Sequence[int]) -> Fibres:
         source = jnp.where(stored, jnp.arange(a.nse, dtype=a.indices.dtype), a.nse)
         indices = jnp.zeros((*stored.shape[:-1], 1, 0), source.dtype)
         return Fibres(
-            a, along, indices, source, (~stored).astype(source.dtype), entries.clean_data(a)
+            a,
+            along,
+            indices,
+            source,
+            (~stored).astype(source.dtype),
+            entries.clean_data(a),
+            stored_only,
         )
     n_keys = entries.sort_keys_for(kept)
     indices, source, slot = group_entries(a.indices, a._sparse_shape, kept, n_keys)
     indices = indices[..., : math.prod(a._sparse_shape[axis] for axis in kept), :]
     values = take_entries(a.data, source) if n_keys else entries.clean_data(a)
-    return Fibres(a, along, indices, source, slot, values)
+    return Fibres(a, along, indices, source, slot, values, stored_only)

@@ -1,7 +1,7 @@
 """Operations that depend on the order of cells along an axis."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,20 +25,21 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis, data_axis
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import takes_sparse
-from ndsparse._ops.common.resize import drop_fill_entries, structure_of, trim
+from ndsparse._ops.common.resize import resize, structure_of, trim
 from ndsparse._ops.common.runs import capacity_for_runs, checked_slots
 from ndsparse._ops.common.split import make_sparse, widen
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.reductions.fibres import Fibres, fibres_along
 from ndsparse._ops.reductions.reduce import Axes, reduce_with, require_cells, result_dtype
 from ndsparse._ops.shape.reshape import ravel
+from ndsparse._ops.shape.slicing import flip
 
 _DIGIT = 2**16
 
 
 @staged
-def _arg_extreme(a: SparseArray, *, axes: Axes, op: str) -> SparseArray:
-    fibres = fibres_along(a, axes)
+def _arg_extreme(a: SparseArray, *, axes: Axes, op: str, stored_only: bool) -> SparseArray:
+    fibres = fibres_along(a, axes, stored_only)
     values, fill = fibres.values, entries.fill_like_data(fibres.array)
     position, (always, more) = fibres.positions(), fibres.absent()
     best = fibres.reduce(values, op)
@@ -58,17 +59,21 @@ def _arg_extreme(a: SparseArray, *, axes: Axes, op: str) -> SparseArray:
 
 
 @takes_sparse
-def argmax(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def argmax(
+    a: SparseArray, axis: int | None = None, *, keepdims: bool = False, stored_only: bool = False
+) -> Any:
     """The index of the first maximum; in the flattened array if `axis` is None."""
     require_cells(a, axis, "argmax")
-    return reduce_with(_arg_extreme, a, axis, keepdims, op="max")
+    return reduce_with(_arg_extreme, a, axis, keepdims, op="max", stored_only=stored_only)
 
 
 @takes_sparse
-def argmin(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def argmin(
+    a: SparseArray, axis: int | None = None, *, keepdims: bool = False, stored_only: bool = False
+) -> Any:
     """The index of the first minimum; in the flattened array if `axis` is None."""
     require_cells(a, axis, "argmin")
-    return reduce_with(_arg_extreme, a, axis, keepdims, op="min")
+    return reduce_with(_arg_extreme, a, axis, keepdims, op="min", stored_only=stored_only)
 
 
 def sort_keys(values: jax.Array) -> jax.Array:
@@ -94,14 +99,27 @@ def sort_keys(values: jax.Array) -> jax.Array:
     return jnp.stack(digits, -1).astype(np.int32)
 
 
-def _by_value(fibres: Fibres, descending: bool) -> tuple[jax.Array, jax.Array]:
-    """The order of the entries inside each fibre, and which of them come before the fill value."""
+class _Ordered(NamedTuple):
+    """The entries of each fibre by value, and by position among equal values."""
+
+    source: jax.Array  # among `Fibres.values`
+    place: jax.Array  # in the sorted fibre
+
+
+def _by_value(fibres: Fibres, descending: bool, stored_only: bool = False) -> _Ordered:
     directed = lambda x: _DIGIT - 1 - sort_keys(x) if descending else sort_keys(x)
     keys = directed(fibres.values).astype(fibres.slot.dtype)
     rows = jnp.concatenate([fibres.slot[..., None], keys], -1)
     extents = (fibres.capacity, *[_DIGIT] * keys.shape[-1])
-    rows, order = sort_entries(rows, extents, tuple(range(len(extents))), len(extents))
-    return order, precedes(rows[..., 1:], directed(entries.fill_like_data(fibres.array)))
+    rows, source = sort_entries(rows, extents, tuple(range(len(extents))), len(extents))
+    if stored_only:
+        return _Ordered(source, fibres.ranks())
+    keys, fill = rows[..., 1:], directed(entries.fill_like_data(fibres.array))
+    absent = fibres.length - fibres.spread(fibres.counts())
+    # An entry that equals the fill value keeps its turn among the absent cells, and its gradient.
+    absent_before = take_entries(fibres.positions() - fibres.ranks(), source)
+    passed = jnp.where(precedes(fill, keys), absent, absent_before)
+    return _Ordered(source, fibres.ranks() + jnp.where(precedes(keys, fill), 0, passed))
 
 
 def _place(
@@ -121,7 +139,7 @@ def _place(
 
 def _scalar_fibres(a: SparseArray, axis: int) -> Fibres:
     """Each batch element and dense cell orders its own values, so none may share coordinates."""
-    return fibres_along(drop_fill_entries(widen(a, axis, 0).unshare()), [axis])
+    return fibres_along(widen(a, axis, 0).unshare(), [axis])
 
 
 @staged
@@ -129,13 +147,13 @@ def _sort(a: SparseArray, *, axis: int, descending: bool) -> SparseArray:
     if axis >= a.ndim - a.n_dense:
         return a._replace(data=jnp.sort(a.data, data_axis(a, axis), descending=descending))
     fibres = _scalar_fibres(a, axis)
-    order, before_fill = _by_value(fibres, descending)
-    gap = fibres.length - fibres.spread(fibres.counts())
-    position = fibres.ranks() + jnp.where(before_fill, 0, gap)
-    data = take_entries(fibres.values, order)
-    return entries.like(
-        a, _place(fibres, fibres.slot, position, data, fibres.length, fibres.array._fill)
+    source, place = _by_value(fibres, descending=False)
+    data = take_entries(fibres.values, source)
+    result = entries.like(
+        a, _place(fibres, fibres.slot, place, data, fibres.length, fibres.array._fill)
     )
+    # As in jnp.sort, which decides where the gradients of equal values go.
+    return flip(result, axis) if descending else result
 
 
 @takes_sparse
@@ -157,38 +175,58 @@ def sort(
 @staged
 def _top_k(a: SparseArray, *, k: int, axis: int) -> tuple[SparseArray, SparseArray]:
     fibres = _scalar_fibres(a, axis)
-    nse, slots = fibres.array.nse, fibres.capacity * k
-    order, above_fill = _by_value(fibres, descending=True)
-    numbers = jnp.arange(slots, dtype=index_dtype_for([slots], order.dtype))
-    fibre, place = jnp.divmod(jnp.broadcast_to(numbers, (*order.shape[:-1], slots)), max(k, 1))
-    starts, above, count = (
-        take_entries(x, fibre)
-        for x in (fibres.starts(), fibres.reduce(above_fill.astype(order.dtype)), fibres.counts())
+    nse, slots, extents = fibres.array.nse, fibres.capacity * k, (fibres.capacity, fibres.length)
+    ordered, fill = _by_value(fibres, descending=True), entries.fill_like_data(fibres.array)
+    numbers = jnp.arange(slots, dtype=index_dtype_for([slots], fibres.slot.dtype))
+    fibre, place = jnp.divmod(
+        jnp.broadcast_to(numbers, (*fibres.slot.shape[:-1], slots)), max(k, 1)
     )
-    gap = fibres.length - count
-    is_absent = (place >= above) & (place - above < gap)
-    source = take_entries(order, starts + jnp.where(place < above, place, place - gap))
-    values = jnp.where(
-        is_absent, entries.fill_like_data(fibres.array), take_entries(fibres.values, source)
+
+    def search(keys: jax.Array, wanted: jax.Array) -> jax.Array:
+        """The first entry of `fibre` whose key is `wanted` or more. Keys ascend in each fibre."""
+        pairs = jnp.stack([fibres.slot, keys], -1)
+        return count_preceding(pairs, jnp.stack([fibre, wanted], -1).astype(pairs.dtype), extents)
+
+    start, found = (
+        jnp.minimum(take_entries(fibres.starts(), fibre), nse),
+        search(ordered.place, place),
     )
+    is_entry = search(ordered.place, place + 1) > found
+    source, positions = take_entries(ordered.source, found), fibres.positions()
+    values = jnp.where(is_entry, take_entries(fibres.values, source), fill)
     # The j-th absent cell lies at j plus the number of entries with at most j absent before them.
-    positions = fibres.positions()
-    gaps = jnp.stack([fibres.slot, positions - fibres.ranks()], -1)
-    wanted = jnp.stack([fibre, place - above + 1], -1).astype(gaps.dtype)
-    passed = count_preceding(gaps, wanted, (fibres.capacity, fibres.length))
-    passed -= jnp.minimum(starts, nse)
-    indices = jnp.where(is_absent, place - above + passed, take_entries(positions, source))
+    j = place - (found - start)
+    absent_index = j + search(positions - fibres.ranks(), j + 1) - start
+    indices = jnp.where(is_entry, take_entries(positions, source), absent_index)
+    # A fibre whose entries all equal the fill value reads like one without entries.
+    indices = jnp.where(
+        take_entries(fibres.reduce(fibres.values != fill, "max"), fibre), indices, 0
+    )
     return (
         entries.like(a, _place(fibres, fibre, place, values, k, fibres.array._fill)),
         entries.like(a, _place(fibres, fibre, place, indices, k, None)),
     )
 
 
+@staged
+def _top_k_stored(a: SparseArray, *, k: int, axis: int) -> tuple[SparseArray, SparseArray]:
+    fibres = _scalar_fibres(a, axis)
+    source, place = _by_value(fibres, descending=True, stored_only=True)
+    values, indices = (
+        entries.like(a, _place(fibres, fibres.slot, place, take_entries(x, source), k, None))
+        for x in (fibres.values, fibres.positions())
+    )
+    return values, indices
+
+
 @takes_sparse
-def top_k(a: SparseArray, k: int, axis: int = -1) -> tuple[SparseArray, SparseArray]:
+def top_k(
+    a: SparseArray, k: int, axis: int = -1, *, stored_only: bool = False
+) -> tuple[SparseArray, SparseArray]:
     """The `k` largest cells along an axis and their indices, as `lax.top_k`; both are sparse.
 
-    Where all cells along the axis equal the fill value, every index reads 0.
+    Where all cells along the axis equal the fill value, every index reads 0. With `stored_only`,
+    absent cells take no part, and a row with fewer than `k` entries leaves its last places absent.
 
     >>> import ndsparse
     >>> values, indices = top_k(ndsparse.asarray(jnp.array([-1, 0, 5])), 2)
@@ -198,8 +236,37 @@ def top_k(a: SparseArray, k: int, axis: int = -1) -> tuple[SparseArray, SparseAr
     axis = as_axis(axis, a.ndim)
     if not 0 <= k <= a.shape[axis]:
         raise ValueError(f"k={k} must lie between 0 and the size of the axis, {a.shape[axis]}")
-    values, indices = _top_k(a, k=k, axis=axis)
+    values, indices = (_top_k_stored if stored_only else _top_k)(a, k=k, axis=axis)
     return trim(values), trim(indices)
+
+
+@staged
+def _keep_top_k(a: SparseArray, *, k: int, axis: int) -> SparseArray:
+    fibres = _scalar_fibres(a, axis)
+    source, place = _by_value(fibres, descending=True, stored_only=True)
+    nse = fibres.array.nse
+    winners = jnp.where((source < nse) & (place < k), take_entries(fibres.source, source), nse)
+    keep = jnp.put_along_axis(
+        jnp.zeros(winners.shape, bool), winners, True, -1, inplace=False, mode="drop"
+    )
+    kept = entries.keep_where(fibres.array, keep)
+    return entries.like(a, resize(kept, True, nse=min(kept.nse, fibres.capacity * k)))
+
+
+@takes_sparse
+def keep_top_k(a: SparseArray, k: int, axis: int = -1, *, nse: int | None = None) -> SparseArray:
+    """The `k` largest stored entries along an axis, in their own places; the others become absent.
+
+    The first of equal entries stays, and NaN counts as largest.
+
+    >>> import ndsparse
+    >>> keep_top_k(ndsparse.asarray(jnp.array([-3, 0, -1, -2])), 2).todense().tolist()
+    [0, 0, -1, -2]
+    """
+    axis = as_axis(axis, a.ndim)
+    if k < 0:
+        raise ValueError(f"k must not be negative, got {k}")
+    return trim(_keep_top_k(a, k=min(k, a.shape[axis]), axis=axis), nse, "keep_top_k")
 
 
 @staged

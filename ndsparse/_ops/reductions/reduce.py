@@ -12,12 +12,15 @@ import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
+from ndsparse._core.canonical import along_entries
+from ndsparse._core.checks import depending_on, require_unwrapped
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.structure.fused import sum_groups
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes, by_kind, data_axis
 from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.fill import after_check
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.elementwise import ufuncs
@@ -127,6 +130,21 @@ def _reduce(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
     return ufuncs.astype(result, dtype)
 
 
+@staged
+def _reduce_stored(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
+    """Like `_reduce`, without the absent cells."""
+    result = ufuncs.astype(a.with_fill(None), accumulator_dtype(dtype))
+    if dense := tuple(axis for axis in axes if axis >= a.ndim - a.n_dense):
+        result = _reduce_in_place(result, op, dense)
+    fibres = fibres_along(result, [axis for axis in axes if axis not in dense], stored_only=True)
+    result = fibres.result(fibres.reduce(fibres.values, op), None)
+    if op == "prod":
+        empty = along_entries(fibres.counts() == 0, result.data.ndim)
+        result = result._replace(data=jnp.where(empty, jnp.ones_like(result.data), result.data))
+        result = result.with_fill(1) if result.n_sparse else result
+    return ufuncs.astype(result, dtype)
+
+
 def reduce_with(
     core: Callable[..., SparseArray], a: Any, axis: Any, keepdims: bool, **static: Any
 ) -> Any:
@@ -144,17 +162,33 @@ def require_cells(a: SparseArray, axis: Any, what: str) -> None:
         raise ValueError(f"{what} of an empty axis of shape {a.shape} has no value")
 
 
-def _reduction(op: str, a: SparseArray, axis: Any, keepdims: bool, dtype: Any = None) -> Any:
+def _reduction(
+    op: str, a: SparseArray, axis: Any, keepdims: bool, dtype: Any = None, stored_only: bool = False
+) -> Any:
     if op in ("max", "min"):
         require_cells(a, axis, op)
     if a._base is not a:
         axes = [a._base_axes[i] for i in as_axes(axis, a.ndim)]
-        result = _reduction(op, a._base, axes, keepdims, dtype)
+        result = _reduction(op, a._base, axes, keepdims, dtype, stored_only)
         # The result has the kept axes in ascending order, and `a` shows them in this one.
         kept = [i for i in a._base_axes if keepdims or i not in axes]
         return transpose(result, [sorted(kept).index(i) for i in kept]) if kept else result
     dtype = jax.dtypes.canonicalize_dtype(dtype) if dtype else result_dtype(_DENSE[op], a.dtype)
-    return reduce_with(_reduce, a, axis, keepdims, op=op, dtype=dtype)
+    if stored_only and op == "sum":
+        a, stored_only = a.with_fill(None), False
+    return reduce_with(
+        _reduce_stored if stored_only else _reduce, a, axis, keepdims, op=op, dtype=dtype
+    )
+
+
+def _checked_count(count: Any, estimate: Any) -> Any:
+    """Both are the same reduction, so they have one pattern."""
+    if not entries.is_sparse(count):
+        return depending_on(require_unwrapped(count, estimate, "this count"), count)
+    ok = require_unwrapped(entries.clean_data(count), entries.clean_data(estimate), "a count")
+    if count._fill is not None:
+        ok &= require_unwrapped(count._fill, estimate._fill, "a count")
+    return after_check(ok, count)
 
 
 def result_dtype(reduction: Callable[..., Any], dtype: Any) -> np.dtype:
@@ -167,44 +201,76 @@ def _result_dtype(reduction: Callable[..., Any], dtype: Any, x64: bool) -> np.dt
 
 
 @takes_sparse
-def sum(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def sum(
+    a: SparseArray,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+) -> Any:
     """The sum over axes: sparse, or a JAX scalar if no axis is left.
+
+    With `stored_only`, here and in the other reductions, absent cells take no part. Where there is
+    no entry the result is zero, or one for `prod` and `all`.
 
     >>> import ndsparse
     >>> sum(ndsparse.eye(3) + 1, axis=0).todense().tolist()
     [4.0, 4.0, 4.0]
     """
-    return _reduction("sum", a, axis, keepdims, dtype)
+    a = a.with_fill(None) if stored_only else a
+    total = _reduction("sum", a, axis, keepdims, dtype)
+    cells = math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
+    if a.dtype != bool or dtype is not None or cells <= jnp.iinfo(total.dtype).max:
+        return total
+    if a._base._fill is None and a._base.data.size <= jnp.iinfo(total.dtype).max:
+        return total
+    return _checked_count(total, _reduction("sum", a, axis, keepdims, np.dtype(np.float32)))
 
 
 @takes_sparse
-def prod(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def prod(
+    a: SparseArray,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+) -> Any:
     """The product over axes."""
-    return _reduction("prod", a, axis, keepdims, dtype)
+    return _reduction("prod", a, axis, keepdims, dtype, stored_only)
 
 
 @takes_sparse
-def max(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+def max(
+    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
+) -> Any:
     """The maximum over axes."""
-    return _reduction("max", a, axis, keepdims)
+    return _reduction("max", a, axis, keepdims, None, stored_only)
 
 
 @takes_sparse
-def min(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+def min(
+    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
+) -> Any:
     """The minimum over axes."""
-    return _reduction("min", a, axis, keepdims)
+    return _reduction("min", a, axis, keepdims, None, stored_only)
 
 
 @takes_sparse
-def any(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+def any(
+    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
+) -> Any:
     """Whether some cell is non-zero."""
-    return _reduction("sum", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool))
+    return _reduction("sum", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool), stored_only)
 
 
 @takes_sparse
-def all(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+def all(
+    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
+) -> Any:
     """Whether every cell is non-zero."""
-    return _reduction("prod", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool))
+    return _reduction("prod", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool), stored_only)
 
 
 @takes_sparse

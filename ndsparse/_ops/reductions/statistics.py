@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common import entries
@@ -32,11 +33,18 @@ def _root(variance: jax.Array) -> jax.Array:
 
 @staged
 def _moment(
-    a: SparseArray, *, axes: Axes, central: bool, ddof: float, skip_nan: bool, dtype: Any
+    a: SparseArray,
+    *,
+    axes: Axes,
+    central: bool,
+    ddof: float,
+    skip_nan: bool,
+    dtype: Any,
+    stored_only: bool,
 ) -> SparseArray:
     """The mean, or the variance in a second pass, which avoids cancellation."""
     wide = accumulator_dtype(jnp.promote_types(result_dtype(jnp.mean, a.dtype), dtype))
-    fibres = fibres_along(ufuncs.astype(a, wide), axes)
+    fibres = fibres_along(ufuncs.astype(a, wide), axes, stored_only)
     real = np.finfo(wide).dtype
     values, fill = fibres.values, entries.fill_like_data(fibres.array)
     always, more = fibres.absent()
@@ -59,7 +67,7 @@ def _moment(
         empty = jnp.where(length > ddof, _squared(fill - fill), jnp.nan)
     batch = fibres.array._batch_shape
     empty = jnp.broadcast_to(empty, batch + (1,) * (values.ndim - len(batch))).reshape(batch)
-    is_zero = a._fill is None and fibres.length > ddof
+    is_zero = stored_only or (a._fill is None and fibres.length > ddof)
     return ufuncs.astype(fibres.result(result, None if is_zero else empty), dtype)
 
 
@@ -72,16 +80,26 @@ def _statistic(
     central: bool,
     ddof: float = 0,
     skip_nan: bool = False,
+    stored_only: bool = False,
 ) -> Any:
     natural = result_dtype(jnp.var if central else jnp.mean, a.dtype)
     dtype = jax.dtypes.canonicalize_dtype(dtype or natural)
     static = {"central": central, "ddof": ddof, "skip_nan": skip_nan, "dtype": dtype}
-    return reduce_with(_moment, a, axis, keepdims, **static)
+    return reduce_with(_moment, a, axis, keepdims, stored_only=stored_only, **static)
 
 
 @takes_sparse
-def mean(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def mean(
+    a: SparseArray,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+) -> Any:
     """The mean over axes."""
+    if stored_only:
+        return _statistic(a, axis, dtype, keepdims, central=False, stored_only=True)
     dtype = jax.dtypes.canonicalize_dtype(dtype or result_dtype(jnp.mean, a.dtype))
     total = reduce.sum(a, axis, accumulator_dtype(dtype), keepdims=keepdims)
     cells = math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
@@ -97,10 +115,17 @@ def var(
     ddof: float = 0,
     keepdims: bool = False,
     correction: float | None = None,
+    stored_only: bool = False,
 ) -> Any:
     """The variance over axes. `correction` is the array API's name for `ddof`."""
     return _statistic(
-        a, axis, dtype, keepdims, central=True, ddof=ddof if correction is None else correction
+        a,
+        axis,
+        dtype,
+        keepdims,
+        central=True,
+        ddof=ddof if correction is None else correction,
+        stored_only=stored_only,
     )
 
 
@@ -113,31 +138,68 @@ def std(
     ddof: float = 0,
     keepdims: bool = False,
     correction: float | None = None,
+    stored_only: bool = False,
 ) -> Any:
     """The standard deviation over axes; takes the options of `var`."""
-    return combine(_root, var(a, axis, dtype, ddof=ddof, keepdims=keepdims, correction=correction))
+    return combine(
+        _root,
+        var(
+            a,
+            axis,
+            dtype,
+            ddof=ddof,
+            keepdims=keepdims,
+            correction=correction,
+            stored_only=stored_only,
+        ),
+    )
 
 
 @takes_sparse
-def nanmean(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def nanmean(
+    a: SparseArray,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+) -> Any:
     """`mean`, ignoring NaN."""
-    return _statistic(a, axis, dtype, keepdims, central=False, skip_nan=True)
+    return _statistic(
+        a, axis, dtype, keepdims, central=False, skip_nan=True, stored_only=stored_only
+    )
 
 
 @takes_sparse
 def nanvar(
-    a: SparseArray, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+    a: SparseArray,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    stored_only: bool = False,
 ) -> Any:
     """`var`, ignoring NaN."""
-    return _statistic(a, axis, dtype, keepdims, central=True, ddof=ddof, skip_nan=True)
+    return _statistic(
+        a, axis, dtype, keepdims, central=True, ddof=ddof, skip_nan=True, stored_only=stored_only
+    )
 
 
 @takes_sparse
 def nanstd(
-    a: SparseArray, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+    a: SparseArray,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    stored_only: bool = False,
 ) -> Any:
     """`std`, ignoring NaN."""
-    return combine(_root, nanvar(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+    return combine(
+        _root, nanvar(a, axis, dtype, ddof=ddof, keepdims=keepdims, stored_only=stored_only)
+    )
 
 
 def _nan_as(x: jax.Array, value: Any) -> jax.Array:
@@ -149,15 +211,29 @@ def _without_nan(a: SparseArray, value: float) -> SparseArray:
 
 
 @takes_sparse
-def nansum(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def nansum(
+    a: SparseArray,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+) -> Any:
     """`sum`, ignoring NaN."""
-    return reduce.sum(_without_nan(a, 0), axis, dtype, keepdims=keepdims)
+    return reduce.sum(_without_nan(a, 0), axis, dtype, keepdims=keepdims, stored_only=stored_only)
 
 
 @takes_sparse
-def nanprod(a: SparseArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def nanprod(
+    a: SparseArray,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+) -> Any:
     """`prod`, ignoring NaN."""
-    return reduce.prod(_without_nan(a, 1), axis, dtype, keepdims=keepdims)
+    return reduce.prod(_without_nan(a, 1), axis, dtype, keepdims=keepdims, stored_only=stored_only)
 
 
 @takes_sparse
@@ -169,37 +245,53 @@ def nancumsum(
 
 
 def _nan_extreme(
-    function: Any, worst: float, undefined: Any, a: Any, axis: Any, keepdims: bool
+    function: Any,
+    worst: float,
+    undefined: Any,
+    a: Any,
+    axis: Any,
+    keepdims: bool,
+    stored_only: bool,
 ) -> Any:
-    best = function(_without_nan(a, worst), axis, keepdims=keepdims)
+    best = function(_without_nan(a, worst), axis, keepdims=keepdims, stored_only=stored_only)
     if not jnp.issubdtype(a.dtype, jnp.inexact):
         return best
-    all_nan = reduce.all(ufuncs.isnan(a), axis, keepdims=keepdims)
+    # A minimum of flags is `all`, but false where `stored_only` finds no entry.
+    extreme = reduce.min if stored_only else reduce.all
+    all_nan = extreme(ufuncs.isnan(a), axis, keepdims=keepdims, stored_only=stored_only)
     return combine(jnp.where, all_nan, undefined, best)
 
 
 @takes_sparse
-def nanmax(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+def nanmax(
+    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
+) -> Any:
     """`max`, ignoring NaN."""
-    return _nan_extreme(reduce.max, -math.inf, math.nan, a, axis, keepdims)
+    return _nan_extreme(reduce.max, -math.inf, math.nan, a, axis, keepdims, stored_only)
 
 
 @takes_sparse
-def nanmin(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+def nanmin(
+    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
+) -> Any:
     """`min`, ignoring NaN."""
-    return _nan_extreme(reduce.min, math.inf, math.nan, a, axis, keepdims)
+    return _nan_extreme(reduce.min, math.inf, math.nan, a, axis, keepdims, stored_only)
 
 
 @takes_sparse
-def nanargmax(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def nanargmax(
+    a: SparseArray, axis: int | None = None, *, keepdims: bool = False, stored_only: bool = False
+) -> Any:
     """`argmax`, ignoring NaN; -1 where there is nothing else, as in JAX."""
-    return _nan_extreme(order.argmax, -math.inf, -1, a, axis, keepdims)
+    return _nan_extreme(order.argmax, -math.inf, -1, a, axis, keepdims, stored_only)
 
 
 @takes_sparse
-def nanargmin(a: SparseArray, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def nanargmin(
+    a: SparseArray, axis: int | None = None, *, keepdims: bool = False, stored_only: bool = False
+) -> Any:
     """`argmin`, ignoring NaN; -1 where there is nothing else, as in JAX."""
-    return _nan_extreme(order.argmin, math.inf, -1, a, axis, keepdims)
+    return _nan_extreme(order.argmin, math.inf, -1, a, axis, keepdims, stored_only)
 
 
 _NAN_REDUCTIONS = {"add": nansum, "multiply": nanprod, "maximum": nanmax, "minimum": nanmin}
@@ -219,7 +311,7 @@ def vector_norm(a: SparseArray, *, axis: Any = None, keepdims: bool = False, ord
     dtype = result_dtype(jnp.linalg.norm, a.dtype)
     size = ufuncs.abs(ufuncs.astype(a, jnp.promote_types(a.dtype, accumulator_dtype(dtype))))
     if ord == 0:
-        result = reduce.count_nonzero(a, axis, keepdims=keepdims)
+        result = reduce.sum(ufuncs.astype(a, bool), axis, size.dtype, keepdims=keepdims)
     elif math.isinf(ord):
         result = (reduce.max if ord > 0 else reduce.min)(size, axis, keepdims=keepdims)
     else:
@@ -250,6 +342,7 @@ def norm(a: SparseArray, ord: Any = None, axis: Any = None, keepdims: bool = Fal
     return (reduce.max if ord > 0 else reduce.min)(sums, (summed, compared), keepdims=keepdims)
 
 
+@operation
 def allclose(
     a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Any:
@@ -257,6 +350,7 @@ def allclose(
     return ufuncs.isclose(a, b, rtol, atol, equal_nan).all()
 
 
+@operation
 def array_equal(a: Any, b: Any) -> Any:
     """Whether two arrays have the same shape and cells."""
     return jnp.asarray(a.shape == b.shape and ufuncs.equal(a, b).all())

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_shape, index_dtype_for
 from ndsparse._ops.common import entries
@@ -70,6 +71,7 @@ def broadcast_to(a: SparseArray, shape: Any) -> SparseArray:
     return with_batch_and_dense_shape(grown, shape, share=a._shares_pattern)
 
 
+@operation
 def broadcast_arrays(*arrays: Any) -> list[Any]:
     """Broadcast sparse and dense arrays against each other."""
     shape = broadcast_shapes(*(x.shape for x in arrays))

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries
@@ -30,7 +32,7 @@ def map_plain_axis(a: SparseArray, axis: int, function: Any) -> SparseArray:
         return a._replace(data=function(a.data, data_axis(a, axis)))
     buffers = a._buffers.map_values(lambda x: function(x, axis))
     if a.indices.shape[axis] == a.shape[axis]:
-        buffers = buffers.map_structure(lambda x: function(x, axis))
+        buffers = jax.tree.map(lambda x: function(x, axis), a._buffers)
     return a._wrap(buffers, a._sparse_shape)
 
 
@@ -100,6 +102,8 @@ def roll(a: SparseArray, shift: Any, axis: Any = None) -> SparseArray:
     """Shift cells along axes, wrapping round at the end. `shift` may be traced."""
     if axis is None:
         return entries.like(a, reshape(roll(ravel(a), shift, 0), a.shape))
+    if any(np.ndim(x) > 1 for x in (shift, axis) if _compat.is_concrete(x)):
+        raise ValueError("shift and axis must be integers, or flat sequences of them")
     shifts = list(shift) if np.iterable(shift) else [shift]
     axes = [as_axis(i, a.ndim) for i in np.atleast_1d(axis)]
     (count,) = np.broadcast_shapes(len(shifts), len(axes))

@@ -8,6 +8,7 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.structure.compressed import transpose_rows
@@ -37,8 +38,11 @@ def _permute_batch_and_dense(a: SparseArray, axes: Sequence[int]) -> SparseArray
 def plan_transpose(structure: SparseArray, *, axes: tuple[int, ...]) -> tuple[Buffers, Any]:
     """The structure with its sparse axes permuted by `axes`, and the source of each entry."""
     extents = structure._sparse_shape
-    if isinstance(structure, BCSR) and entries.keeps_bcsr(structure, extents[::-1]):
-        indices, indptr, source = transpose_rows(structure.indices, structure.indptr, extents[1])
+    is_compressed = isinstance(structure, BCSR) and entries.keeps_bcsr(structure, extents[::-1])
+    if is_compressed and axes == (1, 0):
+        indices, indptr, source = transpose_rows(
+            structure.indices, structure._buffers.indptr, extents[1]
+        )
         return Buffers(None, indices, indptr), source
     indices = entries.to_bcoo(structure).indices
     indices, source = sort_entries(indices, extents, axes, entries.sort_keys_for(axes))
@@ -105,7 +109,7 @@ def transpose(a: SparseArray, axes: Sequence[int] | None = None) -> SparseArray:
         return permute(a, axes)
     extents = tuple(a.shape[axis] for axis in sparse)
     cls = BCSR if entries.keeps_bcsr(a, extents) else BCOO
-    compute = lambda: _compat.at_trace_time(permute, a, axes=axes)._buffers
+    compute = lambda: _compat.at_trace_time(operation(permute), a, axes=axes)._buffers
     return cls._lazy_transpose(a, axes, compute)
 
 
@@ -141,5 +145,7 @@ def prepare(a: SparseArray) -> SparseArray:
         raise ValueError(f"only an array with two sparse axes can be prepared, not {a.n_sparse}")
     structure, source = _compat.at_trace_time(plan_transpose, structure_of(a), axes=(1, 0))
     # COO needs no indptr, but plans have one shape for both formats.
-    indptr = source[..., :1] if structure.indptr is None else structure.indptr
+    indptr = structure.indptr
+    if indptr is None:
+        indptr = _compat.at_trace_time(lambda source: source[..., :1], source)
     return a._replace(plan=(structure.indices, indptr, source))

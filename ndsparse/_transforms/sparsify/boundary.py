@@ -142,7 +142,9 @@ class Boundary(NamedTuple):
                 buffers = pattern_from._replace(data=x.data, fill=x.fill)
                 x = FORMATS[form.format]._wrap(buffers, form.extents)
             elif form == ZEROS:
-                x = deferred.Broadcast(np.zeros((), aval.dtype)[()], aval.shape)
+                x = deferred.Broadcast(
+                    np.zeros((), aval.dtype)[()], aval.shape, is_either_kind=True
+                )
             values.append(x)
         return values
 

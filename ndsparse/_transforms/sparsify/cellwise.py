@@ -108,7 +108,7 @@ def evaluate(eqn: Any, operands: Sequence[Any]) -> Any:
     cores = [deferred.core_of(x) for x in operands]
     # Sparse plus dense is dense even if the dense array is uniform, as `jnp.ones(shape)` is.
     adds_dense = eqn.primitive.name in ("add", "sub") and any(
-        x.shape and not deferred.holds_sparse(x) for x in operands
+        x.shape and not (deferred.holds_sparse(x) or deferred.is_either_kind(x)) for x in operands
     )
     result = None
     if any(map(is_sparse, cores)) and not adds_dense:
@@ -116,4 +116,6 @@ def evaluate(eqn: Any, operands: Sequence[Any]) -> Any:
     if result is None:
         cores = [todense(x) if is_sparse(x) else x for x in cores]
         result = deferred.dense_cellwise(function, cores, result_type.dtype)
+    if deferred.is_zero(result) and any(map(deferred.is_either_kind, operands)):
+        return deferred.Broadcast(result, result_type.shape, is_either_kind=True)
     return deferred.spread(result, result_type.shape)

@@ -13,6 +13,7 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._core.checks import depending_on, require
+from ndsparse._core.index_leaves import mark_unpaired
 from ndsparse._core.storage import Buffers
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.convert import todense
@@ -48,9 +49,10 @@ def as_tangent(tree: Any) -> Any:
     """
 
     def convert(a: Any) -> Any:
-        if not is_sparse(a):
+        if not is_sparse(a) or a._fixed is not None:
             return a
-        return type(a).tree_unflatten(a._static, a._buffers.map_structure(_no_tangent))
+        buffers = mark_unpaired(a._buffers.map_structure(_no_tangent))
+        return type(a).tree_unflatten(a._static, buffers)
 
     return jax.tree.map(convert, tree, is_leaf=is_sparse)
 

@@ -54,6 +54,8 @@ class Broadcast:
 
     core: Any
     shape: Shape = dataclasses.field(metadata=_STATIC)
+    # Zeros that start a loop or leave a branch, and so stand for sparse or dense ones alike.
+    is_either_kind: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def dtype(self) -> np.dtype:
@@ -74,6 +76,10 @@ def holds_sparse(x: Any) -> bool:
 
 def is_zero(x: Any) -> bool:
     return is_constant(core_of(x)) and bool(core_of(x) == 0)
+
+
+def is_either_kind(x: Any) -> bool:
+    return isinstance(x, Broadcast) and x.is_either_kind
 
 
 def is_numeric(aval: Any) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ndsparse import _compat
+from ndsparse._core.operation import operation
 from ndsparse._ops.common.axes import inverse
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
@@ -166,6 +167,11 @@ def _as_result(x: Any, aval: Any) -> Any:
     return _compat.vary_like(jnp.asarray(x), aval)
 
 
+@operation
+def _results_of(jaxpr: Any, *arrays: Any) -> list[Any]:
+    return list(map(_as_result, run(jaxpr, arrays), jaxpr.out_avals))
+
+
 def sparsify(f: Callable[..., Any], use_tracer: bool = False) -> Callable[..., Any]:
     """Let a function written with `jax.numpy` and `jax.lax` take sparse arrays.
 
@@ -201,7 +207,6 @@ def sparsify(f: Callable[..., Any], use_tracer: bool = False) -> Callable[..., A
             return f(*args, **kwargs)
 
         jaxpr, shapes = jax.make_jaxpr(on_dense, return_shape=True)(*map(_dense_type, arrays))
-        results = map(_as_result, run(jaxpr, arrays), jaxpr.out_avals)
-        return jax.tree.unflatten(jax.tree.structure(shapes), list(results))
+        return jax.tree.unflatten(jax.tree.structure(shapes), _results_of(jaxpr, *arrays))
 
     return wrapped

@@ -8,7 +8,11 @@ from ndsparse._core.array import SparseArray
 from ndsparse._ops.products.sparse_dense import Labels
 from ndsparse._ops.products.sparse_sparse import matrices
 from ndsparse._ops.products.sparse_sparse.eager import multiply_now
-from ndsparse._ops.products.sparse_sparse.phases import plan_contraction, require_zero_fills
+from ndsparse._ops.products.sparse_sparse.phases import (
+    operand_values,
+    plan_contraction,
+    require_zero_fills,
+)
 from ndsparse._ops.products.sparse_sparse.roles import Outline
 
 
@@ -33,4 +37,6 @@ def contract_sparse(
         arrangement = matrices.choose_arrangement(labels, (Outline.of(a), Outline.of(b)), False)
         if arrangement.roles.result.sparse:
             return _compat.at_trace_time(functools.partial(multiply_now, a, b, arrangement, dtype))
-    return plan_contraction(a, b, labels, **options)(a.data, b.data, dtype, ok)
+    return plan_contraction(a, b, labels, **options)(
+        operand_values(a), operand_values(b), dtype, ok
+    )

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.invariants import checked_if_debugging
 from ndsparse._core.staging import staged
@@ -61,7 +61,7 @@ def _to_host(counts: jax.Array) -> jax.Array:
 
 def _read_size(counts: jax.Array) -> int:
     on_cpu = counts.devices().pop().platform == "cpu"
-    host = np.asarray(counts if on_cpu else _to_host(counts))
+    host = _compat.to_host(counts if on_cpu else _to_host(counts))
     least, most = (host.min(initial=0), host.max(initial=0)) if host.ndim else (host.item(),) * 2
     if least == CORRUPT:
         raise ValueError(CORRUPT_ROWS)

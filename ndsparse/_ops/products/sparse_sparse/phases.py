@@ -27,7 +27,7 @@ from ndsparse._kernels.spgemm.primitives import (
     product_values,
 )
 from ndsparse._kernels.structure.take import take_entries
-from ndsparse._ops.common.fill import after_check, require_zero_fill
+from ndsparse._ops.common.fill import after_check, guard_dropped_fill, require_zero_fill
 from ndsparse._ops.plans.patterns import pattern_of, with_pattern
 from ndsparse._ops.products.sparse_dense import Labels, kernel_dtype
 from ndsparse._ops.products.sparse_sparse import matrices
@@ -132,7 +132,7 @@ def require_int32(nse: int) -> None:
 
 def _product_pattern(a: Csr, b: Csr, columns: int, nse: int | None) -> Csr:
     indptr, counts = _compat.at_trace_time(count_entries, a, b, columns=columns)
-    counts = np.asarray(counts) if _compat.is_concrete(counts) else counts
+    counts = _compat.to_host(counts) if _compat.is_concrete(counts) else counts
     rows, nse_a, nse_b = indptr.shape[-1] - 1, a.indices.shape[-1], b.indices.shape[-1]
     bound = min(rows, nse_a) * min(columns, nse_b)
     cheap = affordable(bound * math.prod(counts.shape), a.indices.size + b.indices.size)
@@ -192,3 +192,8 @@ def plan_contraction(
     return Contraction(
         Recipe(roles, columns, found.nse), (left, right, CsrForm(csr, source)), found
     )
+
+
+def operand_values(a: SparseArray) -> jax.Array:
+    """The values of an operand that `require_zero_fills` has seen."""
+    return guard_dropped_fill(a.data, a, "a product of two sparse arrays")

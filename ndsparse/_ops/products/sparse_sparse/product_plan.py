@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._ops.plans.base import Expected, Plan
 from ndsparse._ops.plans.patterns import dummy_array, dummy_array_of_rank
@@ -13,6 +14,7 @@ from ndsparse._ops.products.labels import check_matmul_shapes, matmul_labels, wi
 from ndsparse._ops.products.sparse_dense import Labels
 from ndsparse._ops.products.sparse_sparse.phases import (
     Contraction,
+    operand_values,
     plan_contraction,
     require_zero_fills,
 )
@@ -87,6 +89,7 @@ class ProductPlan(Plan):
     _child_fields = ("_a", "_b", "_contraction")
     _static_fields = ("transpose_a", "transpose_b")
 
+    @operation
     def __init__(
         self,
         a: SparseArray | Pattern,
@@ -116,6 +119,7 @@ class ProductPlan(Plan):
         assert self._contraction.pattern is not None
         return self._contraction.pattern
 
+    @operation
     def __call__(self, a: Any, b: Any) -> SparseArray:
         """The product. Each operand is an array with the planned pattern, or just its values.
 
@@ -125,7 +129,8 @@ class ProductPlan(Plan):
         planned_a, planned_b, contraction = self._after_mapping()
         a, a_fits = planned_a.examine(a, "the left operand")
         b, b_fits = planned_b.examine(b, "the right operand")
-        return contraction(a.data, b.data, ok=a_fits & b_fits & require_zero_fills(a, b))
+        ok = a_fits & b_fits & require_zero_fills(a, b)
+        return contraction(operand_values(a), operand_values(b), ok=ok)
 
     def _after_mapping(self) -> tuple[Expected, Expected, Contraction]:
         """The parts of the plan, less the batch axes that vmap or scan took from its leaves."""

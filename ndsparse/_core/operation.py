@@ -1,0 +1,70 @@
+"""What every public operation does before and after its own work."""
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+
+from ndsparse import _compat
+from ndsparse._core.storage import Storage, is_array
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _fixed_among(arguments: tuple[Any, ...]) -> list[Storage]:
+    found = []
+    for x in arguments:
+        if isinstance(x, Storage):
+            if x._base._fixed is not None:
+                found.append(x._base)
+        elif type(x) in (list, tuple) and x and not isinstance(x[0], numbers.Number):
+            found += [a._base for a in x if isinstance(a, Storage) and a._base._fixed is not None]
+    return found
+
+
+def _map_bases(function: Callable[[Storage], Storage], x: Any) -> Any:
+    """Apply `function` to a sparse array or to those in a list, without forcing a transpose."""
+    if type(x) in (list, tuple):
+        return type(x)(_map_bases(function, item) for item in x)
+    return x._with_base(function(x._base)) if isinstance(x, Storage) else x
+
+
+def _call_on_plain_arrays(function: Any, fixed: list[Storage], args: Any, options: Any) -> Any:
+    """The function sees indices as concrete leaves, so it is not compiled for each pattern."""
+    unfix = functools.partial(_map_bases, lambda a: a._unfixed())
+    result = function(*unfix(args), **{name: unfix(x) for name, x in options.items()})
+    for model in fixed:
+        result = _map_bases(model._fix_if_on_pattern, result)
+    return result
+
+
+def operation(function: Function) -> Function:
+    """Keep results fixed that lie on a fixed operand's pattern, and ease JAX's strict modes."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        if _compat.has_strict_modes():
+            with _compat.lenient_modes():
+                return call(*args, **options)
+        if fixed := _fixed_among((*args, *options.values())):
+            return _call_on_plain_arrays(function, fixed, args, options)
+        return function(*args, **options)
+
+    return cast(Function, call)
+
+
+def promoting_operation(function: Function) -> Function:
+    """An `operation` whose first two operands must promote under the user's own rules."""
+    eased = operation(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        if jax.numpy_dtype_promotion.value == "strict":
+            typed = [x for x in args[:2] if is_array(x) or isinstance(x, jax.Array)]
+            if len(typed) == 2:
+                jax.numpy.result_type(*(x.dtype if is_array(x) else x for x in typed))
+        return eased(*args, **options)
+
+    return cast(Function, call)

@@ -1,0 +1,116 @@
+"""No way in wraps an integer round, or loses a float, without a word."""
+
+import pickle
+
+import jax
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.experimental import sparse as old
+
+import ndsparse as nd
+
+REFUSAL = (ValueError, jax.errors.JaxRuntimeError)
+TWICE = np.int32([[0, 1], [0, 1]])
+
+WAYS_IN = {
+    "BCOO": lambda v: nd.BCOO((v, TWICE), shape=(1, 2)),
+    "BCSR": lambda v: nd.BCSR((v, [1, 1], [0, 2]), shape=(1, 2)),
+    "traced": jax.jit(lambda v, i=TWICE: nd.BCOO((v, jax.numpy.asarray(i) + 0), shape=(1, 2))),
+    "from_coords": lambda v: nd.from_coords(TWICE, v, (1, 2)),
+    "Pattern": lambda v: nd.Pattern(TWICE, (1, 2)).with_data(v),
+    "SciPy": lambda v: nd.asarray(scipy.sparse.coo_array((v, TWICE.T), shape=(1, 2))),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+@given(data=st.data())
+def test_a_sum_of_duplicates_is_exact_or_raises(way, data):
+    dtype = data.draw(st.sampled_from([np.uint8, np.int8, np.int32]))
+    limits = np.iinfo(dtype)
+    values = [data.draw(st.integers(int(limits.min), int(limits.max))) for _ in range(2)]
+    build = lambda: nd.asnumpy(WAYS_IN[way](np.array(values, dtype))).tolist()
+    if limits.min <= sum(values) <= limits.max:
+        assert build() == [[0, sum(values)]]
+    else:
+        with pytest.raises(REFUSAL, match="sum of duplicates does not fit"):
+            build()
+
+
+def of_library(name, values):
+    if name == "torch":
+        return pytest.importorskip("torch").sparse_coo_tensor(TWICE.T, values, (1, 2))
+    if name == "pydata":
+        options = {"shape": (1, 2), "has_duplicates": False}
+        return pytest.importorskip("sparse").COO(TWICE.T, values, **options)
+    if name == "jax":
+        return old.BCOO((values, TWICE), shape=(1, 2))
+    if name == "csr":
+        return scipy.sparse.csr_array((values, [1, 1], [0, 2]), shape=(1, 2))
+    return scipy.sparse.coo_array((values, TWICE.T), shape=(1, 2))
+
+
+@pytest.mark.parametrize("library", ["coo", "csr", "torch", "pydata", "jax"])
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_values_are_widened_before_they_are_summed(library, dtype):
+    source = of_library(library, np.uint8([200, 100]))
+    assert nd.asnumpy(nd.asarray(source, dtype)).tolist() == [[0, 300]]
+    assert "uint8" in str(source.dtype)
+
+
+def test_a_narrower_dtype_must_hold_the_values():
+    for source in (np.array([[0, 300]]), of_library("coo", np.int32([200, 100]))):
+        with pytest.raises(ValueError, match="300 does not fit uint8"):
+            nd.asarray(source, np.uint8)
+
+
+def test_a_file_of_counts_that_overflow(tmp_path):
+    path = tmp_path / "counts.mtx"
+    line = "1 1 2000000000\n"
+    path.write_text(f"%%MatrixMarket matrix coordinate integer general\n1 1 2\n{line}{line}")
+    with pytest.raises(ValueError, match="does not fit int32"):
+        nd.load(path)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        nd.asarray,
+        lambda x: nd.asarray(scipy.sparse.csr_array(x)),
+        lambda x: nd.eye(2).with_data(x[0]),
+        lambda x: nd.asarray(np.float32([[1e-20, 1]]), np.float16),
+    ],
+)
+def test_a_value_that_becomes_zero_warns(build):
+    with pytest.warns(RuntimeWarning, match="underflow to zero"):
+        build(np.array([[1e-60, 1.0]]))
+
+
+def test_counts_fit_or_raise():
+    absent = nd.eye(60_000) == 0
+    for count in (lambda a: a.sum(), nd.count_nonzero, jax.jit(lambda a: a[None].sum((1, 2)))):
+        with pytest.raises(REFUSAL, match="count does not fit int32"):
+            jax.block_until_ready(count(absent))
+    assert (~absent).sum() == 60_000 and absent.sum(0)[0] == 59_999
+    assert np.isclose(nd.linalg.vector_norm(absent, ord=0), 60_000 * 59_999)
+
+
+def test_pickles_from_64_bit_mode():
+    with jax.enable_x64(True):
+        small = pickle.dumps(nd.BCSR(([0.5], np.int64([1]), np.int64([0, 1])), shape=(1, 2)))
+        too_wide = [
+            pickle.dumps(x)
+            for x in (
+                nd.BCOO(([1.0], [[2**32 + 5]]), shape=(2**33,)),
+                nd.asarray(np.int64([2**40])),
+                nd.Pattern([[2**32 + 5]], (2**33,)),
+                nd.COO((np.int64([2**40]), [0], [0]), shape=(1, 1)),
+            )
+        ]
+        assert pickle.loads(too_wide[1]).data.tolist() == [2**40]
+    assert pickle.loads(small).todense().tolist() == [[0, 0.5]]
+    for stored in too_wide:
+        with pytest.raises(ValueError, match="64-bit mode"):
+            pickle.loads(stored)
