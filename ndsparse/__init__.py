@@ -212,6 +212,8 @@ from ndsparse._ops.elementwise.ufuncs import (
     trunc,
     where,
 )
+from ndsparse._ops.graphs.pack import pack
+from ndsparse._ops.graphs.packed import PackedBatch
 from ndsparse._ops.indexing.drop import drop
 from ndsparse._ops.indexing.read import dynamic_slice, take, unstack
 from ndsparse._ops.layers.attention import attention
@@ -265,6 +267,7 @@ __all__ = [
     "ConvPlan",
     "CuSparseEfficiencyWarning",
     "JAXSparse",
+    "PackedBatch",
     "Pattern",
     "ProductPlan",
     "RowBlocks",
@@ -484,6 +487,7 @@ __all__ = [
     "ones",
     "ones_like",
     "outer",
+    "pack",
     "pad",
     "permute_dims",
     "pool",

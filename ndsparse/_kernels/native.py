@@ -35,7 +35,7 @@ def _load(platform: str) -> Module:
     except ImportError as error:
         return Module(f"built, but failed to load: {error}")
     # A handler that XLA refuses would keep the whole platform from starting.
-    if getattr(extension, "jaxlib_version", ()) > jaxlib.version.__version_info__:
+    if extension.jaxlib_version > jaxlib.version.__version_info__:
         return Module(f"built for a newer jaxlib than {jaxlib.__version__}: reinstall ndsparse")
     handlers = extension.handlers()
     for target, capsule in handlers.items():

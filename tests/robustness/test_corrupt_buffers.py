@@ -26,7 +26,7 @@ from ndsparse._kernels import native
 
 BACKENDS = {"auto": {}, "vendor": {"name": "vendor"}, "deterministic": {"deterministic": True}}
 # What a kernel may say in place of an unspecified result.
-REFUSALS = ("corrupt indices", "pass a larger nse")
+REFUSALS = ("corrupt indices", "pass a larger", "ids are out of range")
 
 
 # From 2**15 entries on, threads share an element and a sort leaves the cache. A GPU cuts the
@@ -44,6 +44,7 @@ LAYOUTS = [
 FAMILIES = {
     families.dense_products: (LAYOUTS, ["auto", "vendor", "deterministic"]),
     families.rearrangements: (LAYOUTS, ["auto"]),
+    families.mini_batches: (LAYOUTS[:3:2], ["auto"]),
     families.long_keys: (LAYOUTS[1:4:2], ["auto"]),
     families.sparse_products: (LAYOUTS[:1] + LAYOUTS[3:5], ["auto", "deterministic"]),
     families.planned_products: (

@@ -92,6 +92,20 @@ def rearrangements(rng, layout):
     return function, (layout.array(rng), layout.array(rng), *picks)
 
 
+def mini_batches(rng, layout):
+    def function(batch, ids, x):
+        chosen, h = batch.take(ids, x, rows=layout.rows, nse=layout.nse)
+        return chosen.matrix, h
+
+    def packed():
+        graphs = sound_array(rng, "bcsr", layout.index, 4, (layout.rows // 4,) * 2, layout.nse // 4)
+        return nd.pack(graphs, rows=layout.rows, nse=layout.nse)
+
+    batches = jax.tree.map(lambda *x: np.stack(x), *(packed() for _ in range(layout.batch)))
+    ids = rng.integers(0, 4, (layout.batch, 3), layout.index)
+    return function, (batches, ids, layout.dense(rng, layout.rows, 400))
+
+
 def long_keys(rng, layout):
     """No machine word holds these coordinates, so sorts take several rounds."""
 
