@@ -90,7 +90,9 @@ def is_under_negative_vmap_axis(leaf: Any) -> bool:
     if "out_flat" not in names:
         pairs = zip(names.get("args_flat", ()), names.get("in_axes_flat", ()), strict=False)
         return is_element and any(x is leaf.val and _is_negative(axis) for x, axis in pairs)
-    if not any(map(_is_negative, jax.tree.leaves(names["out_axes"]))):
+    # `jax.jacfwd` stacks leaves on axis -1. That is never a batch axis, so any later use raises.
+    is_misread = lambda axis: _is_negative(axis) and axis != -1
+    if not any(map(is_misread, jax.tree.leaves(names["out_axes"]))):
         return False
     tree = names["out_tree"]() if callable(names["out_tree"]) else names["out_tree"]
     is_leaf = lambda x: x is None
@@ -98,7 +100,7 @@ def is_under_negative_vmap_axis(leaf: Any) -> bool:
     prefix: Any = jax.tree.structure(names["out_axes"], is_leaf)
     parts = prefix.flatten_up_to(tree.unflatten(map(id, names["out_flat"])))
     pairs = zip(parts, axes, strict=True)
-    return any(id(leaf) in jax.tree.leaves(part) and _is_negative(axis) for part, axis in pairs)
+    return any(id(leaf) in jax.tree.leaves(part) and is_misread(axis) for part, axis in pairs)
 
 
 def _is_negative(axis: Any) -> bool:

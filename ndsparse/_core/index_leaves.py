@@ -15,8 +15,9 @@ from ndsparse._core.checks import depending_on, require
 # Whether `debug_checks` is on.
 checking = jax.make_user_context(default_value=False)
 
-# The placeholders of derivatives that have no indices, by their `id`.
-_unpaired: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# Placeholders that did not arrive with a primal, by their `id`; and again by that and the `id` of
+# the indices that they replaced, where those are known.
+_unpaired: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
 def refuse_negative_vmap_axis(data: Any) -> None:
@@ -92,7 +93,7 @@ class PairingStatic(tuple[Any, ...]):
         if (
             primal is None
             or getattr(primal.indices, "shape", None) != buffers.indices.shape
-            or id(buffers.indices) in _unpaired
+            or _is_foreign(buffers.indices, primal.indices)
         ):
             return mark_unpaired(buffers)
         structure = primal._buffers._replace(data=None, fill=None)
@@ -103,10 +104,15 @@ class PairingStatic(tuple[Any, ...]):
         return structure._replace(data=buffers.data, fill=buffers.fill)
 
 
-def mark_unpaired(buffers: Any) -> Any:
-    """Note that this derivative did not arrive with a primal, so no later one can claim it."""
-    _unpaired[id(buffers.indices)] = buffers.indices
+def mark_unpaired(buffers: Any, replaced: Any = None) -> Any:
+    """Note that this derivative came without a primal, so that no other array lends it indices."""
+    placeholder = buffers.indices
+    _unpaired[id(placeholder)] = _unpaired[id(placeholder), id(replaced)] = placeholder
     return buffers
+
+
+def _is_foreign(placeholder: Any, indices: Any) -> bool:
+    return id(placeholder) in _unpaired and (id(placeholder), id(indices)) not in _unpaired
 
 
 def _fingerprints(indices: Any, indptr: Any) -> jax.Array:

@@ -170,10 +170,7 @@ class Storage:
         )
 
     def __reduce__(self) -> Any:
-        # JAX would narrow its own 64-bit arrays unchecked, if 64-bit mode is off on loading.
-        is_wide = lambda x: isinstance(x, jax.Array) and x.dtype.name in _WIDE_DTYPES
-        to_host = lambda x: _compat.to_host(x) if is_wide(x) and _compat.is_concrete(x) else x
-        buffers = tuple(jax.tree.map(to_host, self._buffers))
+        buffers = tuple(jax.tree.map(wide_to_host, self._buffers))
         return type(self)._unpickle, (tuple(self._static), buffers)
 
     @classmethod
@@ -358,6 +355,12 @@ class Storage:
     def block_until_ready(self) -> Self:
         jax.block_until_ready(self._buffers)
         return self
+
+
+def wide_to_host(x: Any) -> Any:
+    """For a pickle. JAX would narrow its own 64-bit arrays unchecked, if loaded in 32-bit mode."""
+    is_wide = isinstance(x, jax.Array) and x.dtype.name in _WIDE_DTYPES
+    return _compat.to_host(x) if is_wide and _compat.is_concrete(x) else x
 
 
 def is_array(x: Any) -> bool:

@@ -12,7 +12,6 @@ import numpy as np
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
-from ndsparse._core.operation import operation
 from ndsparse._interop import host, raster
 
 _THUMBNAIL_SIDE = 128
@@ -60,14 +59,14 @@ def _fill(a: SparseArray) -> str | None:
     return distinct.pop() if len(distinct) == 1 else "varies"
 
 
-@operation
+@_compat.lenient_modes()
 def describe(a: SparseArray) -> str:
     name, holder = a.format.upper(), a._base
     try:
         head, memory = f"{a.dtype}{list(a.shape)}", _memory(holder.nbytes)
     except (AttributeError, TypeError, ValueError):
         # JAX fills pytrees with axes, specs and other things that are no arrays.
-        return f"{name}({a._held})"
+        return f"{name}({a._held if a._fixed is None else a.tree_flatten()[0]})"
     fields = {
         "stored": _stored(holder),
         "nse": a.nse,
@@ -117,7 +116,7 @@ def _thumbnails(a: SparseArray) -> str:
     )
 
 
-@operation
+@_compat.lenient_modes()
 def describe_in_html(a: SparseArray) -> str | None:
     """None, which makes a notebook show the text repr, unless the buffers can be read."""
     holder = a._base

@@ -17,7 +17,7 @@ from ndsparse._core.bcsr import BCSR, checked_structure
 from ndsparse._core.index_leaves import refuse_float_indices
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
-from ndsparse._core.storage import Buffers
+from ndsparse._core.storage import Buffers, wide_to_host
 from ndsparse._interop.export import register_for_export
 from ndsparse._kernels.backend import Backend, backend, current_backend
 from ndsparse._kernels.kernel import accumulator_dtype
@@ -40,7 +40,6 @@ class _Matrix(JAXSparse):
     # The canonical form, once it is known and concrete.
     _converted: SparseArray | None = None
 
-    @operation
     def _store(self, data: Any, *structure: Any) -> None:
         buffers = (validation.as_values(data), *structure)
         for name, buffer in zip(self._buffer_names, buffers, strict=True):
@@ -53,6 +52,23 @@ class _Matrix(JAXSparse):
         if _compat.is_concrete(self):
             # Converting reports bad buffers here, and not at their first use.
             self._canonical()
+
+    def __getstate__(self) -> dict[str, Any]:
+        buffers = {name: wide_to_host(getattr(self, name)) for name in self._buffer_names}
+        return self.__dict__ | buffers | {"_converted": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        data, *structure = self.tree_flatten()[0]
+        if isinstance(data, jax.Array | np.ndarray):
+            dtype = lambda x: validation.index_dtype_for(self.shape, x.dtype)
+            checked = (
+                validation.as_values(data),
+                *(validation.as_indices(x, dtype(x)) for x in structure),
+            )
+            self.__dict__.update(
+                zip(self._buffer_names, map(canonical.to_device, checked), strict=True)
+            )
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.__dict__.update({"_converted": None, name: value})
@@ -175,6 +191,7 @@ class COO(_Matrix):
     row: jax.Array
     col: jax.Array
 
+    @operation
     def __init__(
         self,
         args: Sequence[Any],
@@ -247,6 +264,7 @@ class _Compressed(_Matrix):
     indices: jax.Array
     indptr: jax.Array
 
+    @operation
     def __init__(self, args: Sequence[Any], *, shape: Sequence[int], index_base: int = 0) -> None:
         data, indices, indptr = validation.unpack_buffers(type(self), args, self._buffer_names)
         self.shape = _matrix_shape(type(self), shape)

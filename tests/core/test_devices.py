@@ -109,7 +109,7 @@ def test_a_shard_map_that_tracks_no_variance_raises_on_all(mesh):
         count, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P(), check_vma=False
     )
     with pytest.raises(Exception, match="needs 3 entries"):
-        jax.jit(mapped)(x).block_until_ready()
+        jax.jit(mapped)(nd.shard_batch(x, mesh, "d")).block_until_ready()
 
 
 def test_an_overflow_on_one_shard_raises_on_all(mesh):

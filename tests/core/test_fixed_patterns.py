@@ -35,7 +35,7 @@ def a(plain):
 def test_only_values_are_leaves(plain, a):
     assert [leaf.shape for leaf in jax.tree.leaves(a)] == [(a.nse,)]
     assert isinstance(a, type(plain)) and a.fix_pattern() is a and a.nbytes == plain.nbytes
-    assert repr(a) == repr(plain)
+    assert repr(a) == repr(plain) and "None" in repr(jax.tree.map(lambda _: None, a))
     assert jax.tree.structure(a.unfix_pattern()) == jax.tree.structure(plain)
     for result in (a, a.unfix_pattern(), pickle.loads(pickle.dumps(a)), a.copy()):
         assert_same(result, X)
@@ -104,6 +104,7 @@ def test_index_work_happens_while_tracing(cls):
 
 def test_jax_differentiates_it_directly(a):
     assert_same(jax.grad(half_square)(a), X)
+    np.testing.assert_array_equal(jax.hessian(half_square)(a).data.data, np.diag(a.stored_mask()))
     value, tangent = jax.jvp(lambda a: a * a, (a,), (a,))
     assert_same([value, tangent], [X * X, 2 * X * X])
     assert_same(jax.vjp(lambda a: a @ V, a)[1](jnp.ones(4))[0], STORED * V)

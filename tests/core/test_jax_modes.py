@@ -78,7 +78,7 @@ def test_exported_functions_serialise(cls):
     operands += (nd.ProductPlan(a, a), nd.CSR.fromdense(X))
 
     def function(a, fixed, shared, pattern, plan, legacy):
-        return 2 * fixed, shared.T, pattern.with_data(a.data), plan(a.data, a.data), legacy @ X
+        return 2 * fixed, shared.mT, pattern.with_data(a.data), plan(a.data, a.data), legacy @ X
 
     with nd.backend("portable"):
         stored = jax.export.export(jax.jit(function))(*operands).serialize()

@@ -109,10 +109,10 @@ def test_padding_keeps_nan_out_of_gradients():
 @pytest.mark.parametrize("jacobian", [nd.jacfwd, nd.jacrev])
 def test_jacobians(jacobian):
     m, x = dense_values((2, 3, 2), density=0.7), dense_values((2,), density=1, seed=1)
-    function = lambda a, x: (a @ x, a * x)
+    function = lambda a, x: (a @ x, a * x[None, None])
     got = jax.jit(jacobian(function, (0, 1)))(sparse_from(m, 1, format="bcsr"), x)
     want = jax.jacfwd(function, (0, 1))(m, x)
-    assert_same(got, [(for_a * (m != 0), for_x) for for_a, for_x in want], dense=[1])
+    assert_same(got, [(np.asarray(for_a) * (m != 0), for_x) for for_a, for_x in want], dense=[1])
 
 
 @pytest.mark.parametrize("nse", [0, 1])

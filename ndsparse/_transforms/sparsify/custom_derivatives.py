@@ -51,7 +51,7 @@ def as_tangent(tree: Any) -> Any:
     def convert(a: Any) -> Any:
         if not is_sparse(a) or a._fixed is not None:
             return a
-        buffers = mark_unpaired(a._buffers.map_structure(_no_tangent))
+        buffers = mark_unpaired(a._buffers.map_structure(_no_tangent), a._buffers.indices)
         return type(a).tree_unflatten(a._static, buffers)
 
     return jax.tree.map(convert, tree, is_leaf=is_sparse)
