@@ -25,13 +25,17 @@ def fits_index_handler(platform: str, *indices: jax.Array, **params: Any) -> boo
     return all(map(is_native_index, indices)) and (platform == "cpu" or rank <= _MAX_GPU_RANK)
 
 
+def _as_row(extents: Sequence[int], indices: jax.Array) -> jax.Array:
+    return jax.lax.expand_dims(jnp.asarray(extents, indices.dtype), range(indices.ndim - 1))
+
+
 def in_range(indices: jax.Array, extents: Sequence[int]) -> jax.Array:
     """Which rows of `indices (..., d)` are entries rather than padding."""
-    return ((indices >= 0) & (indices < jnp.asarray(extents, indices.dtype))).all(-1)
+    return ((indices >= 0) & (indices < _as_row(extents, indices))).all(-1)
 
 
 def pad_unless(keep: jax.Array, indices: jax.Array, extents: Sequence[int]) -> jax.Array:
-    return jnp.where(keep[..., None], indices, jnp.asarray(extents, indices.dtype))
+    return jnp.where(keep[..., None], indices, _as_row(extents, indices))
 
 
 def precedes(left: jax.Array, right: jax.Array) -> jax.Array:
