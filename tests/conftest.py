@@ -63,3 +63,10 @@ def cls(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def implicit_ranks():
+    """For tests whose own dense code broadcasts as users' code does."""
+    with jax.numpy_rank_promotion("allow"):
+        yield

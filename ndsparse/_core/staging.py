@@ -21,6 +21,7 @@ def staged(function: Function) -> Function:
     static = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
 
     @functools.wraps(function)
+    @_compat.lenient_modes()
     def traced(*args: Any, **options: Any) -> Any:
         return checked_if_debugging(function(*checked_if_debugging(args), **options))
 

@@ -453,6 +453,7 @@ def test_bad_arguments_are_refused(call, message):
 
 def test_a_dtype_off_the_vendors_path_warns_once():
     sparse_dense._warn_off_vendor_path.cache_clear()
+    # The warning comes while tracing, which another test may have done for these shapes.
     jax.clear_caches()
     a = nd.eye(3, dtype=np.int16)
     with warnings.catch_warnings(record=True) as caught:

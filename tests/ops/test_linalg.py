@@ -75,7 +75,7 @@ def test_solve_keeps_the_precision(x64, dtype, result, tolerance):
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("bcoo", np.float32), ("bcsr", np.complex64)])
-def test_solve_has_the_gradients_of_the_dense_solve(format, dtype):
+def test_solve_has_the_gradients_of_the_dense_solve(format, dtype, implicit_ranks):
     x, b = invertible((2, 4, 4), dtype), dense_values((4, 2), dtype, 1)
     loss = lambda solver: lambda a, b: (abs(30 * solver(a, b) + 1) ** 2).sum()
     got = jax.jit(nd.grad(loss(solve), (0, 1)))(sparse_from(x, 1, format=format), b)

@@ -110,7 +110,7 @@ def test_against_jax_numpy(name):
 
 
 @pytest.mark.parametrize("name", ["sum", "prod", "max", "mean", "var", "sort", "cumsum"])
-def test_gradients_of_reductions(name):
+def test_gradients_of_reductions(name, implicit_ranks):
     m = np.random.default_rng(0).normal(size=M.shape).astype(np.float32) * ((M != 0) | (OTHER != 0))
     loss = lambda xp: lambda a: jnp.sin(nd.todense(getattr(xp, name)(a, 1)) + np.arange(4)).sum()
     want = jax.jit(jax.grad(loss(jnp)))(m) * (m != 0)

@@ -16,7 +16,7 @@ SCALES = np.array([1, -2, 3], np.float32)
 
 
 def stacked(x):
-    return SCALES.reshape(-1, *[1] * x.ndim) * x
+    return SCALES.reshape(-1, *[1] * x.ndim) * x[None]
 
 
 def test_product_plan_takes_arrays_values_and_batches():

@@ -59,7 +59,7 @@ SPARSE_RESULTS = {
     ),
     "binary": lambda a, b: (a + b, a * b, jnp.maximum(a, b), a - 2, a / 2, a < b, a == 0),
     "integer_division": lambda a, b: (lax.div(a.astype(int), 3), a.astype(int) // 3),
-    "with_dense": lambda a, b: (a * FULL, a / FULL[0], jnp.where(FULL > 0, a, 0)),
+    "with_dense": lambda a, b: (a * FULL, a / FULL[:1], jnp.where(FULL > 0, a, 0)),
     "where": lambda a, b: (jnp.where(a > 0, FULL, 0), jnp.where(a > 0, b, -1), jax.nn.relu(a)),
     "masks": lambda a, b: (jnp.tril(a), a * jnp.eye(4, 5).T.T, jnp.where(jnp.tri(4, 5, 1), a, b)),
     "sparse_broadcast": lambda a, b: jnp.where((s := b.sum(1, keepdims=True)) > 0, a / s, 0),
@@ -91,7 +91,7 @@ def test_dense_results():
     check(f, sparse_from(X, format="bcsr"), FULL, sparse=False)
 
 
-def test_masks_on_batch_and_dense_axes():
+def test_masks_on_batch_and_dense_axes(implicit_ranks):
     def f(a, lengths):
         mask = jnp.arange(4)[:, None] < lengths[:, None, None] + jnp.arange(2)
         return jnp.where(mask, a, 0)
@@ -99,7 +99,7 @@ def test_masks_on_batch_and_dense_axes():
     check(f, sparse_from(dense_values((3, 4, 2)), 1, 1), jnp.array([1, 4, 0]))
 
 
-def test_masks_are_never_built():
+def test_masks_are_never_built(implicit_ranks):
     def f(a, k):
         ahead = jnp.arange(HUGE)[:, None] - jnp.arange(HUGE)
         band = jax.nn.relu(ahead) + jax.nn.relu(-ahead) < k
@@ -241,7 +241,7 @@ def test_scan_over_rows_too_many_to_pad():
     assert_same(sums, np.arange(3000), dense=True, dtype=np.float32)
 
 
-def test_gradient_through_control_flow():
+def test_gradient_through_control_flow(implicit_ranks):
     def f(a, w):
         step = jax.checkpoint(lambda c, s: (jnp.sin(c) * s, (c @ w).sum()))
         carry, ys = lax.scan(step, a, w[0])
@@ -258,7 +258,7 @@ def test_vmap_inside_and_outside():
     assert_same(jax.jit(nd.sparsify(jax.vmap(f)))(a, scales), want, dense=True)
 
 
-def test_grad_inside():
+def test_grad_inside(implicit_ranks):
     loss = lambda w, a: jnp.tanh(jax.nn.relu(a) @ w).sum() + (a[ROWS] * w[:, 0]).sum()
     check(jax.grad(loss), W / 9, sparse_from(X), sparse=False)
 

@@ -290,7 +290,7 @@ def test_vmap_and_shared_patterns():
     x = dense_values((3, 4, 5))
     assert_same(jax.jit(jax.vmap(lambda a: a @ B))(sparse_from(x, 1, format="bcsr")), x @ Y)
     scales = np.array([1, 2, 3], np.float32)
-    got = A.with_data(scales[:, None] * A.data) @ B
+    got = A.with_data(scales[:, None] * A.data[None]) @ B
     assert got.indices.shape[0] == 1
     assert_same(got, scales[:, None, None] * (X @ Y))
 

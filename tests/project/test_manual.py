@@ -33,7 +33,7 @@ MODULES = [
 
 
 @pytest.fixture(autouse=True)
-def leave_no_trace(tmp_path, monkeypatch):
+def leave_no_trace(tmp_path, monkeypatch, implicit_ranks):
     monkeypatch.chdir(tmp_path)
     x64 = jax.config.jax_enable_x64
     yield

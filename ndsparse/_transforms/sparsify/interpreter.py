@@ -131,6 +131,7 @@ def _as_value(x: Any, aval: Any) -> Any:
     return np.asarray(x, aval.dtype)
 
 
+@_compat.lenient_modes()
 def run(closed: Any, arguments: Values, caller: str = "") -> list[Any]:
     """Evaluate a jaxpr. `caller` is the line to blame for equations that have none of their own."""
     jaxpr, constants = _compat.open_jaxpr(closed)
