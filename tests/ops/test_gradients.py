@@ -84,15 +84,21 @@ def test_a_derivative_that_a_sparse_result_cannot_hold_raises(function, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_one_shift_of_a_whole_batch_passes(mode):
-    function = lambda xp, b, a: xp.exp(a + b).sum(0).reshape(-1)
+    function = lambda xp, b, a: xp.exp(a + b).reshape(-1)
     assert_dense_gradient(function, 0.5, BATCH, MODES[mode], n_batch=1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sum_over_the_batch_keeps_each_fill_values_derivative(mode):
+    function = lambda xp, b, a: xp.stack([a + b[0], a.T + b[1]]).mean(0)
+    assert_dense_gradient(function, jnp.ones(2), np.triu(X), MODES[mode])
 
 
 def test_forward_mode_sees_what_a_tangent_holds():
     assert_dense_gradient(lambda xp, w, a: xp.tril(a * a + 0 * w) * w, 2.0, X, jax.jacfwd)
     a = nd.asarray(X)
     with pytest.raises(REFUSAL, match="derivative"):
-        jax.jacfwd(lambda b: weighted(nd.stack([a + b[0], a + b[1]]).sum(0)))(
+        jax.jacfwd(lambda b: weighted(nd.stack([a + b[0], a + b[1]]).ravel()))(
             jnp.ones(2)
         ).block_until_ready()
 

@@ -44,7 +44,7 @@ void ForShares(ffi::ThreadPool& pool, const Buffer& values, const Buffer& starts
   const BatchMap map_starts(starts, result, n_batch), map_offsets(offsets, result, n_batch);
   WithIndexType(starts, [&](auto zero) {
     using Index = decltype(zero);
-    ForElements(pool, BatchSize(result, n_batch), DivideUp(length * row_bytes, 64),
+    ForElements(pool, BatchSize(result, n_batch), CeilDiv(length * row_bytes, 64),
                 [&](const Team& team, int64_t first, int64_t last) {
                   for (int64_t element = first; element < last; ++element) {
                     team.Split(length, [&](Share share) {

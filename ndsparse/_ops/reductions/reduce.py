@@ -107,6 +107,17 @@ def _reduce_in_place(a: SparseArray, op: str, axes: Axes) -> SparseArray:
     return a._wrap(buffers._replace(data=data, fill=fill), a._sparse_shape)
 
 
+def _sum_batches_with_fill(a: SparseArray, axes: Axes) -> SparseArray:
+    """The fill values must be equal, but each keeps its own derivative."""
+    held = jax.lax.stop_gradient(a._fill)
+    # Zeros that carry those derivatives. They are added to every cell, so entries lose them first.
+    moves = jnp.where(jnp.isfinite(held), a._fill - held, 0)
+    a = a._replace(data=a.data - along_entries(moves, a.data.ndim), fill=held)
+    total, moves = _reduce_fibres(fibres_along(a, axes), "sum"), moves.sum(axes)
+    data = total.data + along_entries(moves, total.data.ndim)
+    return total._replace(data=data, fill=total._fill + moves)
+
+
 @staged
 def _reduce(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
     result = ufuncs.astype(a, accumulator_dtype(dtype))
@@ -125,6 +136,8 @@ def _reduce(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
         result = _reduce_in_place(result._replace(indices=shared), op, batch).unshare()
     elif batch and builtins.all(result.indices.shape[axis] == 1 for axis in batch):
         result = _reduce_in_place(result, op, batch)
+    elif batch and op == "sum" and result._fill is not None and jnp.issubdtype(dtype, jnp.inexact):
+        result = _sum_batches_with_fill(result, batch)
     elif batch:
         result = _reduce_fibres(fibres_along(result, batch), op)
     return ufuncs.astype(result, dtype)
