@@ -20,7 +20,7 @@ OBLONG = [(3, 2), (0, 3), (4, 5), (2, 0), (2, 2)]
 WHEN_RUN = jax.errors.JaxRuntimeError, ValueError
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def strict_promotion():
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         yield
@@ -90,7 +90,7 @@ LIBRARIES = {
 
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("shapes", [SQUARE, OBLONG], ids=["square", "oblong"])
-def test_matrices_of_any_library(strict_promotion, library, shapes):
+def test_matrices_of_any_library(library, shapes):
     graphs = graphs_of(shapes)
     batch = nd.pack(map(LIBRARIES[library], graphs))
     assert_holds(batch, graphs)
@@ -164,7 +164,7 @@ def take_four(batch, ids, where, x, y):
     where=st.lists(st.booleans(), min_size=4, max_size=4),
     seed=st.integers(0, 99),
 )
-def test_take_with_traced_ids(strict_promotion, shapes, ids, where, seed):
+def test_take_with_traced_ids(shapes, ids, where, seed):
     graphs = graphs_of(shapes, dense=(2,), seed=seed)
     columns = None if shapes is SQUARE else 13
     whole = nd.pack(graphs, rows=12, columns=columns, nse=40)
@@ -212,6 +212,23 @@ def test_what_does_not_fit_raises(ids, sizes, message, backend):
         with pytest.raises(WHEN_RUN, match=message):
             take = jax.jit(lambda ids, part=part: part(*whole.take(ids, x, **sizes)))
             jax.block_until_ready(take(np.array(ids)))
+
+
+@pytest.mark.parametrize("shapes", [SQUARE, OBLONG], ids=["square", "oblong"])
+@pytest.mark.parametrize("count", [33, 700, 2100])
+def test_long_mini_batches(shapes, count):
+    """A GPU sums the sizes in steps of 32, reads ids in steps of 256, and hands many to XLA."""
+    rng, graphs = np.random.default_rng(0), graphs_of(shapes)
+    whole, ids, where = nd.pack(graphs), rng.integers(-5, 5, count), rng.random(count) < 0.9
+    capacity = whole.capacity([ids[where]])
+    take = lambda **sizes: jax.jit(lambda b, i, w: b.take(i, where=w, **sizes))(whole, ids, where)
+    matrix = take(**capacity).matrix
+    assert (
+        matrix.to_scipy() != sp.block_diag([sp.coo_array(graphs[i]) for i in ids[where]])
+    ).nnz == 0
+    name = "nse" if shapes is SQUARE else "columns"
+    with pytest.raises(WHEN_RUN, match=f"needs {capacity[name]} .* larger {name}"):
+        take(**capacity | {name: capacity[name] - 1}).matrix.block_until_ready()
 
 
 def test_a_total_that_wraps_round_raises():
@@ -308,6 +325,22 @@ def test_pickling_and_one_tree_structure_for_one_capacity():
     others = nd.pack(graphs_of(seed=9)[::-1], rows=12, nse=40), whole.take([0], rows=12, nse=40)
     assert all(jax.tree.structure(other) == jax.tree.structure(whole) for other in others)
     assert "5 graphs" in repr(whole) and repr(jax.tree.map(lambda _: None, whole))
+
+
+@pytest.mark.jax_facing
+def test_a_serialised_export():
+    graphs = graphs_of()
+    whole = nd.pack(padded(graphs, (4, 4)), sizes=np.array(SQUARE)[:, 0])
+    with nd.backend("portable"):
+        exported = jax.export.export(jax.jit(lambda b: b.T))(whole)
+    batch = jax.export.deserialize(exported.serialize()).call(whole)
+    assert_same(batch.to_batched(), padded(graphs, (4, 4)).swapaxes(1, 2))
+
+
+def test_fixed_patterns():
+    graphs = graphs_of()
+    whole = nd.pack([sparse_from(g).fix_pattern() for g in graphs])
+    assert_holds(whole.with_matrix(whole.matrix.fix_pattern()).take([2, 0]), [graphs[2], graphs[0]])
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int8, jnp.bfloat16, np.complex128])

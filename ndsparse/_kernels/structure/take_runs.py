@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse._kernels.kernel import Kernel, Spec, map_batch, sum_to_operand
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, sum_to_operand
 from ndsparse._kernels.structure.coordinates import gather_or, is_native_index
 from ndsparse._kernels.structure.runs import Runs
 
@@ -62,8 +62,9 @@ def _transpose(
         zeros = jnp.zeros(values.aval.shape[n_batch:], updates.dtype)
         return zeros.at[_locate(starts, offsets, length)[1]].add(updates, mode="drop")
 
-    sums = map_batch(scatter, n_batch)(cotangent, *runs)
-    return sum_to_operand(sums, values, n_batch), None, None
+    wide = cotangent.astype(accumulator_dtype(cotangent.dtype))
+    sums = sum_to_operand(map_batch(scatter, n_batch)(wide, *runs), values, n_batch)
+    return sums.astype(cotangent.dtype), None, None
 
 
 def take_runs(values: jax.Array, runs: Runs, length: int) -> jax.Array:

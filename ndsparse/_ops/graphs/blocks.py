@@ -4,19 +4,16 @@ The rows, the columns and the entries of a block each form one run of positions.
 blocks is three `Runs`, and every buffer of the result is one gather plus a shift for each block.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from ndsparse import _compat
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
-from ndsparse._kernels.check import within_limit
+from ndsparse._kernels.structure.choose_blocks import end_to_end
 from ndsparse._kernels.structure.runs import Runs
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._kernels.structure.take_runs import renumber_runs, take_runs
@@ -34,38 +31,6 @@ class Choice(NamedTuple):
     rows: Runs
     columns: Runs
     entries: Runs
-
-
-class Limit(NamedTuple):
-    needed: jax.Array
-    most: int
-    message: str
-
-
-def within_limits(limits: Sequence[Limit]) -> jax.Array:
-    """The flag of several checks. A GPU waits for the host once, where each check would again."""
-    passes = jnp.stack(
-        [count <= min(most, jnp.iinfo(count.dtype).max - 1) for count, most, _ in limits]
-    )
-    holds = passes.all()
-    if axes := _compat.varying_axes(holds):
-        # The checks hold collectives, so every shard must take the same branch.
-        holds = lax.pmin(holds, tuple(axes))
-    raise_first = lambda: jnp.stack([within_limit(*limit) for limit in limits]).all()
-    return lax.cond(holds, lambda: np.True_, raise_first)
-
-
-def saturating_sum(lengths: jax.Array) -> jax.Array:
-    """The sum of non-negative integers, which stops at their largest value rather than wrap."""
-    largest = np.asarray(jnp.iinfo(lengths.dtype).max, lengths.dtype)
-    add = lambda a, b: a + jnp.minimum(b, largest - a)
-    return lax.reduce(lengths, np.zeros((), lengths.dtype), add, (0,))
-
-
-def end_to_end(starts: jax.Array, lengths: jax.Array) -> Runs:
-    """`Runs.of` for lengths whose sum is known to fit."""
-    offsets = jnp.cumsum(jnp.pad(lengths, (1, 0)), dtype=lengths.dtype)
-    return Runs(starts, offsets, offsets[-1])
 
 
 def _shifts(runs: Runs) -> jax.Array:

@@ -12,13 +12,13 @@ from ndsparse import _compat
 from ndsparse._core import validation
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable, as_capacity
-from ndsparse._core.checks import depending_on
 from ndsparse._core.errors import CapacityError
 from ndsparse._core.staging import staged
+from ndsparse._kernels.structure.choose_blocks import Limit, choose_blocks, within_limits
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._kernels.structure.take_runs import take_runs
 from ndsparse._ops.graphs import blocks
-from ndsparse._ops.graphs.blocks import Capacity, Choice, Limit
+from ndsparse._ops.graphs.blocks import Capacity, Choice
 
 _UNITS = ("rows", "columns", "entries")
 
@@ -33,9 +33,9 @@ class Boundaries(NamedTuple):
     def sizes_on_host(self, ids: np.ndarray) -> np.ndarray:
         """`(3, len(ids))`: the rows, columns and entries of those graphs."""
         ends = np.stack([ids, ids + 1])
-        rows = np.asarray(self.rows)[ends]
-        columns = rows if self.columns is None else np.asarray(self.columns)[ends]
-        bounds = np.stack([rows, columns, np.asarray(self.indptr)[rows]]).astype(np.int64)
+        rows = _compat.to_host(self.rows)[ends]
+        columns = rows if self.columns is None else _compat.to_host(self.columns)[ends]
+        bounds = np.stack([rows, columns, _compat.to_host(self.indptr)[rows]]).astype(np.int64)
         return bounds[:, 1] - bounds[:, 0]
 
 
@@ -77,9 +77,7 @@ def fit_counts(
             if most < bound:
                 limits.append(Limit(count, most, overflow_message(what, axis, most)))
     capacity = fit_capacity(sizes, needed, what)
-    return (
-        (checkable(capacity, bounds), blocks.within_limits(limits)) if limits else (capacity, True)
-    )
+    return (checkable(capacity, bounds), within_limits(limits)) if limits else (capacity, True)
 
 
 def fit_largest(
@@ -120,11 +118,11 @@ def checked_ids(ids: Any, where: Any, count: int) -> tuple[Any, Any]:
     dtype = validation.index_dtype_for([count], ids.dtype if ids.size else np.int32)
     if not _compat.is_concrete(ids, where):
         return validation.as_indices(ids, dtype, "id"), where
-    ids = np.where(where, np.asarray(ids), 0)
-    if (outside := np.asarray(where) & ((ids < -count) | (ids >= count))).any():
+    ids = np.where(where, _compat.to_host(ids), 0)
+    if (outside := _compat.to_host(where) & ((ids < -count) | (ids >= count))).any():
         raise IndexError(f"id {ids[outside][0]} is out of range for {count} graphs")
     ids = ids.astype(dtype)
-    return np.where(ids < 0, ids + count, ids), np.asarray(where)
+    return np.where(ids < 0, ids + count, ids), _compat.to_host(where)
 
 
 def capacity_for(boundaries: Boundaries, batches: int | Sequence[Any], repeats: bool) -> Capacity:
@@ -141,34 +139,6 @@ def capacity_for(boundaries: Boundaries, batches: int | Sequence[Any], repeats: 
     return Capacity(*np.max([(1, 1, 1), *totals], axis=0).tolist())
 
 
-def _choose(
-    boundaries: Boundaries, ids: jax.Array, where: jax.Array, capacity: Capacity, check: bool
-) -> Choice:
-    count, dtype = len(boundaries.rows) - 1, boundaries.rows.dtype
-    ids = jnp.where(ids < 0, ids + count, ids)
-    exists = (ids >= 0) & (ids < count)
-    # A graph that is left out starts and ends at zero.
-    first = jnp.where(where & exists, ids, 0).astype(dtype)
-    ends = first, first + (where & exists).astype(dtype)
-    rows = [take_entries(boundaries.rows, end) for end in ends]
-    spans = {0: rows, 2: [take_entries(boundaries.indptr, end) for end in rows]}
-    if boundaries.columns is not None:
-        spans[1] = [take_entries(boundaries.columns, end) for end in ends]
-    ok: Any = True
-    if check:
-        strays = (where & ~exists).sum(dtype=dtype)
-        limits = [Limit(strays, 0, f"{{}} of the ids are out of range for {count} graphs")]
-        for axis, (start, end) in spans.items():
-            message = overflow_message("this mini-batch", axis, capacity[axis])
-            limits.append(Limit(blocks.saturating_sum(end - start), capacity[axis], message))
-        ok = blocks.within_limits(limits)
-    runs = {
-        axis: blocks.end_to_end(start, depending_on(ok, end - start))
-        for axis, (start, end) in spans.items()
-    }
-    return Choice(runs[0], runs.get(1, runs[0]), runs[2])
-
-
 @staged
 def take_graphs(
     matrix: BCSR,
@@ -181,8 +151,20 @@ def take_graphs(
     check: bool,
 ) -> tuple[BCSR, tuple[jax.Array, jax.Array | None], tuple[Any, Any]]:
     """The matrix of a mini-batch, with the `starts` and `features` of its rows and its columns."""
-    choice = _choose(Boundaries(*starts, matrix.indptr), ids, where, capacity, check)
+    rows, columns = starts
+    # The columns of square graphs overflow with their rows, and have no argument of their own.
+    axes = (0, 0, 2) if columns is None else (0, 1, 2)
+    messages = (
+        f"{{}} of the ids are out of range for {len(rows) - 1} graphs",
+        *(overflow_message("this mini-batch", axis, capacity[axis]) for axis in axes),
+    )
+    boundaries = rows, rows if columns is None else columns, matrix.indptr
+    choice = Choice(
+        *choose_blocks(ids, where, boundaries, tuple(capacity) if check else (), messages)
+    )
+    if columns is None:
+        choice = choice._replace(columns=choice.rows)
     by_row = jax.tree.map(lambda x: take_runs(x, choice.rows, capacity.rows), features[0])
     by_column = jax.tree.map(lambda x: take_runs(x, choice.columns, capacity.columns), features[1])
-    starts = choice.rows.offsets, None if starts[1] is None else choice.columns.offsets
+    starts = choice.rows.offsets, None if columns is None else choice.columns.offsets
     return blocks.take_blocks(matrix, choice, capacity), starts, (by_row, by_column)

@@ -14,6 +14,7 @@ from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.checks import depending_on, require
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._ops.building.asarray import asarray
@@ -44,7 +45,7 @@ def _as_graph(graph: Any, number: int) -> Any:
     if len(shape := getattr(graph, "shape", ())) < 2:
         raise ValueError(f"graph {number} has shape {shape}, but each graph must be a matrix")
     if not entries.is_sparse(graph) and _compat.is_concrete(graph):
-        return np.asarray(graph)
+        return _compat.to_host(graph)
     if not entries.is_sparse(graph) or (graph.n_batch, graph.n_sparse) != (0, 2):
         graph = asarray(graph, n_batch=0, n_dense=graph.ndim - 2)
     return without_fill(graph, "a packed batch")
@@ -64,6 +65,12 @@ def _edges_of(graph: Any) -> _Edges:
     if isinstance(graph, np.ndarray):
         rows, columns = np.nonzero((graph != 0).any(tuple(range(2, graph.ndim))))
         return _Edges(rows, columns, graph[rows, columns])
+    if scipy.sparse.issparse(graph) and graph.format == "csr":
+        # SciPy takes several times as long to check and convert a small matrix.
+        validation.check_buffer_shape("indptr", graph.indptr.shape, (), (graph.shape[0] + 1,))
+        validation.check_buffer_shape("data", graph.data.shape, (), graph.indices.shape)
+        validation.check_compressed(graph.indices, graph.indptr, graph.shape[1])
+        return _Edges(_rows_of(graph.indptr, len(graph.indices)), graph.indices, graph.data)
     if scipy.sparse.issparse(graph):
         if hasattr(graph, "check_format"):
             # SciPy's own conversions trust the indices, and crash on bad ones.
@@ -76,9 +83,12 @@ def _edges_of(graph: Any) -> _Edges:
     is_swap = graph._base_axes == (1, 0, *range(2, graph.ndim))
     base = graph._base if is_swap else graph
     if isinstance(base, BCSR):
-        rows, columns = _rows_of(np.asarray(base.indptr), base.nse), np.asarray(base.indices)
+        rows, columns = (
+            _rows_of(_compat.to_host(base.indptr), base.nse),
+            _compat.to_host(base.indices),
+        )
     else:
-        rows, columns = np.asarray(base.indices).T
+        rows, columns = _compat.to_host(base.indices).T
     stored = (rows >= 0) & (rows < base.shape[0]) & (columns >= 0) & (columns < base.shape[1])
     rows, columns = (columns, rows) if is_swap else (rows, columns)
     return _Edges(np.where(stored, rows, -1), columns, base.data)
@@ -166,13 +176,15 @@ def _pack_batched(batched: SparseArray, sizes: Any, asked: Asked) -> PackedBatch
     largest = (bounds[0] + count, *bounds[1:], *(n or 0 for n in asked))
     dtype = validation.index_dtype_for(largest, batched.indices.dtype)
     sizes = validation.as_indices(sizes, dtype, "size")
-    sizes = np.asarray(sizes) if _compat.is_concrete(sizes) else sizes
+    sizes = _compat.to_host(sizes) if _compat.is_concrete(sizes) else sizes
     heights, widths = (sizes, sizes) if is_square else (sizes[:, 0], sizes[:, 1])
     ok = require(
         _compat.at_trace_time(_holds_entries, structure_of(batched), heights, widths),
         f"sizes must lie within the shape {(height, width)}, and cover every entry of their graphs",
     )
-    indptr = np.asarray(batched.indptr) if _compat.is_concrete(batched.indptr) else batched.indptr
+    indptr = (
+        _compat.to_host(batched.indptr) if _compat.is_concrete(batched.indptr) else batched.indptr
+    )
     # A shared pattern counts once for each graph.
     stored = indptr[:, -1].sum(dtype=dtype) * (count // max(len(indptr), 1))
     totals = heights.sum(dtype=dtype), widths.sum(dtype=dtype), stored
@@ -194,6 +206,7 @@ def _pack_traced(graphs: Sequence[Any], asked: Asked) -> PackedBatch:
     return dataclasses.replace(batch, _padded=None)
 
 
+@operation
 def pack(
     graphs: Any,
     *,

@@ -14,6 +14,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.errors import CapacityError
+from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import without_fill
@@ -64,6 +65,7 @@ class PackedBatch:
         return entries.stored_mask(self.members)
 
     @property
+    @operation
     def members(self) -> BCSR:
         """Graphs by rows, with a one for each node: `matmul(members, h, reduce=...)` pools."""
         starts, rows = self.row_starts, self.matrix._sparse_shape[0]
@@ -82,6 +84,7 @@ class PackedBatch:
             return PackedBatch(matrix, self.row_starts, None, padded)
         return PackedBatch(matrix, self._column_starts, self.row_starts, padded)
 
+    @operation
     def with_matrix(self, matrix: SparseArray) -> Self:
         """These graphs with other edges or edge values, such as `matrix.with_data(values)`.
 
@@ -101,6 +104,7 @@ class PackedBatch:
         ok = require(inside, "an entry of this matrix joins two graphs, or lies in a spare row")
         return dataclasses.replace(self, matrix=new._replace(indptr=depending_on(ok, new.indptr)))
 
+    @operation
     def pack(self, features: Any) -> jax.Array:
         """Node features as one array `(rows, ...)`, with zeros in the spare rows.
 
@@ -119,6 +123,7 @@ class PackedBatch:
         starts = self._starts_within(padded.shape[1], "the features are padded to")
         return blocks.join_rows(padded, starts, length=rows)
 
+    @operation
     def unpack(self, h: Any, *, size: int | None = None) -> Any:
         """The inverse of `pack`: a list of arrays, or a padded array if one of those was packed.
 
@@ -135,12 +140,13 @@ class PackedBatch:
             return blocks.split_rows(h, self._starts_within(size, "size is"), length=size)
         if not _compat.is_concrete(self.row_starts):
             raise TypeError("the sizes of the graphs are unknown while tracing: pass size=")
-        ends = np.asarray(self.row_starts)[1:]
+        ends = _compat.to_host(self.row_starts)[1:]
         if not _compat.is_concrete(h):
             return jnp.split(h, ends)[:-1]
         # On the host, since a slice of each new size would compile.
-        return jax.device_put(np.split(np.asarray(h), ends)[:-1])
+        return jax.device_put(np.split(_compat.to_host(h), ends)[:-1])
 
+    @operation
     def to_batched(self, *, shape: Sequence[int] | None = None, nse: int | None = None) -> BCSR:
         """The way back: an array `(graphs, *shape, *dense)`, with each graph at the top left.
 
@@ -156,6 +162,7 @@ class PackedBatch:
         capacity, ok = choose.fit_largest(self._boundaries, (*extents, nse), self._capacity)
         return blocks.split_blocks(matrix, depending_on(ok, rows), columns, capacity=capacity)
 
+    @operation
     def take(
         self,
         ids: Any,
@@ -209,6 +216,7 @@ class PackedBatch:
         batch = PackedBatch(matrix, *starts, self._padded)
         return (batch, *both[0], *both[1]) if any(both) else batch
 
+    @operation
     def capacity(self, batches: int | Sequence[Any], *, repeats: bool = False) -> dict[str, int]:
         """Capacities that suffice, as keywords for `take`: `take(ids, x, **capacity)`.
 
@@ -261,7 +269,9 @@ class PackedBatch:
         ok: Any = True
         if not _compat.is_concrete(self.row_starts):
             ok = require(self.sizes == lengths, "the features of a graph do not match its nodes")
-        elif wrong := np.flatnonzero((sizes := np.diff(self.row_starts)) != lengths).tolist():
+        elif wrong := np.flatnonzero(
+            (sizes := np.diff(_compat.to_host(self.row_starts))) != lengths
+        ).tolist():
             i = wrong[0]
             raise ValueError(f"graph {i} has {sizes[i]} nodes, but features for {lengths[i]}")
         if lengths.sum() > rows:
@@ -274,7 +284,7 @@ def concatenate_values(parts: Sequence[Any]) -> Any:
     """With JAX's promotion, but on the host where that can be, so that nothing compiles."""
     dtype = jnp.result_type(*{x.dtype for x in parts})
     if _compat.is_concrete(parts):
-        return np.concatenate([np.asarray(x, dtype) for x in parts])
+        return np.concatenate([_compat.to_host(x).astype(dtype, copy=False) for x in parts])
     return jnp.concatenate(parts, dtype=dtype)
 
 
