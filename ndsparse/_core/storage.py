@@ -330,6 +330,8 @@ class Storage:
         """
         if fill_value is None:
             return self._replace(fill=None)
+        if isinstance(fill_value, np.ndarray | np.generic):
+            fill_value = validation.checked_cast(np.asarray(fill_value), self.dtype)
         fill = jnp.asarray(fill_value, self.dtype)
         return self._replace(fill=jnp.broadcast_to(fill, self._batch_shape))
 

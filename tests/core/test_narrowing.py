@@ -66,6 +66,14 @@ def test_a_narrower_dtype_must_hold_the_values():
             nd.asarray(source, np.uint8)
 
 
+def test_fill_values_and_masked_coordinates_must_fit():
+    with pytest.raises(ValueError, match="does not fit int32"):
+        nd.full((2,), np.int64(2**40))
+    masked = lambda mask: nd.from_coords((np.int64([2**32 + 1]),), [1.0], (3,), mask=mask)
+    with pytest.raises(ValueError, match="does not fit int32"):
+        jax.jit(masked)(np.array([True]))
+
+
 def test_a_file_of_counts_that_overflow(tmp_path):
     path = tmp_path / "counts.mtx"
     line = "1 1 2000000000\n"
@@ -90,7 +98,11 @@ def test_a_value_that_becomes_zero_warns(build):
 
 def test_counts_fit_or_raise():
     absent = nd.eye(60_000) == 0
-    for count in (lambda a: a.sum(), nd.count_nonzero, jax.jit(lambda a: a[None].sum((1, 2)))):
+    for count in (
+        lambda a: a.sum(dtype=int),
+        nd.count_nonzero,
+        jax.jit(lambda a: a[None].sum((1, 2))),
+    ):
         with pytest.raises(REFUSAL, match="count does not fit int32"):
             jax.block_until_ready(count(absent))
     assert (~absent).sum() == 60_000 and absent.sum(0)[0] == 59_999

@@ -237,6 +237,11 @@ def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, **layout: A
     return diags(1, k, (N, N if M is None else M), value_dtype(dtype), **layout)
 
 
+def _narrowed(indices: Any) -> Any:
+    indices = validation.as_buffer(indices)
+    return validation.as_indices(indices, jax.dtypes.canonicalize_dtype(indices.dtype))
+
+
 @operation
 def from_coords(
     coords: Any,
@@ -268,6 +273,9 @@ def from_coords(
     if reduce not in _COMBINERS:
         raise ValueError(f"unknown reduce={reduce!r}: choose one of {tuple(_COMBINERS)}")
     xp: Any = np if _compat.is_concrete(coords, mask) else jnp
+    if xp is jnp:
+        # JAX would narrow concrete 64-bit coordinates unchecked.
+        coords = jax.tree.map(_narrowed, coords, is_leaf=lambda x: isinstance(x, list))
     if isinstance(coords, tuple):
         coords = xp.stack(xp.broadcast_arrays(*map(validation.as_buffer, coords)), -1)
     keep = np.asarray(True) if mask is None else xp.asarray(mask, bool)[..., None]

@@ -234,7 +234,9 @@ def sum(
     a = a.with_fill(None) if stored_only else a
     total = _reduction("sum", a, axis, keepdims, dtype)
     cells = math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
-    if a.dtype != bool or dtype is not None or cells <= jnp.iinfo(total.dtype).max:
+    # In a narrow dtype that was asked for, a sum wraps round as NumPy's does.
+    is_count = a.dtype == bool and total.dtype.kind in "iu" and total.dtype.itemsize >= 4
+    if not is_count or cells <= jnp.iinfo(total.dtype).max:
         return total
     if a._base._fill is None and a._base.data.size <= jnp.iinfo(total.dtype).max:
         return total
