@@ -7,6 +7,7 @@ nav:
   - transformations.md
   - sparse-products.md
   - layers.md
+  - graphs.md
   - sparsify.md
   - solvers.md
   - backends.md

@@ -12,6 +12,7 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.pattern import FORMATS, Pattern
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.spgemm.primitives import Csr
+from ndsparse._ops.graphs.packed import PackedBatch
 from ndsparse._ops.layers.conv import ConvPlan
 from ndsparse._ops.plans.base import Expected
 from ndsparse._ops.plans.transpose_plan import TransposePlan
@@ -62,7 +63,7 @@ def register_for_export(cls: type) -> None:
 
 for _cls in (BCOO, BCSR, BCOO._shared, BCSR._shared, *fixed.CLASSES, Pattern, Expected):
     register_for_export(_cls)
-for _cls in (Contraction, ConvPlan, ProductPlan, TransposePlan, UnionPlan):
+for _cls in (Contraction, ConvPlan, PackedBatch, ProductPlan, TransposePlan, UnionPlan):
     register_for_export(_cls)
 for _cls in (Buffers, Csr, CsrForm):
     jax.export.register_namedtuple_serialization(_cls, serialized_name=f"ndsparse.{_cls.__name__}")

@@ -93,9 +93,13 @@ def rearrangements(rng, layout):
 
 
 def mini_batches(rng, layout):
-    def function(batch, ids, x):
+    def take(batch, ids, x):
         chosen, h = batch.take(ids, x, rows=layout.rows, nse=layout.nse)
         return chosen.matrix, h
+
+    def function(*operands):
+        # The handler that chooses the graphs has no batch axes, so only a loop reaches it.
+        return take(*operands), jax.custom_batching.sequential_vmap(take)(*operands)
 
     def packed():
         graphs = sound_array(rng, "bcsr", layout.index, 4, (layout.rows // 4,) * 2, layout.nse // 4)
