@@ -66,7 +66,8 @@ def dense_softmax(x, mask, axis=-1):
 
 
 def dense_aggregate(a, x, reduce, mask=None):
-    terms, mask = a[..., None] * x[..., None, :, :], (a != 0 if mask is None else mask)[..., None]
+    terms = jnp.multiply(*jnp.broadcast_arrays(a[..., None], x[..., None, :, :]))
+    mask = jnp.broadcast_to((a != 0 if mask is None else mask)[..., None], terms.shape)
     if reduce == "mean":
         return jnp.where(mask, terms, 0).sum(-2) / jnp.maximum(mask.sum(-2), 1)
     worst = -jnp.inf if reduce == "max" else jnp.inf

@@ -151,11 +151,15 @@ def planned_products(rng, layout):
 
 def graph_layers(rng, layout):
     def function(a, prepared, q, k, v):
+        half = jnp.bfloat16
         attend = lambda pattern: functools.partial(nd.attention, pattern=pattern)
         return {
             "attention": [with_gradients(attend(x), q / 4, k / 4, v) for x in (a, prepared)],
             "softmax": nd.softmax(a),
             "extremum": nd.matmul(a, v[:, 0], reduce="max"),
+            "min-plus": nd.matmul(
+                a.astype(half), v[:, 0].astype(half), reduce="min", combine="add"
+            ),
         }
 
     sizes = layout.rows, layout.columns, layout.columns
@@ -166,7 +170,13 @@ def graph_layers(rng, layout):
 def convolutions(rng, layout):
     def function(a, kernel):
         x = a.with_data(jnp.repeat(a.data[:, None], 5, 1), n_dense=1)
-        layer = lambda data, kernel: nd.conv(x.with_data(data), kernel, submanifold=True).data
-        return with_gradients(layer, x.data, kernel)
+        plan = nd.ConvPlan(x, (3, 3), submanifold=True)
+
+        def gradients(kernel, dtype, groups=1):
+            layer = lambda data, w: plan(x.with_data(data), w, feature_group_count=groups).data
+            return with_gradients(layer, x.data.astype(dtype), kernel.astype(dtype))
+
+        depthwise = gradients(kernel[:, :, :1, :5], np.float32, groups=5)
+        return gradients(kernel, np.float32), gradients(kernel, jnp.bfloat16), depthwise
 
     return function, (layout.array(rng, nse=layout.nse // 4), layout.dense(rng, 3, 3, 5, 9))

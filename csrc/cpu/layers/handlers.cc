@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/convolution.h"
 #include "common/layers.h"
 #include "cpu/runtime/binding.h"
 #include "cpu/runtime/team.h"
@@ -120,7 +121,7 @@ void ForEachPiece(ffi::ThreadPool& pool, const EntryList& list, int64_t elements
               });
 }
 
-Heads HeadsOf(const AttentionInputs& in, int64_t element, std::vector<float>& workspace) {
+Heads HeadsOf(const AttentionInputs<float>& in, int64_t element, std::vector<float>& workspace) {
   workspace.resize(2 * in.heads * kLinkBlock);
   return {in.heads,      in.depth,      in.value_depth, in.scale,
           in.q[element], in.k[element], in.v[element],  workspace.data()};
@@ -128,7 +129,7 @@ Heads HeadsOf(const AttentionInputs& in, int64_t element, std::vector<float>& wo
 
 void Attention(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer rows, Buffer columns,
                AnyResult out, AnyResult statistics, int64_t n_batch, float scale) {
-  const AttentionForward job({q, k, v, *out, n_batch, scale}, *out, *statistics, n_batch);
+  const AttentionForward<float> job({q, k, v, *out, n_batch, scale}, *out, *statistics, n_batch);
   const EntryList list(rows, columns, *out, n_batch, job.rows, job.columns);
   const LayerKernels& loops = Loops();
   PreferHugePagesFor(out, statistics);
@@ -163,7 +164,7 @@ float Dot(const float* a, const float* b, int64_t size) {
 
 // Each thread owns a band of rows, and in each round a different band of columns, so no two write
 // to the same gradient.
-void BackwardElement(const Team& team, const AttentionBackward& job, const Entries& matrix,
+void BackwardElement(const Team& team, const AttentionBackward<float>& job, const Entries& matrix,
                      int64_t element, float* deltas) {
   const LayerKernels& loops = Loops();
   const HeadGradients to{job.g[element],  job.statistics[element], deltas,
@@ -195,8 +196,8 @@ void BackwardElement(const Team& team, const AttentionBackward& job, const Entri
 void AttentionGradients(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer out,
                         Buffer statistics, Buffer g, Buffer rows, Buffer columns, AnyResult dq,
                         AnyResult dk, AnyResult dv, int64_t n_batch, float scale) {
-  const AttentionBackward job({q, k, v, *dq, n_batch, scale}, out, statistics, g, *dq, *dk, *dv,
-                              n_batch);
+  const AttentionBackward<float> job({q, k, v, *dq, n_batch, scale}, out, statistics, g, *dq, *dk,
+                                     *dv, n_batch);
   const EntryList list(rows, columns, *dq, n_batch, job.rows, job.columns);
   PreferHugePagesFor(dq, dk, dv);
   ForElements(pool, job.elements, (list.nse() + job.rows) * (1 + job.heads * job.depth / 16),
@@ -208,34 +209,47 @@ void AttentionGradients(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buff
               });
 }
 
-template <typename T>
-void FindExtrema(ffi::ThreadPool& pool, const Extremum<T>& job, bool is_max, ExtremumLoop<T> loop) {
+// For 16-bit floats, `arithmetic` rounds each piece's results from float32.
+template <typename Stored, typename Sum>
+void FindExtrema(ffi::ThreadPool& pool, const Extremum<Stored>& job, ExtremumKind kind,
+                 ExtremumLoop<Stored, Sum> loop, const Arithmetic& arithmetic) {
+  constexpr bool kWidens = !std::is_same_v<Stored, Sum>;
   const auto find = [&](int64_t element, const Entries& matrix, const Piece& piece) {
-    const int32_t nobody = matrix.nse;
-    FillRows(job.best[element], piece.rows, job.width, T{});
-    FillRows(job.winner[element], piece.rows, job.width, nobody);
-    ForEachBlock(matrix, piece, {0, matrix.n_columns}, [&](const Links& links) {
-      loop(links, job.data[element], job.x[element], job.width, is_max, nobody, job.best[element],
-           job.winner[element]);
-    });
+    const int64_t start = piece.rows.begin * job.width, count = piece.rows.end * job.width - start;
+    std::vector<Sum> wide(kWidens ? job.width + count : 0);
+    Leaders<Sum> to{kind.is_max, kind.adds, matrix.nse, piece.rows.begin, job.width};
+    to.winner = job.winner[element] + start;
+    if constexpr (kWidens) {
+      to.widened = wide.data(), to.best = wide.data() + job.width;
+    } else {
+      to.best = job.best[element] + start;
+    }
+    std::fill_n(to.best, count, kind.OfEmptyRow());
+    std::fill_n(to.winner, count, to.nobody);
+    ForEachBlock(matrix, piece, {0, matrix.n_columns},
+                 [&](const Links& links) { loop(links, job.data[element], job.x[element], to); });
+    if (kWidens) arithmetic.finish(to.best, count, {{1, 0}, {0, 0}}, job.best[element] + start);
   };
   ForEachPiece(pool, job.matrix, job.elements, job.rows, job.width, find);
 }
 
 void RowExtremum(ffi::ThreadPool pool, Buffer data, Buffer x, Buffer rows, Buffer columns,
-                 AnyResult best, AnyResult winner, int64_t n_batch, bool is_max) {
+                 AnyResult best, AnyResult winner, int64_t n_batch, bool is_max, bool adds) {
   PreferHugePagesFor(best, winner);
-  if (x.element_type() == ffi::F64) {
-    return FindExtrema<double>(pool, {data, x, rows, columns, *best, *winner, n_batch}, is_max,
-                               Loops().extremum_f64);
-  }
-  FindExtrema<float>(pool, {data, x, rows, columns, *best, *winner, n_batch}, is_max,
-                     Loops().extremum_f32);
+  const auto find = [&](auto stored, auto loop, const Arithmetic& arithmetic) {
+    const Extremum<decltype(stored)> job(data, x, rows, columns, *best, *winner, n_batch);
+    FindExtrema(pool, job, {is_max, adds}, loop, arithmetic);
+  };
+  const Kernels& kernels = SelectedKernels();
+  if (x.element_type() == ffi::F16) return find(uint16_t{}, Loops().extremum_f16, kernels.f16);
+  if (x.element_type() == ffi::BF16) return find(uint16_t{}, Loops().extremum_bf16, kernels.bf16);
+  if (x.element_type() == ffi::F64) return find(double{}, Loops().extremum_f64, kernels.f64);
+  find(float{}, Loops().extremum_f32, kernels.f32);
 }
 
 // Calls visit(tap, links) for a tile of outputs at a time, whose rows then stay in the cache.
 template <typename Start, typename Visit>
-void ForEachTap(const Neighbours& job, int64_t element, Range outputs, const Start& start,
+void ForEachTap(const Neighbours<float>& job, int64_t element, Range outputs, const Start& start,
                 const Visit& visit) {
   for (int64_t first = outputs.begin; first < outputs.end; first += kOutputsInTile) {
     const Range tile{first, std::min(first + kOutputsInTile, outputs.end)};
@@ -251,8 +265,9 @@ void ForEachTap(const Neighbours& job, int64_t element, Range outputs, const Sta
 
 // Calls body(element, share) on shares of `count` in every element, in parallel.
 template <typename Body>
-void ForEachShare(ffi::ThreadPool& pool, const Neighbours& job, int64_t count, const Body& body) {
-  const int64_t work = job.outputs * (job.taps + job.channels * job.out_channels / 32);
+void ForEachShare(ffi::ThreadPool& pool, const Neighbours<float>& job, int64_t count,
+                  const Body& body) {
+  const int64_t work = job.outputs * (job.taps + job.weight_rows * job.out_channels / 32);
   ForElements(pool, job.elements, work, [&](const Team& team, int64_t first, int64_t last) {
     for (int64_t element = first; element < last; ++element) {
       team.Split(count, [&](Share share) { body(element, Range{share.begin, share.end}); });
@@ -260,33 +275,35 @@ void ForEachShare(ffi::ThreadPool& pool, const Neighbours& job, int64_t count, c
   });
 }
 
+template <Mixing kMixing>
 void Convolve(ffi::ThreadPool pool, Buffer x, Buffer weights, Buffer sources, AnyResult y,
               int64_t n_batch) {
-  const Convolution job(x, weights, sources, *y, n_batch);
-  const LayerKernels& loops = Loops();
+  const Convolution<float> job(x, weights, sources, *y, n_batch, kMixing);
+  const auto loop = kMixing == Mixing::kDepthwise ? Loops().convolve_depthwise : Loops().convolve;
   PreferHugePagesFor(y);
   ForEachShare(pool, job, job.outputs, [&](int64_t element, Range outputs) {
     const auto clear = [&](Range tile) { FillRows(job.y[element], tile, job.out_channels, 0.0f); };
     ForEachTap(job, element, outputs, clear, [&](int64_t tap, const Links& links) {
-      const float* own = job.weights[element] + tap * job.channels * job.out_channels;
-      loops.convolve(links, job.x[element], own, job.channels, job.out_channels, job.y[element]);
+      const float* own = job.weights[element] + tap * job.weight_rows * job.out_channels;
+      loop(links, job.x[element], own, job.channels, job.out_channels, job.y[element]);
     });
   });
 }
 
+template <Mixing kMixing>
 void Correlate(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer sources, AnyResult sums,
                int64_t n_batch) {
-  const Correlation job(x, y, sources, *sums, n_batch);
-  const LayerKernels& loops = Loops();
-  const int64_t tap_size = job.channels * job.out_channels;
+  const Correlation<float> job(x, y, sources, *sums, n_batch, kMixing);
+  const auto loop = kMixing == Mixing::kDepthwise ? Loops().correlate_depthwise : Loops().correlate;
+  const int64_t tap_size = job.weight_rows * job.out_channels;
   ForEachShare(pool, job, job.parts, [&](int64_t element, Range parts) {
     for (int64_t part = parts.begin; part < parts.end; ++part) {
       float* own = job.sums[element] + part * job.taps * tap_size;
       FillRows(own, {0, job.taps}, tap_size, 0.0f);
-      const Range outputs{job.outputs * part / job.parts, job.outputs * (part + 1) / job.parts};
+      const Range outputs{job.FirstOutput(part), job.FirstOutput(part + 1)};
       const auto add = [&](int64_t tap, const Links& links) {
-        loops.correlate(links, job.x[element], job.y[element], job.channels, job.out_channels,
-                        own + tap * tap_size);
+        loop(links, job.x[element], job.y[element], job.channels, job.out_channels,
+             own + tap * tap_size);
       };
       ForEachTap(job, element, outputs, [](Range) {}, add);
     }
@@ -295,9 +312,12 @@ void Correlate(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer sources, AnyResu
 
 NDSPARSE_HANDLER(attention, Attention, (BindOnPool<5, 2>().Attr<float>("scale")));
 NDSPARSE_HANDLER(attention_backward, AttentionGradients, (BindOnPool<8, 3>().Attr<float>("scale")));
-NDSPARSE_HANDLER(extremum, RowExtremum, (BindOnPool<4, 2>().Attr<bool>("is_max")));
-NDSPARSE_HANDLER(convolve, Convolve, (BindOnPool<3, 1>()));
-NDSPARSE_HANDLER(correlate, Correlate, (BindOnPool<3, 1>()));
+NDSPARSE_HANDLER(extremum, RowExtremum,
+                 (BindOnPool<4, 2>().Attr<bool>("is_max").Attr<bool>("adds")));
+NDSPARSE_HANDLER(convolve, Convolve<Mixing::kAllChannels>, (BindOnPool<3, 1>()));
+NDSPARSE_HANDLER(correlate, Correlate<Mixing::kAllChannels>, (BindOnPool<3, 1>()));
+NDSPARSE_HANDLER(convolve_depthwise, Convolve<Mixing::kDepthwise>, (BindOnPool<3, 1>()));
+NDSPARSE_HANDLER(correlate_depthwise, Correlate<Mixing::kDepthwise>, (BindOnPool<3, 1>()));
 
 }  // namespace
 }  // namespace ndsparse::cpu

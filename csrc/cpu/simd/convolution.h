@@ -67,4 +67,22 @@ inline void Correlate(const Links& links, const float* x, const float* y, int64_
       [=](int64_t i) { return sums + i * out_channels; });
 }
 
+inline void ConvolveDepthwise(const Links& links, const float* x, const float* __restrict weights,
+                              int64_t channels, int64_t, float* y) {
+  for (int link = 0; link < links.count; ++link) {
+    const float* __restrict input = x + links.columns[link] * channels;
+    float* __restrict output = y + links.rows[link] * channels;
+    for (int64_t at = 0; at < channels; ++at) output[at] += input[at] * weights[at];
+  }
+}
+
+inline void CorrelateDepthwise(const Links& links, const float* x, const float* y, int64_t channels,
+                               int64_t, float* __restrict sums) {
+  for (int link = 0; link < links.count; ++link) {
+    const float* __restrict input = x + links.columns[link] * channels;
+    const float* __restrict output = y + links.rows[link] * channels;
+    for (int64_t at = 0; at < channels; ++at) sums[at] += input[at] * output[at];
+  }
+}
+
 }  // namespace ndsparse::cpu::NDSPARSE_ISA

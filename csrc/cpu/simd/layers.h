@@ -34,9 +34,27 @@ struct HeadGradients {
   float *dq, *dk, *dv;
 };
 
-template <typename T>
-using ExtremumLoop = void (*)(const Links&, const T* data, const T* x, int64_t width, bool is_max,
-                              int32_t nobody, T* best, int32_t* winner);
+// Where an extremum stands so far, in the rows from `first_row` on. 16-bit floats are compared as
+// float32, and need room to widen one row of features.
+template <typename Sum>
+struct Leaders {
+  bool is_max, adds;
+  int32_t nobody;
+  int64_t first_row, width;
+  Sum *best, *widened;
+  int32_t* winner;
+};
+
+template <typename Stored, typename Sum = Stored>
+using ExtremumLoop = void (*)(const Links&, const Stored* data, const Stored* x,
+                              const Leaders<Sum>&);
+
+// y[row] += x[column] @ weights, for distinct rows.
+using ConvolveLoop = void (*)(const Links&, const float* x, const float* weights, int64_t channels,
+                              int64_t out_channels, float* y);
+// sums += outer(x[column], y[row]).
+using CorrelateLoop = void (*)(const Links&, const float* x, const float* y, int64_t channels,
+                               int64_t out_channels, float* sums);
 
 struct LayerKernels {
   // Adds links to the running statistics and the unnormalised sums of their rows.
@@ -44,12 +62,10 @@ struct LayerKernels {
   void (*attend_backward)(const Links&, const Heads&, const HeadGradients&);
   ExtremumLoop<float> extremum_f32;
   ExtremumLoop<double> extremum_f64;
-  // y[row] += x[column] @ weights, for distinct rows.
-  void (*convolve)(const Links&, const float* x, const float* weights, int64_t channels,
-                   int64_t out_channels, float* y);
-  // sums += outer(x[column], y[row]).
-  void (*correlate)(const Links&, const float* x, const float* y, int64_t channels,
-                    int64_t out_channels, float* sums);
+  ExtremumLoop<uint16_t, float> extremum_f16, extremum_bf16;
+  // The depthwise loops multiply each channel by itself, in place of the matrix products.
+  ConvolveLoop convolve, convolve_depthwise;
+  CorrelateLoop correlate, correlate_depthwise;
 };
 
 }  // namespace ndsparse::cpu

@@ -8,6 +8,7 @@
 
 #include "gpu/layers/counting_sort.cuh"
 #include "gpu/layers/walk.cuh"
+#include "gpu/spmm/values.cuh"
 
 namespace ndsparse::gpu {
 namespace {
@@ -45,36 +46,54 @@ __device__ void PrefetchAll(const Values*... addresses) {
   (one(addresses), ...);
 }
 
+// Four values as they are stored. They are widened only for use, so that loads overlap.
+template <typename T>
+using Quad = products::Bits<products::Pack<T, 4>>;
+
+template <typename T>
+__device__ float4 Wide(Quad<T> quad) {
+  return products::BitCast<float4>(products::Widen<T, 4>(quad));
+}
+
+template <typename T>
+__device__ void StoreQuad(Quad<T>* address, float4 sums) {
+  const products::Pack<T, 4> rounded = {{T(sums.x), T(sums.y), T(sums.z), T(sums.w)}};
+  __stcs(address, products::BitCast<Quad<T>>(rounded));
+}
+
+template <typename T>
 struct KeyAndValue {
-  float4 key, value;
+  Quad<T> key, value;
 };
 
 // What the passes share. Statistics and summaries have an item for each head, not for each quad.
+template <typename T>
 struct Inputs {
-  Inputs(const AttentionInputs& in, const WalkShape& shape)
-      : q(reinterpret_cast<const float4*>(in.q[0])),
-        k(reinterpret_cast<const float4*>(in.k[0])),
-        v(reinterpret_cast<const float4*>(in.v[0])),
+  Inputs(const AttentionInputs<T>& in, const WalkShape& shape)
+      : q(reinterpret_cast<const Quad<T>*>(in.q[0])),
+        k(reinterpret_cast<const Quad<T>*>(in.k[0])),
+        v(reinterpret_cast<const Quad<T>*>(in.v[0])),
         scale(in.scale),
-        head_bits(shape.head_bits) {}
+        head_bits(shape.head_bits) {
+    Require(in.q.is_own() && in.k.is_own() && in.v.is_own(), "an operand lacks the whole batch");
+  }
 
   // Rounded alike in every pass, so that the largest score cancels exactly.
   template <int kBits>
   __device__ float Score(float4 query, float4 key) const {
     return __fmul_rn(SumOverHead<kBits>(Dot(query, key)), scale);
   }
-  template <int kBits, typename Own>
-  __device__ void Begin(const Own&, unsigned, bool) const {}
 
-  const float4 *q, *k, *v;
+  const Quad<T>*q, *k, *v;
   float scale;
   int head_bits;
 };
 
-struct ResultPass : Inputs {
+template <typename T>
+struct ResultPass {
   static constexpr int kInFlight = 4, kResidentBlocks = 8;
   using Own = float4;
-  using Gathered = KeyAndValue;
+  using Gathered = KeyAndValue<T>;
 
   // The weights are exponentials relative to the largest score so far.
   struct Sum {
@@ -93,22 +112,25 @@ struct ResultPass : Inputs {
     float largest = -FLT_MAX, total = 0;
   };
 
-  __device__ void Prefetch(unsigned at) const { PrefetchAll(q + at); }
-  __device__ Own Load(unsigned at) const { return __ldcs(q + at); }
-  __device__ Gathered Gather(unsigned at) const { return {__ldg(k + at), __ldg(v + at)}; }
+  __device__ void Prefetch(unsigned at) const { PrefetchAll(in.q + at); }
+  __device__ Own Load(unsigned at) const { return Wide<T>(__ldcs(in.q + at)); }
+  template <int kBits>
+  __device__ void Begin(const Own&, unsigned, bool) const {}
+  __device__ Gathered Gather(unsigned at) const { return {__ldg(in.k + at), __ldg(in.v + at)}; }
   template <int kBits>
   __device__ void Add(Sum& sum, const Own& query, const Gathered& column) const {
-    sum += {column.value, Score<kBits>(query, column.key), 1};
+    sum += {Wide<T>(column.value), in.template Score<kBits>(query, Wide<T>(column.key)), 1};
   }
   __device__ void Write(unsigned at, const Sum& sum) const {
     // The difference is zero, or NaN for an infinite score, which gives NaN in any softmax.
     const float total = sum.total + (sum.largest - sum.largest);
-    __stcs(out + at, Reciprocal(total) * sum.values);
-    const unsigned head = at >> head_bits;
-    if (head << head_bits == at) statistics[head] = {sum.largest, total};
+    StoreQuad<T>(out + at, Reciprocal(total) * sum.values);
+    const unsigned head = at >> in.head_bits;
+    if (head << in.head_bits == at) statistics[head] = {sum.largest, total};
   }
 
-  float4* out;
+  Inputs<T> in;
+  Quad<T>* out;
   float2* statistics;
 };
 
@@ -118,9 +140,10 @@ struct alignas(16) Summary {
 };
 
 // Also leaves the summaries of the rows that have entries.
-struct QueryPass : Inputs {
+template <typename T>
+struct QueryPass {
   static constexpr int kInFlight = 4, kResidentBlocks = 7;
-  using Gathered = KeyAndValue;
+  using Gathered = KeyAndValue<T>;
 
   struct Own {
     float4 query, gradient;
@@ -133,13 +156,13 @@ struct QueryPass : Inputs {
   };
 
   __device__ void Prefetch(unsigned at) const {
-    PrefetchAll(q + at, g + at, out + at, statistics + (at >> head_bits));
+    PrefetchAll(in.q + at, g + at, out + at, statistics + (at >> in.head_bits));
   }
   __device__ Own Load(unsigned at) const {
-    const float4 gradient = __ldcs(g + at);
-    const float2 softmax = __ldcs(statistics + (at >> head_bits));
-    return {__ldcs(q + at), gradient, softmax.x, Reciprocal(softmax.y),
-            Dot(gradient, __ldcs(out + at))};
+    const float4 gradient = Wide<T>(__ldcs(g + at));
+    const float2 softmax = __ldcs(statistics + (at >> in.head_bits));
+    return {Wide<T>(__ldcs(in.q + at)), gradient, softmax.x, Reciprocal(softmax.y),
+            Dot(gradient, Wide<T>(__ldcs(out + at)))};
   }
   template <int kBits>
   __device__ void Begin(const Own& row, unsigned at, bool is_new) const {
@@ -147,28 +170,36 @@ struct QueryPass : Inputs {
     const Summary summary = {row.largest, row.reciprocal, SumOverHead<kBits>(row.delta)};
     if (is_new && at % (1 << kBits) == 0) summaries[at >> kBits] = summary;
   }
-  __device__ Gathered Gather(unsigned at) const { return {__ldg(k + at), __ldg(v + at)}; }
+  __device__ Gathered Gather(unsigned at) const { return {__ldg(in.k + at), __ldg(in.v + at)}; }
   template <int kBits>
   __device__ void Add(Sum& sum, const Own& row, const Gathered& column) const {
-    const float weight = Exp(Score<kBits>(row.query, column.key) - row.largest) * row.reciprocal;
-    const float excess = SumOverHead<kBits>(Dot(row.gradient, column.value) - row.delta);
-    AddScaled(sum.dq, weight * excess, column.key);
+    const float weight =
+        Exp(in.template Score<kBits>(row.query, Wide<T>(column.key)) - row.largest) *
+        row.reciprocal;
+    const float excess = SumOverHead<kBits>(Dot(row.gradient, Wide<T>(column.value)) - row.delta);
+    AddScaled(sum.dq, weight * excess, Wide<T>(column.key));
   }
-  __device__ void Write(unsigned at, const Sum& sum) const { __stcs(dq + at, scale * sum.dq); }
+  __device__ void Write(unsigned at, const Sum& sum) const {
+    StoreQuad<T>(dq + at, in.scale * sum.dq);
+  }
 
-  const float4 *g, *out;
+  Inputs<T> in;
+  const Quad<T>*g, *out;
   const float2* statistics;
   Summary* summaries;
-  float4* dq;
+  Quad<T>* dq;
 };
 
 // Walks the transposed matrix.
-struct KeyPass : Inputs {
+template <typename T>
+struct KeyPass {
   static constexpr int kInFlight = 4, kResidentBlocks = 6;
-  using Own = KeyAndValue;
 
+  struct Own {
+    float4 key, value;
+  };
   struct Gathered {
-    float4 query, gradient;
+    Quad<T> query, gradient;
     Summary summary;
   };
   struct Sum {
@@ -178,40 +209,49 @@ struct KeyPass : Inputs {
     float4 dk = {}, dv = {};
   };
 
-  __device__ void Prefetch(unsigned at) const { PrefetchAll(k + at, v + at); }
-  __device__ Own Load(unsigned at) const { return {__ldcs(k + at), __ldcs(v + at)}; }
+  __device__ void Prefetch(unsigned at) const { PrefetchAll(in.k + at, in.v + at); }
+  __device__ Own Load(unsigned at) const {
+    return {Wide<T>(__ldcs(in.k + at)), Wide<T>(__ldcs(in.v + at))};
+  }
+  template <int kBits>
+  __device__ void Begin(const Own&, unsigned, bool) const {}
   __device__ Gathered Gather(unsigned at) const {
-    const float4 four = __ldg(reinterpret_cast<const float4*>(summaries + (at >> head_bits)));
-    return {__ldg(q + at), __ldg(g + at), {four.x, four.y, four.z}};
+    const float4 four = __ldg(reinterpret_cast<const float4*>(summaries + (at >> in.head_bits)));
+    return {__ldg(in.q + at), __ldg(g + at), {four.x, four.y, four.z}};
   }
   template <int kBits>
   __device__ void Add(Sum& sum, const Own& column, const Gathered& row) const {
-    const float weight =
-        Exp(Score<kBits>(row.query, column.key) - row.summary.largest) * row.summary.reciprocal;
-    const float excess = SumOverHead<kBits>(Dot(row.gradient, column.value)) - row.summary.delta;
-    AddScaled(sum.dk, weight * excess, row.query);
-    AddScaled(sum.dv, weight, row.gradient);
+    const float4 query = Wide<T>(row.query), gradient = Wide<T>(row.gradient);
+    const float weight = Exp(in.template Score<kBits>(query, column.key) - row.summary.largest) *
+                         row.summary.reciprocal;
+    const float excess = SumOverHead<kBits>(Dot(gradient, column.value)) - row.summary.delta;
+    AddScaled(sum.dk, weight * excess, query);
+    AddScaled(sum.dv, weight, gradient);
   }
   __device__ void Write(unsigned at, const Sum& sum) const {
-    __stcs(dk + at, scale * sum.dk), __stcs(dv + at, sum.dv);
+    StoreQuad<T>(dk + at, in.scale * sum.dk), StoreQuad<T>(dv + at, sum.dv);
   }
 
-  const float4* g;
+  Inputs<T> in;
+  const Quad<T>* g;
   const Summary* summaries;
-  float4 *dk, *dv;
+  Quad<T>*dk, *dv;
 };
 
 void Attention(Stream stream, Buffer q, Buffer k, Buffer v, Buffer rows, Buffer columns,
                AnyResult out, AnyResult statistics, AnyResult shares, int64_t n_batch, float scale,
                int64_t span, int64_t tile) {
-  const AttentionForward job({q, k, v, *out, n_batch, scale}, *out, *statistics, n_batch);
-  const EntryList list(rows, columns, *out, n_batch, job.rows, job.columns);
-  const WalkShape shape(job, list.nse(), span, tile);
-  const ResultPass pass{{job, shape}, DataOf<float4>(*out), DataOf<float2>(*statistics)};
-  const Walk walk(pass, list, job.rows, shape, *shares);
-  Chain chain(stream);
-  Start(chain, walk);
-  Finish(chain, walk);
+  WithFloatType(q, [&](auto zero) {
+    using T = decltype(zero);
+    const AttentionForward<T> job({q, k, v, *out, n_batch, scale}, *out, *statistics, n_batch);
+    const EntryList list(rows, columns, *out, n_batch, job.rows, job.columns);
+    const WalkShape shape(job, list.nse(), span, tile);
+    const ResultPass<T> pass{{job, shape}, DataOf<Quad<T>>(*out), DataOf<float2>(*statistics)};
+    const Walk walk(pass, list, job.rows, shape, *shares);
+    Chain chain(stream);
+    Start(chain, walk);
+    Finish(chain, walk);
+  });
 }
 
 // Unless `is_given`, the entries are first listed by column into `pairs`, with `ranks` and
@@ -222,36 +262,42 @@ void AttentionGradients(Stream stream, Buffer q, Buffer k, Buffer v, Buffer out,
                         AnyResult summaries, AnyResult query_shares, AnyResult key_shares,
                         AnyResult pairs, AnyResult ranks, AnyResult scratch, int64_t n_batch,
                         float scale, int64_t span, int64_t tile, bool is_given) {
-  const AttentionBackward job({q, k, v, *dq, n_batch, scale}, out, statistics, g, *dq, *dk, *dv,
-                              n_batch);
-  const EntryList list(rows, columns, *dq, n_batch, job.rows, job.columns);
-  const WalkShape shape(job, list.nse(), span, tile);
-  Require(job.out.is_own() && job.statistics.is_own() && job.g.is_own(),
-          "an operand lacks the whole batch");
-  Require(summaries->size_bytes() == 2 * statistics.size_bytes(), "each row needs a summary");
-  const EntryList by_column(is_given ? given_rows : *pairs, is_given ? given_columns : *pairs, *dq,
-                            n_batch, job.columns, job.rows);
-  Require(by_column.nse() == list.nse(), "the transposed matrix has another capacity");
+  WithFloatType(q, [&](auto zero) {
+    using T = decltype(zero);
+    const AttentionBackward<T> job({q, k, v, *dq, n_batch, scale}, out, statistics, g, *dq, *dk,
+                                   *dv, n_batch);
+    const EntryList list(rows, columns, *dq, n_batch, job.rows, job.columns);
+    const WalkShape shape(job, list.nse(), span, tile);
+    Require(job.out.is_own() && job.statistics.is_own() && job.g.is_own(),
+            "an operand lacks the whole batch");
+    Require(summaries->size_bytes() == 2 * statistics.size_bytes(), "each row needs a summary");
+    const EntryList by_column(is_given ? given_rows : *pairs, is_given ? given_columns : *pairs,
+                              *dq, n_batch, job.columns, job.rows);
+    Require(by_column.nse() == list.nse(), "the transposed matrix has another capacity");
 
-  const QueryPass query_pass{{job, shape},
-                             DataOf<float4>(g),
-                             DataOf<float4>(out),
-                             DataOf<float2>(statistics),
-                             DataOf<Summary>(*summaries),
-                             DataOf<float4>(*dq)};
-  const KeyPass key_pass{
-      {job, shape}, query_pass.g, query_pass.summaries, DataOf<float4>(*dk), DataOf<float4>(*dv)};
-  const Walk queries(query_pass, list, job.rows, shape, *query_shares);
-  const Walk keys(key_pass, by_column, job.columns, shape, *key_shares);
-  Chain chain(stream);
-  if (!is_given) {
-    const Transposition work(rows, columns, *pairs, *ranks, *scratch, n_batch, job.rows,
-                             job.columns);
-    TransposeByCounting(chain, work);
-  }
-  Start(chain, queries, /*needs_previous=*/false);
-  Start(chain, keys);
-  Finish(chain, queries, keys);
+    const QueryPass<T> query_pass{{job, shape},
+                                  DataOf<Quad<T>>(g),
+                                  DataOf<Quad<T>>(out),
+                                  DataOf<float2>(statistics),
+                                  DataOf<Summary>(*summaries),
+                                  DataOf<Quad<T>>(*dq)};
+    const KeyPass<T> key_pass{{job, shape},
+                              query_pass.g,
+                              query_pass.summaries,
+                              DataOf<Quad<T>>(*dk),
+                              DataOf<Quad<T>>(*dv)};
+    const Walk queries(query_pass, list, job.rows, shape, *query_shares);
+    const Walk keys(key_pass, by_column, job.columns, shape, *key_shares);
+    Chain chain(stream);
+    if (!is_given) {
+      const Transposition work(rows, columns, *pairs, *ranks, *scratch, n_batch, job.rows,
+                               job.columns);
+      TransposeByCounting(chain, work);
+    }
+    Start(chain, queries, /*needs_previous=*/false);
+    Start(chain, keys);
+    Finish(chain, queries, keys);
+  });
 }
 
 }  // namespace

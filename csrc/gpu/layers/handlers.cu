@@ -1,6 +1,5 @@
-// The graph and image layers in one translation unit, since nvcc is slow to read XLA's headers.
+// The graph layers in one translation unit, since nvcc is slow to read XLA's headers.
 #include "gpu/layers/attention.cuh"
-#include "gpu/layers/convolution.cuh"
 #include "gpu/layers/extremum.cuh"
 
 namespace ndsparse::gpu {
@@ -22,9 +21,8 @@ auto BindAttention() {
 NDSPARSE_HANDLER(attention, Attention, (BindAttention<5, 3>()), kGraphCompatible);
 NDSPARSE_HANDLER(attention_backward, AttentionGradients,
                  (BindAttention<10, 9>().Attr<bool>("is_given")), kGraphCompatible);
-NDSPARSE_HANDLER(extremum, RowExtremum, (Bind<4, 3>().Attr<bool>("is_max")), kGraphCompatible);
-NDSPARSE_HANDLER(convolve, Convolve, (Bind<3, 1>()), kGraphCompatible);
-NDSPARSE_HANDLER(correlate, Correlate, (Bind<3, 1>()), kGraphCompatible);
+NDSPARSE_HANDLER(extremum, RowExtremum, (Bind<4, 3>().Attr<bool>("is_max").Attr<bool>("adds")),
+                 kGraphCompatible);
 
 }  // namespace
 }  // namespace ndsparse::gpu

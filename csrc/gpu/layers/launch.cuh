@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/layers.h"
+#include "gpu/runtime/floats.cuh"
 #include "gpu/structure/tiles.cuh"
 
 namespace ndsparse::gpu {

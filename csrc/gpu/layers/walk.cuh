@@ -22,7 +22,7 @@ namespace {
 // A block's threads are groups of `span` lanes, each with a tile of `length` entries. The grid
 // takes one span of the width after another, so that less of the gathered operands competes for L2.
 struct WalkShape {
-  WalkShape(const AttentionInputs& in, int64_t nse, int64_t span, int64_t tile_length)
+  WalkShape(const AttentionSizes& in, int64_t nse, int64_t span, int64_t tile_length)
       : elements(in.elements),
         width(AsIndex<int32_t>(in.heads * in.depth / 4)),
         head_bits(BitsFor(in.depth / 4)),
@@ -31,7 +31,6 @@ struct WalkShape {
     Require(in.depth == 4 << head_bits && in.value_depth == in.depth && span == 1 << span_bits &&
                 head_bits <= span_bits && span <= kWarpSize,
             "a head does not fit a warp");
-    Require(in.q.is_own() && in.k.is_own() && in.v.is_own(), "an operand lacks the whole batch");
     Require(length > 0 && length % 4 == 0, "a tile has a bad length");
     blocks = CeilDiv(nse, block_length());
     AsIndex<int32_t>(in.elements * std::max<int64_t>({in.rows, in.columns, blocks}) * width);

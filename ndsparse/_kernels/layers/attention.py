@@ -15,7 +15,7 @@ import numpy as np
 from jax.interpreters import ad
 
 from ndsparse._kernels.derived import DerivedKernel
-from ndsparse._kernels.kernel import Spec, sum_to_operand, zero_tangent
+from ndsparse._kernels.kernel import Spec, accumulator_dtype, sum_to_operand, zero_tangent
 from ndsparse._kernels.layers import attention_native
 from ndsparse._kernels.layers.entry_list import rows_and_columns
 from ndsparse._kernels.layers.softmax import run_softmax
@@ -25,13 +25,14 @@ from ndsparse._kernels.spmm.primitives import sddmm, spmm
 
 def _definition(q: Any, k: Any, v: Any, matrix: Matrix, scale: float) -> jax.Array:
     n_batch, shape = q.ndim - 3, (q.shape[-3], k.shape[-3])
-    q, k, v = (x.swapaxes(-3, -2) for x in (q, k, v))
+    dtype = q.dtype
+    q, k, v = (x.swapaxes(-3, -2).astype(accumulator_dtype(dtype)) for x in (q, k, v))
     matrix = matrix.map(lambda x: jnp.expand_dims(x, n_batch))
     rows, columns = rows_and_columns(matrix)
     rows = jnp.where((columns >= 0) & (columns < shape[1]), rows, shape[0])
     scores = sddmm(q, k, matrix) * scale
     weights = run_softmax(scores[..., None], rows, shape[0])[..., 0]
-    return spmm(weights, v, matrix, shape).swapaxes(-3, -2)
+    return spmm(weights, v, matrix, shape).swapaxes(-3, -2).astype(dtype)
 
 
 def _broadcast(operands: Sequence[Any]) -> list[jax.Array]:
@@ -56,12 +57,13 @@ def _gradients(q: Any, k: Any, v: Any, out: Any, _: Any, g: Any, *rest: Any, sca
 
 def _forward(q: Any, k: Any, v: Any, *rest: Any, scale: float) -> Any:
     out = _definition(q, k, v, Matrix.from_operands(*rest), scale)
-    return out, jnp.zeros((*out.shape[:-1], 2), out.dtype)
+    return out, jnp.zeros((*out.shape[:-1], 2), accumulator_dtype(out.dtype))
 
 
 def _forward_types(q: Spec, k: Spec, v: Spec, *_: Spec, scale: float) -> list[Spec]:
     """The result, and each row's largest score and sum of exponentials if a handler gave them."""
-    return [Spec((*q.shape[:2], size), q.dtype) for size in (v.shape[2], 2)]
+    out = Spec((*q.shape[:2], v.shape[2]), q.dtype)
+    return [out, Spec((*q.shape[:2], 2), accumulator_dtype(q.dtype))]
 
 
 _attend = DerivedKernel(

@@ -10,7 +10,7 @@ import numpy as np
 
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
-from ndsparse._kernels.kernel import Spec
+from ndsparse._kernels.kernel import Spec, accumulator_dtype
 from ndsparse._kernels.layers.entry_list import entry_list, fits_entry_list
 from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm import cuda
@@ -18,7 +18,7 @@ from ndsparse._kernels.spmm.gpu import sorted_transpose
 
 # On a GPU, one warp at most holds a head, four values to a thread.
 _QUAD, _DEEPEST = 4, 128
-_BLOCK_THREADS, _CACHE_LINE_QUADS, _MOST_SPANS, _SHARE_FLOATS = 128, 8, 2**16 - 1, 16
+_BLOCK_THREADS, _CACHE_LINE_BYTES, _MOST_SPANS, _SHARE_FLOATS = 128, 128, 2**16 - 1, 16
 # A GPU tile is this many entries: short ones fill the device, and long ones leave less to join.
 _SHORTEST_TILE, _LONGEST_TILE, _ENOUGH_THREADS, _STAGED_FOR_EACH_THREAD = 16, 64, 2**19, 12
 # Beyond this many entries, a counting sort's scattered writes miss L2 and a radix sort is quicker.
@@ -38,10 +38,11 @@ class _GpuLaunch:
     """
 
     def __init__(self, batch: tuple[int, ...], q: Any, v: Any, nse: int) -> None:
-        self.batch, self.heads = batch, q.shape[-2]
+        self.batch, self.heads, self.dtype = batch, q.shape[-2], q.dtype
         self.depth = _power_of_two(max(_QUAD, q.shape[-1], v.shape[-1]))
         width, nodes = self.heads * self.depth // _QUAD, max(q.shape[-3], v.shape[-3])
-        span = max(min(_power_of_two(width), _CACHE_LINE_QUADS), self.depth // _QUAD)
+        line_quads = _CACHE_LINE_BYTES // (_QUAD * q.dtype.itemsize)
+        span = max(min(_power_of_two(width), line_quads), self.depth // _QUAD)
         quads = math.prod(batch) * width
         longest = min(_LONGEST_TILE, _STAGED_FOR_EACH_THREAD * span)
         tile = min(max(nse * quads // _ENOUGH_THREADS // 4 * 4, _SHORTEST_TILE), longest)
@@ -55,7 +56,7 @@ class _GpuLaunch:
         )
 
     def spec(self, rows: int, depth: int | None = None) -> Spec:
-        return Spec((*self.batch, rows, self.heads, depth or self.depth), np.float32)
+        return Spec((*self.batch, rows, self.heads, depth or self.depth), self.dtype)
 
     def widen(self, x: jax.Array, depth: int | None = None) -> jax.Array:
         shape = self.spec(x.shape[-3], depth).shape
@@ -67,10 +68,19 @@ def _narrow(outputs: Sequence[jax.Array], results: Sequence[Spec]) -> list[jax.A
     return [x[..., : spec.shape[-1]] for x, spec in zip(outputs, results, strict=False)]
 
 
+def _call_on_cpu(
+    target: str, results: Sequence[Spec], dense: Any, listed: Any, params: dict[str, Any]
+) -> list[jax.Array]:
+    """These handlers sum in place, so they take and give float32."""
+    specs = [Spec(spec.shape, np.float32) for spec in results]
+    outputs = native.call(target, specs, *(x.astype(np.float32) for x in dense), *listed, **params)
+    return [x.astype(spec.dtype) for x, spec in zip(outputs, results, strict=True)]
+
+
 def _fits(platform: str, dense: Sequence[Any], matrix: Matrix, backend: Backend) -> bool:
     """`dense` starts with `q`, `k` and `v`."""
     q, k, v = dense[:3]
-    if backend.name != "auto" or q.dtype != np.float32:
+    if backend.name != "auto" or accumulator_dtype(q.dtype) != np.float32:
         return False
     batch = np.broadcast_shapes(*(x.shape[: matrix.n_batch] for x in (*dense, *matrix.operands)))
     fits_grid = platform == "cpu" or _GpuLaunch(batch, q, v, matrix.nse).fits
@@ -93,7 +103,7 @@ def forward(
     params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(scale)}
     listed = entry_list(matrix)
     if platform == "cpu":
-        return native.call("attention", results, q, k, v, *listed, **params)
+        return _call_on_cpu("attention", results, (q, k, v), listed, params)
     gpu = _GpuLaunch(results[0].shape[:n_batch], q, v, matrix.nse)
     specs, dense = [gpu.spec(q.shape[-3]), results[1], gpu.shares], map(gpu.widen, (q, k, v))
     return _narrow(
@@ -130,12 +140,12 @@ def backward(
     params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(scale)}
     listed = entry_list(matrix)
     if platform == "cpu":
-        return native.call("attention_backward", results, *operands[:6], *listed, **params)
+        return _call_on_cpu("attention_backward", results, operands[:6], listed, params)
     gpu = _GpuLaunch(results[0].shape[:n_batch], q, v, matrix.nse)
     shape = (q.shape[-3], k.shape[-3])
     given = _by_column(matrix, shape, backend.deterministic)
     workspace = [Spec((1,), np.int32)] * 3 if given else _counting_workspace(matrix, shape[1])
-    summaries = gpu.spec(q.shape[-3], _QUAD)
+    summaries = Spec(gpu.spec(q.shape[-3], _QUAD).shape, np.float32)
     specs = [*(gpu.spec(x.shape[-3]) for x in (q, k, v)), summaries, *[gpu.shares] * 2, *workspace]
     dense = [*map(gpu.widen, (q, k, v, out)), gpu.widen(statistics, 2), gpu.widen(g)]
     params.update(gpu.params, is_given=given is not None)

@@ -2,25 +2,25 @@
 
 `sources (*batch, taps, outputs)` names the input row that each tap of each output reads, and
 `targets (*batch, taps, inputs)` is its inverse. Both are out of range where there is none.
+The weights are `(*batch, taps, in, out)`, or `(*batch, taps, 1, channels)` if `depthwise`.
 """
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from ndsparse._kernels import native
-from ndsparse._kernels.kernel import Kernel, Spec, define_bilinear_jvp, sum_to_operand
+from ndsparse._kernels.kernel import (
+    Kernel,
+    Spec,
+    accumulator_dtype,
+    define_bilinear_jvp,
+    sum_to_operand,
+)
+from ndsparse._kernels.layers import convolution_native
 from ndsparse._kernels.structure.coordinates import gather_or
-
-# Enough partial sums of the weights' gradient to fill a processor, as blocks of 32 x 32 channels.
-_PARTIAL_BLOCKS = {"cpu": 1024, "cuda": 4096, "rocm": 4096}
-_FEWEST_ROWS = {"cpu": 2048, "cuda": 256, "rocm": 256}
 
 
 def _where_present(values: jax.Array, source: jax.Array, inputs: int) -> jax.Array:
@@ -28,89 +28,107 @@ def _where_present(values: jax.Array, source: jax.Array, inputs: int) -> jax.Arr
     return jnp.where(((source >= 0) & (source < inputs))[:, None], values, 0)
 
 
-def _portable_convolve(x: jax.Array, weights: jax.Array, sources: jax.Array, _: jax.Array) -> Any:
+def _product(a: jax.Array, b: jax.Array, precision: lax.Precision) -> jax.Array:
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=accumulator_dtype(a.dtype))
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(accumulator_dtype(x.dtype))
+
+
+def _portable_convolve(
+    x: jax.Array, weights: Any, sources: Any, _: Any, *, depthwise: bool, precision: lax.Precision
+) -> Any:
     def add_tap(total: jax.Array, tap: Any) -> Any:
         weight, source = tap
-        term = jnp.matmul(gather_or(x, source, 0), weight, precision="highest")
+        rows = gather_or(x, source, 0)
+        term = _widened(rows) * _widened(weight) if depthwise else _product(rows, weight, precision)
         return total + _where_present(term, source, len(x)), None
 
-    zeros = jnp.zeros((sources.shape[1], weights.shape[2]), x.dtype)
-    return lax.scan(add_tap, zeros, (weights, sources))[:1]
+    zeros = jnp.zeros((sources.shape[1], weights.shape[2]), accumulator_dtype(x.dtype))
+    return [lax.scan(add_tap, zeros, (weights, sources))[0].astype(x.dtype)]
 
 
-def _portable_correlate(x: jax.Array, y: jax.Array, sources: jax.Array, _: jax.Array) -> Any:
+def _portable_correlate(
+    x: jax.Array, y: jax.Array, sources: Any, _: Any, *, depthwise: bool, precision: lax.Precision
+) -> Any:
     def one_tap(source: jax.Array) -> jax.Array:
-        present = _where_present(y, source, len(x))
-        return jnp.matmul(gather_or(x, source, 0).T, present, precision="highest")
+        rows, present = gather_or(x, source, 0), _where_present(y, source, len(x))
+        if depthwise:
+            terms = _widened(rows) * _widened(present)
+            return terms.sum(0, terms.dtype, keepdims=True)
+        return _product(rows.T, present, precision)
 
-    return (lax.map(one_tap, sources),)
-
-
-def _fits(platform: str, x: jax.Array, other: Any, sources: Any, targets: Any, **_: Any) -> bool:
-    return (x.dtype, sources.dtype) == (np.float32, np.int32)
-
-
-def _native_convolve(
-    platform: str, results: Sequence[Spec], *operands: jax.Array, n_batch: int, **_: Any
-) -> Sequence[jax.Array]:
-    x, weights, sources, _targets = operands
-    return native.call("convolve", results, x, weights, sources, n_batch=n_batch)
+    return [lax.map(one_tap, sources)]
 
 
-def _native_correlate(
-    platform: str, results: Sequence[Spec], *operands: jax.Array, n_batch: int, **_: Any
-) -> Sequence[jax.Array]:
-    x, y, sources, _targets = operands
-    shape = results[0].shape
-    blocks = math.prod(shape[:-2]) * math.prod(-(-channels // 32) for channels in shape[-2:])
-    parts = max(1, min(_PARTIAL_BLOCKS[platform] // blocks, y.shape[-2] // _FEWEST_ROWS[platform]))
-    partial = Spec((*shape[:n_batch], parts, *shape[n_batch:]), x.dtype)
-    return [native.call("correlate", [partial], x, y, sources, n_batch=n_batch)[0].sum(n_batch)]
+def _convolve_types(x: Spec, weights: Spec, sources: Spec, _: Spec, **__: Any) -> list[Spec]:
+    return [Spec((sources.shape[1], weights.shape[2]), x.dtype)]
+
+
+def _correlate_types(
+    x: Spec, y: Spec, sources: Spec, _: Spec, *, depthwise: bool, **__: Any
+) -> list[Spec]:
+    """Not yet rounded to half precision, as a sum over the batch usually follows."""
+    rows = 1 if depthwise else x.shape[1]
+    return [Spec((sources.shape[0], rows, y.shape[1]), accumulator_dtype(x.dtype))]
 
 
 _convolve = Kernel(
     "convolve",
     _portable_convolve,
-    lambda x, weights, sources, _: [Spec((sources.shape[1], weights.shape[2]), x.dtype)],
-    _native_convolve,
-    fits=_fits,
+    _convolve_types,
+    convolution_native.convolve,
+    fits=convolution_native.fits,
 )
 _correlate = Kernel(
     "correlate",
     _portable_correlate,
-    lambda x, y, sources, _: [Spec((sources.shape[0], x.shape[1], y.shape[1]), x.dtype)],
-    _native_correlate,
-    fits=_fits,
+    _correlate_types,
+    convolution_native.correlate,
+    fits=convolution_native.fits,
 )
 define_bilinear_jvp(_convolve)
 define_bilinear_jvp(_correlate)
 
 
+def _backwards(y: jax.Array, weights: jax.Array, sources: Any, targets: Any, **params: Any) -> Any:
+    """From the outputs to the inputs."""
+    return _convolve(y, weights if params["depthwise"] else weights.mT, targets, sources, **params)
+
+
 @_convolve.define_transpose
 def _convolve_transpose(
-    cotangent: jax.Array, x: Any, weights: Any, sources: Any, targets: Any, **params: Any
+    cotangent: jax.Array, x: Any, weights: Any, *tables: Any, **params: Any
 ) -> Any:
     if ad.is_undefined_primal(x):
-        (back,) = _convolve(cotangent, weights.mT, targets, sources, **params)
+        (back,) = _backwards(cotangent, weights, *tables, **params)
         return sum_to_operand(back, x, params["n_batch"]), None, None, None
-    (back,) = _correlate(x, cotangent, sources, targets, **params)
-    return None, sum_to_operand(back, weights, params["n_batch"]), None, None
+    (back,) = _correlate(x, cotangent, *tables, **params)
+    return None, sum_to_operand(back, weights, params["n_batch"]).astype(x.dtype), None, None
 
 
 @_correlate.define_transpose
-def _correlate_transpose(
-    cotangent: jax.Array, x: Any, y: Any, sources: Any, targets: Any, **params: Any
-) -> Any:
+def _correlate_transpose(cotangent: jax.Array, x: Any, y: Any, *tables: Any, **params: Any) -> Any:
     if ad.is_undefined_primal(x):
-        (back,) = _convolve(y, cotangent.mT, targets, sources, **params)
+        (back,) = _backwards(y, cotangent.astype(y.dtype), *tables, **params)
         return sum_to_operand(back, x, params["n_batch"]), None, None, None
-    (back,) = _convolve(x, cotangent, sources, targets, **params)
+    (back,) = _convolve(x, cotangent.astype(x.dtype), *tables, **params)
     return None, sum_to_operand(back, y, params["n_batch"]), None, None
 
 
-def convolve(x: jax.Array, weights: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
-    """The sum over taps `t` of `x[sources[t]] @ weights[t]`, at full precision.
+def convolve(
+    x: jax.Array,
+    weights: jax.Array,
+    sources: jax.Array,
+    targets: jax.Array,
+    *,
+    depthwise: bool = False,
+    precision: lax.Precision = lax.Precision.HIGHEST,
+) -> jax.Array:
+    """The sum over taps `t` of `x[sources[t]] @ weights[t]`, or of `*` if `depthwise`.
 
-    `x` is `(*batch, inputs, in)` and `weights` is `(*batch, taps, in, out)`, of the same dtype.
+    `x` is `(*batch, inputs, in)`, of the weights' dtype. Half precision is summed in float32.
     """
-    return _convolve(x, weights, sources, targets, n_batch=x.ndim - 2)[0]
+    options: dict[str, Any] = {"depthwise": depthwise, "precision": precision}
+    return _convolve(x, weights, sources, targets, n_batch=x.ndim - 2, **options)[0]

@@ -1,5 +1,6 @@
-"""The product `A @ x` with a maximum or a minimum in place of the sum."""
+"""The product `A @ x` with a maximum or a minimum in place of the sum, of products or of sums."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,25 +10,57 @@ import numpy as np
 from jax.interpreters import ad
 
 from ndsparse._kernels import native
-from ndsparse._kernels.kernel import Kernel, Spec, map_batch, zero_tangent
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, zero_tangent
 from ndsparse._kernels.layers.entry_list import entry_list, fits_entry_list
 from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm.portable import rows_and_columns, scan_chunks
 
 
+def identity_of(op: str, dtype: Any) -> np.ndarray:
+    """The value that never wins a "max" or a "min"."""
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    low, high = (-np.inf, np.inf) if is_float else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    return np.asarray(low if op == "max" else high, dtype)
+
+
+def _sum(a: jax.Array, b: jax.Array, op: str) -> jax.Array:
+    """Integers have no infinity, so the identity stands for it, and sums stop at the limits."""
+    total = a + b
+    if jnp.issubdtype(total.dtype, jnp.floating):
+        return total
+    total = jnp.where((b > 0) & (total < a), identity_of("min", a.dtype), total)
+    total = jnp.where((b < 0) & (total > a), identity_of("max", a.dtype), total)
+    infinite = identity_of(op, a.dtype)
+    if infinite == 0:
+        return total
+    return jnp.where((a == infinite) | (b == infinite), infinite, total)
+
+
 def _portable(
-    data: jax.Array, x: jax.Array, indices: jax.Array, indptr: jax.Array, *, rows: int, op: str
+    data: jax.Array,
+    x: jax.Array,
+    indices: jax.Array,
+    indptr: jax.Array,
+    *,
+    rows: int,
+    op: str,
+    adds: bool,
 ) -> Sequence[jax.Array]:
     (nse,), shape, width = data.shape, (rows, x.shape[0]), x.shape[1]
     nobody = jnp.full((rows, width), nse, indices.dtype)
+    wide = accumulator_dtype(x.dtype)
+    empty = identity_of(op, x.dtype) if adds else np.zeros((), x.dtype)
     if data.size == 0 or x.size == 0:
-        return jnp.zeros((rows, width), x.dtype), nobody
+        return jnp.full((rows, width), empty), nobody
     entries = (
         *rows_and_columns(Matrix(indices, indptr), shape),
         data,
         jnp.arange(nse, dtype=nobody.dtype),
     )
-    terms = lambda columns, values: values[:, None] * x.at[columns].get(mode="clip")
+
+    def terms(columns: jax.Array, values: jax.Array) -> jax.Array:
+        a, b = values[:, None].astype(wide), x.at[columns].get(mode="clip").astype(wide)
+        return _sum(a, b, op) if adds else a * b
 
     def improve(best: jax.Array, chunk: Any) -> Any:
         return getattr(best.at[chunk[0]], op)(terms(*chunk[1:3]), mode="drop"), None
@@ -37,21 +70,23 @@ def _portable(
         wins = (own == best.at[chunk[0]].get(mode="clip")) | (own != own)
         return winner.at[chunk[0]].min(jnp.where(wins, chunk[3][:, None], nse), mode="drop"), None
 
-    is_float = jnp.issubdtype(x.dtype, jnp.floating)
-    low, high = (-np.inf, np.inf) if is_float else (jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
-    worst = jnp.full((rows, width), np.asarray(low if op == "max" else high, x.dtype))
+    worst = jnp.full((rows, width), identity_of(op, wide))
     best = scan_chunks(improve, worst, entries, shape, width)[0]
     winner = scan_chunks(claim, nobody, entries, shape, width)[0]
-    return jnp.where(winner < nse, best, 0), winner
+    return jnp.where(winner < nse, best.astype(x.dtype), empty), winner
 
 
-def _result_types(data: Spec, x: Spec, indices: Spec, _: Spec, *, rows: int, op: str) -> list[Spec]:
+def _result_types(
+    data: Spec, x: Spec, indices: Spec, _: Spec, *, rows: int, **__: Any
+) -> list[Spec]:
     return [Spec((rows, x.shape[1]), x.dtype), Spec((rows, x.shape[1]), indices.dtype)]
 
 
 def _fits(platform: str, data: Any, x: Any, *operands: Any, rows: int, **_: Any) -> bool:
     dtypes = (np.float32, np.float64) if platform == "cpu" else (np.float32,)
-    return x.dtype in dtypes and fits_entry_list(Matrix(*operands), (rows, x.shape[-2]))
+    return accumulator_dtype(x.dtype) in dtypes and fits_entry_list(
+        Matrix(*operands), (rows, x.shape[-2])
+    )
 
 
 def _native(
@@ -65,6 +100,7 @@ def _native(
     n_batch: int,
     rows: int,
     op: str,
+    adds: bool,
     **_: Any,
 ) -> Sequence[jax.Array]:
     shape = results[0].shape
@@ -77,6 +113,7 @@ def _native(
         *entry_list(Matrix(indices, indptr)),
         n_batch=n_batch,
         is_max=op == "max",
+        adds=adds,
     )
     return best, winner.astype(indices.dtype)
 
@@ -84,41 +121,49 @@ def _native(
 _extremum = Kernel("extremum", _portable, _result_types, _native, fits=_fits)
 
 
-def _winning_terms(data: Any, x: Any, indices: jax.Array, winner: jax.Array) -> jax.Array:
-    found = winner < data.shape[0]
+def _winning_values(data: jax.Array, winner: jax.Array) -> jax.Array:
+    """Zero in empty rows, as below, which keeps NaN out of their derivatives."""
+    return jnp.where(winner < data.shape[0], data.at[winner].get(mode="clip"), 0)
+
+
+def _winning_features(x: jax.Array, indices: jax.Array, winner: jax.Array) -> jax.Array:
     columns = (indices if indices.ndim == 1 else indices[:, 1]).at[winner].get(mode="clip")
-    values = data.at[winner].get(mode="clip")
     if x.size <= np.iinfo(columns.dtype).max:
         # One index for each value spares the gradient's scatter an array of pairs.
-        flat = columns * x.shape[1] + jnp.arange(x.shape[1], dtype=columns.dtype)
+        flat = columns * x.shape[1] + jnp.arange(x.shape[1], dtype=columns.dtype)[None]
         features = x.ravel().at[flat].get(mode="clip", wrap_negative_indices=False)
     else:
         features = jnp.take_along_axis(x, columns, 0, mode="clip")
-    # Masking both factors keeps NaN out of the derivatives of empty rows.
-    return jnp.where(found, values, 0) * jnp.where(found, features, 0)
+    return jnp.where(winner < len(indices), features, 0)
 
 
 @_extremum.define_jvp
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    data, x, indices, _ = primals
+    (data, x, indices, _), (data_dot, x_dot, *_) = primals, tangents
     best, winner = _extremum(*primals, **params)
-    product = map_batch(_winning_terms, params["n_batch"])
-    terms = [
-        product(a, b, indices, winner)
-        for a, b in [(tangents[0], x), (data, tangents[1])]
-        if data.size and x.size and not isinstance(a, ad.Zero) and not isinstance(b, ad.Zero)
-    ]
-    return [best, winner], [
-        sum(terms[1:], terms[0]) if terms else zero_tangent(best),
-        zero_tangent(winner),
-    ]
+    # Widening before the gathers makes their transposes, the scatters, sum in float32.
+    wide, batched = (
+        accumulator_dtype(x.dtype),
+        functools.partial(map_batch, n_batch=params["n_batch"]),
+    )
+    values = lambda z: batched(_winning_values)(z.astype(wide), winner)
+    features = lambda z: batched(_winning_features)(z.astype(wide), indices, winner)
+    terms = []
+    if data.size and x.size and not isinstance(data_dot, ad.Zero):
+        terms.append(values(data_dot) if params["adds"] else values(data_dot) * features(x))
+    if data.size and x.size and not isinstance(x_dot, ad.Zero):
+        terms.append(features(x_dot) if params["adds"] else values(data) * features(x_dot))
+    best_dot = sum(terms[1:], terms[0]).astype(best.dtype) if terms else zero_tangent(best)
+    return [best, winner], [best_dot, zero_tangent(winner)]
 
 
-def row_extremum(data: jax.Array, x: jax.Array, matrix: Matrix, rows: int, op: str) -> jax.Array:
+def row_extremum(
+    data: jax.Array, x: jax.Array, matrix: Matrix, rows: int, op: str, *, adds: bool = False
+) -> jax.Array:
     """The "max" or "min" of `value * x[column]` over each row, shaped as for `spmm`.
 
     An empty row gives zeros and NaN propagates. The first of tied entries takes the derivative.
+    With `adds`, the terms are `value + x[column]`, and an empty row gives `identity_of(op)`.
     """
-    return _extremum(
-        data, x, matrix.indices, matrix.indptr, n_batch=data.ndim - 1, rows=rows, op=op
-    )[0]
+    operands = data, x, matrix.indices, matrix.indptr
+    return _extremum(*operands, n_batch=data.ndim - 1, rows=rows, op=op, adds=adds)[0]

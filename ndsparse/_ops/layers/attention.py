@@ -11,12 +11,11 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
-from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.layers.attention import attend
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.split import make_sparse
-from ndsparse._ops.products.aggregate import stacked_matrix
+from ndsparse._ops.products.aggregate import inexact_dtype, stacked_matrix
 from ndsparse._ops.shape.reshape import with_rank
 
 
@@ -48,13 +47,13 @@ def _attend_stack(q: Any, k: Any, v: Any, a: SparseArray, scale: float) -> jax.A
 
 @staged
 def _attention(q: Any, k: Any, v: Any, a: SparseArray, *, scale: float) -> jax.Array:
-    dtype = jnp.result_type(q, k, v, float)
+    dtype = inexact_dtype(jnp.result_type(q, k, v))
     if jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(f"attention needs real values, not {dtype}")
     ndim = max(a.ndim, q.ndim - 1, k.ndim - 1, v.ndim - 1)
     a = make_sparse(with_rank(a, ndim), [ndim - 2, ndim - 1])
-    q, k, v = (with_rank(x, ndim + 1).astype(accumulator_dtype(dtype)) for x in (q, k, v))
-    return _attend_stack(q, k, v, a, scale).astype(dtype)
+    q, k, v = (with_rank(x, ndim + 1).astype(dtype) for x in (q, k, v))
+    return _attend_stack(q, k, v, a, scale)
 
 
 def _shapes_fit(q: Any, k: Any, v: Any, a: Any) -> bool:
@@ -103,5 +102,6 @@ def attention(
     if scale is None:
         scale = 1 / math.sqrt(max(q.shape[-1], 1))
     elif not isinstance(scale, numbers.Real):
-        q, scale = q * scale, 1
+        scale = jnp.asarray(scale)
+        q, scale = q * with_rank(scale, max(q.ndim, scale.ndim)), 1
     return _attention(q, k, v, a.with_fill(None), scale=float(scale))

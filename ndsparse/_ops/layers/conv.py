@@ -1,30 +1,32 @@
 """Convolution over sparse axes, with the channels as a dense axis."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._core.checks import depending_on
 from ndsparse._core.pattern import Pattern
-from ndsparse._core.staging import staged
-from ndsparse._kernels.kernel import accumulator_dtype, map_batch
-from ndsparse._kernels.layers.convolution import convolve
-from ndsparse._kernels.structure.search import count_preceding
-from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.common.split import make_sparse, update_layout
-from ndsparse._ops.layers.window import Slide, Slides, reached_windows, slides_over
+from ndsparse._ops.layers.conv_groups import apply_kernel, check_kernel, checked_groups
+from ndsparse._ops.layers.neighbours import neighbour_tables
+from ndsparse._ops.layers.window import (
+    Slide,
+    Slides,
+    reached_windows,
+    slides_over,
+    transposed_slides_over,
+)
 from ndsparse._ops.plans.base import Expected, Plan
-from ndsparse._ops.plans.patterns import pattern_of, with_pattern
-from ndsparse._ops.products.sparse_dense import kernel_dtype
+from ndsparse._ops.plans.patterns import dummy_array, pattern_of, with_pattern
 from ndsparse._ops.shape.reshape import with_rank
 
 PerAxis = int | Sequence[int]
@@ -46,47 +48,43 @@ def _as_sites(x: Any, rank: int) -> SparseArray:
     return update_layout(x, n_dense=1, on_inefficient=None)
 
 
-def _find(x: SparseArray, columns: Sequence[jax.Array], wanted: jax.Array) -> jax.Array:
-    """The positions `(*batch, taps, n)` in `x` of coordinates; `x.nse` if absent or unwanted."""
-    extents, indices = x._sparse_shape, entries.to_bcoo(x).indices.astype(columns[0].dtype)
-    if math.prod(extents) < np.iinfo(indices.dtype).max:
-        # One number for each cell makes the queries smaller and the search quicker.
-        stored, zero = entries.stored_mask(x), jnp.zeros((), indices.dtype)
-        keys = entries.ravel_coordinates(jnp.unstack(indices, axis=-1), extents, zero)
-        columns = [entries.ravel_coordinates(columns, extents, zero)]
-        extents = (math.prod(extents),)
-        indices = entries.pack([keys], stored, extents)
-    queries = jnp.stack([jnp.broadcast_to(column, wanted.shape) for column in columns], -1)
-    queries = queries.reshape(*wanted.shape[:-2], math.prod(wanted.shape[-2:]), len(extents))
-    position = count_preceding(indices, queries, extents)
-    found = (take_entries(indices, position) == queries).all(-1).reshape(wanted.shape)
-    return jnp.where(wanted & found, position.reshape(wanted.shape), x.nse)
+def _with_sparse_axes(x: SparseArray, count: int) -> SparseArray:
+    """Trade batch axes for sparse ones, or the reverse."""
+    if x.n_sparse == count:
+        return x
+    x = with_rank(x, max(x.ndim, count + 1))
+    return update_layout(x, n_batch=x.ndim - 1 - count, on_inefficient=None)
 
 
-def _invert(source: jax.Array, inputs: int) -> jax.Array:
-    outputs = jnp.arange(len(source), dtype=source.dtype)
-    return jnp.full(inputs, len(source), source.dtype).at[source].set(outputs, mode="drop")
+def _given_sites(pattern: SparseArray | Pattern, x: SparseArray, rank: int) -> SparseArray:
+    """The sites of `pattern`, with one dense axis."""
+    sites = dummy_array(pattern)
+    if sites.n_dense == 0 and sites.ndim < x.ndim:
+        sites = sites._replace(data=sites.data[..., None])
+    if sites.ndim <= rank:
+        raise ValueError(f"pattern has shape {pattern.shape}, but needs {rank} spatial axes")
+    return _as_sites(sites, rank)
 
 
-@staged
-def _neighbours(x: SparseArray, y: SparseArray | None, *, slides: Slides) -> Sequence[jax.Array]:
-    """The tables that `convolve` takes, from the entries of `x` to those of `y` or its own."""
-    sites = x if y is None else y
-    taps = np.indices([slide.taps for slide in slides]).reshape(len(slides), -1, 1)
-    wanted, columns = entries.stored_mask(sites)[..., None, :], []
-    outputs = entries.coordinates(sites, x.nse, *(slide.reach for slide in slides))
-    for output, tap, slide in zip(outputs, taps, slides, strict=True):
-        offset = (tap * slide.dilation - slide.before).astype(output.dtype)
-        column = output[..., None, :] * slide.stride + offset
-        wanted &= (column >= 0) & (column < slide.dilated_size)
-        if slide.input_dilation > 1:
-            column, remainder = jnp.divmod(column, slide.input_dilation)
-            wanted &= remainder == 0
-        columns.append(column)
-    sources = _find(x, columns, wanted)
-    if y is None and all(slide.before == slide.after for slide in slides):
-        return sources, sources[..., ::-1, :]
-    return sources, map_batch(lambda source: _invert(source, x.nse), x.n_batch + 1)(sources)
+def _ending_at(sites: SparseArray, x: SparseArray, slides: Slides) -> Slides:
+    """`slides`, with the padding that gives them the shape of `sites`.
+
+    Several sizes have the same strided convolution, so on the way back any of them is right.
+    """
+    pairs = list(zip(slides, sites._sparse_shape, strict=True))
+    batches = zip(x.shape[: x.n_batch], sites.shape[: x.n_batch], strict=True)
+    if any(abs(size - slide.outputs) >= slide.input_dilation for slide, size in pairs) or any(
+        own != given and 1 not in (own, given) for own, given in batches
+    ):
+        needed = (*x.shape[: x.n_batch], *(slide.outputs for slide in slides))
+        raise ValueError(
+            f"pattern has sites of shape {sites.shape[:-1]}, but this convolution of x {x.shape} "
+            f"gives {needed}: check the strides and the padding"
+        )
+    return tuple(
+        slide._replace(after=slide.after + (size - slide.outputs) * slide.stride)
+        for slide, size in pairs
+    )
 
 
 class ConvPlan(Plan):
@@ -99,6 +97,7 @@ class ConvPlan(Plan):
         x: an input of `conv`; its values play no part.
         window: the spatial shape of the kernels.
         strides: this and the other arguments are those of `conv`.
+        transpose: plan `conv_transpose`, with `strides` and `padding` as it takes them.
 
     >>> import ndsparse
     >>> x = ndsparse.BCOO.fromdense(jnp.eye(4)[..., None], n_dense=1)
@@ -123,17 +122,31 @@ class ConvPlan(Plan):
         input_dilation: PerAxis = 1,
         submanifold: bool = False,
         nse: int | None = None,
+        pattern: SparseArray | Pattern | None = None,
+        transpose: bool = False,
     ) -> None:
         if not np.iterable(window):
             raise TypeError(f"window needs one size for each spatial axis, as in (3, 3): {window}")
         x = _as_sites(x, len(window))
+        output = None
+        if pattern is not None:
+            if submanifold or nse is not None:
+                raise ValueError("pattern= gives the result's sites: leave out submanifold and nse")
+            output = _given_sites(pattern, x, len(window))
+            x = _with_sparse_axes(x, output.n_sparse)
+            ndim = max(x.ndim, output.ndim)
+            x, output = (
+                _compat.at_trace_time(with_rank, dummy_array(a), ndim=ndim) for a in (x, output)
+            )
         leading, spatial = x._sparse_shape[: -len(window)], x._sparse_shape[-len(window) :]
-        slides = slides_over(spatial, window, strides, padding, dilation, input_dilation)
+        geometry = transposed_slides_over if transpose else slides_over
+        slides = geometry(spatial, window, strides, padding, dilation, input_dilation)
         self.window = tuple(slide.taps for slide in slides)
         slides = (*map(Slide, leading), *slides)
-        structure, output = structure_of(x), None
-        if not submanifold:
-            output = reached_windows(x, slides, nse, "this convolution")[0]
+        if output is not None:
+            slides = _ending_at(output, x, slides)
+        elif not submanifold:
+            output = entries.like(x, reached_windows(x, slides, nse, "this convolution")[0])
         elif nse not in (None, x.nse) or any(
             (slide.outputs, slide.stride, slide.input_dilation) != (slide.size, 1, 1)
             for slide in slides
@@ -143,11 +156,12 @@ class ConvPlan(Plan):
                 f"padding={padding!r}, input_dilation={input_dilation} and nse={nse}: leave those "
                 "at their defaults"
             )
-        self._tables = _compat.at_trace_time(_neighbours, structure, output, slides=slides)
+        structures = structure_of(x), None if output is None else structure_of(output)
+        self._tables = _compat.at_trace_time(neighbour_tables, *structures, slides=slides)
         # One channel stands for any number.
         sites = lambda a: pattern_of(a._buffers, a._sparse_shape, (1,))
         self._x = Expected.of(sites(x), (*x._sparse_shape, 1), [x.n_sparse])
-        self._grown = None if output is None else sites(entries.like(x, output))
+        self._grown = None if output is None else sites(output)
 
     @property
     def pattern(self) -> Pattern:
@@ -156,26 +170,20 @@ class ConvPlan(Plan):
         # expects, which spares it the comparison.
         return self._x.pattern if self._grown is None else self._grown
 
-    def __call__(self, x: SparseArray, kernel: Any) -> SparseArray:
+    def __call__(
+        self, x: SparseArray, kernel: Any, *, feature_group_count: int = 1, precision: Any = None
+    ) -> SparseArray:
         """Convolve `x`. It may add leading batch axes; any other change of pattern raises."""
         x, kernel = _as_sites(x, len(self.window)), jnp.asarray(kernel)
-        x = self._x.accept(with_rank(x, max(x.ndim, len(self.pattern.shape))), "x")
-        if kernel.shape[:-1] != (*self.window, x.shape[-1]):
-            raise ValueError(
-                f"the kernel has shape {kernel.shape}, but a window of {self.window} over "
-                f"{x.shape[-1]} channels needs {(*self.window, x.shape[-1])} + (out_channels,)"
-            )
-        return with_pattern(self.pattern, _apply(x.data, kernel, self._tables))
-
-
-@staged
-def _apply(data: jax.Array, kernel: jax.Array, tables: Any) -> jax.Array:
-    dtype = jnp.result_type(data, kernel)
-    wide = accumulator_dtype(kernel_dtype(dtype))
-    lead = (1,) * (data.ndim - 2)
-    weights = kernel.reshape(*lead, math.prod(kernel.shape[:-2]), *kernel.shape[-2:])
-    tables = [table[(None,) * (data.ndim - table.ndim)] for table in tables]
-    return convolve(data.astype(wide), weights.astype(wide), *tables).astype(dtype)
+        x = _with_sparse_axes(x, len(self._x.shape) - 1)
+        x, ok = self._x.examine(with_rank(x, max(x.ndim, len(self.pattern.shape))), "x")
+        groups = checked_groups(feature_group_count, x.shape[-1])
+        check_kernel(kernel.shape, self.window, x.shape[-1], groups)
+        precision = lax.Precision("highest" if precision is None else precision)
+        # Tying the check to the values instead would copy them, and their gradient.
+        kernel = depending_on(ok, kernel)
+        data = apply_kernel(x.data, kernel, self._tables, groups=groups, precision=precision)
+        return with_pattern(self.pattern, data)
 
 
 def conv(
@@ -188,6 +196,9 @@ def conv(
     input_dilation: PerAxis = 1,
     submanifold: bool = False,
     nse: int | None = None,
+    pattern: SparseArray | Pattern | None = None,
+    feature_group_count: int = 1,
+    precision: Any = None,
 ) -> SparseArray:
     """`lax.conv_general_dilated` of a sparse array, channels last, in any number of dimensions.
 
@@ -196,7 +207,7 @@ def conv(
 
     Args:
         x: `(..., *spatial, channels)`, best with the channels as its one dense axis.
-        kernel: `(*window, channels, out_channels)`, dense.
+        kernel: `(*window, channels // feature_group_count, out_channels)`, dense.
         strides: a number, or one for each spatial axis.
         padding: "SAME", "VALID", a number, or a number or `(before, after)` for each spatial axis.
         dilation: the spacing of the kernel's taps.
@@ -204,6 +215,12 @@ def conv(
         submanifold: compute only the sites that `x` stores, so that the pattern does not grow.
         nse: the capacity of the result. By default it is exact for concrete indices, and a bound
             that cannot overflow for traced ones.
+        pattern: compute exactly these sites, on these very indices. It has the result's shape,
+            with any number of channels or without that axis; its values play no part.
+        feature_group_count: split the channels into this many groups that do not mix. With one
+            for each channel, the convolution is depthwise.
+        precision: "high" or "default", or such a `lax.Precision`, lets a GPU multiply float32 as
+            TF32. By default it keeps full precision.
 
     >>> import ndsparse
     >>> x = ndsparse.BCOO.fromdense(jnp.array([[0.0], [1], [0], [0]]), n_dense=1)
@@ -212,8 +229,69 @@ def conv(
     """
     kernel = jnp.asarray(kernel)
     x = _as_sites(x, kernel.ndim - 2)
-    dilations = {"dilation": dilation, "input_dilation": input_dilation}
     plan = ConvPlan(
-        x, kernel.shape[:-2], strides, padding, **dilations, submanifold=submanifold, nse=nse
+        x,
+        kernel.shape[:-2],
+        strides,
+        padding,
+        dilation=dilation,
+        input_dilation=input_dilation,
+        submanifold=submanifold,
+        nse=nse,
+        pattern=pattern,
     )
-    return plan(x, kernel)
+    return plan(x, kernel, feature_group_count=feature_group_count, precision=precision)
+
+
+def conv_transpose(
+    x: SparseArray,
+    kernel: Any,
+    strides: PerAxis = 1,
+    padding: Any = "SAME",
+    *,
+    dilation: PerAxis = 1,
+    transpose_kernel: bool = False,
+    nse: int | None = None,
+    pattern: SparseArray | Pattern | None = None,
+    feature_group_count: int = 1,
+    precision: Any = None,
+) -> SparseArray:
+    """`lax.conv_transpose` of a sparse array: the way back up from a strided convolution.
+
+    The result stores every site that an entry of `x` reaches, or else those of `pattern`. Arguments
+    that are not described here are those of `conv`. Its plan is `ConvPlan(..., transpose=True)`.
+
+    Args:
+        x: `(..., *spatial, channels)`.
+        kernel: `(*window, channels // feature_group_count, out_channels)`, dense.
+        strides: how far apart the sites of `x` lie in the result.
+        padding: "SAME" or "VALID" name the padding of the convolution that this one undoes. As in
+            lax, numbers pad the spread-out `x` itself.
+        transpose_kernel: `kernel` is that of the convolution from the result to `x`, so flip its
+            window and swap its channels. The result is then that convolution's gradient.
+        pattern: the sites to compute, usually those of the way down. Each axis may end up to
+            `strides - 1` sooner or later than in lax, so that odd sizes come back.
+
+    >>> import ndsparse
+    >>> x = ndsparse.BCOO.fromdense(jnp.array([[0.0], [1]]), n_dense=1)
+    >>> conv_transpose(x, jnp.array([1.0, 2]).reshape(2, 1, 1), 2).todense()[:, 0].tolist()
+    [0.0, 0.0, 2.0, 1.0]
+    """
+    kernel = jnp.asarray(kernel)
+    x = _as_sites(x, kernel.ndim - 2)
+    *window, rows, columns = kernel.shape
+    if transpose_kernel:
+        groups = checked_groups(feature_group_count, x.shape[-1])
+        if columns != x.shape[-1]:
+            raise ValueError(
+                f"with transpose_kernel=True, the kernel {kernel.shape} must end in the "
+                f"{x.shape[-1]} channels of x"
+            )
+        kernel = jnp.flip(kernel, range(len(window))).reshape(
+            *window, rows, groups, columns // groups
+        )
+        kernel = kernel.swapaxes(-1, -3).reshape(*window, columns // groups, groups * rows)
+    plan = ConvPlan(
+        x, window, strides, padding, dilation=dilation, nse=nse, pattern=pattern, transpose=True
+    )
+    return plan(x, kernel, feature_group_count=feature_group_count, precision=precision)

@@ -21,6 +21,7 @@ from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.layers.window import Slides, reached_windows, slides_over
+from ndsparse._ops.products.aggregate import inexact_dtype
 from ndsparse._ops.products.sparse_dense import kernel_dtype
 
 REDUCTIONS = ("sum", "mean", "max", "min")
@@ -30,7 +31,9 @@ def _result_dtype(dtype: np.dtype, reduce: str) -> np.dtype:
     """A mean is inexact, and a sum of booleans is a count."""
     if reduce in ("max", "min"):
         return dtype
-    return jnp.result_type(dtype, float if reduce == "mean" else int)
+    if reduce == "mean":
+        return inexact_dtype(dtype)
+    return jnp.result_type(int) if dtype == np.bool_ else dtype
 
 
 def _cells_inside(windows: SparseArray, slides: Slides) -> jax.Array:
@@ -38,7 +41,8 @@ def _cells_inside(windows: SparseArray, slides: Slides) -> jax.Array:
     cells = jnp.ones((), np.float32)
     for output, slide in zip(entries.coordinates(windows), slides, strict=True):
         start = output * slide.stride - slide.before
-        cells *= jnp.minimum(start + slide.taps, slide.size) - jnp.maximum(start, 0)
+        inside = jnp.minimum(start + slide.taps, slide.size) - jnp.maximum(start, 0)
+        cells *= inside.astype(np.float32)
     return cells[..., None]
 
 
@@ -54,7 +58,9 @@ def _pool(
 ) -> jax.Array:
     n_batch = links.ndim - 2
     dtype = _result_dtype(data.dtype, reduce)
-    wide = accumulator_dtype(kernel_dtype(dtype))
+    wide = kernel_dtype(dtype)
+    if reduce not in ("max", "min"):
+        wide = accumulator_dtype(wide)
     lead, dense = data.shape[: n_batch + 1], data.shape[n_batch + 1 :]
     values = data.reshape(*lead, math.prod(dense)).astype(wide)
     matrix, shape = Matrix.from_pairs(links), (windows.nse, lead[-1])
@@ -65,7 +71,8 @@ def _pool(
         pooled = row_extremum(weights, values, matrix, shape[0], reduce)
         if not stored_only:
             zero_wins = pooled < 0 if reduce == "max" else pooled > 0
-            pooled = jnp.where(zero_wins & (counts < _cells_inside(windows, slides)), 0, pooled)
+            has_absent = counts.astype(np.float32) < _cells_inside(windows, slides)
+            pooled = jnp.where(zero_wins & has_absent, 0, pooled)
     else:
         pooled = spmm(weights, values, matrix, shape)
     if reduce == "mean":

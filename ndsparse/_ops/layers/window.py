@@ -109,14 +109,47 @@ def slides_over(
     )
 
 
+def _transposed_margins(slide: Slide, padding: str) -> tuple[int, int]:
+    """Those of `lax.conv_transpose`, for a slide whose `input_dilation` is its stride."""
+    span, stride = slide.span, slide.input_dilation
+    if padding == "VALID":
+        return span - 1, max(span, stride) - 1
+    total = span + stride - 2
+    before = span - 1 if stride >= span else -(-total // 2)
+    return before, total - before
+
+
+def transposed_slides_over(
+    sizes: Sequence[int],
+    window: Any,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    input_dilation: Any,
+) -> Slides:
+    """As `slides_over`, for the arguments of a transposed convolution."""
+    if set(per_axis("input_dilation", input_dilation, len(sizes))) != {1}:
+        raise ValueError(
+            "the strides of a transposed convolution are its input_dilation: omit that"
+        )
+    strides = per_axis("strides", strides, len(sizes))
+    if isinstance(padding, str):
+        if padding.upper() not in ("SAME", "VALID"):
+            raise ValueError(f"unknown padding {padding!r}: choose 'SAME', 'VALID' or numbers")
+        unpadded = slides_over(sizes, window, 1, 0, dilation, strides)
+        padding = [_transposed_margins(slide, padding.upper()) for slide in unpadded]
+    return slides_over(sizes, window, 1, padding, dilation, strides)
+
+
 def _covering_windows(column: jax.Array, slide: Slide) -> tuple[jax.Array, jax.Array]:
     """Along a new last axis, the outputs that may read each coordinate, and whether they do."""
     # Only every `period`-th tap can land on a given input.
     common = math.gcd(slide.stride, slide.dilation)
     period = slide.stride // common
     position = column[..., None] * slide.input_dilation + slide.before
+    steps = np.arange(0, slide.taps, period, dtype=column.dtype)
     first = position // common % period * pow(slide.dilation // common, -1, period) % period
-    taps = first + np.arange(0, slide.taps, period, dtype=column.dtype)
+    taps = first + np.expand_dims(steps, tuple(range(column.ndim)))
     output, remainder = jnp.divmod(position - taps * slide.dilation, slide.stride)
     return output, (remainder == 0) & (taps < slide.taps) & (output >= 0) & (output < slide.outputs)
 

@@ -116,18 +116,20 @@ void CheckAttention(int heads, int depth, int value_depth) {
 }
 
 template <typename T>
-void CheckExtremum(ExtremumLoop<T> loop, int width, bool is_max) {
+void CheckExtremum(ExtremumLoop<T> loop, int width, bool is_max, bool adds) {
   const Graph graph(20);
   const int nobody = graph.size();
   const std::vector<T> data = Quarters<T>(graph.size()), x = Quarters<T>(kColumns * width);
   std::vector<T> got(kRows * width), best(got);
   std::vector<int32_t> got_winners(got.size(), nobody), winners(got_winners);
   graph.ForEachBlock([&](const Links& links) {
-    loop(links, data.data(), x.data(), width, is_max, nobody, got.data(), got_winners.data());
+    loop(links, data.data(), x.data(),
+         {is_max, adds, nobody, 0, width, got.data(), nullptr, got_winners.data()});
   });
   for (int at = 0; at < graph.size() * width; ++at) {
     const int entry = at / width, i = graph.rows[entry] * width + at % width;
-    const T term = data[entry] * x[graph.columns[entry] * width + at % width];
+    const T feature = x[graph.columns[entry] * width + at % width];
+    const T term = adds ? data[entry] + feature : data[entry] * feature;
     if (winners[i] == nobody || (is_max ? term > best[i] : term < best[i])) {
       best[i] = term, winners[i] = entry;
     }
@@ -160,14 +162,36 @@ void CheckConvolution(int channels, int out_channels) {
   ExpectClose(got_sums, sums, "correlate");
 }
 
+void CheckDepthwise(int channels) {
+  const Graph graph(1);
+  const Floats x = Quarters(kColumns * channels), g = Quarters(kRows * channels);
+  const Floats weights = Quarters(channels);
+  Floats got_y(g.size()), got_sums(channels);
+  graph.ForEachBlock([&](const Links& links) {
+    kLayers.convolve_depthwise(links, x.data(), weights.data(), channels, channels, got_y.data());
+    kLayers.correlate_depthwise(links, x.data(), g.data(), channels, channels, got_sums.data());
+  });
+  Doubles y(g.size()), sums(channels);
+  for (int link = 0; link < graph.size(); ++link) {
+    for (int at = 0; at < channels; ++at) {
+      const float input = x[graph.columns[link] * channels + at];
+      y[graph.rows[link] * channels + at] += input * weights[at];
+      sums[at] += input * g[graph.rows[link] * channels + at];
+    }
+  }
+  ExpectClose(got_y, y, "depthwise convolve");
+  ExpectClose(got_sums, sums, "depthwise correlate");
+}
+
 void CheckEverySize() {
   for (const int size : {1, 3, 4, 8, 13, 16, 32, 37}) {
     CheckAttention(1 + size % 3, size, size);
     CheckAttention(2, size, 5);
-    CheckExtremum(kLayers.extremum_f32, size, size % 2);
-    CheckExtremum(kLayers.extremum_f64, size, !(size % 2));
+    CheckExtremum(kLayers.extremum_f32, size, size % 2, size % 3);
+    CheckExtremum(kLayers.extremum_f64, size, !(size % 2), !(size % 3));
     CheckConvolution(size, size);
     CheckConvolution(6, size);
+    CheckDepthwise(size);
   }
   std::printf("the layers agree\n");
 }

@@ -1,0 +1,67 @@
+"""Finding the input that each tap of each output of a convolution reads."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse._core.array import SparseArray
+from ndsparse._core.staging import staged
+from ndsparse._kernels.kernel import map_batch
+from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.take import take_entries
+from ndsparse._ops.common import entries
+from ndsparse._ops.layers.window import Slides
+
+
+def _find(x: SparseArray, columns: Sequence[jax.Array], wanted: jax.Array) -> jax.Array:
+    """The positions `(*batch, taps, n)` in `x` of coordinates; `x.nse` if absent or unwanted."""
+    extents, indices = x._sparse_shape, entries.to_bcoo(x).indices.astype(columns[0].dtype)
+    if math.prod(extents) < np.iinfo(indices.dtype).max:
+        # One number for each cell makes the queries smaller and the search quicker.
+        stored, zero = entries.stored_mask(x), jnp.zeros((), indices.dtype)
+        keys = entries.ravel_coordinates(jnp.unstack(indices, axis=-1), extents, zero)
+        columns = [entries.ravel_coordinates(columns, extents, zero)]
+        extents = (math.prod(extents),)
+        indices = entries.pack([keys], stored, extents)
+    queries = jnp.stack([jnp.broadcast_to(column, wanted.shape) for column in columns], -1)
+    queries = queries.reshape(*wanted.shape[:-2], math.prod(wanted.shape[-2:]), len(extents))
+    position = count_preceding(indices, queries, extents)
+    found = (take_entries(indices, position) == queries).all(-1).reshape(wanted.shape)
+    return jnp.where(wanted & found, position.reshape(wanted.shape), x.nse)
+
+
+def _invert(source: jax.Array, inputs: int) -> jax.Array:
+    outputs = jnp.arange(len(source), dtype=source.dtype)
+    return jnp.full(inputs, len(source), source.dtype).at[source].set(outputs, mode="drop")
+
+
+@staged
+def neighbour_tables(
+    x: SparseArray, y: SparseArray | None, *, slides: Slides
+) -> Sequence[jax.Array]:
+    """The tables that `convolve` takes, from the entries of `x` to those of `y` or its own."""
+    sites = x if y is None else y
+    batch = np.broadcast_shapes(x.shape[: x.n_batch], sites.shape[: x.n_batch])
+    taps = np.indices([slide.taps for slide in slides]).reshape(
+        len(slides), *[1] * len(batch), -1, 1
+    )
+    wanted, columns = (
+        jnp.broadcast_to(entries.stored_mask(sites), (*batch, sites.nse))[..., None, :],
+        [],
+    )
+    outputs = entries.coordinates(sites, x.nse, *(slide.reach for slide in slides))
+    for output, tap, slide in zip(outputs, taps, slides, strict=True):
+        offset = (tap * slide.dilation - slide.before).astype(output.dtype)
+        column = output[..., None, :] * slide.stride + offset
+        wanted &= (column >= 0) & (column < slide.dilated_size)
+        if slide.input_dilation > 1:
+            column, remainder = jnp.divmod(column, slide.input_dilation)
+            wanted &= remainder == 0
+        columns.append(column)
+    sources = _find(x, columns, wanted)
+    if y is None and all(slide.before == slide.after for slide in slides):
+        return sources, sources[..., ::-1, :]
+    return sources, map_batch(lambda source: _invert(source, x.nse), x.n_batch + 1)(sources)
