@@ -217,7 +217,7 @@ from ndsparse._ops.graphs.packed import PackedBatch
 from ndsparse._ops.indexing.drop import drop
 from ndsparse._ops.indexing.read import dynamic_slice, take, unstack
 from ndsparse._ops.layers.attention import attention
-from ndsparse._ops.layers.conv import ConvPlan, conv
+from ndsparse._ops.layers.conv import ConvPlan, conv, conv_transpose
 from ndsparse._ops.layers.pool import pool
 from ndsparse._ops.layers.softmax import log_softmax, softmax
 from ndsparse._ops.plans.gather import gather, scatter_add
@@ -360,6 +360,7 @@ __all__ = [
     "conj",
     "conjugate",
     "conv",
+    "conv_transpose",
     "coo_fromdense",
     "coo_matmat",
     "coo_matvec",

@@ -124,7 +124,8 @@ def test_optax_with_clipping(a):
 
 
 def test_flax(a):
-    from flax import nnx
+    # Flax reaches into JAX, so it may not import until it has caught up with the newest one.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     class Layer(nnx.Module):
         def __init__(self):

@@ -22,6 +22,7 @@ WAYS_IN = {
     "from_coords": lambda v: nd.from_coords(TWICE, v, (1, 2)),
     "Pattern": lambda v: nd.Pattern(TWICE, (1, 2)).with_data(v),
     "SciPy": lambda v: nd.asarray(scipy.sparse.coo_array((v, TWICE.T), shape=(1, 2))),
+    "pack": lambda v: nd.pack([scipy.sparse.coo_array((v, TWICE.T), shape=(1, 2))]).matrix,
 }
 
 
@@ -35,7 +36,7 @@ def test_a_sum_of_duplicates_is_exact_or_raises(way, data):
     if limits.min <= sum(values) <= limits.max:
         assert build() == [[0, sum(values)]]
     else:
-        with pytest.raises(REFUSAL, match="sum of duplicates does not fit"):
+        with pytest.raises(REFUSAL, match="does not fit"):
             build()
 
 

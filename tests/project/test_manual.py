@@ -6,6 +6,7 @@ import pkgutil
 import re
 import runpy
 import sys
+import traceback
 from pathlib import Path
 
 import jax
@@ -47,6 +48,11 @@ def run_or_skip(run):
         if error.name not in ("torch", "sparse"):
             raise
         pytest.skip(f"needs {error.name}")
+    except ImportError as error:
+        # Flax reaches into JAX, so it may not import until it has caught up with the newest one.
+        if "flax" not in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts:
+            raise
+        pytest.skip(f"Flax does not import with this jax: {error}")
 
 
 def code_of(text):

@@ -29,7 +29,7 @@ _OTHER_MODULES = (
 _OTHER_NAMES = {
     *("broadcast_shapes", "count_stored", "diags", "nanreduce", "linalg"),
     *("unique_counts", "unique_values", "validate", "stored_mask", "drop", "keep_top_k"),
-    *("pack", "PackedBatch"),
+    *("pack", "PackedBatch", "conv_transpose"),
     *elementwise_names(1),
     *elementwise_names(2),
 }

@@ -124,8 +124,11 @@ def _pack_on_host(graphs: Sequence[Any], asked: Asked) -> PackedBatch:
     slot[stored] = slot_of_stored
     values = concatenate_values([validation.as_values(e.values) for e in edges])
     if isinstance(values, np.ndarray):
-        data: Any = np.zeros((nse, *values.shape[1:]), values.dtype)
+        # Integer duplicates are summed wide, so that a sum that does not fit raises.
+        is_narrow = values.dtype.kind in "iu" and values.dtype.itemsize < 8
+        data: Any = np.zeros((nse, *values.shape[1:]), np.int64 if is_narrow else values.dtype)
         np.add.at(data, slot_of_stored, values[stored])
+        data = validation.checked_cast(data, values.dtype)
     else:
         data = jnp.zeros((nse, *values.shape[1:]), values.dtype).at[slot].add(values, mode="drop")
 

@@ -75,6 +75,7 @@ def matmul(
     dense_output: bool = False,
     sparse_output: bool | None = None,
     reduce: str = "sum",
+    combine: str = "multiply",
 ) -> Any:
     """`a @ b` as in NumPy: sparse if both operands are, and dense otherwise.
 
@@ -91,13 +92,16 @@ def matmul(
             even with a dense operand.
         reduce: with one sparse operand, "mean", "max" or "min" combine the products of its stored
             entries in place of their sum. Where there are none, the result is zero.
+        combine: "add", with `reduce="min"` or `"max"`, gives the min-plus or max-plus product.
+            Where there are no entries, the result is then inf or -inf, or the integer limit.
 
     >>> import ndsparse
     >>> a = ndsparse.BCSR.fromdense(2 * jnp.eye(2))
     >>> matmul(a, jnp.ones(2)).tolist(), matmul(a, a).data.tolist()
     ([2.0, 2.0], [4.0, 4.0])
     """
-    is_plain = nse is None and plan is None and reduce == "sum" and isinstance(b, jax.Array)
+    is_ordinary = reduce == "sum" and combine == "multiply"
+    is_plain = nse is None and plan is None and is_ordinary and isinstance(b, jax.Array)
     is_plain = is_plain and not sparse_output and isinstance(a, SparseArray)
     if is_plain and a._base is a and a._fill is None:
         return _times_dense(type(a), a._static)(a._buffers, b)  # type: ignore[arg-type]
@@ -105,14 +109,14 @@ def matmul(
     reduce = "sum" if reduce == "add" else reduce
     dense_output = dense_output or sparse_output is False
     if sparse_output:
-        if dense_output or reduce != "sum":
+        if dense_output or reduce != "sum" or combine != "multiply":
             raise ValueError("sparse_output=True goes with neither dense_output nor reduce")
         a, b = (x if entries.is_sparse(x) else entries.whole(jnp.asarray(x), 0) for x in (a, b))
     if not (isinstance(a, SparseArray) and isinstance(b, SparseArray)):
         _refuse_sizing(nse=nse, plan=plan)
-    if reduce != "sum":
+    if reduce != "sum" or combine != "multiply":
         check_matmul_shapes(a.shape, b.shape)
-        return aggregate(a, b, reduce)
+        return aggregate(a, b, reduce, combine)
     if plan is not None:
         if nse is not None or dense_output:
             raise ValueError("a plan fixes the result's pattern: leave out nse and dense_output")
