@@ -1,4 +1,4 @@
-"""Every JAX version test and every use of a semi-public JAX interface."""
+"""What differs between versions of JAX, or leans on behaviour that JAX does not promise."""
 
 import contextlib
 import sys

@@ -37,19 +37,19 @@ def _named(wrapper: Function, name: str, summary: str) -> Function:
 
 
 def _unary(name: str) -> Callable[[Any], Any]:
-    @operation
     def function(x: Any, /) -> Any:
         return combine(getattr(jnp, name), x)
 
-    return _named(function, name, "The result keeps the pattern.")
+    return operation(_named(function, name, "The result keeps the pattern."))
 
 
 def _binary(name: str) -> Function:
-    @promoting_operation
     def function(x1: Any, x2: Any, /, *, nse: int | None = None) -> Any:
         return combine(getattr(jnp, name), x1, x2, nse=nse)
 
-    return _named(function, name, "The result is dense only if an operand is a dense array.")
+    return promoting_operation(
+        _named(function, name, "The result is dense only if an operand is a dense array.")
+    )
 
 
 def _absorb(function: Function, args: Any, absorbing: tuple[int, ...], nse: int | None) -> Any:
@@ -63,11 +63,12 @@ def _absorb(function: Function, args: Any, absorbing: tuple[int, ...], nse: int 
 
 
 def _product(name: str) -> Function:
-    @promoting_operation
     def function(x1: Any, x2: Any, /, *, nse: int | None = None) -> Any:
         return _absorb(getattr(jnp, name), [operand(x1), operand(x2)], (0, 1), nse)
 
-    return _named(function, name, "The result is absent wherever an operand is, even beside NaN.")
+    return promoting_operation(
+        _named(function, name, "The result is absent wherever an operand is, even beside NaN.")
+    )
 
 
 @cache_by_constants
