@@ -230,3 +230,21 @@ def test_debug_checks_tell_arithmetic_from_moves(cls, transform):
                 transform(lambda a, b, f=arithmetic: jax.tree.map(f, a, b).todense())(
                     a, b
                 ).block_until_ready()
+
+
+def test_layers_take_it():
+    x = nd.BCOO.fromdense(X[..., None], n_dense=1).fix_pattern()
+    kernel = Y[:3, :3, None, None]
+    expected = jax.lax.conv(X[None, None], Y[None, None, :3, :3], (1, 1), "SAME")[0, 0] * STORED
+    layers = [
+        lambda x: nd.conv(x, kernel, submanifold=True),
+        lambda x: nd.conv(x, kernel, pattern=x),
+        lambda x: nd.conv_transpose(x, kernel, pattern=x),
+        lambda x: nd.ConvPlan(x, (3, 3), submanifold=True)(x, kernel),
+    ]
+    for layer in layers:
+        for result in (layer(x), jax.jit(layer)(x)):
+            assert is_fixed(result)
+            assert_same(result, expected[..., None])
+    pooled = jax.jit(lambda x: nd.pool(x, (2, 2, 1), "sum"))(x)
+    assert_same(pooled, X.reshape(2, 2, 2, 2, 1).sum((1, 3)))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
 from ndsparse._kernels.layers.attention import attend
@@ -66,6 +67,7 @@ def _shapes_fit(q: Any, k: Any, v: Any, a: Any) -> bool:
     return (q[-3], k[-3]) == a[-2:] and q[-2:] == k[-2:] and k[-3:-1] == v[-3:-1]
 
 
+@operation
 def attention(
     q: Any, k: Any, v: Any, pattern: SparseArray | Pattern, *, scale: Any = None
 ) -> jax.Array:

@@ -10,6 +10,7 @@ from jax import lax
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import depending_on
+from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import without_fill
@@ -111,6 +112,7 @@ class ConvPlan(Plan):
     window: tuple[int, ...]
     """The spatial shape of the kernels."""
 
+    @operation
     def __init__(
         self,
         x: SparseArray,
@@ -170,6 +172,7 @@ class ConvPlan(Plan):
         # expects, which spares it the comparison.
         return self._x.pattern if self._grown is None else self._grown
 
+    @operation
     def __call__(
         self, x: SparseArray, kernel: Any, *, feature_group_count: int = 1, precision: Any = None
     ) -> SparseArray:
@@ -186,6 +189,7 @@ class ConvPlan(Plan):
         return with_pattern(self.pattern, data)
 
 
+@operation
 def conv(
     x: SparseArray,
     kernel: Any,
@@ -243,6 +247,7 @@ def conv(
     return plan(x, kernel, feature_group_count=feature_group_count, precision=precision)
 
 
+@operation
 def conv_transpose(
     x: SparseArray,
     kernel: Any,

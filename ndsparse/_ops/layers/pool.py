@@ -10,6 +10,7 @@ import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import zero_unless
+from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.layers.extremum import row_extremum
@@ -82,6 +83,7 @@ def _pool(
     return pooled.reshape(*pooled.shape[:-1], *dense).astype(dtype)
 
 
+@operation
 def pool(
     x: SparseArray,
     window: Sequence[int],

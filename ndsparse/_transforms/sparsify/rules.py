@@ -100,10 +100,10 @@ def _conv(lhs: Any, rhs: Any, **params: Any) -> Any:
         padding=params["padding"],
         dilation=params["rhs_dilation"],
         input_dilation=params["lhs_dilation"],
+        feature_group_count=params["feature_group_count"],
     )
-    groups = params["feature_group_count"] * params["batch_group_count"]
-    inputs = split(x, groups, 0 if params["batch_group_count"] > 1 else -1)
-    parts = list(map(convolve, inputs, jnp.split(kernel, groups, -1)))
+    groups = params["batch_group_count"]
+    parts = list(map(convolve, split(x, groups, 0), jnp.split(kernel, groups, -1)))
     result = concatenate(parts, -1) if groups > 1 else parts[0]
     return transpose(result, inverse(channels_last(out_spec)))
 
