@@ -8,7 +8,8 @@ set(cpu_libraries cpu_handlers)
 
 # One more copy of the products' inner loops, compiled with the given flags.
 macro(ndsparse_add_isa isa)
-  add_library(cpu_${isa} OBJECT csrc/cpu/simd/kernels.cc csrc/cpu/simd/layers.cc)
+  add_library(cpu_${isa} OBJECT csrc/cpu/simd/kernels.cc csrc/cpu/simd/layers.cc
+                                 csrc/cpu/simd/contractions.cc)
   target_include_directories(cpu_${isa} PRIVATE csrc)
   target_compile_definitions(cpu_${isa} PRIVATE NDSPARSE_ISA=${isa})
   target_compile_options(cpu_${isa} PRIVATE -ffp-contract=fast ${ARGN})

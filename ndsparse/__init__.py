@@ -15,6 +15,7 @@ from ndsparse._core.errors import (
 )
 from ndsparse._core.invariants import debug_checks
 from ndsparse._core.pattern import Pattern
+from ndsparse._interop.blocks import from_blocks, to_blocks
 from ndsparse._interop.files.by_extension import load, load_npz, save, save_npz
 from ndsparse._interop.plot import spy
 from ndsparse._interop.trees import tree_data, tree_with_data
@@ -79,7 +80,6 @@ from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.building.concatenate import block_diag, concatenate, split, stack
 from ndsparse._ops.building.create import (
     diags,
-    from_coords,
     full,
     full_like,
     ones,
@@ -87,6 +87,7 @@ from ndsparse._ops.building.create import (
     zeros,
     zeros_like,
 )
+from ndsparse._ops.building.from_coords import from_coords
 from ndsparse._ops.building.pad_repeat_diff import diff, pad, repeat
 from ndsparse._ops.building.random import random
 from ndsparse._ops.common.bookkeeping import compact, count_stored, stored_mask, validate
@@ -408,6 +409,7 @@ __all__ = [
     "fmin",
     "fmod",
     "frexp",
+    "from_blocks",
     "from_coords",
     "full",
     "full_like",
@@ -543,6 +545,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "tile",
+    "to_blocks",
     "todense",
     "top_k",
     "trace",

@@ -29,7 +29,7 @@ def _values_from(tensor: Any) -> Any:
     return canonical.to_device(np.asarray(jax.dlpack.from_dlpack(tensor.cpu())))
 
 
-def _from_compressed(x: Any, by_column: bool) -> SparseArray:
+def _as_stored(x: Any, by_column: bool) -> SparseArray:
     """CSR, CSC, BSR and BSC: a BCSR whose dense axes start with those of a block, if any."""
     structure = (x.row_indices, x.ccol_indices) if by_column else (x.col_indices, x.crow_indices)
     indices, indptr = (get().cpu().numpy() for get in structure)
@@ -39,9 +39,21 @@ def _from_compressed(x: Any, by_column: bool) -> SparseArray:
     extents = extents[::-1] if by_column else extents
     shape = (*x.shape[:n_batch], *extents, *data.shape[n_batch + 1 :])
     result = host.from_csr(data, indices, indptr, shape)
-    result = swapaxes(result, n_batch, n_batch + 1) if by_column else result
-    if block:
-        result = reshape(swapaxes(result, n_batch + 1, n_batch + 2), tuple(x.shape))
+    return swapaxes(result, n_batch, n_batch + 1) if by_column else result
+
+
+def blocks_of(x: Any) -> SparseArray | None:
+    """The blocks of a BSR or BSC tensor without dense axes; None for anything else."""
+    layout = str(x.layout) if is_instance(x, "torch", "Tensor") else ""
+    if layout not in ("torch.sparse_bsr", "torch.sparse_bsc") or x.dense_dim():
+        return None
+    return _as_stored(x.detach(), by_column=layout.endswith("c"))._replace()
+
+
+def _from_compressed(x: Any, by_column: bool) -> SparseArray:
+    result = _as_stored(x, by_column)
+    if result.ndim > x.ndim:
+        result = reshape(swapaxes(result, result.n_batch + 1, result.n_batch + 2), tuple(x.shape))
     # A lazy transpose would read the tensor's memory at some later time.
     return result._replace()
 

@@ -103,6 +103,7 @@ def _as_attribute(value: Any) -> Any:
 def call(
     target: str,
     results: Sequence[jax.ShapeDtypeStruct],
+    /,
     *operands: jax.Array,
     aliases: dict[int, int] | None = None,
     **attributes: Any,

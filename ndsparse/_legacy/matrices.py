@@ -22,8 +22,8 @@ from ndsparse._interop.export import register_for_export
 from ndsparse._kernels.backend import Backend, backend, current_backend
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common.axes import as_axes
+from ndsparse._ops.products.dtypes import kernel_dtype
 from ndsparse._ops.products.matmul import matmul
-from ndsparse._ops.products.sparse_dense import kernel_dtype
 
 
 def _matrix_shape(cls: type, shape: Any) -> tuple[int, ...]:

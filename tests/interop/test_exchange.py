@@ -425,3 +425,13 @@ def test_tree_data_takes_plain_matrices(name):
 def test_trees_of_summaries_are_not_refused():
     norms = jax.tree.map(lambda x: jnp.float32(x.size), sparse_from(MATRIX))
     assert len(jax.tree.leaves(norms)) == 2
+
+
+@pytest.mark.parametrize("layout", ["bsr", "bsc"])
+def test_torch_keeps_its_blocks(layout):
+    torch = pytest.importorskip("torch")
+    dense = dense_values((6, 8), density=0.1)
+    tensor = getattr(torch.tensor(dense), f"to_sparse_{layout}")((3, 2))
+    blocks = nd.to_blocks(tensor)
+    assert blocks.data.shape == tensor.values().shape
+    assert_same(blocks, dense.reshape(2, 3, 4, 2).swapaxes(1, 2))

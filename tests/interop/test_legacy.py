@@ -14,7 +14,7 @@ from helpers import assert_same, dense_values, sparse_from
 from jax import lax
 
 import ndsparse as nd
-from ndsparse._ops.products import sparse_dense
+from ndsparse._ops.products import dtypes
 
 MATMUL = (((1,), (0,)), ((), ()))
 STACKED = (((2,), (1,)), ((0,), (0,)))
@@ -452,7 +452,7 @@ def test_bad_arguments_are_refused(call, message):
 
 
 def test_a_dtype_off_the_vendors_path_warns_once():
-    sparse_dense._warn_off_vendor_path.cache_clear()
+    dtypes._warn_off_vendor_path.cache_clear()
     # The warning comes while tracing, which another test may have done for these shapes.
     jax.clear_caches()
     a = nd.eye(3, dtype=np.int16)

@@ -27,6 +27,7 @@ def run(*command):
         pytest.param(NEON, "products.cc", "kernels.cc", "neon agrees", id="neon products"),
         pytest.param(NEON, "layers.cc", "layers.cc", "the layers agree", id="neon layers"),
         pytest.param(BASELINE, "layers.cc", "layers.cc", "the layers agree", id="baseline layers"),
+        pytest.param(NEON, "contractions.cc", "contractions.cc", "agree", id="neon contractions"),
     ],
 )
 def test_inner_loops_agree_with_plain_ones(tools, check, loops, verdict, tmp_path):

@@ -85,11 +85,36 @@ def rearrangements(rng, layout):
             "merged": (a + b, a * b, nd.maximum(a, b)),
             "sorted": (a.T, wide.transpose((1, 0, 2)), a.sum(0), wide.max(0)),
             "picked": (nd.take(a, rows, 0, nse=2 * a.nse), a[rows, columns], a[2:, 1:-2]),
+            "reduced": (a.sum(1), a.max(1), a.diagonal(), nd.tril(a)),
+            "joined": (nd.concatenate([a, b]), nd.concatenate([a, b], 1)),
         }
 
     side = min(layout.rows, layout.columns)
     picks = rng.integers(1, side, (2, layout.batch, side // 3), layout.index)
     return function, (layout.array(rng), layout.array(rng), *picks)
+
+
+def contractions(rng, layout):
+    def function(a, x, y):
+        edges = a.with_data(a.data[:, None] * jnp.ones((1, 8)), n_dense=1)
+
+        def messages(data, x):
+            return nd.einsum("ijc,jc->ic", edges.with_data(data), x)
+
+        def blocks(size, width, dtype):
+            data = jnp.tile(a.data[:, None, None], (1, size, size)).astype(dtype)
+            wide = jnp.tile(x[:, :size, None], (1, 1, width)).astype(dtype)
+            product = lambda data, x: nd.einsum("ijab,jbk->iak", a.with_data(data, n_dense=2), x)
+            return with_gradients(product, data, wide)
+
+        return (
+            with_gradients(messages, edges.data, x),
+            nd.einsum("ijc,ic,jc->ij", edges, y, x),
+            [blocks(3, 1, np.float32), blocks(2, 33, np.float32), blocks(8, 8, jnp.bfloat16)],
+        )
+
+    dense = layout.dense(rng, layout.columns, 8), layout.dense(rng, layout.rows, 8)
+    return function, (layout.array(rng, nse=layout.nse // 2), *dense)
 
 
 def mini_batches(rng, layout):

@@ -12,16 +12,6 @@
 
 namespace ndsparse::cpu {
 
-namespace baseline {
-extern const LayerKernels kLayers;
-}
-namespace avx2 {
-extern const LayerKernels kLayers;
-}
-namespace avx512 {
-extern const LayerKernels kLayers;
-}
-
 namespace {
 
 using Buffer = ffi::AnyBuffer;
@@ -29,15 +19,6 @@ using Buffer = ffi::AnyBuffer;
 // The rows that about this many entries touch stay in the cache from clearing to finishing.
 constexpr int64_t kEntriesInPiece = 2048;
 constexpr int64_t kOutputsInTile = 256;
-
-const LayerKernels& Loops() {
-#ifdef NDSPARSE_HAS_AVX
-  const std::string_view isa = SelectedKernels().isa;
-  if (isa == "avx512") return avx512::kLayers;
-  if (isa == "avx2") return avx2::kLayers;
-#endif
-  return baseline::kLayers;
-}
 
 template <typename... Results>
 void PreferHugePagesFor(Results&... results) {
@@ -131,7 +112,7 @@ void Attention(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer rows, 
                AnyResult out, AnyResult statistics, int64_t n_batch, float scale) {
   const AttentionForward<float> job({q, k, v, *out, n_batch, scale}, *out, *statistics, n_batch);
   const EntryList list(rows, columns, *out, n_batch, job.rows, job.columns);
-  const LayerKernels& loops = Loops();
+  const LayerKernels& loops = SelectedLayers();
   PreferHugePagesFor(out, statistics);
   const auto attend = [&](int64_t element, const Entries& matrix, const Piece& piece) {
     std::vector<float> workspace;
@@ -166,7 +147,7 @@ float Dot(const float* a, const float* b, int64_t size) {
 // to the same gradient.
 void BackwardElement(const Team& team, const AttentionBackward<float>& job, const Entries& matrix,
                      int64_t element, float* deltas) {
-  const LayerKernels& loops = Loops();
+  const LayerKernels& loops = SelectedLayers();
   const HeadGradients to{job.g[element],  job.statistics[element], deltas,
                          job.dq[element], job.dk[element],         job.dv[element]};
   const int64_t parts = team.parts(), depth = job.value_depth;
@@ -241,10 +222,13 @@ void RowExtremum(ffi::ThreadPool pool, Buffer data, Buffer x, Buffer rows, Buffe
     FindExtrema(pool, job, {is_max, adds}, loop, arithmetic);
   };
   const Kernels& kernels = SelectedKernels();
-  if (x.element_type() == ffi::F16) return find(uint16_t{}, Loops().extremum_f16, kernels.f16);
-  if (x.element_type() == ffi::BF16) return find(uint16_t{}, Loops().extremum_bf16, kernels.bf16);
-  if (x.element_type() == ffi::F64) return find(double{}, Loops().extremum_f64, kernels.f64);
-  find(float{}, Loops().extremum_f32, kernels.f32);
+  if (x.element_type() == ffi::F16)
+    return find(uint16_t{}, SelectedLayers().extremum_f16, kernels.f16);
+  if (x.element_type() == ffi::BF16)
+    return find(uint16_t{}, SelectedLayers().extremum_bf16, kernels.bf16);
+  if (x.element_type() == ffi::F64)
+    return find(double{}, SelectedLayers().extremum_f64, kernels.f64);
+  find(float{}, SelectedLayers().extremum_f32, kernels.f32);
 }
 
 // Calls visit(tap, links) for a tile of outputs at a time, whose rows then stay in the cache.
@@ -279,7 +263,8 @@ template <Mixing kMixing>
 void Convolve(ffi::ThreadPool pool, Buffer x, Buffer weights, Buffer sources, AnyResult y,
               int64_t n_batch) {
   const Convolution<float> job(x, weights, sources, *y, n_batch, kMixing);
-  const auto loop = kMixing == Mixing::kDepthwise ? Loops().convolve_depthwise : Loops().convolve;
+  const auto loop = kMixing == Mixing::kDepthwise ? SelectedLayers().convolve_depthwise
+                                                  : SelectedLayers().convolve;
   PreferHugePagesFor(y);
   ForEachShare(pool, job, job.outputs, [&](int64_t element, Range outputs) {
     const auto clear = [&](Range tile) { FillRows(job.y[element], tile, job.out_channels, 0.0f); };
@@ -294,7 +279,8 @@ template <Mixing kMixing>
 void Correlate(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer sources, AnyResult sums,
                int64_t n_batch) {
   const Correlation<float> job(x, y, sources, *sums, n_batch, kMixing);
-  const auto loop = kMixing == Mixing::kDepthwise ? Loops().correlate_depthwise : Loops().correlate;
+  const auto loop = kMixing == Mixing::kDepthwise ? SelectedLayers().correlate_depthwise
+                                                  : SelectedLayers().correlate;
   const int64_t tap_size = job.weight_rows * job.out_channels;
   ForEachShare(pool, job, job.parts, [&](int64_t element, Range parts) {
     for (int64_t part = parts.begin; part < parts.end; ++part) {

@@ -3,24 +3,36 @@
 #include <stdexcept>
 #include <string>
 
+#include "cpu/simd/contractions.h"
 #include "cpu/simd/kernels.h"
+#include "cpu/simd/layers.h"
 
 namespace ndsparse::cpu {
 
+struct Tables {
+  const Kernels& products;
+  const LayerKernels& layers;
+  const ContractionKernels& contractions;
+};
+
+#define NDSPARSE_DECLARE_TABLES(isa)                          \
+  namespace isa {                                             \
+  extern const Kernels kKernels;                              \
+  extern const LayerKernels kLayers;                          \
+  extern const ContractionKernels kContractions;              \
+  constexpr Tables kTables{kKernels, kLayers, kContractions}; \
+  }
+
 // On 64-bit Arm the baseline is NEON.
-namespace baseline {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
+NDSPARSE_DECLARE_TABLES(baseline)
+#ifdef NDSPARSE_HAS_AVX
+NDSPARSE_DECLARE_TABLES(avx2)
+NDSPARSE_DECLARE_TABLES(avx512)
+#endif
 
 namespace {
 
-const Kernels& Select() {
+const Tables& Select() {
   const char* setting = std::getenv("NDSPARSE_CPU_ISA");
   const std::string cap = setting && *setting ? setting : "avx512";
   if (cap != "baseline" && cap != "neon" && cap != "avx2" && cap != "avx512") {
@@ -31,17 +43,22 @@ const Kernels& Select() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = __builtin_cpu_supports("avx512vl") &&
                           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  if (has_avx512 && cap == "avx512") return avx512::kKernels;
-  if (has_avx2 && (cap == "avx512" || cap == "avx2")) return avx2::kKernels;
+  if (has_avx512 && cap == "avx512") return avx512::kTables;
+  if (has_avx2 && (cap == "avx512" || cap == "avx2")) return avx2::kTables;
 #endif
-  return baseline::kKernels;
+  return baseline::kTables;
+}
+
+const Tables& Selected() {
+  static const Tables& selected = Select();
+  return selected;
 }
 
 }  // namespace
 
-const Kernels& SelectedKernels() {
-  static const Kernels& selected = Select();
-  return selected;
-}
+const Kernels& SelectedKernels() { return Selected().products; }
+const LayerKernels& SelectedLayers() { return Selected().layers; }
+const Contractions<float>& LoopsFor(float) { return Selected().contractions.f32; }
+const Contractions<double>& LoopsFor(double) { return Selected().contractions.f64; }
 
 }  // namespace ndsparse::cpu

@@ -68,4 +68,7 @@ struct LayerKernels {
   CorrelateLoop correlate, correlate_depthwise;
 };
 
+// For the instruction set of `SelectedKernels`.
+const LayerKernels& SelectedLayers();
+
 }  // namespace ndsparse::cpu

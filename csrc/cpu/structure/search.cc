@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "common/find_cells.h"
 #include "cpu/runtime/binding.h"
 #include "cpu/runtime/team.h"
 #include "cpu/structure/rows.h"
@@ -105,6 +106,36 @@ void Expand(ffi::ThreadPool pool, ffi::AnyBuffer indptr, ffi::Result<ffi::AnyBuf
   });
 }
 
+template <typename Index>
+void FindShare(const CellSearch<Index>& job, int64_t element, Share share) {
+  constexpr int64_t kAhead = 8;
+  const Index *columns = job.all_indices[element], *indptr = job.all_indptr[element];
+  const Index* cells = job.all_cells[element];
+  Index* found = job.all_found[element];
+  for (int64_t i = share.begin; i < share.end; ++i) {
+    const Index later = cells[2 * std::min(i + kAhead, share.end - 1)];
+    if (IsBelow(later, job.rows)) {
+      const int64_t middle = indptr[later] / 2 + indptr[later + 1] / 2;
+      __builtin_prefetch(columns + std::clamp<int64_t>(middle, 0, job.nse));
+    }
+    found[i] = job.Find(columns, indptr, cells + 2 * i);
+  }
+}
+
+void FindCells(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
+               ffi::AnyBuffer cells, ffi::Result<ffi::AnyBuffer> found, int64_t n_batch) {
+  WithIndexType(indices, [&](auto zero) {
+    const CellSearch<decltype(zero)> job(indices, indptr, cells, *found, n_batch);
+    ForElements(pool, BatchSize(*found, n_batch), 8 * job.count,
+                [&](const Team& team, int64_t first, int64_t last) {
+                  for (int64_t element = first; element < last; ++element) {
+                    team.Split(job.count, [&](Share share) { FindShare(job, element, share); });
+                  }
+                });
+  });
+}
+
+NDSPARSE_HANDLER(find_cells, FindCells, (BindOnPool<3, 1>()));
 NDSPARSE_HANDLER(search, Search, (BindOnPool<2, 1>().Attr<Integers>("extents")));
 NDSPARSE_HANDLER(expand, Expand, (BindOnPool<1, 1>().Attr<int64_t>("nse")));
 

@@ -3,7 +3,8 @@
 // and gathers both ends of only those, as the inner dimension of a matrix product.
 #pragma once
 
-#include "gpu/convolution/tensor_cores.cuh"
+#include "gpu/convolution/launch.cuh"
+#include "gpu/runtime/tensor_cores.cuh"
 
 namespace ndsparse::gpu::convolution {
 

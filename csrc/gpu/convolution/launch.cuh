@@ -42,13 +42,6 @@ void RequireWholeVectors(const Neighbours<T>& job) {
   AsIndex<int32_t>(std::max(job.channels, job.out_channels) * sizeof(T));
 }
 
-inline int DeviceAttribute(cudaDeviceAttr attribute) {
-  int device, value;
-  ThrowIfFailed(cudaGetDevice(&device));
-  ThrowIfFailed(cudaDeviceGetAttribute(&value, attribute, device));
-  return value;
-}
-
 inline int MostSharedBytes() { return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
 
 struct Grid {

@@ -2,7 +2,8 @@
 // become (taps, columns / 32, steps, 2, lanes) vectors, padded with zeros.
 #pragma once
 
-#include "gpu/convolution/tensor_cores.cuh"
+#include "gpu/convolution/launch.cuh"
+#include "gpu/runtime/tensor_cores.cuh"
 
 namespace ndsparse::gpu::convolution {
 

@@ -28,6 +28,15 @@ inline void ThrowIfFailed(NDSPARSE_GPU(Error_t) status) {
 // Call after launching kernels. It does not wait for them.
 inline void ThrowIfLaunchFailed() { ThrowIfFailed(NDSPARSE_GPU(GetLastError)()); }
 
+#ifndef __HIP_PLATFORM_AMD__
+inline int DeviceAttribute(cudaDeviceAttr attribute) {
+  int device, value;
+  ThrowIfFailed(cudaGetDevice(&device));
+  ThrowIfFailed(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+#endif
+
 // The start of every GPU binding: the handler's first parameter is XLA's stream.
 inline auto BindStream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Stream>>(); }
 

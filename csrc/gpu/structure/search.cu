@@ -1,5 +1,6 @@
 // Counting the entries that precede each query, and its inverse for row pointers.
 #include "common/binding.h"
+#include "common/find_cells.h"
 #include "gpu/structure/tiles.cuh"
 
 namespace ndsparse::gpu {
@@ -80,6 +81,29 @@ void Expand(Stream stream, ffi::AnyBuffer indptr, ffi::Result<ffi::AnyBuffer> ro
   });
   ThrowIfLaunchFailed();
 }
+
+template <typename Index>
+__global__ void FindKernel(Tiling tiling, const __grid_constant__ CellSearch<Index> job) {
+  if (WarpId() >= tiling.count) return;
+  const Tile tile = tiling[WarpId()];
+  const int64_t at = tile.begin + Lane(), element = tile.element;
+  if (at >= job.count) return;
+  job.all_found[element][at] =
+      job.Find(job.all_indices[element], job.all_indptr[element], job.all_cells[element] + 2 * at);
+}
+
+void FindCells(Stream stream, ffi::AnyBuffer indices, ffi::AnyBuffer indptr, ffi::AnyBuffer cells,
+               ffi::Result<ffi::AnyBuffer> found, int64_t n_batch) {
+  WithIndexType(indices, [&](auto zero) {
+    const CellSearch<decltype(zero)> job(indices, indptr, cells, *found, n_batch);
+    const Tiling tiling(BatchSize(*found, n_batch), job.count, kWarpSize);
+    FindKernel<<<BlocksForWarps(tiling.count), kWarpsPerBlock * kWarpSize, 0, stream>>>(tiling,
+                                                                                        job);
+  });
+  ThrowIfLaunchFailed();
+}
+
+NDSPARSE_HANDLER(find_cells, FindCells, (WithBuffers<3, 1>(BindStream())), kGraphCompatible);
 
 NDSPARSE_HANDLER(search, Search, (WithBuffers<2, 1>(BindStream()).Attr<Integers>("extents")),
                  kGraphCompatible);

@@ -10,10 +10,11 @@ import numpy as np
 from jax.interpreters import ad
 
 from ndsparse._kernels import native
+from ndsparse._kernels.chunks import scan_chunks
 from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, zero_tangent
 from ndsparse._kernels.layers.entry_list import entry_list, fits_entry_list
 from ndsparse._kernels.matrix import Matrix
-from ndsparse._kernels.spmm.portable import rows_and_columns, scan_chunks
+from ndsparse._kernels.spmm.portable import rows_and_columns
 
 
 def identity_of(op: str, dtype: Any) -> np.ndarray:
@@ -71,8 +72,8 @@ def _portable(
         return winner.at[chunk[0]].min(jnp.where(wins, chunk[3][:, None], nse), mode="drop"), None
 
     worst = jnp.full((rows, width), identity_of(op, wide))
-    best = scan_chunks(improve, worst, entries, shape, width)[0]
-    winner = scan_chunks(claim, nobody, entries, shape, width)[0]
+    best = scan_chunks(improve, worst, entries, width, sum(shape) * width)[0]
+    winner = scan_chunks(claim, nobody, entries, width, sum(shape) * width)[0]
     return jnp.where(winner < nse, best.astype(x.dtype), empty), winner
 
 

@@ -10,7 +10,7 @@ from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.kernel import Spec, accumulator_dtype
 from ndsparse._kernels.matrix import Matrix, PreparedTranspose
-from ndsparse._kernels.spmm import cuda, launch, portable, vendor
+from ndsparse._kernels.spmm import cuda, launch, portable, tensor_cores, vendor
 from ndsparse._kernels.spmm.cuda import EncodedMatrix, Factor
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.sort import sort_entries
@@ -34,6 +34,11 @@ def fits(platform: str, backend: Backend, dense: jax.Array, shape: Any, batch: i
     if _uses_vendor(platform, backend):
         return native.has_handler(platform, "vendor_spmm")
     return cuda.fits(shape, batch)
+
+
+def _may_use_tensor_cores(platform: str, backend: Backend) -> bool:
+    # XLA chooses among its dense kernels by timing them, so their sums vary between runs.
+    return not _uses_vendor(platform, backend) and not backend.deterministic
 
 
 def _into_slices(x: jax.Array) -> jax.Array:
@@ -100,6 +105,11 @@ def multiply(
 ) -> jax.Array:
     """SpMM, or with `c` addmm."""
     *batch, n_rows, width = result.shape
+    shape, may_use = params["shape"], _may_use_tensor_cores(platform, params["backend"])
+    is_plain = c is None and width <= _WIDEST
+    if is_plain and may_use and tensor_cores.pays(matrix, shape, math.prod(batch), x):
+        by_entries = lambda: _multiply(platform, result, None, data, x, matrix, **params)
+        return tensor_cores.spmm(data, x, matrix, shape, params["transpose"], by_entries)
     if width <= (_WIDEST if _uses_vendor(platform, params["backend"]) else cuda.WIDEST_PRODUCT):
         return _multiply(platform, result, c, data, x, matrix, **params)
     x, c = _into_slices(x), None if c is None else _into_slices(c)
@@ -121,4 +131,7 @@ def sddmm(
     if _uses_vendor(platform, backend):
         # Before ROCm 10.1, hipSPARSE's SDDMM ignores strides.
         return vendor.sddmm(result, x, y, matrix, can_stride=platform != "rocm")
-    return cuda.sddmm(result, x, y, EncodedMatrix.of(matrix, (x.shape[-2], y.shape[-2])))
+    shape, batch = (x.shape[-2], y.shape[-2]), math.prod(result.shape[:n_batch])
+    if _may_use_tensor_cores(platform, backend) and tensor_cores.pays(matrix, shape, batch, x):
+        return tensor_cores.sddmm(x, y, matrix)
+    return cuda.sddmm(result, x, y, EncodedMatrix.of(matrix, shape))

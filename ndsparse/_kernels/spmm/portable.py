@@ -1,18 +1,15 @@
 """Products by gather and scatter, for one batch element, a bounded number of entries at a time."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from ndsparse._kernels.chunks import scan_chunks
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.structure.coordinates import in_range
 from ndsparse._kernels.structure.expand import portable_expand
-
-_SMALLEST_CHUNK = 256
 
 
 def rows_and_columns(matrix: Matrix, shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
@@ -22,20 +19,6 @@ def rows_and_columns(matrix: Matrix, shape: tuple[int, int]) -> tuple[jax.Array,
         indices = jnp.stack([*portable_expand(matrix.indptr, nse=matrix.nse), indices], -1)
     valid = in_range(indices, shape)
     return jnp.where(valid, indices[:, 0], shape[0]), jnp.where(valid, indices[:, 1], shape[1])
-
-
-def scan_chunks(
-    step: Callable[..., Any], carry: Any, arrays: Sequence[jax.Array], shape: Any, width: int
-) -> Any:
-    """Scan over chunks whose `chunk x width` temporaries stay under the size of the operands."""
-    nse = arrays[0].shape[0]
-    chunk = min(nse, max(_SMALLEST_CHUNK, sum(shape) // 8 + nse // (4 * width)))
-    whole = nse - nse % chunk
-    carry, outputs = lax.scan(step, carry, [x[:whole].reshape(-1, chunk) for x in arrays])
-    if whole == nse:
-        return carry, None if outputs is None else outputs.ravel()
-    carry, last = step(carry, [x[whole:] for x in arrays])
-    return carry, None if outputs is None else jnp.concatenate([outputs.ravel(), last])
 
 
 def spmm(
@@ -59,7 +42,9 @@ def spmm(
         terms = values[:, None].astype(wide) * x.at[sources].get(mode="clip").astype(wide)
         return result.at[targets].add(terms, mode="drop"), None
 
-    return scan_chunks(add_chunk, result, (data, targets, sources), shape, x.shape[1])[0]
+    return scan_chunks(
+        add_chunk, result, (data, targets, sources), x.shape[1], x.size + result.size
+    )[0]
 
 
 def scale(x: jax.Array, factor: tuple[float, float]) -> jax.Array:
@@ -85,4 +70,4 @@ def sddmm(x: jax.Array, y: jax.Array, matrix: Matrix) -> jax.Array:
         return None, jnp.where(rows < shape[0], dots, 0).astype(x.dtype)
 
     coordinates = rows_and_columns(matrix, shape)
-    return scan_chunks(sample_chunk, None, coordinates, shape, x.shape[1])[1]
+    return scan_chunks(sample_chunk, None, coordinates, x.shape[1], x.size + y.size)[1]

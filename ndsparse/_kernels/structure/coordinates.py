@@ -19,6 +19,11 @@ def is_native_index(array: jax.Array) -> bool:
     return array.dtype in (np.int32, np.int64)
 
 
+def as_int32(indices: jax.Array) -> jax.Array:
+    """For a handler whose extents are below the limit of int32. Padding stays out of range."""
+    return indices if indices.dtype == np.int32 else indices.clip(-1, 2**31 - 1).astype(np.int32)
+
+
 def fits_index_handler(platform: str, *indices: jax.Array, **params: Any) -> bool:
     """The `fits` of a kernel whose operands are all indices."""
     rank = max(len(params.get("extents", ())), len(params.get("axes", ())))

@@ -7,7 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from ndsparse._kernels.kernel import Kernel, Spec
-from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler, in_range, precedes
+from ndsparse._kernels.structure.coordinates import (
+    Extents,
+    fits_index_handler,
+    gather_or,
+    in_range,
+    precedes,
+)
 
 
 def portable_search(
@@ -41,3 +47,31 @@ def count_preceding(indices: jax.Array, queries: jax.Array, extents: Extents) ->
     and any values.
     """
     return _search(indices, queries, n_batch=indices.ndim - 2, extents=extents)[0]
+
+
+def _bisect_rows(indices: jax.Array, indptr: jax.Array, cells: jax.Array) -> Sequence[jax.Array]:
+    nse, rows, columns = len(indices), cells[:, 0], cells[:, 1]
+    if nse == 0:
+        return (jnp.zeros_like(rows),)
+
+    def halve(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        before = (low < high) & (indices.at[middle].get(mode="clip") < columns)
+        return jnp.where(before, middle + 1, low), jnp.where(before, high, middle)
+
+    start, end = gather_or(indptr, rows, nse), gather_or(indptr[1:], rows, 0)
+    low, _ = lax.fori_loop(0, nse.bit_length(), halve, (start, end))
+    return (jnp.where((low < end) & (indices.at[low].get(mode="clip") == columns), low, nse),)
+
+
+def _found_types(indices: Spec, indptr: Spec, cells: Spec) -> list[Spec]:
+    return [Spec(cells.shape[:1], indices.dtype)]
+
+
+_find = Kernel("find_cells", _bisect_rows, _found_types, fits=fits_index_handler)
+
+
+def find_cells(indices: jax.Array, indptr: jax.Array, cells: jax.Array) -> jax.Array:
+    """The position in compressed rows of each of `cells (*batch, q, 2)`, or `nse` if absent."""
+    return _find(indices, indptr, cells, n_batch=indptr.ndim - 1)[0]

@@ -1,5 +1,6 @@
-"""Reducing runs of neighbouring values."""
+"""Reducing the values that share an id: neighbours, the rows of a matrix, or any."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +11,12 @@ import numpy as np
 from jax import lax
 
 from ndsparse._kernels import native
+from ndsparse._kernels.backend import Backend
+from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, sum_to_operand
-from ndsparse._kernels.structure.coordinates import is_native_index
+from ndsparse._kernels.structure.coordinates import as_int32, is_native_index
+from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 
 _SCATTERS = {
@@ -55,19 +60,12 @@ def _fits(platform: str, values: jax.Array, ids: jax.Array, *, op: str, **_: Any
     return is_native_index(ids) and (is_complex_sum or _handler_dtype(values.dtype, op) is not None)
 
 
-def _native(
-    platform: str,
-    results: Sequence[Spec],
-    values: jax.Array,
-    ids: jax.Array,
-    *,
-    n_batch: int,
-    op: str,
-    **_: Any,
+def _call_handler(
+    name: str, result: Spec, values: jax.Array, ids: jax.Array, n_batch: int, op: str
 ) -> Sequence[jax.Array]:
     def reduce(values: jax.Array) -> jax.Array:
-        spec = Spec(results[0].shape, values.dtype)
-        return native.call("segment_reduce", [spec], values, ids, n_batch=n_batch, op=op)[0]
+        spec = Spec(result.shape, values.dtype)
+        return native.call(name, [spec], values, ids, n_batch=n_batch, op=op)[0]
 
     if values.dtype.kind == "c":
         return [lax.complex(reduce(values.real), reduce(values.imag))]
@@ -78,7 +76,54 @@ def _native(
     return [reduced.astype(values.dtype)]
 
 
+def _native(platform: str, results: Any, *operands: Any, n_batch: int, op: str, **_: Any) -> Any:
+    values, ids = operands
+    return _call_handler("segment_reduce", results[0], values, ids, n_batch, op)
+
+
+def _sort_then_reduce(values: jax.Array, ids: jax.Array, *, segments: int, op: str) -> Any:
+    ordered, source = sort_entries(ids[..., None], (segments,), (0,), 1)
+    values = jnp.broadcast_to(values, (*values.shape[:-2], ids.shape[-1], values.shape[-1]))
+    return [segment_reduce(take_entries(values, source), ordered[..., 0], segments, op)]
+
+
+def _fits_scatter(platform: str, values: Any, ids: Any, *, backend: Backend, **params: Any) -> bool:
+    # A GPU's atomic additions come in any order.
+    could_vary = platform != "cpu" and params["op"] == "sum" and values.dtype.kind not in "iu"
+    is_refused = params["segments"] >= 2**31 - 1 or (could_vary and backend.deterministic)
+    return not is_refused and _fits(platform, values, ids, **params)
+
+
+def _native_scatter(
+    platform: str, results: Any, values: Any, ids: Any, *, n_batch: int, op: str, **_: Any
+) -> Any:
+    return _call_handler("scatter_reduce", results[0], values, as_int32(ids), n_batch, op)
+
+
+def _expand_then_reduce(values: jax.Array, indptr: jax.Array, *, op: str) -> Any:
+    rows = expand_indptr(indptr, values.shape[-1])
+    return [segment_reduce(values, rows, indptr.shape[-1] - 1, op)]
+
+
+def _row_types(values: Spec, indptr: Spec, *, op: str) -> list[Spec]:
+    return [Spec((indptr.shape[0] - 1,), values.dtype)]
+
+
+def _fits_rows(platform: str, values: jax.Array, indptr: jax.Array, **params: Any) -> bool:
+    return indptr.dtype == np.int32 and _fits(platform, values, indptr, **params)
+
+
+def _native_rows(
+    platform: str, results: Any, values: Any, indptr: Any, *, n_batch: int, op: str, **_: Any
+) -> Any:
+    return _call_handler("row_reduce", results[0], values, indptr, n_batch, op)
+
+
 _segment = Kernel("segment_reduce", _portable, _result_types, _native, fits=_fits)
+_scatter = DerivedKernel(
+    "scatter_reduce", _sort_then_reduce, _result_types, _native_scatter, fits=_fits_scatter
+)
+_rows = DerivedKernel("row_reduce", _expand_then_reduce, _row_types, _native_rows, fits=_fits_rows)
 
 
 def segment_scan(
@@ -109,11 +154,10 @@ def _product_of_others(values: jax.Array, ids: jax.Array) -> jax.Array:
     return before(values, ids) * before(values[::-1], ids[::-1])[::-1]
 
 
-@_segment.define_jvp
-def _jvp(primals: Any, tangents: Any, *, op: str, **params: Any) -> Any:
+def _jvp(kernel: Kernel, primals: Any, tangents: Any, *, op: str, **params: Any) -> Any:
     (values, ids), tangent = primals, tangents[0]
-    (result,) = _segment(values, ids, op=op, **params)
-    total = lambda terms: _segment(terms, ids, op="sum", **params)[0]
+    (result,) = kernel(values, ids, op=op, **params)
+    total = lambda terms: kernel(terms, ids, op="sum", **params)[0]
     if op == "sum":
         return [result], [total(tangent)]
     if op == "prod":
@@ -125,9 +169,30 @@ def _jvp(primals: Any, tangents: Any, *, op: str, **params: Any) -> Any:
     return [result], [total(jnp.where(wins, tangent, 0)) / ties]
 
 
+_segment.define_jvp(functools.partial(_jvp, _segment))
+_scatter.define_jvp(functools.partial(_jvp, _scatter))
+
+
 @_segment.define_transpose
+@_scatter.define_transpose
 def _transpose(cotangent: jax.Array, values: Any, ids: jax.Array, *, n_batch: int, **_: Any) -> Any:
     return sum_to_operand(take_entries(cotangent, ids), values, n_batch), None
+
+
+@_rows.define_transpose
+def _transpose_rows(cotangent: jax.Array, values: Any, indptr: jax.Array, **params: Any) -> Any:
+    return _transpose(cotangent, values, expand_indptr(indptr, values.aval.shape[-1]), **params)
+
+
+def _reduce_with(kernel: Kernel, values: jax.Array, ids: jax.Array, op: str, **params: Any) -> Any:
+    if values.dtype == bool:
+        op = "max" if op in ("sum", "max") else "min"
+        return _reduce_with(kernel, values.astype(jnp.uint8), ids, op, **params) > 0
+    n_batch = ids.ndim - 1
+    lead, rest = values.shape[: n_batch + 1], values.shape[n_batch + 1 :]
+    flat = values if kernel is _rows else values.reshape(*lead, math.prod(rest))
+    (reduced,) = kernel(flat, ids, n_batch=n_batch, op=op, **params)
+    return reduced.reshape(*reduced.shape[: n_batch + 1], *rest)
 
 
 def segment_reduce(values: jax.Array, ids: jax.Array, segments: int, op: str = "sum") -> jax.Array:
@@ -136,11 +201,22 @@ def segment_reduce(values: jax.Array, ids: jax.Array, segments: int, op: str = "
     `ids` ascend, but for a tail that is out of range and is ignored. `op` is "sum", "prod", "max"
     or "min". An empty segment gets the identity, and NaN propagates.
     """
-    if values.dtype == bool:
-        as_bytes = values.astype(jnp.uint8)
-        return segment_reduce(as_bytes, ids, segments, "max" if op in ("sum", "max") else "min") > 0
-    n_batch = ids.ndim - 1
-    lead, rest = values.shape[: n_batch + 1], values.shape[n_batch + 1 :]
-    flat = values.reshape(*lead, math.prod(rest))
-    (reduced,) = _segment(flat, ids, n_batch=n_batch, segments=segments, op=op)
-    return reduced.reshape(*reduced.shape[:-1], *rest)
+    return _reduce_with(_segment, values, ids, op, segments=segments)
+
+
+def scatter_reduce(values: jax.Array, ids: jax.Array, segments: int, op: str = "sum") -> jax.Array:
+    """`segment_reduce` for `ids` in any order, and any `op` but "prod"."""
+    return _reduce_with(_scatter, values, ids, op, segments=segments)
+
+
+def count_ids(ids: jax.Array, segments: int) -> jax.Array:
+    """How often each of `0..segments-1` occurs in `ids (*batch, n)`."""
+    return scatter_reduce(jnp.ones((1,) * ids.ndim, ids.dtype), ids, segments)
+
+
+def row_reduce(values: jax.Array, indptr: jax.Array, op: str = "sum") -> jax.Array:
+    """`segment_reduce` for the rows under `indptr (*batch, rows + 1)`."""
+    if values.ndim == indptr.ndim:
+        return _reduce_with(_rows, values, indptr, op)
+    rows = expand_indptr(indptr, values.shape[indptr.ndim - 1])
+    return segment_reduce(values, rows, indptr.shape[-1] - 1, op)

@@ -1,6 +1,7 @@
 """Joining arrays, and cutting them apart."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,9 @@ from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import as_shape, index_dtype_for
+from ndsparse._kernels.kernel import map_batch
+from ndsparse._kernels.structure.compressed import pick_rows
+from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis, by_kind, data_axis
 from ndsparse._ops.common.convert import store_every_cell
@@ -108,9 +112,50 @@ def _in_order(data: Any, indices: Any, fill: Any, *, extents: Shape, n_keys: int
     return entries.reorder(coo(data, indices, extents, fill), indices, extents, n_keys)
 
 
+def _end_to_end(parts: Sequence[jax.Array], starts: Sequence[jax.Array], padding: Any) -> jax.Array:
+    """Each part `(*batch, nse, *rest)` from its start on, over the padding of the one before."""
+    n_batch = starts[0].ndim
+
+    def join(*operands: jax.Array) -> jax.Array:
+        first, *others = operands[: len(parts)]
+        joined = resize_axis(first, 0, sum(x.shape[n_batch] for x in parts), padding)
+        for part, start in zip(others, operands[len(parts) + 1 :], strict=True):
+            joined = jax.lax.dynamic_update_slice_in_dim(joined, part, start, 0)
+        return joined
+
+    return map_batch(join, n_batch)(*parts, *starts)
+
+
+@staged
+def _join_compressed(arrays: Sequence[Any], fill: Any, *, axes: tuple[int, ...]) -> BCSR:
+    heights, widths = zip(*(a._sparse_shape for a in arrays), strict=True)
+    height, width = (sum(x) if i in axes else x[0] for i, x in enumerate((heights, widths)))
+    nse, n_batch = sum(a.nse for a in arrays), arrays[0].n_batch
+    dtype = index_dtype_for([nse, sum(heights), width], arrays[0].indices.dtype)
+    own = np.broadcast_shapes(*{a.indices.shape[:n_batch] for a in arrays})
+    spread = lambda x: jnp.broadcast_to(x.astype(dtype), (*own, x.shape[-1]))
+    counts = [spread(a.indptr)[..., -1] for a in arrays]
+    starts = list(itertools.accumulate(counts, initial=jnp.zeros(own, dtype)))
+    origins = itertools.accumulate(widths if 1 in axes else [0] * len(arrays), initial=0)
+    columns = [spread(a.indices) + origin for a, origin in zip(arrays, origins, strict=False)]
+    indices = _end_to_end(columns, starts[:-1], width)
+    data = _end_to_end([a.data for a in arrays], starts[:-1], 0)
+    pointers = [a.indptr[..., :-1] + x[..., None] for a, x in zip(arrays, starts, strict=False)]
+    indptr = jnp.concatenate([*pointers, starts[-1][..., None]], -1)
+    if 0 not in axes:
+        # Side by side, each row is the same row of every array in turn.
+        rows = jnp.arange(sum(heights), dtype=dtype).reshape(len(arrays), height).T.ravel()
+        indices, indptr, source = pick_rows(indices, indptr, rows[(None,) * n_batch], width, nse)
+        data, indptr = take_entries(data, source), indptr[..., :: len(arrays)]
+    return BCSR._wrap(Buffers(data, indices, indptr, fill), (height, width))
+
+
 def _join_entries(arrays: Sequence[SparseArray], axes: Sequence[int], what: str) -> SparseArray:
     """Place each array after the one before it, along all the given sparse axes at once."""
     model, n_batch = arrays[0], arrays[0].n_batch
+    is_plain = lambda a: isinstance(a, BCSR) and 0 < a.nse <= math.prod(a._sparse_shape)
+    if len(arrays) <= _MANY_ARRAYS and all(map(is_plain, arrays)):
+        return _join_compressed(arrays, common_fill(arrays, what), axes=tuple(axes))
     arrays = [entries.to_bcoo(a) for a in arrays]
     steps = [[n if i in axes else 0 for i, n in enumerate(a._sparse_shape)] for a in arrays]
     origins = [[0] * model.n_sparse, *np.cumsum(np.array(steps, object), 0).tolist()]

@@ -1,4 +1,4 @@
-"""Making arrays from nothing, from coordinates and from diagonals."""
+"""Making arrays from nothing and from diagonals."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +10,15 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
-from ndsparse._core.bcoo import BCOO, checked_coordinates, coo
+from ndsparse._core.bcoo import coo
 from ndsparse._core.capacity import as_capacity
-from ndsparse._core.checks import depending_on, require
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import class_of
+from ndsparse._core.staging import staged
+from ndsparse._kernels.structure.sort import sort_entries
+from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.resize import fit
 from ndsparse._ops.common.split import update_layout
-
-_COMBINERS = {"add": "sum", "sum": "sum", "max": "max", "min": "min", "last": "last"}
 
 
 def value_dtype(dtype: Any) -> np.dtype:
@@ -191,6 +190,31 @@ def _in_layout(a: SparseArray, format: str, n_batch: int, n_dense: int) -> Spars
     return entries.to_format(exact, format)
 
 
+def _rows_of(offset: int, rows: int, columns: int) -> range:
+    return range(max(0, -offset), min(rows, columns - offset))
+
+
+@staged
+def _diagonal_cells(*, offsets: tuple[int, ...], shape: tuple[int, int], dtype: Any) -> Any:
+    """The canonical coordinates of ascending diagonals, and their `source` if they moved."""
+    parts = [jnp.zeros((0, 2), dtype)]
+    for offset in offsets:
+        if window := _rows_of(offset, *shape):
+            row = jnp.arange(len(window), dtype=dtype) + window.start
+            parts.append(jnp.stack([row, row + offset], -1))
+    indices = jnp.concatenate(parts)
+    return sort_entries(indices, shape, (0, 1), 1) if len(parts) > 2 else (indices, None)
+
+
+@staged
+def _diagonal_values(
+    diagonals: Sequence[Any], source: Any, *, offsets: tuple[int, ...], shape: tuple[int, int]
+) -> jax.Array:
+    lengths = [len(_rows_of(offset, *shape)) for offset in offsets]
+    data = jnp.concatenate([*map(jnp.broadcast_to, diagonals, lengths)])
+    return data if source is None else take_entries(data, source)
+
+
 @operation
 def diags(
     diagonals: Any,
@@ -216,92 +240,22 @@ def diags(
     rows, columns = (
         (diagonals[0].size + abs(offsets[0]),) * 2 if shape is None else validation.as_shape(shape)
     )
-    xp = np if _compat.is_concrete(diagonals) else jnp
     dtype = jnp.result_type(*diagonals) if dtype is None else value_dtype(dtype)
-    index_dtype = validation.index_dtype_for((rows, columns), index_dtype)
-    data, indices = [], []
+    by_offset = {}
     for offset, values in zip(offsets, diagonals, strict=True):
-        row = np.arange(max(0, -offset), min(rows, columns - offset))
-        if values.shape not in ((), (1,), row.shape):
-            raise ValueError(
-                f"diagonal {offset} has {len(row)} cells, but got shape {values.shape}"
-            )
-        data.append(xp.broadcast_to(validation.checked_cast(xp.asarray(values), dtype), row.shape))
-        indices.append(np.stack([row, row + offset], -1).astype(index_dtype))
-    matrix = BCOO((xp.concatenate(data), np.concatenate(indices)), shape=(rows, columns))
-    return _in_layout(matrix, format, n_batch, n_dense)
+        if values.shape not in ((), (1,), (length := len(_rows_of(offset, rows, columns)),)):
+            raise ValueError(f"diagonal {offset} has {length} cells, but got shape {values.shape}")
+        xp = np if _compat.is_concrete(values) and not isinstance(values, jax.Array) else jnp
+        by_offset[offset] = validation.checked_cast(xp.asarray(values), dtype)
+    static = {"offsets": tuple(sorted(offsets)), "shape": (rows, columns)}
+    nse = sum(len(_rows_of(offset, rows, columns)) for offset in offsets)
+    index_dtype = validation.index_dtype_for((rows, columns, nse), index_dtype)
+    indices, source = _compat.at_trace_time(_diagonal_cells, dtype=index_dtype, **static)
+    listed = [by_offset[offset] for offset in sorted(offsets)]
+    data = _compat.at_trace_time(_diagonal_values, listed, source, **static)
+    return _in_layout(coo(data, indices, (rows, columns)), format, n_batch, n_dense)
 
 
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, **layout: Any) -> SparseArray:
     """Ones on the `k`-th diagonal of an `N` by `M` matrix. Takes the options of `diags`."""
     return diags(1, k, (N, N if M is None else M), value_dtype(dtype), **layout)
-
-
-def _narrowed(indices: Any) -> Any:
-    indices = validation.as_buffer(indices)
-    return validation.as_indices(indices, jax.dtypes.canonicalize_dtype(indices.dtype))
-
-
-@operation
-def from_coords(
-    coords: Any,
-    values: Any,
-    shape: Sequence[int],
-    *,
-    mask: Any = None,
-    reduce: str = "add",
-    format: str = "bcoo",
-    nse: int | None = None,
-    index_dtype: Any = None,
-) -> SparseArray:
-    """An array from a list of cells in any order, such as events or edges.
-
-    Args:
-        coords: a tuple with one array `(*batch, n)` for each sparse axis, or one array
-            `(*batch, n, n_sparse)`. A coordinate outside `shape` raises, unless it is masked.
-        values: `(*batch, n, *dense)`, or something that broadcasts to it.
-        shape: the shape of the whole array, batch axes included.
-        mask: `(*batch, n)`; cells are left out where it is false.
-        reduce: "add" (or "sum"), "max", "min" or "last", for cells that are listed more than once.
-        format: "bcoo" or "bcsr".
-        nse: the capacity; `n` by default.
-        index_dtype: the narrowest dtype for the indices; by default, that of `coords`.
-
-    >>> from_coords(([2, 0, 2],), [1, 5, 7], (3,), reduce="last").todense().tolist()
-    [5, 0, 7]
-    """
-    if reduce not in _COMBINERS:
-        raise ValueError(f"unknown reduce={reduce!r}: choose one of {tuple(_COMBINERS)}")
-    xp: Any = np if _compat.is_concrete(coords, mask) else jnp
-    if xp is jnp:
-        # JAX would narrow concrete 64-bit coordinates unchecked.
-        coords = jax.tree.map(_narrowed, coords, is_leaf=lambda x: isinstance(x, list))
-    if isinstance(coords, tuple):
-        coords = xp.stack(xp.broadcast_arrays(*map(validation.as_buffer, coords)), -1)
-    keep = np.asarray(True) if mask is None else xp.asarray(mask, bool)[..., None]
-    coords = coords if mask is None else xp.where(keep, xp.asarray(coords), 0)
-    indices, batch, extents, dense = checked_coordinates(coords, shape)
-    class_of(format, len(extents))
-    if index_dtype is not None:
-        sizes = (*extents, indices.shape[-2])
-        indices = validation.as_indices(indices, validation.index_dtype_for(sizes, index_dtype))
-    indices, limits = xp.asarray(indices), np.asarray(extents, indices.dtype)
-    outside = (indices < 0) | (indices >= limits)
-    outside = outside if mask is None else outside & keep
-    culprit = f" {indices[outside][0]}" if xp is np and outside.any() else ""
-    ok = require(
-        ~outside, f"coordinate{culprit} lies outside {extents}: enlarge shape, or pass mask="
-    )
-    indices = indices if mask is None and ok is True else xp.where(keep & ok, indices, limits)
-    data, full_shape = validation.as_values(values), (*batch, indices.shape[-2], *dense)
-    pairs = zip(data.shape[::-1], full_shape[::-1], strict=False)
-    if data.ndim > len(full_shape) or any(size not in (1, needed) for size, needed in pairs):
-        raise ValueError(
-            f"values of shape {data.shape} do not fit the coordinates, which need {full_shape}"
-        )
-    data = data if data.shape == full_shape else jnp.broadcast_to(data, full_shape)
-    data, indices = canonical.canonicalize(
-        depending_on(ok, data), indices, extents, _COMBINERS[reduce]
-    )
-    result = coo(canonical.to_device(data), canonical.to_device(indices), extents)
-    return entries.to_format(result if nse is None else fit(result, nse, "from_coords"), format)

@@ -19,6 +19,7 @@ from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.coordinates import in_range, pad_unless
+from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
@@ -103,6 +104,13 @@ def coordinates(a: SparseArray, *new_sizes: int) -> list[jax.Array]:
     return [indices[..., axis] for axis in range(a.n_sparse)]
 
 
+def coordinate(a: SparseArray, axis: int) -> jax.Array:
+    """Along one sparse axis. Unlike in `coordinates`, the padding may hold anything."""
+    if isinstance(a, BCSR):
+        return a.indices if axis == 1 else expand_indptr(a.indptr, a.nse)
+    return a.indices[..., axis]
+
+
 def cell_coordinates(a: SparseArray) -> list[jax.Array]:
     """One array for each axis, broadcasting against the data; out of range in the padding."""
     ndim = a.data.ndim
@@ -156,10 +164,22 @@ def keep_in_range(a: SparseArray, indices: jax.Array, extents: Sequence[int]) ->
     return rebuild(a, *compact_entries(indices, tuple(extents)), extents)
 
 
+def keep_columns(a: BCSR, columns: jax.Array, width: int) -> BCSR:
+    """`keep_in_range` for new `columns (*batch, nse)`, in the same rows."""
+    columns = jnp.where(stored_mask(a), columns, -1)
+    kept, source = compact_entries(columns[..., None], (width,))
+    indptr = count_preceding(source[..., None], a.indptr[..., None], (a.nse,))
+    extents = (a._sparse_shape[0], width)
+    indices, source = kept[..., : math.prod(extents), 0], source[..., : math.prod(extents)]
+    return BCSR._wrap(Buffers(take_entries(a.data, source), indices, indptr, a._fill), extents)
+
+
 def keep_where(a: SparseArray, keep: jax.Array) -> SparseArray:
     if a.n_sparse == 0:
         return a
-    indices = pad_unless(keep, to_bcoo(a).indices, a._sparse_shape)
+    if isinstance(a, BCSR):
+        return keep_columns(a, jnp.where(keep, a.indices, -1), a._sparse_shape[1])
+    indices = pad_unless(keep, a.indices, a._sparse_shape)
     return like(a, keep_in_range(a, indices, a._sparse_shape))
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
@@ -13,24 +12,10 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable, choose_capacity
 from ndsparse._core.checks import depending_on
 from ndsparse._core.staging import staged
-from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.runs import Runs, Slots
-from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.search import count_preceding, find_cells
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common.entries import to_bcoo
-
-
-def _bisect_row(indices: jax.Array, indptr: jax.Array, queries: jax.Array) -> Sequence[jax.Array]:
-    def halve(_: int, bounds: Any) -> Any:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        before = (low < high) & (indices.at[middle].get(mode="clip") < queries[:, 1])
-        return jnp.where(before, middle + 1, low), jnp.where(before, high, middle)
-
-    start, end = indptr[queries[:, 0]], indptr[queries[:, 0] + 1]
-    low, _ = jax.lax.fori_loop(0, len(indices).bit_length(), halve, (start, end))
-    found = (low < end) & (indices.at[low].get(mode="clip") == queries[:, 1])
-    return low, found.astype(low.dtype)
 
 
 @staged
@@ -43,9 +28,9 @@ def find_runs(a: SparseArray, queries: jax.Array) -> Sequence[jax.Array]:
     if isinstance(a, BCSR) and depth == 1:
         starts = take_entries(a.indptr, queries[..., 0])
         return starts, take_entries(a.indptr, queries[..., 0] + 1) - starts
-    if isinstance(a, BCSR) and depth == 2 and a.nse and 0 not in a._sparse_shape:
-        indices, indptr, queries = _compat.vary_alike([a.indices, a.indptr, queries])
-        return map_batch(_bisect_row, a.n_batch)(indices, indptr, queries)
+    if isinstance(a, BCSR) and depth == 2:
+        found = find_cells(a.indices, a.indptr, queries)
+        return found, (found < a.nse).astype(found.dtype)
     indices = to_bcoo(a).indices
     starts = count_preceding(indices, queries, a._sparse_shape)
     successors = queries.at[..., -1].add(1)

@@ -1,5 +1,6 @@
 """Bringing the values of several operands onto one pattern."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from ndsparse._kernels.structure.compressed import merge_rows
 from ndsparse._kernels.structure.coordinates import gather_clipped, pad_unless
 from ndsparse._kernels.structure.merge import merge_entries
 from ndsparse._kernels.structure.runs import Runs
+from ndsparse._kernels.structure.segment import segment_reduce
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
@@ -122,6 +124,24 @@ def _pair_up(
     return entries.like(a, coo(values[0][0], indices, extents)), values
 
 
+@staged
+def _where_also_stored(a: SparseArray, b: SparseArray) -> Any:
+    """The entries of `a` that `b` stores too once it is broadcast. They keep their order."""
+    stored = entries.stored_mask(b)
+    numbers = jax.lax.broadcasted_iota(b.indices.dtype, stored.shape, b.n_batch) + 1
+    pattern = a._replace(data=entries.stored_mask(a), fill=None)
+    in_b = sample(b._replace(data=numbers, fill=None), pattern)
+    in_b = jnp.broadcast_to(in_b, (*in_b.shape[:-1], a.nse))
+    in_a = jax.lax.broadcasted_iota(a.indices.dtype, in_b.shape, a.n_batch)
+    kept = entries.keep_where(a._replace(data=in_a, fill=None), in_b > 0)
+    source = jnp.where(entries.stored_mask(kept), kept.data, a.nse)
+    ours, theirs = (
+        take_entries(a.data, source),
+        take_entries(b.data, take_entries(in_b, source) - 1),
+    )
+    return kept._replace(data=ours), [(ours, None), (theirs, None)]
+
+
 def on_intersection(a: SparseArray, b: SparseArray, nse: int | None) -> list[SparseArray]:
     """Like `on_union`, for the cells that both store. Sparse axes of size 1 broadcast."""
     if a._sparse_shape == b._sparse_shape:
@@ -130,6 +150,8 @@ def on_intersection(a: SparseArray, b: SparseArray, nse: int | None) -> list[Spa
     extents = jax.lax.broadcast_shapes(a._sparse_shape, b._sparse_shape)
     if b._sparse_shape == extents:
         return on_intersection(b, a, nse)[::-1]
+    if a._sparse_shape == extents:
+        return _share(*_where_also_stored(a, b))
     common = tuple(i for i, size in enumerate(a._sparse_shape) if size == b._sparse_shape[i])
     order = (*common, *(i for i in range(a.n_sparse) if i not in common))
     batch, _, dense = by_kind(b, range(b.ndim))
@@ -147,24 +169,35 @@ def on_intersection(a: SparseArray, b: SparseArray, nse: int | None) -> list[Spa
     return _share(*_pair_up(a, b, runs, ok, nse=nse, order=order, extents=extents))
 
 
+def _as_table(x: SparseArray) -> jax.Array:
+    """Every cell of the sparse axes, with the value and the derivative that a search would find."""
+    cells, stored = math.prod(x._sparse_shape), entries.stored_mask(x)
+    zero = jnp.zeros(stored.shape, x.indices.dtype)
+    places = entries.ravel_coordinates(entries.coordinates(x), x._sparse_shape, zero)
+    numbers = jax.lax.broadcasted_iota(zero.dtype, stored.shape, x.n_batch)
+    source = segment_reduce(numbers, jnp.where(stored, places, cells), cells, "min")
+    values = entries.values_at(x, source)
+    return values.reshape(*values.shape[: x.n_batch], *x.shape[x.n_batch :])
+
+
 def sample(x: Any, pattern: SparseArray) -> jax.Array:
     """The cells of `x` at the entries of `pattern`, shaped to broadcast against its data.
 
     `x` has the rank of `pattern`, and its split if sparse. Its axes of size 1 broadcast.
     """
-    columns = entries.coordinates(pattern)
     batch, extents, dense = by_kind(pattern, x.shape)
+    column = functools.partial(entries.coordinate, pattern)
     if entries.is_sparse(x):
         if not extents:
             return x.data
-        own = [
-            c if size != 1 else jnp.zeros_like(c) for c, size in zip(columns, extents, strict=True)
-        ]
-        starts, counts = find_runs(entries.to_bcoo(x), jnp.stack(own, -1))
-        return entries.values_at(x, jnp.where(counts > 0, starts, x.nse))
+        if not 0 < math.prod(extents) <= pattern.nse:
+            own = [column(axis) * (size != 1) for axis, size in enumerate(extents)]
+            starts, counts = find_runs(x, jnp.stack(own, -1))
+            return entries.values_at(x, jnp.where(counts > 0, starts, x.nse))
+        x = _as_table(x)
     if 0 in extents:
         return jnp.zeros((*batch, 1, *dense), x.dtype)
-    varying = [column for column, size in zip(columns, extents, strict=True) if size != 1]
+    varying = [column(axis) for axis, size in enumerate(extents) if size != 1]
     x = x.reshape(*batch, *([size for size in extents if size != 1] or [1]), *dense)
     gather = lambda x, *position: gather_clipped(x, position)
     return map_batch(gather, pattern.n_batch)(x, *varying) if varying else x

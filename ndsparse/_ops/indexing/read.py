@@ -10,14 +10,16 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.capacity import affordable
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_signed
+from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis, by_kind, data_axis, is_sparse_axis
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.operands import takes_sparse
-from ndsparse._ops.common.resize import trim
+from ndsparse._ops.common.resize import fit, trim
 from ndsparse._ops.common.rows import clamped, take_compressed_rows, take_rows
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.indexing.keys import NEW, QUERIES, parse, require_in_range
@@ -73,9 +75,45 @@ def _pick(a: SparseArray, picks: dict[int, Any]) -> SparseArray:
     return result
 
 
+@staged
+def _renumber(a: SparseArray, table: Any, *, axis: int, size: int) -> SparseArray:
+    """Give a sparse axis the coordinates in `table`, without restoring the order."""
+    column = take_entries(table[(None,) * a.n_batch], entries.coordinate(a, axis))
+    if isinstance(a, BCSR):
+        return entries.keep_columns(a, column.astype(a.indices.dtype), size)
+    columns, extents = entries.coordinates(a), list(a._sparse_shape)
+    columns[axis], extents[axis] = column, size
+    return entries.keep_in_range(a, entries.pack(columns, entries.stored_mask(a), extents), extents)
+
+
+@staged
+def _restore_order(a: SparseArray, *, n_keys: int) -> SparseArray:
+    listed = entries.to_bcoo(a)
+    return entries.like(a, entries.reorder(listed, listed.indices, a._sparse_shape, n_keys))
+
+
+def _select_distinct(a: SparseArray, axis: int, picks: Any) -> SparseArray | None:
+    """Index a later sparse axis in one pass, if `picks` are concrete and none repeats."""
+    is_later = is_sparse_axis(a, axis) and axis > a.n_batch and a._base is a
+    if not (is_later and picks.ndim == 1 and picks.size and _compat.is_concrete(picks)):
+        return None
+    if not affordable(a.shape[axis], a.nse + picks.size):
+        return None
+    table, places = np.full(a.shape[axis], -1, np.int32), np.arange(picks.size, dtype=np.int32)
+    table[picks] = places
+    if np.count_nonzero(table >= 0) < picks.size:
+        return None
+    result = _renumber(a, table, axis=axis - a.n_batch, size=picks.size)
+    result = fit(result, None, "") if _compat.is_concrete(result.indices) else result
+    ascends = (picks[1:] > picks[:-1]).all()
+    return result if ascends else _restore_order(result, n_keys=axis - a.n_batch + 1)
+
+
 def _gather(a: SparseArray, arrays: dict[int, Any], nse: int | None) -> tuple[SparseArray, int]:
     """Index by arrays. Also returns how many of the other axes precede the axes that they make."""
     axes, indices = list(arrays), list(arrays.values())
+    if len(axes) == 1 and (selected := _select_distinct(a, axes[0], indices[0])) is not None:
+        return selected, axes[0]
     is_plain = max(axes) < a.n_batch or min(axes) >= a.ndim - a.n_dense
     a = a if is_plain else make_sparse(a, axes)
     place = min(axes) if is_plain else a.n_batch

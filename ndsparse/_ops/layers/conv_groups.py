@@ -12,7 +12,7 @@ from jax import lax
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.layers.convolution import convolve
-from ndsparse._ops.products.sparse_dense import kernel_dtype
+from ndsparse._ops.products.dtypes import kernel_dtype
 
 # Groups of up to this many channels would leave most of a matrix product's tile empty, and are
 # quicker as a sum of depthwise convolutions.

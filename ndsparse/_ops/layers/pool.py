@@ -23,7 +23,7 @@ from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.layers.window import Slides, reached_windows, slides_over
 from ndsparse._ops.products.aggregate import inexact_dtype
-from ndsparse._ops.products.sparse_dense import kernel_dtype
+from ndsparse._ops.products.dtypes import kernel_dtype
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 

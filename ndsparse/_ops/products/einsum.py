@@ -11,12 +11,15 @@ from opt_einsum.parser import parse_einsum_input
 from ndsparse._core.capacity import affordable
 from ndsparse._core.operation import operation
 from ndsparse._ops.common import entries
+from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import array_operand
+from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.products.matmul import contract_pair, dot_general_labels, sampled_matmul
+from ndsparse._ops.products.over_entries import Spelling, contract_over_entries, fits_one_pass
 from ndsparse._ops.shape.diagonal import diagonal
 from ndsparse._ops.shape.reshape import expand_dims, with_rank
 from ndsparse._ops.shape.transpose import moveaxis
@@ -67,36 +70,86 @@ def _merged(terms: Sequence[Term], labels: tuple[Any, ...]) -> Any:
     return jnp.einsum(*operands, [numbers[label] for label in labels], precision="highest")
 
 
-def _sampled(term: Term, dense: list[Term], out: tuple[Any, ...]) -> Term | None:
-    """`ij,ik,jk` by the sampled product, which needs no `entries x k` temporary."""
-    a, own = term
-    summed = _labels_in(dense, ()) - {*own, *out}
-    if (
-        len(dense) != 2
-        or len(summed) != 1
-        or len(own) < 2
-        or not _labels_in(dense, ()) <= {*own, *summed}
-    ):
-        return None
-    *stacking, row, column = own
+def _is_sampled_product(term: Term, dense: list[Term], out: tuple[Any, ...]) -> bool:
+    """Whether this is `ij,ik,jk`, after any stacking axes, with `k` summed."""
+    own = term[1]
+    summed = _labels_in(dense, ()) - {*own}
+    if len(dense) != 2 or len(own) < 2 or len(summed) != 1 or summed & {*out}:
+        return False
+    parts = {frozenset(labels) - {*own[:-2]} for _, labels in dense}
+    return parts == {frozenset({label, *summed}) for label in own[-2:]}
+
+
+def _sampled(term: Term, dense: list[Term]) -> Term:
+    a, (*stacking, row, column) = term
+    (summed,) = _labels_in(dense, ()) - {*term[1]}
     x, y = dense if row in dense[0][1] else dense[::-1]
-    if {*x[1]} - {*stacking} != {row, *summed} or {*y[1]} - {*stacking} != {column, *summed}:
+    factors = _arranged(x, (*stacking, row, summed)), _arranged(y, (*stacking, summed, column))
+    return ufuncs.multiply(a, sampled_matmul(*factors, pattern=a)), term[1]
+
+
+def _one_for_each_index(term: Term, dense: list[Term], out: tuple[Any, ...], sizes: Any) -> Any:
+    """Merge the dense terms that the same sparse axes index. None if that takes too much room."""
+    a, own = term
+    sparse = by_kind(a, own)[1]
+    groups: dict[frozenset[Any], list[Term]] = {}
+    for factor in dense:
+        groups.setdefault(frozenset(factor[1]) & frozenset(sparse), []).append(factor)
+    unindexed = groups.pop(frozenset(), [])
+    if len(groups) < 2:
         return None
-    factors = _arranged(x, (*stacking, row, *summed)), _arranged(y, (*stacking, *summed, column))
-    return ufuncs.multiply(a, sampled_matmul(*factors, pattern=a)), own
+    for factor in unindexed:
+        max(groups.values(), key=lambda g: len(_labels_in(g, ()) & {*factor[1]})).append(factor)
+    merged, inputs = [], a.data.size + sum(x.size for x, _ in dense)
+    for group in groups.values():
+        others = [factor for other in groups.values() if other is not group for factor in other]
+        needed = _labels_in(group, ()) & _labels_in([term, *others], out)
+        labels = tuple(label for label in sizes if label in needed)
+        if not affordable(math.prod(sizes[label] for label in labels), inputs):
+            return None
+        is_ready = len(group) == 1 and {*group[0][1]} == needed
+        merged.append(group[0] if is_ready else (_merged(group, labels), labels))
+    return merged
+
+
+def _in_one_pass(
+    term: Term, dense: list[Term], out: tuple[Any, ...], sizes: Any, stay_sparse: bool
+) -> Any:
+    """The result by a product over entries, or None where another way suits better."""
+    a, own = term[0]._base, term[0]._base_labels(term[1])
+    if stay_sparse and _labels_in(dense, own) <= {*out}:
+        return None
+    a = make_sparse(a, [axis for axis in range(a.n_batch) if own[axis] not in out])
+    if (merged := _one_for_each_index((a, own), dense, out, sizes)) is None:
+        return None
+    factors, labels = zip(*merged, strict=True)
+    spelling = Spelling(own, labels, out)
+    if not fits_one_pass(a, factors, spelling, keeps_entries=stay_sparse):
+        return None
+    result = contract_over_entries(
+        a, factors, spelling=spelling, keeps_entries=stay_sparse, dtype=a.dtype
+    )
+    if not stay_sparse:
+        return result
+    term = a._replace(data=result), own[: a.ndim - a.n_dense]
+    return _arranged(_summed(term, set(out)), out)
 
 
 def _with_dense(
     term: Term, dense: list[Term], out: tuple[Any, ...], sizes: Any, stay_sparse: bool
 ) -> Any:
     """One sparse term with any number of dense ones."""
+    if is_sparse(term[0]) and len(dense) > 1 and not _is_sampled_product(term, dense, out):
+        result = _in_one_pass(term, dense, out, sizes, stay_sparse)
+        if result is not None:
+            return result
     while dense:
         term = _summed(term, _labels_in(dense, out))
         a, own = term
         if not is_sparse(a):
             return _merged([term, *dense], out)
-        if sampled := _sampled(term, dense, out):
-            return _arranged(_summed(sampled, set(out)), out)
+        if _is_sampled_product(term, dense, out):
+            return _arranged(_summed(_sampled(term, dense), set(out)), out)
         wanted = tuple(x for x in sizes if x in _labels_in(dense, ()) and x in (*own, *out))
         inputs = a.data.size + sum(x.size for x, _ in dense)
         if not stay_sparse and (

@@ -1,13 +1,14 @@
 """What `a @ b` does with each axis."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 from ndsparse._core.array import SparseArray
-from ndsparse._ops.products.sparse_dense import Labels
 from ndsparse._ops.shape.reshape import with_rank
 
 Shape = tuple[int, ...]
+Labels = tuple[Hashable, ...]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -21,8 +21,8 @@ from ndsparse._ops.common.operands import array_operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.products import sparse_dense
 from ndsparse._ops.products.aggregate import aggregate
-from ndsparse._ops.products.labels import Shape, align_for_matmul, check_matmul_shapes
-from ndsparse._ops.products.sparse_dense import Labels
+from ndsparse._ops.products.dtypes import product_dtype
+from ndsparse._ops.products.labels import Labels, Shape, align_for_matmul, check_matmul_shapes
 from ndsparse._ops.products.sparse_sparse.contraction import contract_sparse
 from ndsparse._ops.products.sparse_sparse.product_plan import ProductPlan, align_with_pattern
 from ndsparse._ops.shape.reshape import with_rank
@@ -172,7 +172,7 @@ def dot_general(
 def _addmm(
     c: Any, a: SparseArray, b: Any, *, transposed: bool, alpha: Any, beta: Any, dtype: Any
 ) -> jax.Array:
-    wide, is_vector = sparse_dense.product_dtype(dtype), b.ndim == 1
+    wide, is_vector = product_dtype(dtype), b.ndim == 1
     b, c = (b[:, None], jnp.asarray(c)[..., None]) if is_vector else (b, c)
     ndim = max(a.ndim, b.ndim, jnp.ndim(c))
     a, b = with_rank(a, ndim), with_rank(b, ndim)
@@ -217,7 +217,7 @@ def addmm(c: Any, a: Any, b: Any, *, alpha: Any = 1, beta: Any = 1) -> jax.Array
 def _sample_product(x: jax.Array, y: jax.Array, a: SparseArray) -> jax.Array:
     dtype = jnp.result_type(x, y)
     matrix = sparse_dense.matrix_of(a)
-    operands = [with_rank(z, a.ndim).astype(sparse_dense.product_dtype(dtype)) for z in (x, y.mT)]
+    operands = [with_rank(z, a.ndim).astype(product_dtype(dtype)) for z in (x, y.mT)]
     if a.n_sparse > 2:
         # Stacking axes that are sparse join the rows of `x` and of `y.mT`, where those have them.
         stacking = range(a.n_sparse - 2)

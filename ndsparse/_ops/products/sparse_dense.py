@@ -2,22 +2,20 @@
 
 import functools
 import math
-import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries
-from ndsparse._core.errors import CuSparseEfficiencyWarning
 from ndsparse._core.staging import staged
 from ndsparse._kernels.backend import current_backend
+from ndsparse._kernels.blocks.primitives import block_product
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.spmm.primitives import spmm
 from ndsparse._kernels.structure.sort import sort_entries
@@ -26,32 +24,12 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.fill import after_check, require_zero_fill
 from ndsparse._ops.common.split import make_sparse
+from ndsparse._ops.products.dtypes import product_dtype
+from ndsparse._ops.products.labels import Labels
+from ndsparse._ops.products.over_entries import Spelling, contract_over_entries, fits_one_pass
 
-Labels = tuple[Hashable, ...]
-
-
-def kernel_dtype(dtype: Any) -> np.dtype:
-    """Booleans and narrow integers are multiplied as int32, which wraps to the same result."""
-    narrow = dtype.itemsize < 4 and not jnp.issubdtype(dtype, jnp.floating)
-    return np.dtype(np.int32) if narrow else dtype
-
-
-@functools.cache
-def _warn_off_vendor_path(dtype: np.dtype) -> None:
-    warnings.warn(
-        f"cuSPARSE and hipSPARSE have no product of dtype {dtype}, so backend('vendor') does not "
-        "use them for it: cast the operands to float32",
-        CuSparseEfficiencyWarning,
-        stacklevel=2,
-    )
-
-
-def product_dtype(dtype: Any) -> np.dtype:
-    """`kernel_dtype`, with one warning for each dtype that the vendor was asked for and lacks."""
-    supported = jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 2
-    if not supported and current_backend().name == "vendor":
-        _warn_off_vendor_path(dtype)
-    return kernel_dtype(dtype)
+# With fewer, a batch of products with one column each is as quick.
+_MANY_CHANNELS = 4
 
 
 def matrix_of(a: SparseArray) -> Matrix:
@@ -89,6 +67,19 @@ def _as_matrix(a: SparseArray, out_axes: list[int], in_axes: list[int]) -> tuple
     return data, Matrix.from_pairs(pairs), shape, transposed
 
 
+def _prefers_one_pass(a: SparseArray, x: jax.Array, spelling: Spelling) -> bool:
+    """Whether a matrix product would first have to sort the entries, or to move their channels."""
+    _, sparse, dense = by_kind(a, spelling.own)
+    (theirs,), out = spelling.factors, spelling.out
+    if not any(label in theirs for label in sparse) or {*sparse} - {*theirs, *out}:
+        return False
+    has_channels = a.n_dense and all(label in theirs and label in out for label in dense)
+    leads = lambda labels: all(label in labels for label in sparse[: len({*sparse} & {*labels})])
+    must_sort = not (a.n_dense or leads(theirs) or leads(out))
+    is_worthwhile = (has_channels and math.prod(a._dense_shape) >= _MANY_CHANNELS) or must_sort
+    return bool(is_worthwhile) and fits_one_pass(a, [x], spelling, keeps_entries=False)
+
+
 @staged
 def _contract(
     a: SparseArray, x: jax.Array, *, labels: tuple[Labels, Labels, Labels], dtype: Any
@@ -97,26 +88,50 @@ def _contract(
     x = jnp.asarray(x)
     dtype = dtype or jnp.result_type(a.dtype, x)
     wide = product_dtype(jnp.promote_types(jnp.result_type(a.dtype, x), dtype))
-    a = make_sparse(a, [i for i, label in enumerate(own) if label in theirs and label not in out])
+    # The vendors' kernels know only matrices of scalars.
+    keeps_blocks = current_backend().name != "vendor"
+    summed = [i for i, label in enumerate(own) if label in theirs and label not in out]
+    a = make_sparse(a, [i for i in summed if i < a.n_batch or not keeps_blocks])
+    if keeps_blocks and _prefers_one_pass(a, x, spelling := Spelling(own, (theirs,), out)):
+        return contract_over_entries(a, [x], spelling=spelling, keeps_entries=False, dtype=dtype)
     batch, sparse, dense = by_kind(a, own)
     out_axes = [i for i, label in enumerate(sparse) if label in out or label not in theirs]
     in_axes = [i for i, label in enumerate(sparse) if label in theirs]
     data, matrix, shape, transposed = _as_matrix(a, out_axes, in_axes)
 
-    # Dense axes become batch axes that share the pattern.
-    data = jnp.moveaxis(data, a.n_batch, -1).astype(wide)
-    matrix = matrix.map(lambda x: jnp.expand_dims(x, range(a.n_batch, a.n_batch + a.n_dense)))
-    x_sizes = dict(zip(theirs, x.shape, strict=True))
+    # Each entry is a `height x depth` block. Its other axes become batch axes on one pattern.
+    depth = [label for label in dense if label in theirs and label not in out]
+    height = [label for label in dense if label not in theirs and depth]
+    stacked = [label for label in dense if label not in (*height, *depth)]
     free = [label for label in theirs if label not in own]
-    order = [label for label in (*batch, *dense, *sparse, *free) if label in theirs]
+    own_sizes, x_sizes = (
+        dict(zip(own, a.shape, strict=True)),
+        dict(zip(theirs, x.shape, strict=True)),
+    )
+    data_axes = [a.n_batch + 1 + dense.index(label) for label in (*stacked, *height, *depth)]
+    data_axes.insert(len(stacked), a.n_batch)
+    data = data.transpose(*range(a.n_batch), *data_axes).astype(wide)
+    n_batch = a.n_batch + len(stacked)
+    matrix = matrix.map(lambda x: jnp.expand_dims(x, range(a.n_batch, n_batch)))
+    order = [label for label in (*batch, *stacked, *sparse, *depth, *free) if label in theirs]
     x = x.transpose([theirs.index(label) for label in order]).astype(wide)
-    width = [x_sizes[label] for label in free]
-    lead = [x_sizes.get(label, 1) for label in (*batch, *dense)]
-    x = x.reshape(*lead, product_rows(shape, not transposed), math.prod(width))
+    lead = (
+        *(x_sizes.get(label, 1) for label in (*batch, *stacked)),
+        product_rows(shape, not transposed),
+    )
+    heights, widths = [own_sizes[label] for label in height], [x_sizes[label] for label in free]
+    if depth:
+        inner = math.prod(own_sizes[label] for label in depth)
+        data = data.reshape(*data.shape[: n_batch + 1], math.prod(heights), inner)
+        y = block_product(
+            data, x.reshape(*lead, inner, math.prod(widths)), matrix, shape, transposed
+        )
+    else:
+        y = spmm(data, x.reshape(*lead, math.prod(widths)), matrix, shape, transposed)
 
-    y = spmm(data, x, matrix, shape, transposed).astype(dtype)
-    y = y.reshape(*y.shape[:-2], *(a._sparse_shape[i] for i in out_axes), *width)
-    have = [*batch, *dense, *(sparse[i] for i in out_axes), *free]
+    rows = [a._sparse_shape[i] for i in out_axes]
+    y = y.astype(dtype).reshape(*y.shape[:n_batch], *rows, *heights, *widths)
+    have = [*batch, *stacked, *(sparse[i] for i in out_axes), *height, *free]
     y = y.squeeze([i for i, label in enumerate(have) if label not in out])
     have = [label for label in have if label in out]
     return y.transpose([have.index(label) for label in out])

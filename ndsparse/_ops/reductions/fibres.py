@@ -1,17 +1,26 @@
 """Entries grouped by the axes that an operation keeps."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
+from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries, zero_unless
-from ndsparse._kernels.structure.coordinates import in_range
-from ndsparse._kernels.structure.segment import segment_reduce
+from ndsparse._kernels.structure.coordinates import in_range, pad_unless
+from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.segment import (
+    count_ids,
+    row_reduce,
+    scatter_reduce,
+    segment_reduce,
+)
 from ndsparse._kernels.structure.sort import group_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
@@ -20,16 +29,17 @@ from ndsparse._ops.common.split import widen
 from ndsparse._ops.shape.transpose import permute
 
 
-class Fibres(NamedTuple):
-    """A fibre is the cells that differ only along `axes`; these are the ones that hold an entry."""
+@dataclasses.dataclass(frozen=True)
+class Fibres:
+    """A fibre is the cells that differ only along `axes`. Those that hold an entry are listed."""
 
     array: SparseArray
     axes: tuple[int, ...]  # counted among the sparse axes
     indices: jax.Array  # (*batch, fibres, kept axes)
-    source: jax.Array  # (*batch, nse): the entries, fibre by fibre
+    source: Any  # (*batch, nse): the entries fibre by fibre; None if they stay in place
     slot: jax.Array  # (*batch, nse): the fibre of each of those
     values: jax.Array  # the data in that order
-    stored_only: bool = False  # whether absent cells are left out
+    stored_only: bool  # whether absent cells are left out
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -45,6 +55,11 @@ class Fibres(NamedTuple):
 
     def reduce(self, per_entry: jax.Array, op: str = "sum") -> jax.Array:
         return segment_reduce(per_entry, self.slot, self.capacity, op)
+
+    def reduce_values(self, op: str) -> jax.Array:
+        # Values that stay in place need no copy with clean padding, but for a product's derivative.
+        is_in_place = self.source is None and op != "prod"
+        return self.reduce(self.array.data if is_in_place else self.values, op)
 
     def spread(self, per_fibre: jax.Array) -> jax.Array:
         return take_entries(per_fibre, self.slot)
@@ -66,9 +81,8 @@ class Fibres(NamedTuple):
         """The row-major place of each entry in its fibre."""
         columns, shape = entries.coordinates(self.array), self.array._sparse_shape
         along = [columns[axis] for axis in self.axes], [shape[axis] for axis in self.axes]
-        return take_entries(
-            entries.ravel_coordinates(*along, jnp.zeros_like(self.slot)), self.source
-        )
+        places = entries.ravel_coordinates(*along, jnp.zeros_like(self.slot))
+        return places if self.source is None else take_entries(places, self.source)
 
     def absent(self) -> tuple[int, jax.Array]:
         """The absent cells of each fibre, as a part that may pass int32 plus a part that cannot."""
@@ -84,31 +98,104 @@ class Fibres(NamedTuple):
         return coo(data, self.indices, self.extents, fill if self.extents else None)
 
 
-def fibres_along(a: SparseArray, axes: Sequence[int], stored_only: bool = False) -> Fibres:
-    """Group by all other axes. Batch and dense axes among `axes` become sparse first."""
-    a = a.with_fill(None) if stored_only else a
+class _Table(Fibres):
+    """Lists every fibre, empty or not, which spares sorting the entries."""
+
+    def reduce(self, per_entry: jax.Array, op: str = "sum") -> jax.Array:
+        return scatter_reduce(per_entry, self.slot, self.capacity, op)
+
+    def counts(self) -> jax.Array:
+        return count_ids(self.slot, self.capacity)
+
+    def result(self, per_fibre: jax.Array, fill: Any) -> SparseArray:
+        indices = pad_unless(self.counts() > 0, self.indices, self.extents)
+        listed = coo(per_fibre, indices, self.extents, fill)
+        return entries.keep_in_range(listed, indices, self.extents)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows(_Table):
+    """The table of leading axes, whose fibres are runs of entries."""
+
+    indptr: jax.Array
+
+    def reduce(self, per_entry: jax.Array, op: str = "sum") -> jax.Array:
+        return row_reduce(per_entry, self.indptr, op)
+
+    def counts(self) -> jax.Array:
+        return jnp.diff(self.indptr)
+
+    def starts(self) -> jax.Array:
+        return self.indptr[..., :-1]
+
+
+def _with_axes_sparse(a: SparseArray, axes: Sequence[int]) -> tuple[SparseArray, tuple[int, ...]]:
+    """Batch and dense axes among `axes` become sparse. Also gives their places among those."""
     batch, sparse, dense = by_kind(a, range(a.ndim))
     inside = lambda kind: [axis for axis in kind if axis in axes]
     outside = lambda kind: [axis for axis in kind if axis not in axes]
     order = [*outside(batch), *inside(batch), *sparse, *inside(dense), *outside(dense)]
-    a = entries.to_bcoo(widen(permute(a, order), len(outside(batch)), len(outside(dense))))
-    along = tuple(order.index(axis) - a.n_batch for axis in sorted(axes))
+    a = widen(permute(a, order), len(outside(batch)), len(outside(dense)))
+    return a, tuple(order.index(axis) - a.n_batch for axis in sorted(axes))
+
+
+def _listed(a: SparseArray, along: tuple[int, ...], stored_only: bool) -> Fibres:
     kept = tuple(axis for axis in range(a.n_sparse) if axis not in along)
     if not kept:
         stored = entries.stored_mask(a)
         source = jnp.where(stored, jnp.arange(a.nse, dtype=a.indices.dtype), a.nse)
         indices = jnp.zeros((*stored.shape[:-1], 1, 0), source.dtype)
+        slot = (~stored).astype(source.dtype)
         return Fibres(
-            a,
-            along,
-            indices,
-            source,
-            (~stored).astype(source.dtype),
-            entries.clean_data(a),
-            stored_only,
+            entries.to_bcoo(a), along, indices, source, slot, entries.clean_data(a), stored_only
         )
-    n_keys = entries.sort_keys_for(kept)
+    a, n_keys = entries.to_bcoo(a), entries.sort_keys_for(kept)
     indices, source, slot = group_entries(a.indices, a._sparse_shape, kept, n_keys)
     indices = indices[..., : math.prod(a._sparse_shape[axis] for axis in kept), :]
     values = take_entries(a.data, source) if n_keys else entries.clean_data(a)
     return Fibres(a, along, indices, source, slot, values, stored_only)
+
+
+def fibres_along(a: SparseArray, axes: Sequence[int], stored_only: bool = False) -> Fibres:
+    """Group by all other axes. Batch and dense axes among `axes` become sparse first."""
+    return _listed(*_with_axes_sparse(a.with_fill(None) if stored_only else a, axes), stored_only)
+
+
+def has_few_fibres(a: SparseArray, along: Sequence[int]) -> bool:
+    """Whether the sparse axes that are not in `along` have no more cells than `a` has slots."""
+    extents = [size for axis, size in enumerate(a._sparse_shape) if axis not in along]
+    return bool(extents) and 0 < math.prod(extents) <= a.nse
+
+
+def fibres_to_reduce(
+    a: SparseArray, axes: Sequence[int], stored_only: bool = False, *, in_runs: bool = False
+) -> Fibres:
+    """Like `fibres_along`, but without a sort if there are few fibres. Empty ones may be listed.
+
+    Unless `in_runs`, the entries of a fibre need not be neighbours, as ranks and products need.
+    """
+    a, along = _with_axes_sparse(a.with_fill(None) if stored_only else a, axes)
+    kept = [axis for axis in range(a.n_sparse) if axis not in along]
+    are_leading = kept == list(range(len(kept)))
+    if not has_few_fibres(a, along) or (in_runs and not are_leading):
+        return _listed(a, along, stored_only)
+    extents = [a._sparse_shape[axis] for axis in kept]
+    count = math.prod(extents)
+    numbers = jnp.arange(count + 1, dtype=a.indices.dtype)
+    cells = jnp.stack(entries.unravel_coordinates(numbers, extents), -1)[(None,) * a.n_batch]
+    listed = cells[..., :count, :]
+    values = entries.clean_data(a)
+    if are_leading:
+        is_compressed = isinstance(a, BCSR) and len(kept) == 1
+        indptr = (
+            a._buffers.indptr
+            if is_compressed
+            else count_preceding(entries.to_bcoo(a).indices, cells, a._sparse_shape)
+        )
+        return _Rows(
+            a, along, listed, None, expand_indptr(indptr, a.nse), values, stored_only, indptr
+        )
+    stored = entries.stored_mask(a)
+    columns = [entries.coordinate(a, axis) for axis in kept]
+    slot = entries.ravel_coordinates(columns, extents, jnp.zeros(stored.shape, numbers.dtype))
+    return _Table(a, along, listed, None, jnp.where(stored, slot, count), values, stored_only)

@@ -29,7 +29,7 @@ from ndsparse._ops.common.resize import resize, structure_of, trim
 from ndsparse._ops.common.runs import capacity_for_runs, checked_slots
 from ndsparse._ops.common.split import make_sparse, widen
 from ndsparse._ops.elementwise import ufuncs
-from ndsparse._ops.reductions.fibres import Fibres, fibres_along
+from ndsparse._ops.reductions.fibres import Fibres, fibres_along, fibres_to_reduce
 from ndsparse._ops.reductions.reduce import Axes, reduce_with, require_cells, result_dtype
 from ndsparse._ops.shape.reshape import ravel
 from ndsparse._ops.shape.slicing import flip
@@ -39,7 +39,7 @@ _DIGIT = 2**16
 
 @staged
 def _arg_extreme(a: SparseArray, *, axes: Axes, op: str, stored_only: bool) -> SparseArray:
-    fibres = fibres_along(a, axes, stored_only)
+    fibres = fibres_to_reduce(a, axes, stored_only, in_runs=True)
     values, fill = fibres.values, entries.fill_like_data(fibres.array)
     position, (always, more) = fibres.positions(), fibres.absent()
     best = fibres.reduce(values, op)

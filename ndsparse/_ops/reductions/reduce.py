@@ -24,7 +24,7 @@ from ndsparse._ops.common.fill import after_check
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.elementwise import ufuncs
-from ndsparse._ops.reductions.fibres import Fibres, fibres_along
+from ndsparse._ops.reductions.fibres import fibres_to_reduce, has_few_fibres
 from ndsparse._ops.shape.diagonal import diagonal
 from ndsparse._ops.shape.reshape import reshape_kinds
 from ndsparse._ops.shape.transpose import transpose
@@ -61,8 +61,9 @@ def _repeated(op: str, value: Any, count: int) -> Any:
     return _power(value, count) if op == "prod" else value
 
 
-def _reduce_fibres(fibres: Fibres, op: str) -> SparseArray:
-    a, stored = fibres.array, fibres.reduce(fibres.values, op)
+def _reduce_fibres(a: SparseArray, axes: Axes, op: str) -> SparseArray:
+    fibres = fibres_to_reduce(a, axes, in_runs=op == "prod")
+    a, stored = fibres.array, fibres.reduce_values(op)
     if op == "sum" and a._fill is None:
         return fibres.result(stored, None)
     fill, (always, more) = entries.fill_like_data(a), fibres.absent()
@@ -113,7 +114,7 @@ def _sum_batches_with_fill(a: SparseArray, axes: Axes) -> SparseArray:
     # Zeros that carry those derivatives. They are added to every cell, so entries lose them first.
     moves = jnp.where(jnp.isfinite(held), a._fill - held, 0)
     a = a._replace(data=a.data - along_entries(moves, a.data.ndim), fill=held)
-    total, moves = _reduce_fibres(fibres_along(a, axes), "sum"), moves.sum(axes)
+    total, moves = _reduce_fibres(a, axes, "sum"), moves.sum(axes)
     data = total.data + along_entries(moves, total.data.ndim)
     return total._replace(data=data, fill=total._fill + moves)
 
@@ -126,10 +127,11 @@ def _reduce(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
     )
     if dense:
         result = _reduce_in_place(result, op, dense)
-    if op == "sum" and result._fill is None and 0 < len(sparse) < a.n_sparse:
+    must_sort = not has_few_fibres(result, [axis - a.n_batch for axis in sparse])
+    if op == "sum" and result._fill is None and 0 < len(sparse) < a.n_sparse and must_sort:
         result = _sum_sparse_axes(result, sparse)
     elif sparse:
-        result = _reduce_fibres(fibres_along(result, sparse), op)
+        result = _reduce_fibres(result, sparse, op)
     if batch and result.n_sparse == 0:
         result = entries.whole(todense(result), result.n_batch)
         shared = np.zeros((1,) * (result.n_batch + 1) + (0,), np.int32)
@@ -139,7 +141,7 @@ def _reduce(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
     elif batch and op == "sum" and result._fill is not None and jnp.issubdtype(dtype, jnp.inexact):
         result = _sum_batches_with_fill(result, batch)
     elif batch:
-        result = _reduce_fibres(fibres_along(result, batch), op)
+        result = _reduce_fibres(result, batch, op)
     return ufuncs.astype(result, dtype)
 
 
@@ -149,10 +151,12 @@ def _reduce_stored(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> Sparse
     result = ufuncs.astype(a.with_fill(None), accumulator_dtype(dtype))
     if dense := tuple(axis for axis in axes if axis >= a.ndim - a.n_dense):
         result = _reduce_in_place(result, op, dense)
-    fibres = fibres_along(result, [axis for axis in axes if axis not in dense], stored_only=True)
-    result = fibres.result(fibres.reduce(fibres.values, op), None)
+    others = [axis for axis in axes if axis not in dense]
+    fibres = fibres_to_reduce(result, others, stored_only=True, in_runs=op == "prod")
+    result = fibres.result(fibres.reduce_values(op), None)
     if op == "prod":
-        empty = along_entries(fibres.counts() == 0, result.data.ndim)
+        is_used = entries.stored_mask(result) if result.n_sparse else fibres.counts() > 0
+        empty = along_entries(~is_used, result.data.ndim)
         result = result._replace(data=jnp.where(empty, jnp.ones_like(result.data), result.data))
         result = result.with_fill(1) if result.n_sparse else result
     return ufuncs.astype(result, dtype)

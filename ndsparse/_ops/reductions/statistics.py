@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.canonical import along_entries
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
@@ -17,7 +18,7 @@ from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.elementwise.apply import combine
 from ndsparse._ops.reductions import order, reduce
-from ndsparse._ops.reductions.fibres import fibres_along
+from ndsparse._ops.reductions.fibres import fibres_to_reduce
 from ndsparse._ops.reductions.reduce import Axes, reduce_with, result_dtype
 
 
@@ -44,7 +45,7 @@ def _moment(
 ) -> SparseArray:
     """The mean, or the variance in a second pass, which avoids cancellation."""
     wide = accumulator_dtype(jnp.promote_types(result_dtype(jnp.mean, a.dtype), dtype))
-    fibres = fibres_along(ufuncs.astype(a, wide), axes, stored_only)
+    fibres = fibres_to_reduce(ufuncs.astype(a, wide), axes, stored_only)
     real = np.finfo(wide).dtype
     values, fill = fibres.values, entries.fill_like_data(fibres.array)
     always, more = fibres.absent()
@@ -54,7 +55,10 @@ def _moment(
     if skip_nan:
         counted, skipped = ~jnp.isnan(values), jnp.isnan(fill)
         absent, length = jnp.where(skipped, 0, absent), jnp.where(skipped, 0, length)
-    count = fibres.reduce(counted.astype(fibres.slot.dtype)).astype(real) + absent
+        present = fibres.reduce(counted.astype(fibres.slot.dtype))
+    else:
+        present = along_entries(fibres.counts(), values.ndim)
+    count = present.astype(real) + absent
     values, own_fill = jnp.where(counted, values, 0), jnp.where(absent > 0, fill, 0)
     result = (fibres.reduce(values) + absent * own_fill) / count
     empty = jnp.where(length > 0, fill, jnp.nan)

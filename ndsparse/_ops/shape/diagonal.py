@@ -5,11 +5,14 @@ import jax.numpy as jnp
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.staging import staged
+from ndsparse._kernels.structure.compact import compact_entries
+from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes, as_axis
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import trim
+from ndsparse._ops.common.runs import find_runs
 from ndsparse._ops.common.split import widen
 
 
@@ -19,10 +22,11 @@ def _clamped_offset(offset: int, rows: int, columns: int) -> int:
 
 @staged
 def _triangle(a: SparseArray, *, k: int, lower: bool) -> SparseArray:
-    row, column = entries.cell_coordinates(a)[-2:]
-    keep = column - row <= k if lower else column - row >= k
+    is_inside = lambda row, column: column - row <= k if lower else column - row >= k
     if a.n_dense == 0 and a.n_sparse >= 2:
-        return entries.keep_where(a, keep)
+        last_two = (entries.coordinate(a, a.n_sparse + axis) for axis in (-2, -1))
+        return entries.keep_where(a, is_inside(*last_two))
+    keep = is_inside(*entries.cell_coordinates(a)[-2:])
     return a._replace(data=jnp.where(keep, a.data, jnp.zeros((), a.dtype)))
 
 
@@ -45,11 +49,23 @@ def triu(a: SparseArray, k: int = 0) -> SparseArray:
     return _checked_triangle(a, k, lower=False)
 
 
+def _search_diagonal(a: SparseArray, offset: int, length: int) -> SparseArray:
+    along = jnp.arange(length, dtype=a.indices.dtype)[(None,) * a.n_batch]
+    cells = jnp.stack([along - min(offset, 0), along + max(offset, 0)], -1)
+    starts, counts = find_runs(a, cells)
+    indices, order = compact_entries(entries.pack([along], counts > 0, [length]), (length,))
+    source = jnp.where(order < length, take_entries(starts, order), a.nse)
+    return entries.rebuild(a, indices, source, [length])
+
+
 @staged
 def _diagonal(a: SparseArray, *, offset: int, axes: tuple[int, ...]) -> SparseArray:
     flat = widen(a, min(axes), 0)
-    columns, (first, second) = entries.coordinates(flat), (axis - flat.n_batch for axis in axes)
+    first, second = (axis - flat.n_batch for axis in axes)
     length = max(0, min(a.shape[axes[0]] + min(offset, 0), a.shape[axes[1]] - max(offset, 0)))
+    if flat.n_sparse == 2 and 0 < length <= flat.nse:
+        return _search_diagonal(flat, offset if first < second else -offset, length)
+    columns = entries.coordinates(flat)
     others = [axis for axis in range(flat.n_sparse) if axis not in (first, second)]
     extents = [*(flat._sparse_shape[axis] for axis in others), length]
     keep = entries.stored_mask(flat) & (columns[second] - columns[first] == offset)

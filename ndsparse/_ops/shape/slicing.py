@@ -10,6 +10,7 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
+from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_signed
@@ -128,7 +129,13 @@ def _slice(a: SparseArray, *, windows: tuple[range, ...]) -> SparseArray:
             result = map_plain_axis(result, axis, cut)
     sparse = by_kind(a, windows)[1]
     ascending = [range(0) if not w else w if w.step > 0 else w[::-1] for w in sparse]
-    if ascending != [range(size) for size in a._sparse_shape]:
+    whole = [range(size) for size in a._sparse_shape]
+    if isinstance(result, BCSR) and ascending[0] == whole[0] and ascending[1] != whole[1]:
+        window = ascending[1]
+        step = window.step if len(window) > 1 else 1
+        columns, off_grid = jnp.divmod(result.indices - window.start, step)
+        result = entries.keep_columns(result, jnp.where(off_grid == 0, columns, -1), len(window))
+    elif ascending != whole:
         indices, extents = entries.to_bcoo(result).indices, tuple(map(len, sparse))
         origin = tuple(window.start for window in ascending)
         steps = [window.step if len(window) > 1 else 1 for window in ascending]

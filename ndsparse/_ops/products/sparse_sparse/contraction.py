@@ -5,7 +5,7 @@ from typing import Any
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
-from ndsparse._ops.products.sparse_dense import Labels
+from ndsparse._ops.products.labels import Labels
 from ndsparse._ops.products.sparse_sparse import matrices
 from ndsparse._ops.products.sparse_sparse.eager import multiply_now
 from ndsparse._ops.products.sparse_sparse.phases import (

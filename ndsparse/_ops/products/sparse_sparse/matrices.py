@@ -25,7 +25,7 @@ from ndsparse._kernels.structure.sort import group_entries, sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import structure_of
-from ndsparse._ops.products.sparse_dense import Labels
+from ndsparse._ops.products.labels import Labels
 from ndsparse._ops.products.sparse_sparse.roles import (
     ENTRY,
     Group,

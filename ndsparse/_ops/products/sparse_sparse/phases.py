@@ -29,7 +29,8 @@ from ndsparse._kernels.spgemm.primitives import (
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common.fill import after_check, guard_dropped_fill, require_zero_fill
 from ndsparse._ops.plans.patterns import pattern_of, with_pattern
-from ndsparse._ops.products.sparse_dense import Labels, kernel_dtype
+from ndsparse._ops.products.dtypes import kernel_dtype
+from ndsparse._ops.products.labels import Labels
 from ndsparse._ops.products.sparse_sparse import matrices
 from ndsparse._ops.products.sparse_sparse.matrices import CsrForm
 from ndsparse._ops.products.sparse_sparse.roles import Outline, Roles

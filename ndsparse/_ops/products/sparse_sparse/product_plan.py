@@ -10,8 +10,12 @@ from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._ops.plans.base import Expected, Plan
 from ndsparse._ops.plans.patterns import dummy_array, dummy_array_of_rank
-from ndsparse._ops.products.labels import check_matmul_shapes, matmul_labels, with_rank_lazily
-from ndsparse._ops.products.sparse_dense import Labels
+from ndsparse._ops.products.labels import (
+    Labels,
+    check_matmul_shapes,
+    matmul_labels,
+    with_rank_lazily,
+)
 from ndsparse._ops.products.sparse_sparse.phases import (
     Contraction,
     operand_values,

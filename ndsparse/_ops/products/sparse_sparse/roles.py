@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ndsparse._core.array import SparseArray
-from ndsparse._ops.products.sparse_dense import Labels
+from ndsparse._ops.products.labels import Labels
 
 Group = tuple[int, ...]
 # Labels the entry axis of an array's data.

@@ -6,7 +6,10 @@
 // further along k.
 #pragma once
 
-#include "gpu/convolution/launch.cuh"
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "gpu/runtime/device.cuh"
 
 #if __CUDA_ARCH__ >= 800
 #define NDSPARSE_SM80(...) asm volatile(__VA_ARGS__)
@@ -14,7 +17,7 @@
 #define NDSPARSE_SM80(...) __trap()
 #endif
 
-namespace ndsparse::gpu::convolution {
+namespace ndsparse::gpu {
 
 constexpr int kStepBytes = 32;
 template <typename T>
@@ -100,4 +103,4 @@ __device__ void MultiplyAdd(float4& sums, uint4 a, unsigned b_low, unsigned b_hi
 #undef NDSPARSE_MMA
 }
 
-}  // namespace ndsparse::gpu::convolution
+}  // namespace ndsparse::gpu

@@ -1,0 +1,84 @@
+// The operands of sums of products of blocks. ndsparse/_kernels/blocks describes them.
+#pragma once
+
+#include "common/per_element.h"
+
+namespace ndsparse {
+
+// The terms of one batch element. Reading stays inside the buffers, whatever they hold.
+template <typename T>
+struct BlockTerms {
+  const T *left, *right;
+  // Null if term `t` takes left block `t`.
+  const int32_t* left_ids;
+  const int32_t* right_ids;
+  // Null if each result has one term.
+  const int32_t* offsets;
+  int32_t n_terms, n_left, n_right;
+
+  NDSPARSE_HOST_DEVICE int32_t Start(int64_t result) const {
+    const int32_t offset = offsets ? offsets[result] : result;
+    return offset < 0 ? 0 : offset < n_terms ? offset : n_terms;
+  }
+
+  // False if the term is padding.
+  NDSPARSE_HOST_DEVICE bool Find(int32_t term, uint32_t& in_left, uint32_t& in_right) const {
+    in_left = left_ids ? left_ids[term] : term;
+    in_right = right_ids[term];
+    return (in_left < static_cast<uint32_t>(n_left)) & (in_right < static_cast<uint32_t>(n_right));
+  }
+};
+
+// result[i] = the sum over its terms of left (height x depth) times right (depth x width).
+template <typename T>
+struct BlockSums {
+  using Buffer = ffi::AnyBuffer;
+
+  BlockSums(const Buffer& left, const Buffer& right, const Buffer& left_ids,
+            const Buffer& right_ids, const Buffer& offsets, const Buffer& sums, int64_t n_batch,
+            bool is_sampled)
+      : elements(BatchSize(sums, n_batch)),
+        n_results(AsIndex<int32_t>(TrailingDim(sums, 3))),
+        n_terms(AsIndex<int32_t>(TrailingDim(right_ids, 1))),
+        n_left(AsIndex<int32_t>(TrailingDim(left, 3))),
+        n_right(AsIndex<int32_t>(TrailingDim(right, 3))),
+        height(AsIndex<int32_t>(TrailingDim(left, 2))),
+        depth(AsIndex<int32_t>(TrailingDim(left, 1))),
+        width(AsIndex<int32_t>(TrailingDim(right, 1))),
+        result(sums, sums, n_batch, {n_results, height, width}),
+        is_sampled_(is_sampled),
+        left_(left, sums, n_batch, {n_left, height, depth}),
+        right_(right, sums, n_batch, {n_right, depth, width}),
+        left_ids_(left_ids, sums, n_batch, {n_terms}),
+        right_ids_(right_ids, sums, n_batch, {n_terms}),
+        offsets_(offsets, sums, n_batch, {is_sampled ? n_terms : int64_t{n_results} + 1}) {
+    Require(
+        left.element_type() == sums.element_type() && right.element_type() == sums.element_type(),
+        "operands differ in dtype");
+    Require(n_terms == (is_sampled ? n_results : n_left), "each term needs a block");
+    AsIndex<int32_t>(
+        std::max({int64_t{height} * depth, int64_t{depth} * width, int64_t{height} * width}));
+  }
+
+  NDSPARSE_HOST_DEVICE BlockTerms<T> operator[](int64_t element) const {
+    return {left_[element],
+            right_[element],
+            is_sampled_ ? left_ids_[element] : nullptr,
+            right_ids_[element],
+            is_sampled_ ? nullptr : offsets_[element],
+            n_terms,
+            n_left,
+            n_right};
+  }
+
+  int64_t elements;
+  int32_t n_results, n_terms, n_left, n_right, height, depth, width;
+  PerElement<T> result;
+
+ private:
+  bool is_sampled_;
+  PerElement<const T> left_, right_;
+  PerElement<const int32_t> left_ids_, right_ids_, offsets_;
+};
+
+}  // namespace ndsparse

@@ -1,0 +1,113 @@
+// Sums of products of small dense matrices. A tile of a result stays in registers for all its
+// terms.
+#pragma once
+
+#include "cpu/simd/contractions.h"
+#include "cpu/simd/number.h"
+
+namespace ndsparse::cpu::NDSPARSE_ISA {
+
+constexpr int kTileRows = 4;
+// Beside kTileRows rows of sums, these fill the registers.
+constexpr int kWideTile = kVectorBytes == 64 ? 4 : 2;
+
+// Calls visit(left block, right block) for each term of a result that is no padding.
+template <typename T, typename Visit>
+NDSPARSE_INLINE void ForEachTerm(const BlockRows<T>& job, int64_t result, int64_t left_size,
+                                 int64_t right_size, Visit visit) {
+  const int64_t begin = job.offsets ? Max(job.offsets[result], 0) : result;
+  const int64_t end = Min<int64_t>(job.offsets ? job.offsets[result + 1] : result + 1, job.n_terms);
+  for (int64_t term = begin; term < end; ++term) {
+    const uint32_t left = job.left_ids ? job.left_ids[term] : term, right = job.right_ids[term];
+    if (left >= job.n_left || right >= job.n_right) continue;
+    visit(job.left + left * left_size, job.right + right * right_size);
+  }
+}
+
+// Tiles of P rows by N vectors. The last tile of either axis overlaps the one before: no masks.
+// With kIsSquare, the blocks are P x P and the width is one.
+template <typename T, int P, int L, int N, bool kIsSquare = false>
+void MultiplyTiles(const BlockRows<T>& given) {
+  const BlockRows<T> job = given;
+  const int64_t height = kIsSquare ? P : job.height, depth = kIsSquare ? P : job.depth;
+  const int64_t width = L == 1 ? 1 : job.width;
+  // Columns go outermost, so that their share of the right blocks stays in the cache.
+  for (int64_t next_column = 0; next_column < width; next_column += N * L) {
+    const int64_t column = Min(next_column, width - N * L);
+    for (int64_t result = job.begin; result < job.end; ++result) {
+      for (int64_t next_row = 0; next_row < height; next_row += P) {
+        const int64_t row = Min(next_row, height - P);
+        Vec<T, L> sums[P][N] = {};
+        const auto add = [&](const T* left, const T* right) __attribute__((always_inline)) {
+          if constexpr (kIsSquare) __builtin_prefetch(left + 2048 / sizeof(T));
+          left += row * depth, right += column;
+          for (int64_t k = 0; k < depth; ++k, ++left, right += width) {
+            NDSPARSE_UNROLL
+            for (int p = 0; p < P; ++p) {
+              NDSPARSE_UNROLL
+              for (int i = 0; i < N; ++i) {
+                sums[p][i] += left[p * depth] * Read<Vec<T, L>>(right + i * L);
+              }
+            }
+          }
+        };
+        ForEachTerm(job, result, height * depth, depth * width, add);
+        T* tile = job.result + (result * height + row) * width + column;
+        NDSPARSE_UNROLL
+        for (int p = 0; p < P; ++p) {
+          NDSPARSE_UNROLL
+          for (int i = 0; i < N; ++i) Write(tile + p * width + i * L, sums[p][i]);
+        }
+      }
+    }
+  }
+}
+
+// With one column, vectors run along the depth, which has at least L values.
+template <typename T, int L>
+void MultiplyByVector(const BlockRows<T>& given) {
+  const BlockRows<T> job = given;
+  const int64_t height = job.height, depth = job.depth, whole = depth / L * L;
+  for (int64_t result = job.begin; result < job.end; ++result) {
+    for (int64_t next_row = 0; next_row < height; next_row += kTileRows) {
+      const int64_t row = Min(next_row, height - kTileRows);
+      Vec<T, L> sums[kTileRows] = {};
+      T rest[kTileRows] = {}, totals[kTileRows];
+      const auto add = [&](const T* left, const T* right) __attribute__((always_inline)) {
+        left += row * depth;
+        for (int64_t k = 0; k < whole; k += L) {
+          NDSPARSE_UNROLL
+          for (int p = 0; p < kTileRows; ++p) {
+            sums[p] += Read<Vec<T, L>>(left + p * depth + k) * Read<Vec<T, L>>(right + k);
+          }
+        }
+        for (int64_t k = whole; k < depth; ++k) {
+          NDSPARSE_UNROLL
+          for (int p = 0; p < kTileRows; ++p) rest[p] += left[p * depth + k] * right[k];
+        }
+      };
+      ForEachTerm(job, result, height * depth, depth, add);
+      SumLanesOfFour<T, L>(sums, totals);
+      for (int p = 0; p < kTileRows; ++p)
+        job.result[result * height + row + p] = totals[p] + rest[p];
+    }
+  }
+}
+
+template <typename T, int P = kTileRows>
+void MultiplyBlocks(const BlockRows<T>& job) {
+  if constexpr (P > 1) {
+    if (job.height < P) return MultiplyBlocks<T, P - 1>(job);
+  }
+  constexpr int kDepthLanes = kLanes<T> < 8 ? kLanes<T> : 8;
+  if (job.width == 1 && job.height == P && job.depth == P) {
+    return MultiplyTiles<T, P, 1, 1, true>(job);
+  }
+  if (job.width == 1 && P == kTileRows && job.depth >= kDepthLanes) {
+    return MultiplyByVector<T, kDepthLanes>(job);
+  }
+  if (job.width >= kWideTile * kLanes<T>) return MultiplyTiles<T, P, kLanes<T>, kWideTile>(job);
+  WithLanes<Plain<T>>(job.width, [&](auto lanes) { MultiplyTiles<T, P, lanes, 1>(job); });
+}
+
+}  // namespace ndsparse::cpu::NDSPARSE_ISA

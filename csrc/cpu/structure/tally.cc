@@ -1,0 +1,116 @@
+// Reducing values by ids in any order, and by row pointers.
+#include <algorithm>
+
+#include "common/per_element.h"
+#include "common/reduction.h"
+#include "cpu/runtime/binding.h"
+#include "cpu/runtime/team.h"
+
+namespace ndsparse::cpu {
+namespace {
+
+using Buffer = ffi::AnyBuffer;
+
+// Each part reduces its share of the values into a table of its own.
+template <typename Op>
+void ScatterElement(const Team& team, const typename Op::Value* values, int64_t step,
+                    const int32_t* ids, int64_t n, int64_t segments, int64_t width,
+                    typename Op::Total* tables, typename Op::Value* out) {
+  const int64_t size = segments * width;
+  team.Split(n, [=](Share share) {
+    auto* table = tables + share.part * size;
+    std::fill_n(table, size, Op::kIdentity);
+    if (width == 1) {
+      for (int64_t i = share.begin; i < share.end; ++i) {
+        if (IsBelow(ids[i], segments)) table[ids[i]] = Op::Combine(table[ids[i]], values[i * step]);
+      }
+      return;
+    }
+    for (int64_t i = share.begin; i < share.end; ++i) {
+      if (!IsBelow(ids[i], segments)) continue;
+      auto* row = table + ids[i] * width;
+      for (int64_t c = 0; c < width; ++c) row[c] = Op::Combine(row[c], values[i * step + c]);
+    }
+  });
+  team.AtMost(1 + size / 16384).Split(size, [=](Share share) {
+    for (int64_t i = share.begin; i < share.end; ++i) {
+      auto total = tables[i];
+      for (int64_t part = 1; part < team.parts(); ++part) {
+        total = Op::Combine(total, tables[part * size + i]);
+      }
+      out[i] = total;
+    }
+  });
+}
+
+// values: (*batch, n or 1, width). ids: (*batch, n). reduced: (*batch, segments, width).
+void ScatterReduce(ffi::ThreadPool pool, Buffer values, Buffer ids, ffi::Result<Buffer> reduced,
+                   int64_t n_batch, std::string_view op) {
+  const int64_t n = TrailingDim(ids, 1), width = TrailingDim(values, 1);
+  const int64_t segments = TrailingDim(*reduced, 2), given = TrailingDim(values, 2) == 1 ? 1 : n;
+  const PerElement<const int32_t> all_ids(ids, *reduced, n_batch, {n});
+  WithReduction(values, op, [&](auto reduction) {
+    using Op = decltype(reduction);
+    using Value = typename Op::Value;
+    const PerElement<const Value> all_values(values, *reduced, n_batch, {given, width});
+    const PerElement<Value> out(*reduced, *reduced, n_batch, {segments, width});
+    const auto reduce = [&](const Team& whole, int64_t first, int64_t last) {
+      const Team team = whole.AtMost(1 + n / (2 * segments));
+      const auto tables = Workspace<typename Op::Total>(team.parts() * segments * width);
+      for (int64_t element = first; element < last; ++element) {
+        ScatterElement<Op>(team, all_values[element], given == 1 ? 0 : width, all_ids[element], n,
+                           segments, width, tables.get(), out[element]);
+      }
+    };
+    ForElements(pool, BatchSize(*reduced, n_batch), (n + segments) * CeilDiv(width, 4), reduce);
+  });
+}
+
+template <typename Op>
+void ReduceRows(const typename Op::Value* values, const int32_t* indptr, int64_t n, int64_t first,
+                int64_t last, typename Op::Value* out) {
+  for (int64_t row = first; row < last; ++row) {
+    typename Op::Total even = Op::kIdentity, odd = Op::kIdentity;
+    const int64_t end = std::min<int64_t>(indptr[row + 1], n);
+    int64_t i = std::max(indptr[row], 0);
+    for (; i + 1 < end; i += 2) {
+      even = Op::Combine(even, values[i]), odd = Op::Combine(odd, values[i + 1]);
+    }
+    out[row] = Op::Combine(i < end ? Op::Combine(even, values[i]) : even, odd);
+  }
+}
+
+// values: (*batch, n). indptr: (*batch, rows + 1). reduced: (*batch, rows).
+void RowReduce(ffi::ThreadPool pool, Buffer values, Buffer indptr, ffi::Result<Buffer> reduced,
+               int64_t n_batch, std::string_view op) {
+  const int64_t n = TrailingDim(values, 1), rows = TrailingDim(*reduced, 1);
+  const PerElement<const int32_t> pointers(indptr, *reduced, n_batch, {rows + 1});
+  WithReduction(values, op, [&](auto reduction) {
+    using Op = decltype(reduction);
+    const PerElement<const typename Op::Value> all_values(values, *reduced, n_batch, {n});
+    const PerElement<typename Op::Value> out(*reduced, *reduced, n_batch, {rows});
+    const auto reduce = [&](const Team& team, int64_t first, int64_t last) {
+      std::vector<int64_t> cuts(team.parts() + 1, 0);
+      cuts.back() = rows;
+      for (int64_t element = first; element < last; ++element) {
+        const int32_t* starts = pointers[element];
+        for (int64_t part = 1; part < team.parts(); ++part) {
+          const int64_t work = team.Boundary(starts[rows] + rows, part);
+          cuts[part] = PartitionPoint(cuts[part - 1], rows,
+                                      [&](int64_t row) { return starts[row] + row < work; });
+        }
+        team.Split(team.parts(), [&](Share share) {
+          ReduceRows<Op>(all_values[element], starts, n, cuts[share.part], cuts[share.part + 1],
+                         out[element]);
+        });
+      }
+    };
+    ForElements(pool, BatchSize(*reduced, n_batch), n / 2 + rows, reduce);
+  });
+}
+
+NDSPARSE_HANDLER(scatter_reduce, ScatterReduce, (BindOnPool<2, 1>().Attr<std::string_view>("op")));
+NDSPARSE_HANDLER(row_reduce, RowReduce, (BindOnPool<2, 1>().Attr<std::string_view>("op")));
+
+}  // namespace
+}  // namespace ndsparse::cpu

@@ -1,0 +1,78 @@
+// Chooses a kernel for sums of products of blocks. Each gives the same bits on every run.
+#include "common/binding.h"
+#include "gpu/blocks/in_registers.cuh"
+#include "gpu/blocks/on_tensor_cores.cuh"
+#include "gpu/runtime/floats.cuh"
+
+namespace ndsparse::gpu::blocks {
+namespace {
+
+using Buffer = ffi::AnyBuffer;
+
+unsigned BlocksFor(int64_t warps) { return CeilDiv(AsIndex<int32_t>(warps), kWarps); }
+
+template <typename T>
+void LaunchCells(Stream stream, const BlockSums<T>& job) {
+  const int size = job.height * job.width;
+  LaneGrid grid;
+  // Lanes along a long depth read whole lines of the left blocks.
+  grid.depth_lanes = job.depth >= 16 && job.width < 8 ? 8 : 1;
+  grid.cells = std::min(size, kWarpSize / grid.depth_lanes);
+  const int slots = kWarpSize / (grid.depth_lanes * grid.cells);
+  // Each lane should have a few terms in flight.
+  grid.term_lanes = std::clamp(job.n_terms / job.n_results / 4, 1, slots);
+  grid.results_per_warp = slots / grid.term_lanes;
+  grid.term_lanes = slots / grid.results_per_warp;
+  grid.warps_per_result = CeilDiv(size, grid.cells);
+  grid.warps_per_element =
+      AsIndex<int32_t>(CeilDiv(job.n_results, grid.results_per_warp) * grid.warps_per_result);
+  const auto kernel = job.depth == 2   ? SumCells<T, 2>
+                      : job.depth == 3 ? SumCells<T, 3>
+                      : job.depth == 4 ? SumCells<T, 4>
+                                       : SumCells<T, 0>;
+  const unsigned blocks = BlocksFor(job.elements * grid.warps_per_element);
+  kernel<<<blocks, kWarps * kWarpSize, 0, stream>>>(job, grid);
+}
+
+template <typename T>
+void LaunchTiles(Stream stream, const BlockSums<T>& job) {
+  const int64_t rows = CeilDiv(job.height, kTile), columns = CeilDiv(job.width, kTile * kWarpSize);
+  const unsigned blocks = BlocksFor(job.elements * job.n_results * rows * columns);
+  SumTiles<<<blocks, kWarps * kWarpSize, 0, stream>>>(job, rows, columns);
+}
+
+template <typename T, int kWarpCount>
+void LaunchOnTensorCores(Stream stream, const BlockSums<T>& job) {
+  const int64_t rows = CeilDiv(job.height, kRows);
+  const int64_t columns = CeilDiv(job.width, kWarpCount * kColumnsPerWarp);
+  const unsigned blocks = AsIndex<int32_t>(job.elements * job.n_results * rows * columns);
+  SumOnTensorCores<T, kWarpCount>
+      <<<blocks, kWarpCount * kWarpSize, 0, stream>>>(job, rows, columns);
+}
+
+void SumBlocks(Stream stream, Buffer left, Buffer right, Buffer left_ids, Buffer right_ids,
+               Buffer offsets, ffi::Result<Buffer> sums, int64_t n_batch, bool is_sampled) {
+  const auto with_type = [&](auto zero) {
+    using T = decltype(zero);
+    const BlockSums<T> job(left, right, left_ids, right_ids, offsets, *sums, n_batch, is_sampled);
+    if constexpr (sizeof(T) == 2) {
+      const bool fits =
+          job.height >= kPiece &&
+          products::RowsAreAligned<T>(job.depth, left.untyped_data(), nullptr) &&
+          products::RowsAreAligned<T>(job.width, right.untyped_data(), sums->untyped_data());
+      if (fits && DeviceAttribute(cudaDevAttrComputeCapabilityMajor) >= 8) {
+        const bool is_wide = job.width > 2 * kColumnsPerWarp;
+        return (is_wide ? LaunchOnTensorCores<T, 4> : LaunchOnTensorCores<T, 1>)(stream, job);
+      }
+    }
+    (job.width >= kWarpSize ? LaunchTiles<T> : LaunchCells<T>)(stream, job);
+  };
+  left.element_type() == ffi::F64 ? with_type(double{}) : WithFloatType(left, with_type);
+  ThrowIfLaunchFailed();
+}
+
+NDSPARSE_HANDLER(block_sums, SumBlocks, (WithBuffers<5, 1>(BindStream()).Attr<bool>("is_sampled")),
+                 kGraphCompatible);
+
+}  // namespace
+}  // namespace ndsparse::gpu::blocks

@@ -1,0 +1,124 @@
+// Reducing values by ids in any order, with atomics. Floats are summed as doubles, so the order
+// rarely shows in the result.
+#include "common/binding.h"
+#include "common/per_element.h"
+#include "common/reduction.h"
+#include "gpu/structure/tiles.cuh"
+
+namespace ndsparse::gpu {
+namespace {
+
+using Buffer = ffi::AnyBuffer;
+
+constexpr int kThreads = 256;
+// A table this small is first reduced in shared memory, or all blocks would queue for its cells.
+constexpr int kSharedCells = 4096;
+
+template <typename Op, typename Total = typename Op::Total>
+__device__ void CombineAtomically(Total* cell, Total value) {
+  using Word = std::conditional_t<sizeof(Total) == 4, unsigned, unsigned long long>;
+  if constexpr (std::is_same_v<Op, Sum<typename Op::Value>>) {
+    using Added = std::conditional_t<std::is_integral_v<Total>, Word, Total>;
+    atomicAdd(reinterpret_cast<Added*>(cell), static_cast<Added>(value));
+  } else {
+    // Most values change no extremum, and so write nothing.
+    Word seen = *reinterpret_cast<volatile Word*>(cell), expected, wanted;
+    do {
+      Total total;
+      memcpy(&total, &(expected = seen), sizeof total);
+      total = Op::Combine(total, value);
+      memcpy(&wanted, &total, sizeof total);
+      if (wanted == expected) return;
+      seen = atomicCAS(reinterpret_cast<Word*>(cell), expected, wanted);
+    } while (seen != expected);
+  }
+}
+
+template <typename Op>
+__global__ void ClearTables(typename Op::Total* tables, int64_t count) {
+  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (i < count) tables[i] = Op::kIdentity;
+}
+
+template <typename Op>
+__global__ void RoundTables(const typename Op::Total* tables, int64_t count,
+                            typename Op::Value* out) {
+  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (i < count) out[i] = tables[i];
+}
+
+struct Sizes {
+  int64_t cells, segments;
+  unsigned width;
+  bool has_one_row;
+};
+
+template <typename Op>
+__global__ void Scatter(Tiling tiling, PerElement<const typename Op::Value> all_values,
+                        PerElement<const int32_t> all_ids, Sizes sizes,
+                        typename Op::Total* tables) {
+  using Total = typename Op::Total;
+  extern __shared__ uint64_t shared[];
+  const Tile tile = tiling[blockIdx.x];
+  const int64_t size = sizes.segments * sizes.width;
+  Total* const table = tables + tile.element * size;
+  const auto* values = all_values[tile.element];
+  const int32_t* ids = all_ids[tile.element] + tile.begin / sizes.width;
+  const unsigned skipped = tile.begin % sizes.width;
+  const int count = std::min<int64_t>(tiling.size, sizes.cells - tile.begin);
+  const auto scatter_into = [&](Total* cells) {
+#pragma unroll 4
+    for (int i = threadIdx.x; i < count; i += kThreads) {
+      const unsigned column = (skipped + i) % sizes.width;
+      const int64_t id = __ldg(ids + (skipped + i) / sizes.width);
+      const Total value = __ldg(values + (sizes.has_one_row ? column : tile.begin + i));
+      if (IsBelow(id, sizes.segments)) {
+        CombineAtomically<Op>(cells + id * sizes.width + column, value);
+      }
+    }
+  };
+  if (size > kSharedCells) return scatter_into(table);
+  Total* own = reinterpret_cast<Total*>(shared);
+  for (int i = threadIdx.x; i < size; i += kThreads) own[i] = Op::kIdentity;
+  __syncthreads();
+  scatter_into(own);
+  __syncthreads();
+  for (int i = threadIdx.x; i < size; i += kThreads) CombineAtomically<Op>(table + i, own[i]);
+}
+
+// values: (*batch, n or 1, width). ids: (*batch, n). reduced: (*batch, segments, width).
+void ScatterReduce(Stream stream, ffi::ScratchAllocator scratch, Buffer values, Buffer ids,
+                   ffi::Result<Buffer> reduced, int64_t n_batch, std::string_view op) {
+  const int64_t n = TrailingDim(ids, 1), width = AsIndex<int32_t>(TrailingDim(values, 1));
+  const int64_t segments = TrailingDim(*reduced, 2), given = TrailingDim(values, 2) == 1 ? 1 : n;
+  const int64_t elements = BatchSize(*reduced, n_batch), size = segments * width;
+  const bool is_small = size <= kSharedCells;
+  const Tiling tiling(elements, n * width,
+                      std::max<int64_t>(8 * kThreads, is_small ? 8 * size : 0));
+  const PerElement<const int32_t> all_ids(ids, *reduced, n_batch, {n});
+  WithReduction(values, op, [&](auto reduction) {
+    using Op = decltype(reduction);
+    using Value = typename Op::Value;
+    using Total = typename Op::Total;
+    const PerElement<const Value> all_values(values, *reduced, n_batch, {given, width});
+    Value* out = PerElement<Value>(*reduced, *reduced, n_batch, {segments, width})[0];
+    constexpr bool kIsWider = sizeof(Total) > sizeof(Value);
+    Total* tables =
+        kIsWider ? Workspace<Total>(scratch, elements * size) : reinterpret_cast<Total*>(out);
+    const unsigned blocks = AsIndex<int32_t>(CeilDiv(elements * size, kThreads));
+    ClearTables<Op><<<blocks, kThreads, 0, stream>>>(tables, elements * size);
+    Scatter<Op><<<tiling.count, kThreads, is_small ? size * sizeof(Total) : 0, stream>>>(
+        tiling, all_values, all_ids,
+        {n * width, segments, static_cast<unsigned>(width), given == 1}, tables);
+    if constexpr (kIsWider) {
+      RoundTables<Op><<<blocks, kThreads, 0, stream>>>(tables, elements * size, out);
+    }
+  });
+  ThrowIfLaunchFailed();
+}
+
+NDSPARSE_HANDLER(scatter_reduce, ScatterReduce,
+                 (WithBuffers<2, 1>(BindStreamAndScratch()).Attr<std::string_view>("op")));
+
+}  // namespace
+}  // namespace ndsparse::gpu

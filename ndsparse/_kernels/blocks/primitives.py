@@ -1,0 +1,163 @@
+"""Products whose entries are small dense matrices, and their sampled counterpart.
+
+Both are sums of products of two blocks, so one handler serves them. Matrices are compressed rows.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from ndsparse._kernels import native
+from ndsparse._kernels.chunks import scan_chunks
+from ndsparse._kernels.kernel import (
+    Kernel,
+    Spec,
+    accumulator_dtype,
+    define_bilinear_jvp,
+    sum_to_operand,
+)
+from ndsparse._kernels.matrix import Matrix, PreparedTranspose
+from ndsparse._kernels.spmm.portable import rows_and_columns
+from ndsparse._kernels.structure.compressed import compress, transpose_rows
+from ndsparse._kernels.structure.coordinates import as_int32
+from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.take import take_entries
+
+_NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+def _products(left: jax.Array, right: jax.Array) -> jax.Array:
+    wide = accumulator_dtype(left.dtype)
+    return jnp.matmul(left.astype(wide), right.astype(wide), precision="highest")
+
+
+def _portable_product(data: jax.Array, x: jax.Array, *operands: jax.Array) -> Sequence[jax.Array]:
+    matrix = Matrix.from_operands(*operands)
+    shape = (len(matrix.indptr) - 1, len(x))
+    result = jnp.zeros((shape[0], data.shape[1], x.shape[2]), accumulator_dtype(x.dtype))
+    if data.size == 0 or x.size == 0:
+        return [result.astype(x.dtype)]
+
+    def add_chunk(result: jax.Array, chunk: Sequence[jax.Array]) -> Any:
+        blocks, rows, columns = chunk
+        terms = _products(blocks, x.at[columns].get(mode="clip"))
+        return result.at[rows].add(terms, mode="drop"), None
+
+    arrays, width = (data, *rows_and_columns(matrix, shape)), max(data.shape[1:]) * x.shape[2]
+    budget = data.size + x.size + result.size
+    return [scan_chunks(add_chunk, result, arrays, width, budget)[0].astype(x.dtype)]
+
+
+def _portable_sample(left: jax.Array, right: jax.Array, *operands: jax.Array) -> Any:
+    matrix = Matrix.from_operands(*operands)
+    if left.size == 0 or right.size == 0:
+        return [jnp.zeros((matrix.nse, left.shape[1], right.shape[2]), left.dtype)]
+
+    def sample_chunk(_: None, chunk: Sequence[jax.Array]) -> Any:
+        rows, columns = chunk
+        blocks = _products(left.at[rows].get(mode="clip"), right.at[columns].get(mode="clip"))
+        return None, jnp.where((rows < len(left))[:, None, None], blocks, 0).astype(left.dtype)
+
+    coordinates = rows_and_columns(matrix, (len(left), len(right)))
+    width = max(left[0].size, right[0].size)
+    return [scan_chunks(sample_chunk, None, coordinates, width, left.size + right.size)[1]]
+
+
+def _product_types(data: Spec, x: Spec, indices: Spec, indptr: Spec, *_: Spec) -> list[Spec]:
+    return [Spec((indptr.shape[0] - 1, data.shape[1], x.shape[2]), x.dtype)]
+
+
+def _sample_types(left: Spec, right: Spec, indices: Spec, indptr: Spec) -> list[Spec]:
+    return [Spec((indices.shape[0], left.shape[1], right.shape[2]), left.dtype)]
+
+
+def _fits(
+    platform: str, left: Any, right: Any, indices: Any, indptr: Any, *_: Any, **__: Any
+) -> Any:
+    (height, depth), width = left.shape[-2:], right.shape[-1]
+    counts = indices.shape[-1], indptr.shape[-1], right.shape[-3]
+    largest = max(*counts, height * depth, depth * width, height * width)
+    return left.dtype.name in _NATIVE_DTYPES and largest < 2**31 - 1
+
+
+def _call_handler(platform: str, result: Spec, blocks: Any, ids: Any, **params: Any) -> Any:
+    dtype = accumulator_dtype(result.dtype) if platform == "cpu" else result.dtype
+    operands = *(x.astype(dtype) for x in blocks), *map(as_int32, ids)
+    (sums,) = native.call("block_sums", [Spec(result.shape, dtype)], *operands, **params)
+    return [sums.astype(result.dtype)]
+
+
+def _native_product(platform: str, results: Any, *operands: Any, n_batch: int, **_: Any) -> Any:
+    data, x, indices, indptr = operands[:4]
+    ids = indices, indices, indptr  # The first is not read.
+    return _call_handler(platform, results[0], (data, x), ids, n_batch=n_batch, is_sampled=False)
+
+
+def _native_sample(platform: str, results: Any, *operands: Any, n_batch: int, **_: Any) -> Any:
+    left, right, indices, indptr = operands
+    ids = expand_indptr(indptr, indices.shape[-1]), indices, indices  # The last is not read.
+    return _call_handler(platform, results[0], (left, right), ids, n_batch=n_batch, is_sampled=True)
+
+
+_options: dict[str, Any] = {"fits": _fits, "handlers": ("block_sums",)}
+_product = Kernel("block_product", _portable_product, _product_types, _native_product, **_options)
+_sample = Kernel("block_sample", _portable_sample, _sample_types, _native_sample, **_options)
+define_bilinear_jvp(_product)
+define_bilinear_jvp(_sample)
+
+
+def _transposed_product(data: Any, x: Any, matrix: Matrix, columns: int, **params: Any) -> Any:
+    if matrix.transpose is None:
+        indices, indptr, source = transpose_rows(matrix.indices, matrix.indptr, columns)
+    else:
+        (indices, indptr, _), source = matrix.transpose
+    return _product(take_entries(data, source).mT, x, indices, indptr, **params)[0]
+
+
+@_product.define_transpose
+def _transpose_product(
+    cotangent: jax.Array, data: Any, x: Any, *operands: Any, **params: Any
+) -> Any:
+    n_batch, constants = params["n_batch"], [None] * len(operands)
+    if ad.is_undefined_primal(x):
+        matrix = Matrix.from_operands(*operands)
+        back = _transposed_product(data, cotangent, matrix, x.aval.shape[-3], **params)
+        return None, sum_to_operand(back, x, n_batch), *constants
+    (back,) = _sample(cotangent, x.mT, *operands[:2], **params)
+    return sum_to_operand(back, data, n_batch), None, *constants
+
+
+@_sample.define_transpose
+def _transpose_sample(
+    cotangent: jax.Array, left: Any, right: Any, *matrix: Any, **params: Any
+) -> Any:
+    if ad.is_undefined_primal(left):
+        (back,) = _product(cotangent, right.mT, *matrix, **params)
+        return sum_to_operand(back, left, params["n_batch"]), None, None, None
+    back = _transposed_product(cotangent, left, Matrix(*matrix), right.aval.shape[-3], **params)
+    return None, sum_to_operand(back.mT, right, params["n_batch"]), None, None
+
+
+def _compressed(matrix: Matrix, shape: tuple[int, int]) -> Matrix:
+    if not matrix.is_coo:
+        return matrix
+    transpose = matrix.transpose and PreparedTranspose(
+        _compressed(matrix.transpose.matrix, shape[::-1]), matrix.transpose.source
+    )
+    return Matrix(*compress(matrix.indices, extents=shape), transpose)
+
+
+def block_product(
+    data: jax.Array, x: jax.Array, matrix: Matrix, shape: tuple[int, int], transpose: bool
+) -> jax.Array:
+    """Like `spmm`, for `data (*batch, nse, p, q)` and `x (*batch, n, q, width)`.
+
+    `transpose` applies to the pattern alone: the result is `(*batch, m, p, width)` either way.
+    """
+    matrix = _compressed(matrix, shape)
+    if transpose:
+        return _transposed_product(data.mT, x, matrix, shape[1], n_batch=matrix.n_batch)
+    return _product(data, x, *matrix.operands, n_batch=matrix.n_batch)[0]

@@ -1,0 +1,159 @@
+"""The product over entries: multiply one row of each factor for every entry, and add it up.
+
+A factor is `(*batch, rows, width)`. Its axis says which coordinate of an entry picks the row, or is
+`PER_ENTRY`, as for the stored values. A width is that of all the channels, or one. The result is
+described in the same way, and with a width of one it sums the channels. So the derivative for a
+factor is the same product, with that factor and the result changing places.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad
+
+from ndsparse._kernels import native
+from ndsparse._kernels.backend import Backend, backend, current_backend
+from ndsparse._kernels.chunks import scan_chunks
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, sum_to_operand
+from ndsparse._kernels.structure.coordinates import Extents, as_int32, in_range
+from ndsparse._kernels.structure.segment import scatter_reduce, segment_reduce
+
+PER_ENTRY = -1
+# As in csrc/common/entrywise.h.
+_MOST_FACTORS = _MOST_AXES = 8
+_NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+def _portable(
+    indices: jax.Array, *factors: jax.Array, extents: Extents, axes: Any, target: int, width: int
+) -> Sequence[jax.Array]:
+    nse, dtype = len(indices), factors[0].dtype
+    wide = accumulator_dtype(dtype)
+    result = jnp.zeros((nse if target == PER_ENTRY else extents[target], width), wide)
+    if nse == 0 or 0 in extents:
+        return [result.astype(dtype)]
+
+    def add_chunk(result: jax.Array, chunk: Sequence[jax.Array]) -> Any:
+        numbers, coordinates = chunk
+        rows = lambda axis: numbers if axis == PER_ENTRY else coordinates[:, axis]
+        terms = jnp.ones((), wide)
+        for factor, axis in zip(factors, axes, strict=True):
+            terms = terms * factor.at[rows(axis)].get(mode="clip").astype(wide)
+        terms = terms.sum(1, wide, keepdims=True) if width == 1 else terms
+        targets = jnp.where(in_range(coordinates, extents), rows(target), len(result))
+        return result.at[targets].add(terms, mode="drop"), None
+
+    numbers = jnp.arange(nse, dtype=indices.dtype)
+    channels = max(factor.shape[1] for factor in factors)
+    budget = sum(factor.size for factor in factors) + result.size
+    return [scan_chunks(add_chunk, result, (numbers, indices), channels, budget)[0].astype(dtype)]
+
+
+def _result_types(
+    indices: Spec, *factors: Spec, extents: Extents, axes: Any, target: int, width: int
+) -> list[Spec]:
+    rows = indices.shape[0] if target == PER_ENTRY else extents[target]
+    return [Spec((rows, width), factors[0].dtype)]
+
+
+def _fits(platform: str, indices: jax.Array, *factors: jax.Array, **params: Any) -> bool:
+    sizes = (*params["extents"], indices.shape[-2], *(factor.shape[-1] for factor in factors))
+    is_small = len(factors) <= _MOST_FACTORS and indices.shape[-1] <= _MOST_AXES
+    return is_small and max(sizes) < 2**31 - 1 and factors[0].dtype.name in _NATIVE_DTYPES
+
+
+def _add_on_gpu(result: Spec, indices: jax.Array, *factors: Any, target: int, **params: Any) -> Any:
+    *batch, rows, width = result.shape
+    nse, wide = indices.shape[-2], accumulator_dtype(result.dtype)
+    # Longer chunks leave less to add afterwards, and shorter ones fill a GPU sooner.
+    chunk = 64 if nse * width >= 2**24 else 16
+    chunks = -(-nse // chunk) if target == 0 else 1
+    specs = Spec((*batch, chunks, width), wide), Spec((*batch, chunks), np.int32)
+    sums, first_sums, first_rows = native.call(
+        "entry_product_sums",
+        [Spec(result.shape, wide), *specs],
+        indices,
+        *factors,
+        target=target,
+        chunk=chunk,
+        **params,
+    )
+    return sums + segment_reduce(first_sums, first_rows, rows) if target == 0 else sums
+
+
+def _native(
+    platform: str,
+    results: Sequence[Spec],
+    indices: jax.Array,
+    *factors: jax.Array,
+    backend: Backend,
+    target: int,
+    width: int,
+    **params: Any,
+) -> Sequence[jax.Array]:
+    (result,) = results
+    if platform == "cpu":
+        wide = Spec(result.shape, accumulator_dtype(result.dtype))
+        factors = tuple(factor.astype(wide.dtype) for factor in factors)
+        (sums,) = native.call("entry_product", [wide], indices, *factors, target=target, **params)
+    elif target == PER_ENTRY:
+        (sums,) = native.call("entry_product", results, as_int32(indices), *factors, **params)
+    else:
+        sums = _add_on_gpu(result, as_int32(indices), *factors, target=target, **params)
+    return [sums.astype(result.dtype)]
+
+
+_product = Kernel("entry_product", _portable, _result_types, _native, fits=_fits)
+
+
+@_product.define_jvp
+def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    terms = [
+        _product(*primals[:i], tangent, *primals[i + 1 :], **params)[0]
+        for i, tangent in enumerate(tangents)
+        if not isinstance(tangent, ad.Zero)
+    ]
+    return _product(*primals, **params), [sum(terms[1:], terms[0])]
+
+
+@_product.define_transpose
+def _transpose(cotangent: jax.Array, indices: jax.Array, *factors: Any, **params: Any) -> Any:
+    wanted = next(i for i, factor in enumerate(factors) if ad.is_undefined_primal(factor))
+    known, axes, chosen = list(factors), list(params["axes"]), params["backend"]
+    target, width = axes[wanted], factors[wanted].aval.shape[-1]
+    known[wanted], axes[wanted] = cotangent, params["target"]
+    with backend(chosen.name, deterministic=chosen.deterministic):
+        back = entry_product(indices, params["extents"], known, axes, target, width)
+    back = sum_to_operand(back, factors[wanted], params["n_batch"])
+    return None, *(back if i == wanted else None for i in range(len(factors)))
+
+
+def entry_product(
+    indices: jax.Array,
+    extents: Extents,
+    factors: Sequence[jax.Array],
+    axes: Sequence[int],
+    target: int,
+    width: int,
+) -> jax.Array:
+    """The result along the axis `target`, for factors of one dtype along `axes`.
+
+    In `indices (*batch, nse, d)` the first coordinate ascends and the padding comes last.
+    """
+    if width > 1 and all(factor.shape[-1] == 1 for factor in factors):
+        narrow = entry_product(indices, extents, factors, axes, target, 1)
+        return jnp.broadcast_to(narrow, (*narrow.shape[:-1], width))
+    # The reductions sum one channel more quickly and exactly, and they can do without atomics.
+    is_ordered = current_backend().deterministic and jax.default_backend() != "cpu"
+    if target != PER_ENTRY and (width == 1 or (target > 0 and is_ordered)):
+        dtype = factors[0].dtype
+        factors = [factor.astype(accumulator_dtype(dtype)) for factor in factors]
+        terms = entry_product(indices, extents, factors, axes, PER_ENTRY, width)
+        ids = jnp.where(in_range(indices, extents), indices[..., target], extents[target])
+        reduce = segment_reduce if target == 0 else scatter_reduce
+        return reduce(terms, ids, extents[target]).astype(dtype)
+    params: dict[str, Any] = {"extents": extents, "axes": tuple(axes), "target": target}
+    return _product(indices, *factors, n_batch=indices.ndim - 2, width=width, **params)[0]

@@ -1,0 +1,218 @@
+"""Products over entries and block products, against NumPy's einsum of the dense arrays."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from helpers import assert_same, dense_values, sparse_from, to_numpy
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ndsparse as nd
+
+SIZES = {"n": 2, "i": 7, "j": 5, "k": 6, "l": 3, "r": 19, "s": 2, "a": 3, "b": 4, "h": 2}
+# Subscripts, the sparse operand's batch and dense axes, and the kernel that must do the work.
+CASES = [
+    ("ijk,jr,kr->ir", 0, 0, "entry_product"),
+    ("ijk,ir,kr->jr", 0, 0, "entry_product"),
+    ("ijk,ir,jr,r->rk", 0, 0, "entry_product"),
+    ("ijk,j,k->i", 0, 0, "entry_product"),
+    ("ijk,i,j->k", 0, 0, "entry_product"),
+    ("ijk,ir,jr,kr->", 0, 0, "entry_product"),
+    ("ijk,ir,jr,kr->ijk", 0, 0, "entry_product"),
+    ("ijk,ja,kb->iab", 0, 0, "entry_product"),
+    ("ijkl,jkr,lr->ir", 0, 0, "entry_product"),
+    ("ijkl,kr,lr->jir", 0, 0, "entry_product"),
+    ("ijk,jr->ikr", 0, 0, "entry_product"),
+    ("nijk,njr,kr->nir", 1, 0, "entry_product"),
+    ("nij,ir,jr->nr", 1, 0, "entry_product"),
+    ("nij,nr,jr->ir", 1, 0, "entry_product"),
+    ("ijr,jr->ir", 0, 1, "entry_product"),
+    ("nijr,nir->njr", 1, 1, "entry_product"),
+    ("ijr,ir,jr->ij", 0, 1, "entry_product"),
+    ("ijab,jb->ia", 0, 2, "block_product"),
+    ("ijab,jbr->iar", 0, 2, "block_product"),
+    ("ijab,iar->jbr", 0, 2, "block_product"),
+    ("nijab,njbs->nias", 1, 2, "block_product"),
+    ("ijhab,jhb->iha", 0, 3, "block_product"),
+    ("ijr,jr->i", 0, 1, "block_product"),
+    ("ijkab,jb->kia", 0, 2, "block_product"),
+]
+
+
+def operands_of(subscripts, sizes=SIZES, dtype=np.float32):
+    shapes = [[sizes[label] for label in own] for own in subscripts.split("->")[0].split(",")]
+    factors = [dense_values(shape, dtype, 1, seed) for seed, shape in enumerate(shapes)]
+    return dense_values(shapes[0], dtype, 0.3), factors[1:]
+
+
+def with_gradients(function, *args):
+    result, pull = jax.vjp(function, *args)
+    weights = (jnp.arange(result.size) % 3 + 1).reshape(result.shape).astype(result.dtype)
+    return result, pull(weights)
+
+
+@pytest.mark.parametrize(("subscripts", "n_batch", "n_dense", "kernel"), CASES)
+def test_values_and_gradients(subscripts, n_batch, n_dense, kernel, backend):
+    dense, factors = operands_of(subscripts)
+    a = sparse_from(dense, n_batch, n_dense, "bcsr" if backend == "auto" else "bcoo")
+    product = lambda a, *factors: nd.todense(nd.einsum(subscripts, a, *factors))
+    assert f"ndsparse_{kernel}" in str(jax.make_jaxpr(product)(a, *factors))
+    ours = lambda data, *factors: product(a.with_data(data), *factors)
+    theirs = lambda data, *factors: jnp.einsum(subscripts, a.with_data(data).todense(), *factors)
+    got, want = (
+        jax.jit(with_gradients, static_argnums=0)(f, a.data, *factors) for f in (ours, theirs)
+    )
+    assert_same(got[0], np.einsum(subscripts, dense, *factors), dense=True)
+    assert_same(got, want, dense=True)
+
+
+@pytest.mark.parametrize(
+    "dtype", [jnp.bfloat16, np.float16, np.float64, np.complex64, np.int8, bool]
+)
+@pytest.mark.parametrize("case", [0, 1, 6, 18], ids=lambda i: CASES[i][0])
+def test_dtypes(case, dtype, x64):
+    subscripts, n_batch, n_dense, _ = CASES[case]
+    dense, factors = operands_of(subscripts, SIZES | {"r": 8}, dtype)
+    a = nd.asarray(sparse_from(dense, n_batch, n_dense), index_dtype=np.int64)
+    wide = [x.astype(np.complex128 if dtype is np.complex64 else float) for x in (dense, *factors)]
+    if dtype is np.int8:
+        wide = [x.astype(int) for x in wide]
+    want = np.einsum(subscripts, *wide).astype(dtype)
+    assert_same(nd.todense(nd.einsum(subscripts, a, *factors)), want, dense=True)
+
+
+def large_tensor(shape, count):
+    """Skewed, so that some rows are long, and with padding."""
+    rng = np.random.default_rng(0)
+    cells = np.stack([(n * rng.random(count) ** 3).astype(np.int32) for n in shape], 1)
+    return nd.BCOO((rng.integers(-2, 3, count).astype(np.float32), cells), shape=shape)
+
+
+@pytest.mark.parametrize("rank", [3, 32, 200])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_threads_and_chunks_share_a_large_tensor(rank, deterministic):
+    t = large_tensor((900, 40_000, 50), 60_000)
+    factors = [dense_values((n, rank), density=1, seed=n) for n in t.shape]
+    count = int(t.count_stored())
+    cells, values = np.asarray(t.indices)[:count], np.asarray(t.data)[:count]
+    rows = [factor[column] for factor, column in zip(factors, cells.T, strict=True)]
+    with nd.backend(deterministic=deterministic):
+        for mode, subscripts in enumerate(["ijk,jr,kr->ir", "ijk,kr,ir->jr", "ijk,ir,jr->kr"]):
+            want = np.zeros_like(factors[mode])
+            np.add.at(want, cells[:, mode], values[:, None] * rows[mode - 1] * rows[mode - 2])
+            got = nd.einsum(subscripts, t, factors[mode - 2], factors[mode - 1])
+            np.testing.assert_array_equal(got, want)
+        sampled = nd.einsum("ijk,ir,jr,kr->ijk", t, *factors)
+    np.testing.assert_array_equal(sampled.data[:count], values * np.prod(rows, 0).sum(1))
+
+
+@given(
+    height=st.sampled_from([1, 2, 3, 4, 6, 16, 40]),
+    depth=st.sampled_from([1, 2, 3, 4, 11, 24, 32]),
+    width=st.sampled_from([1, 2, 5, 8, 37, 72, 264]),
+    dtype=st.sampled_from([np.float32, jnp.bfloat16, np.float16]),
+)
+def test_blocks_of_any_size(height, depth, width, dtype):
+    check_blocks(height, depth, width, dtype)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [
+        ((3, 3, 1), np.float32),
+        ((32, 32, 1), np.float32),
+        ((32, 32, 512), jnp.bfloat16),
+        ((40, 24, 72), np.float16),
+        ((5, 7, 130), np.float32),
+    ],
+)
+def test_each_block_kernel(sizes, dtype):
+    check_blocks(*sizes, dtype, rows=300)
+
+
+def check_blocks(height, depth, width, dtype, rows=9):
+    stored = dense_values((rows, 50), density=0.3) != 0
+    stored[1] = False
+    blocks = np.sign(dense_values((rows, 50, height, depth), density=1)) * stored[..., None, None]
+    x = np.sign(dense_values((50, depth, width), density=1))
+    a = sparse_from(blocks.astype(dtype), 0, 2, "bcsr")
+    product = lambda data, x: nd.einsum("ijab,jbk->iak", a.with_data(data), x)
+    y, (for_data, for_x) = jax.jit(with_gradients, static_argnums=0)(
+        product, a.data, x.astype(dtype)
+    )
+    weights = (np.arange(y.size) % 3 + 1).reshape(y.shape).astype(np.float32)
+    want = [
+        np.tensordot(blocks, x, [(1, 3), (0, 1)]),
+        np.tensordot(weights, x, (2, 2)).swapaxes(1, 2)[stored],
+        np.tensordot(blocks, weights, [(0, 2), (0, 1)]),
+    ]
+    for got, expected in zip((y, for_data[: stored.sum()], for_x), want, strict=True):
+        np.testing.assert_array_equal(got.astype("f"), expected.astype(dtype).astype("f"))
+    assert not for_data[stored.sum() :].any()
+
+
+@pytest.mark.jax_facing
+@pytest.mark.parametrize("case", [1, 16, 18], ids=lambda i: CASES[i][0])
+def test_second_derivatives_and_vmap(case):
+    subscripts, _, n_dense, _ = CASES[case]
+    dense, (first, *others) = operands_of(subscripts, SIZES | {"r": 2})
+    a = sparse_from(dense, 0, n_dense)
+    a = a.prepare() if a.n_sparse == 2 else a
+
+    def curvature(product):
+        loss = lambda data, x: (product(a.with_data(data), x) ** 2).sum() / 1000
+        return jax.jit(jax.hessian(loss, (0, 1)))(a.data, first)
+
+    got = curvature(lambda a, x: nd.todense(nd.einsum(subscripts, a, x, *others)))
+    want = curvature(lambda a, x: jnp.einsum(subscripts, a.todense(), x, *others))
+    assert_same(got, want, 1e-3, dense=True)
+
+
+def test_absent_entries_absorb_nan(backend):
+    dense, (b, c) = operands_of("ijk,jr,kr->ir")
+    dense[:, 0] = 0
+    want = np.einsum("ijk,jr,kr->ir", dense, b, c)
+    b[0] = np.nan
+    assert_same(nd.einsum("ijk,jr,kr->ir", sparse_from(dense), b, c), want, dense=True)
+    dense, (x,) = operands_of("ijab,jb->ia")
+    dense[:, 0] = 0
+    want = np.einsum("ijab,jb->ia", dense, x)
+    x[0] = np.inf
+    assert_same(nd.einsum("ijab,jb->ia", sparse_from(dense, 0, 2), x), want, dense=True)
+
+
+def test_no_temporary_has_a_row_for_each_entry():
+    t = large_tensor((300, 300, 300), 100_000)
+    factors = [jnp.ones((300, 64))] * 3
+    loss = lambda factors, t: (nd.einsum("ijk,ir,jr,kr->ijk", t, *factors).data ** 2).sum()
+    memory = jax.jit(jax.grad(loss)).lower(factors, t).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < t.nse * 64 * 4 / 8
+
+
+@pytest.mark.parametrize("n_batch", [0, 1])
+def test_to_blocks_and_back(cls, n_batch):
+    dense = dense_values((2, 6, 8), density=0.1)
+    a = sparse_from(dense, n_batch, 0, cls.format)
+    blocks = nd.to_blocks(a, (3, 2))
+    want = dense.reshape(2, 2, 3, 4, 2).swapaxes(2, 3)
+    assert (blocks.format, blocks.n_batch, blocks.n_dense) == (a.format, n_batch, 2)
+    assert blocks.count_stored().sum() == want.any((3, 4)).sum()
+    assert_same(blocks, want)
+    assert_same(jax.jit(lambda a: nd.to_blocks(a, (3, 2), nse=12))(a), want)
+    assert_same(nd.from_blocks(blocks), dense)
+    assert nd.from_blocks(blocks).format == a.format
+
+
+def test_other_libraries_keep_their_blocks():
+    dense = dense_values((6, 8), density=0.1)
+    matrix = scipy.sparse.bsr_array(dense, blocksize=(3, 2))
+    blocks = nd.to_blocks(matrix)
+    assert blocks.data.shape == matrix.data.shape
+    np.testing.assert_array_equal(to_numpy(nd.from_blocks(blocks)), dense)
+    assert nd.to_blocks(matrix, 2).shape == (3, 4, 2, 2)
+    with pytest.raises(TypeError, match="pass block_shape"):
+        nd.to_blocks(matrix.tocsr())
+    with pytest.raises(ValueError, match="do not tile"):
+        nd.to_blocks(matrix, 4)
