@@ -25,6 +25,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 endif()
 
 ndsparse_add_module(_cpu ${cpu_libraries})
+target_compile_definitions(_cpu PRIVATE NDSPARSE_HAS_HOST_CODE)
 
 if(NDSPARSE_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)

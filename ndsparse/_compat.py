@@ -1,6 +1,7 @@
 """What differs between versions of JAX, or leans on behaviour that JAX does not promise."""
 
 import contextlib
+import contextvars
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,7 +27,30 @@ def at_trace_time(function: Callable[..., Any], *args: Any, **static: Any) -> An
     if not is_tracing() or not is_concrete(args):
         return function(*args, **static)
     with jax.core.eval_context(), jax.sharding.use_abstract_mesh(_concrete_context_mesh()):
-        return function(*args, **static)
+        if not _sees_through_jit.get():
+            return function(*args, **static)
+        with jax.disable_jit(False):
+            return function(*args, **static)
+
+
+Trace: Any = jax.core.Trace
+_sees_through_jit = contextvars.ContextVar("sees_through_jit", default=False)
+
+
+@contextlib.contextmanager
+def through_jit() -> Iterator[None]:
+    """Hand the current trace the primitives inside jitted functions, with no jaxpr between."""
+    token = _sees_through_jit.set(True)
+    try:
+        with jax.disable_jit():
+            yield
+    finally:
+        _sees_through_jit.reset(token)
+
+
+def default_device() -> Any:
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 def _concrete_context_mesh() -> jax.sharding.AbstractMesh:

@@ -8,6 +8,7 @@ import jax
 import pytest
 
 import ndsparse
+from ndsparse._eager import route
 
 # These save over a quarter of the time, all of it in compiling. Newer jax lacks the first. XLA
 # reads them when its back end starts, and child processes inherit them.
@@ -69,4 +70,11 @@ def x64():
 def implicit_ranks():
     """For tests whose own dense code broadcasts as users' code does."""
     with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def compiled_on_a_gpu():
+    """Small calls would otherwise run on the host, and leave the GPU's kernels untested."""
+    with route.forced(None if jax.default_backend() == "cpu" else "compiled"):
         yield

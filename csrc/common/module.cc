@@ -2,8 +2,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "common/handler.h"
+#include "cpu/runtime/direct_call.h"
 #include "gpu/runtime/probe.h"
 
 namespace nb = nanobind;
@@ -15,6 +18,11 @@ NDSPARSE_DEFINE_MODULE(NDSPARSE_MODULE, module) {
   module.attr("jaxlib_version") = nb::make_tuple(NDSPARSE_JAXLIB_VERSION);
 #ifdef NDSPARSE_HAS_DEVICE_CODE
   module.def("probe_device", &ndsparse::gpu::ProbeDevice);
+#endif
+#ifdef NDSPARSE_HAS_HOST_CODE
+  module.def("call_directly", &ndsparse::cpu::CallDirectly,
+             nb::call_guard<nb::gil_scoped_release>());
+  module.def("flush_subnormals", &ndsparse::cpu::FlushSubnormals);
 #endif
   module.def("build_info", &ndsparse::BuildInfo);
   module.def("handlers", [] {

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
+from ndsparse._eager.route import jit_when_worthwhile
 from ndsparse._kernels.check import within_limit
 
 
@@ -29,7 +30,7 @@ def depending_on(ok: Any, x: Any) -> jax.Array:
     return x if ok is True else jnp.where(ok, x, np.zeros((), x.dtype))
 
 
-@jax.jit
+@jit_when_worthwhile
 def _are_close(sums: jax.Array, estimates: jax.Array) -> jax.Array:
     # A sum that wrapped round is off by at least twice this.
     half_range = 2.0 ** (8 * sums.dtype.itemsize - 1)

@@ -13,6 +13,7 @@ from jax.extend.core import Literal
 
 from ndsparse import _compat
 from ndsparse._core.storage import Storage, is_array
+from ndsparse._eager.route import jit_when_worthwhile
 from ndsparse._kernels.structure.fused import keep_indices_apart
 
 
@@ -51,7 +52,7 @@ def _program(inputs: Sequence[Any], equations: Sequence[Any], outputs: Sequence[
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in outputs]
 
-    return jax.jit(run, inline=True)
+    return jit_when_worthwhile(run)
 
 
 @functools.lru_cache(maxsize=512)

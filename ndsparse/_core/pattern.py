@@ -12,11 +12,13 @@ from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, checked_coordinates
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.index_leaves import refuse_float_indices
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.kernel import map_batch
+from ndsparse._kernels.structure.coordinates import in_range, pad_unless
 from ndsparse._kernels.structure.take import take_entries
 
 FORMATS: dict[str, type[SparseArray]] = {"bcoo": BCOO, "bcsr": BCSR}
@@ -50,6 +52,8 @@ class Pattern:
         shape: the shape of the arrays to be made.
         format: "bcoo" or "bcsr".
         index_base: 1 for coordinates that count from one.
+        nse: the capacity of the arrays to be made. By default there is a slot for each coordinate,
+            even if some repeat.
 
     >>> edges = Pattern([[1, 0], [0, 1]], shape=(2, 2))
     >>> edges.with_data(jnp.array([5.0, 7.0])).todense().tolist()
@@ -64,7 +68,13 @@ class Pattern:
 
     @operation
     def __init__(
-        self, indices: Any, shape: Sequence[int], *, format: str = "bcoo", index_base: int = 0
+        self,
+        indices: Any,
+        shape: Sequence[int],
+        *,
+        format: str = "bcoo",
+        index_base: int = 0,
+        nse: int | None = None,
     ) -> None:
         indices, _, extents, dense = checked_coordinates(indices, shape, index_base)
         class_of(format, len(extents))
@@ -73,7 +83,11 @@ class Pattern:
         unique, source, slot = _compat.at_trace_time(
             canonical.plan_assembly, indices, extents=extents
         )
-        if extents and _compat.is_concrete(slot):
+        if extents and nse is not None:
+            counts = _compat.at_trace_time(_count_listed, unique, extents=extents)
+            nse, ok = choose_capacity(counts, nse, bound=unique.shape[-2], what="this pattern")
+            unique = _compat.at_trace_time(_with_capacity, unique, ok, extents=extents, nse=nse)
+        elif extents and _compat.is_concrete(slot):
             host = _compat.to_host(slot)
             repeats = (host[..., 1:] == host[..., :-1]) & (host[..., 1:] < host.shape[-1])
             slot = slot if repeats.any() else None
@@ -180,6 +194,18 @@ class Pattern:
         return _in_callers_order(array.data, self._source, self._slot, n_batch=array.n_batch)
 
 
+@staged
+def _count_listed(indices: jax.Array, *, extents: tuple[int, ...]) -> jax.Array:
+    return in_range(indices, extents).sum(-1)
+
+
+@staged
+def _with_capacity(indices: jax.Array, ok: Any, *, extents: tuple[int, ...], nse: int) -> jax.Array:
+    widths = [(0, 0)] * (indices.ndim - 2) + [(0, max(nse - indices.shape[-2], 0)), (0, 0)]
+    indices = jnp.pad(indices, widths, constant_values=-1)[..., :nse, :]
+    return pad_unless(in_range(indices, extents) & ok, indices, extents)
+
+
 def _known_to_differ(a: Buffers, b: Buffers, extents: tuple[int, ...]) -> bool:
     if a.indices is b.indices and a.indptr is b.indptr:
         return False
@@ -211,7 +237,7 @@ def _in_canonical_order(data: Any, source: Any, slot: Any, *, n_batch: int, nse:
 @staged
 def _in_callers_order(data: Any, source: Any, slot: Any, *, n_batch: int) -> jax.Array:
     def invert(source: jax.Array, slot: jax.Array) -> jax.Array:
-        return jnp.full_like(source, len(source)).at[source].set(slot, mode="drop")
+        return jnp.full_like(source, data.shape[n_batch]).at[source].set(slot, mode="drop")
 
     if slot is None:
         slot = jnp.broadcast_to(jnp.arange(source.shape[-1], dtype=source.dtype), source.shape)

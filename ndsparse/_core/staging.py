@@ -1,15 +1,14 @@
-"""One cached compiled program per operation, which keeps eager calls quick."""
+"""One program for each operation, which keeps eager calls quick."""
 
 import functools
 import inspect
 from typing import Any, cast
 
-import jax
-
 from ndsparse import _compat
 from ndsparse._core.index_work import call_with_early_index_work, has_concrete_indices
 from ndsparse._core.invariants import checked_if_debugging
 from ndsparse._core.operation import Function
+from ndsparse._eager.route import jit_when_worthwhile
 
 
 def staged(function: Function) -> Function:
@@ -25,12 +24,12 @@ def staged(function: Function) -> Function:
     def traced(*args: Any, **options: Any) -> Any:
         return checked_if_debugging(function(*checked_if_debugging(args), **options))
 
-    jitted = jax.jit(traced, static_argnames=static, inline=True)
+    routed = jit_when_worthwhile(traced, static)
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         if _compat.is_tracing() and has_concrete_indices(args):
-            return call_with_early_index_work(jitted, args, options)
-        return jitted(*args, **options)
+            return call_with_early_index_work(routed.jitted, args, options)
+        return routed(*args, **options)
 
     return cast(Function, call)

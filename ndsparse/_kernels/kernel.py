@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,8 @@ class Kernel:
     Native rules never see an empty operand or result.
     """
 
+    of_primitive: ClassVar[dict[Primitive, "Kernel"]] = {}
+
     def __init__(
         self,
         name: str,
@@ -52,6 +54,7 @@ class Kernel:
         self._fits = fits
         self._handlers = handlers or (name,)
         self.primitive = primitive = Primitive(f"ndsparse_{name}")
+        self.of_primitive[primitive] = self
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
@@ -97,9 +100,15 @@ class Kernel:
     ) -> Sequence[jax.Array]:
         return map_batch(functools.partial(self._portable, **params), n_batch)(*operands)
 
-    def _abstract_eval(self, *avals: Any, n_batch: int, backend: Backend, **params: Any) -> Any:
-        batch = jax.lax.broadcast_shapes(*(aval.shape[:n_batch] for aval in avals))
-        elements = [Spec(aval.shape[n_batch:], aval.dtype) for aval in avals]
+    def result_specs(
+        self, *operands: Any, n_batch: int, backend: Backend, **params: Any
+    ) -> list[Spec]:
+        batch = jax.lax.broadcast_shapes(*(x.shape[:n_batch] for x in operands))
+        elements = [Spec(x.shape[n_batch:], x.dtype) for x in operands]
+        results = self._result_types(*elements, **params)
+        return [Spec((*batch, *x.shape), x.dtype) for x in results] if batch else list(results)
+
+    def _abstract_eval(self, *avals: Any, n_batch: int, **params: Any) -> Any:
         # Deriving results from an operand keeps its mesh and its varying axes.
         model = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
         batch_spec = [
@@ -108,12 +117,14 @@ class Kernel:
         ]
         return [
             model.update(
-                shape=(*batch, *result.shape),
+                shape=result.shape,
                 dtype=result.dtype,
                 weak_type=False,
-                sharding=model.sharding.update(spec=jax.P(*batch_spec, *[None] * result.ndim)),
+                sharding=model.sharding.update(
+                    spec=jax.P(*batch_spec, *[None] * (result.ndim - n_batch))
+                ),
             )
-            for result in self._result_types(*elements, **params)
+            for result in self.result_specs(*avals, n_batch=n_batch, **params)
         ]
 
     def _batch(self, operands: Any, axes: Any, /, *, n_batch: int, **params: Any) -> Any:
@@ -129,22 +140,24 @@ class Kernel:
 
     def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
         specs = [Spec(aval.shape, aval.dtype) for aval in ctx.avals_out]
-        has_handler = (
+        platform = platform if self._may_be_native(ctx, params["backend"]) else None
+        expand = _compat.lenient_modes()(functools.partial(self.expand, platform, specs, **params))
+        return _compat.lower_on_plain_types(expand, ctx, *values)
+
+    def expand(
+        self, platform: str | None, results: Sequence[Spec], /, *operands: Any, **params: Any
+    ) -> Sequence[jax.Array]:
+        """The results, by a call of this platform's handler or by the portable rule."""
+        if not any(spec.size for spec in results):
+            return [jnp.zeros(spec.shape, spec.dtype) for spec in results]
+        if (
             platform is not None
-            and self._may_be_native(ctx, params["backend"])
             and any(native.has_handler(platform, name) for name in self._handlers)
-            and all(aval.size for aval in (*ctx.avals_in, *ctx.avals_out))
-        )
-
-        @_compat.lenient_modes()
-        def compute(*operands: jax.Array) -> Sequence[jax.Array]:
-            if not any(spec.size for spec in specs):
-                return [jnp.zeros(spec.shape, spec.dtype) for spec in specs]
-            if platform and has_handler and self._fits(platform, *operands, **params):
-                return self._native_rule(platform, specs, *operands, **params)
-            return self._without_handler(*operands, **params)
-
-        return _compat.lower_on_plain_types(compute, ctx, *values)
+            and all(x.size for x in (*operands, *results))
+            and self._fits(platform, *operands, **params)
+        ):
+            return self._native_rule(platform, results, *operands, **params)
+        return self._without_handler(*operands, **params)
 
 
 def map_batch(function: Callable[..., Any], n_batch: int) -> Callable[..., Any]:

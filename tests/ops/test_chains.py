@@ -19,6 +19,15 @@ def test_each_kind_of_step_matches_numpy(kind):
         assert chain.counts["results"] and foreseen <= called, f"seed {seed}"
 
 
+@pytest.mark.parametrize("kind", chain_reach.KINDS)
+def test_each_kind_of_step_on_the_host_and_compiled(kind):
+    chain = chain_reach.OneStep(kind, next(iter(chain_reach.seeds_of(kind))))
+    chain.mode, chain.width = "eager", 1
+    chain.backends = ["auto"]
+    chain.run()
+    assert chain.counts["results"]
+
+
 def test_those_steps_call_every_operation():
     """The test above shows that the foreseen calls happen."""
     foreseen = [

@@ -149,11 +149,12 @@ def test_corrupt_buffers_in_an_eager_sparse_product(request):
 @pytest.mark.parametrize("platform", native.PLATFORMS)
 def test_every_handler_is_reached(platform, monkeypatch):
     """Lowering tells, so this needs the platform's module but not its hardware."""
-    unreached, call = set(native.modules[platform].handlers), native.call
+    # Counting threads takes no operands.
+    unreached, call = set(native.modules[platform].handlers) - {"thread_count"}, native.call
     if not unreached:
         pytest.skip(f"the {platform} module is {native.modules[platform].status}")
 
-    def note(target, *args, **kwargs):
+    def note(target, /, *args, **kwargs):
         unreached.discard(target)
         return call(target, *args, **kwargs)
 

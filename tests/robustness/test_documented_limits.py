@@ -82,6 +82,12 @@ REFUSALS = {
         (lambda: (nd.eye(3) + 1) @ X, ValueError, "fill value"),
         (lambda: traced(lambda a: a @ X, nd.eye(3) + 1), AT_RUN_TIME, "fill value"),
     ],
+    "An integer sum": [
+        (lambda: nd.from_coords(([0, 0],), np.int8([100, 100]), (1,)), ValueError, "not fit int8")
+    ],
+    "`vmap` counts": [
+        (lambda: jax.vmap(nd.sum, -2)(nd.stack([nd.eye(3)] * 3)), ValueError, "negative axis")
+    ],
     "Batch axes": [(lambda: times_ones(alternating_batch(9)), AT_RUN_TIME, "alternate too often")],
 }
 
@@ -105,5 +111,5 @@ def test_the_limits_themselves_are_allowed():
 
 def test_every_documented_limit_is_tried():
     page = (Path(__file__).parents[2] / "docs/limits.md").read_text(encoding="utf-8")
-    limits = re.findall(r"^\| (.*?) \|", page, re.MULTILINE)[1:]
+    limits = re.findall(r"^\| (.*?) \|", page.split("\n## ")[0], re.MULTILINE)[1:]
     assert limits and [x for x in limits if not x.startswith(tuple(REFUSALS))] == []

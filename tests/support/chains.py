@@ -26,6 +26,7 @@ from chain_steps import STEPS, draw_step
 from helpers import to_numpy
 
 import ndsparse as nd
+from ndsparse._eager import route
 
 DTYPES = [*[np.float32] * 4, np.int32, np.complex64, np.int8, np.uint8, np.bool_, np.float16]
 WIDE_DTYPES = [*[np.float64] * 3, np.int64, np.complex128]
@@ -76,6 +77,21 @@ def unless_refused(call, arrays):
 
 def one_by_one(program, examples):
     return [unless_refused(lambda x=x: program(*x), x[:1]) for x in examples]
+
+
+def by_both_routes(function, examples):
+    """The results on the host, once they agree with the compiled ones in all but rounding."""
+    with route.forced("compiled"):
+        compiled = one_by_one(function, examples)
+    with route.forced("host"):
+        interpreted = one_by_one(function, examples)
+    assert jax.tree.structure(interpreted) == jax.tree.structure(compiled)
+    for ours, theirs, example in zip(interpreted, compiled, examples, strict=True):
+        for x, y in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+            assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        if ours is not None:
+            assert_close(ours, to_numpy(theirs), [to_numpy(x) for x in example])
+    return interpreted
 
 
 def all_at_once(function, examples, in_axes):
@@ -148,7 +164,7 @@ def check_slope(program, point, direction, terms):
 
 
 class Chain:
-    choices, length = STEPS, LENGTH
+    choices, length, backends = STEPS, LENGTH, ("auto", "portable")
 
     def __init__(self, seed, examples):
         self.draw, self.rng = Draws(seed), np.random.default_rng([seed, 1])
@@ -193,11 +209,13 @@ class Chain:
         if self.mode == "grad" and is_real(arrays[0]) and is_real(wanted[0]):
             slopes = [slope_to_check(function, example, self.rng) for example in examples[:SLOPES]]
         results = {}
-        for backend in ("auto", "portable"):
+        for backend in self.backends:
             with nd.backend(backend):
                 results[backend] = self._results(function, examples, in_axes, slopes)
         kept = []
-        for native, portable, want, dense in zip(*results.values(), wanted, inputs, strict=True):
+        for native, portable, want, dense in zip(
+            results[self.backends[0]], results[self.backends[-1]], wanted, inputs, strict=True
+        ):
             assert jax.tree.structure(native) == jax.tree.structure(portable)
             if native is None:
                 self.counts["refusals"] += 1
@@ -215,7 +233,7 @@ class Chain:
         if self.mode == "vmap":
             return all_at_once(ours, examples, in_axes)
         if self.mode == "eager":
-            return one_by_one(ours, jax.device_put(examples))
+            return by_both_routes(ours, jax.device_put(examples))
         if self.mode == "constant indices":
             return one_by_one(with_constant_indices(ours), jax.device_put(examples))
         if slopes is None:

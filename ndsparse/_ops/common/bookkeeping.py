@@ -10,6 +10,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import as_capacity
 from ndsparse._core.staging import staged
 from ndsparse._ops.common import entries, resize
+from ndsparse._ops.common.ancestry import within
 from ndsparse._ops.common.operands import takes_sparse
 
 _clean_data = staged(entries.clean_data)
@@ -46,10 +47,10 @@ def compact(
     """
     if nse is None and not _compat.is_concrete(a if remove_zeros else a.indices):
         nse = a.nse
-    a = resize.drop_fill_entries(a) if remove_zeros else a
+    kept = resize.drop_fill_entries(a) if remove_zeros else a
     if not check and nse is not None and a.n_sparse:
-        return resize.resize(a, True, nse=as_capacity(nse))
-    return resize.fit(a, nse, "this array")
+        return resize.resize(kept, True, nse=as_capacity(nse))
+    return within(a, resize.fit(kept, nse, "this array"))
 
 
 @takes_sparse

@@ -44,6 +44,24 @@ def clamped(indices: Sequence[Any], sizes: Sequence[int]) -> list[jax.Array]:
     )
 
 
+def most_repeats(indices: Sequence[Any], sizes: Sequence[int]) -> int:
+    """How often indices that broadcast can name one cell."""
+    if not _compat.is_concrete(indices):
+        return math.prod(np.broadcast_shapes(*(x.shape for x in indices)))
+    columns = [_compat.to_host(x) % max(n, 1) for x, n in zip(indices, sizes, strict=False)]
+    cells = np.stack([x.ravel() for x in np.broadcast_arrays(*columns)], -1)
+    along = 0 if len(columns) > 1 else None
+    return int(np.unique(cells, return_counts=True, axis=along)[1].max(initial=0))
+
+
+def _bound_for_rows(a: SparseArray, indices: Sequence[Any], total: Any, nse: int | None) -> int:
+    queries = math.prod(np.broadcast_shapes(*(x.shape for x in indices)))
+    bound = queries * min(a.nse, math.prod(a._sparse_shape[len(indices) :]))
+    if nse is not None or _compat.is_concrete(total):
+        return bound
+    return min(bound, a.nse * most_repeats(indices, a._sparse_shape))
+
+
 @staged
 def _find_rows(a: SparseArray, indices: Sequence[Any]) -> Runs:
     queries = jnp.stack([x.ravel() for x in clamped(indices, a._sparse_shape[: len(indices)])], -1)
@@ -72,10 +90,9 @@ def take_rows(a: SparseArray, indices: Sequence[Any], nse: int | None) -> Sparse
     query_shape = jax.lax.broadcast_shapes(*(x.shape for x in indices))
     queries, rest = math.prod(query_shape), a._sparse_shape[len(indices) :]
     runs = _compat.at_trace_time(_find_rows, structure_of(a), indices)
-    bound = queries * min(a.nse, math.prod(rest))
-    nse, ok = _capacity_for_rows(
-        runs.total, nse if rest else queries, bound=bound, inputs=a.nse + queries
-    )
+    nse = nse if rest else queries
+    bound = _bound_for_rows(a, indices, runs.total, nse)
+    nse, ok = _capacity_for_rows(runs.total, nse, bound=bound, inputs=a.nse + queries)
     return _copy_rows(a, runs, ok, nse=nse, depth=len(indices), query_shape=query_shape)
 
 
@@ -137,7 +154,7 @@ def take_compressed_rows(a: SparseArray, rows: Any, nse: int | None) -> BCSR:
         pointers, chosen = _compat.to_host(indptr), _compat.to_host(rows)
         lengths = pointers[..., 1:][..., chosen] - pointers[..., :-1][..., chosen]
         total = lengths.sum(-1, np.int64)
-    bound = len(rows) * min(a.nse, columns)
+    bound = _bound_for_rows(a, [rows], total, nse)
     nse, ok = _capacity_for_rows(total, nse, bound=bound, inputs=a.nse + len(rows))
     if (nse + 1).bit_length() >= 8 * indices.dtype.itemsize:
         raise ValueError(f"this selection has more entries than {indices.dtype} indices can count")

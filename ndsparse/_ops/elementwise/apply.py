@@ -16,15 +16,16 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
+from ndsparse._eager.route import run_unjitted
 from ndsparse._kernels.structure.fused import combine_entries
-from ndsparse._ops.common import entries
+from ndsparse._ops.common import ancestry, entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.operands import operand, takes_sparse
-from ndsparse._ops.common.resize import trim
+from ndsparse._ops.common.resize import resize, structure_of, trim
 from ndsparse._ops.common.split import common_split
-from ndsparse._ops.elementwise import align
+from ndsparse._ops.elementwise import align, lines
 from ndsparse._ops.shape.broadcast import broadcast_shapes, with_sparse_shape
 from ndsparse._ops.shape.reshape import with_rank
 
@@ -55,7 +56,7 @@ def _maps_zero_to_zero(function: Function, *dtypes_or_constants: Any) -> bool:
     if not _compat.is_concrete(program.consts):
         return False
     with jax.debug_nans(False), jax.debug_infs(False):
-        return not np.asarray(_compat.at_trace_time(function, *args)).any()
+        return not np.asarray(_compat.at_trace_time(lambda: run_unjitted(function, *args))).any()
 
 
 def cache_by_constants(function: Function) -> Function:
@@ -183,29 +184,37 @@ def apply(
         operands[i] = x
     own = [i for i in sparse if support is None or i in support]
     supporting = [operands[i] for i in own]
-    floor = min(x.nse for x in supporting) if intersect else max(x.nse for x in supporting)
+    extents = by_kind(supporting[0], shape)[1]
     name = getattr(function, "__name__", "this function")
+    sized = functools.partial(_sized, supporting, intersect, nse, name)
     if len(own) == len(args) and _is_plain_arithmetic(function, supporting, intersect):
-        return trim(_arithmetic(*supporting, op=name), nse, name, floor)
-    if intersect:
+        return sized(_arithmetic(*supporting, op=name))
+
+    keeps_zero: Any = _cached_maps_zero_to_zero if stage else _maps_zero_to_zero
+    fills = (
+        support is None
+        and bool(extents)
+        and not (
+            all(x._fill is None if is_sparse(x) else is_constant(x) for x in args)
+            and keeps_zero(function, *(x.dtype if is_sparse(x) else x for x in args))
+        )
+    )
+    is_whole_function = stage and support is None and len(own) == len(args)
+    narrow = lines.broadcast_operand(supporting, extents) if is_whole_function else None
+    fill_of_lines = None
+    if narrow is not None and _may_skip_lines(function, supporting, nse):
+        stored, fill_of_lines = lines.lines_to_store(supporting, function, narrow, fills, nse)
+        own, fills = [1 - narrow], False
+        aligned = align.on_union([supporting[1 - narrow], stored])[:1]
+    elif intersect:
         aligned = align.on_intersection(supporting[0], supporting[1], nse)
     else:
-        extents = by_kind(supporting[0], shape)[1]
         aligned = align.on_union([with_sparse_shape(x, extents) for x in supporting])
     pattern, on_pattern = aligned[0], dict(zip(own, aligned, strict=True))
     on_pattern |= {i: operands[i] for i in sparse if pattern._has_pattern_of(operands[i])}
     for i, x in on_pattern.items():
         operands[i] = (x.data, x.fill_value)
 
-    keeps_zero: Any = _cached_maps_zero_to_zero if stage else _maps_zero_to_zero
-    fills = (
-        support is None
-        and pattern.n_sparse > 0
-        and not (
-            all(x._fill is None if is_sparse(x) else is_constant(x) for x in args)
-            and keeps_zero(function, *(x.dtype if is_sparse(x) else x for x in args))
-        )
-    )
     evaluate = _staged_evaluate if stage else _evaluate
     data, fill = evaluate(
         pattern,
@@ -217,11 +226,44 @@ def apply(
         hide_nan=jax.debug_nans.value,
         merged=not pattern._has_pattern_of(supporting[0]),
     )
-    result = pattern._replace(data=data, fill=fill)
+    result = pattern._replace(data=data, fill=fill if fills else fill_of_lines)
     if not any(args[i]._shares_pattern for i in sparse):
         result = result.unshare()
-    result = entries.like(args[sparse[0]], result)
-    return trim(result, nse, name, floor)
+    return sized(entries.like(args[sparse[0]], result))
+
+
+def _may_skip_lines(function: Function, arrays: Sequence[SparseArray], nse: int | None) -> bool:
+    """A traced line of zeros may have a derivative, and the number of lines needs a bound."""
+    if _compat.is_concrete(arrays) and not _compat.is_tracing():
+        return True
+    scalars = [jax.ShapeDtypeStruct((), x.dtype) for x in arrays]
+    return nse is not None and jax.eval_shape(function, *scalars).dtype == bool
+
+
+def _sized(
+    operands: Sequence[SparseArray],
+    intersect: bool,
+    nse: int | None,
+    name: str,
+    result: SparseArray,
+) -> SparseArray:
+    """`result`, which lies on the merged pattern of `operands`, in its final capacity."""
+    floor = (min if intersect else max)(x.nse for x in operands)
+    if result._has_pattern_of(operands[0]) or _compat.is_concrete(result.indices):
+        return trim(result, nse, name, floor)
+    is_broadcast = any(x._sparse_shape != result._sparse_shape for x in operands)
+    origin = None if is_broadcast else ancestry.of_merge(operands, intersect)
+    if nse is not None:
+        result = trim(result, nse, name)
+    else:
+        if origin and max(origin.bound, floor) < result.nse:
+            result = resize(result, True, nse=max(origin.bound, floor))
+        if not intersect:
+            entries_in = origin.original_entries if origin else sum(x.nse for x in operands)
+            ancestry.warn_if_ballooning(result, entries_in, name)
+    if origin:
+        ancestry.record(result, origin)
+    return result
 
 
 def varies_only_by_batch(args: Sequence[Any]) -> bool:
@@ -253,6 +295,18 @@ def elemwise(function: Function, *args: Any, nse: int | None = None) -> Any:
     return combine(function, *args, nse=nse, stage=False)
 
 
+@staged
+def _ones_in_padding(a: SparseArray) -> jax.Array:
+    return jnp.where(
+        along_entries(entries.stored_mask(a), a.data.ndim), a.data, np.ones((), a.dtype)
+    )
+
+
+@staged
+def _zeros_in_padding(pattern: SparseArray, data: jax.Array) -> jax.Array:
+    return zero_unless(entries.stored_mask(pattern), data)
+
+
 @takes_sparse
 def map_values(a: SparseArray, function: Function) -> SparseArray:
     """Apply a function to the stored values alone. Absent entries keep their value.
@@ -265,5 +319,5 @@ def map_values(a: SparseArray, function: Function) -> SparseArray:
     >>> map_values(ndsparse.eye(2), lambda v: v + 1).todense().tolist()
     [[2.0, 0.0], [0.0, 2.0]]
     """
-    data = _masked(function, entries.stored_mask(a), [a.data], a.data.ndim)
+    data = _zeros_in_padding(structure_of(a), function(_ones_in_padding(a)))
     return a.with_data(data, n_dense=data.ndim - a.n_batch - 1)

@@ -16,6 +16,13 @@ from ndsparse._ops.elementwise.nonzero import nonzero
 NEW, QUERIES = "new", "queries"
 
 
+class Group(NamedTuple):
+    """Index arrays that vary together, and the axes of their broadcast shape that they span."""
+
+    axes: tuple[int, ...]
+    query_axes: tuple[int, ...]
+
+
 class Selection(NamedTuple):
     windows: dict[int, range]  # by axis, for slices
     arrays: dict[int, Any]  # by axis, for integers and integer arrays, counted from the start
@@ -24,6 +31,33 @@ class Selection(NamedTuple):
     @property
     def query_shape(self) -> tuple[int, ...]:
         return jax.lax.broadcast_shapes((), *(x.shape for x in self.arrays.values()))
+
+    @property
+    def groups(self) -> list[Group]:
+        """The selected cells are all combinations of one from each group, as `np.ix_` means it."""
+        rank = len(self.query_shape)
+        found: list[tuple[set[int], set[int]]] = []
+        for axis, x in self.arrays.items():
+            if along := {i for i, size in enumerate(x.shape, rank - x.ndim) if size != 1}:
+                joined = [({axis}, along), *(group for group in found if group[1] & along)]
+                found = [group for group in found if not group[1] & along]
+                found.append(tuple(set().union(*part) for part in zip(*joined, strict=True)))  # type: ignore[arg-type]
+        # The first group also takes the arrays and the axes of size 1.
+        others = [Group(tuple(sorted(axes)), tuple(sorted(along))) for axes, along in found[1:]]
+        first = Group(
+            tuple(i for i in self.arrays if all(i not in group.axes for group in others)),
+            tuple(i for i in range(rank) if all(i not in group.query_axes for group in others)),
+        )
+        return [first, *others]
+
+    def group_shape(self, group: Group) -> tuple[int, ...]:
+        return tuple(self.query_shape[i] for i in group.query_axes)
+
+    def group_arrays(self, group: Group) -> dict[int, Any]:
+        """The group's arrays, with its query axes alone."""
+        rank = len(self.query_shape)
+        own = lambda x: [((1,) * rank + x.shape)[i - rank] for i in group.query_axes]
+        return {i: self.arrays[i].reshape(own(self.arrays[i])) for i in group.axes}
 
     def sizes(self, part: Any) -> tuple[int, ...]:
         return (

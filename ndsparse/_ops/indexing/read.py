@@ -1,5 +1,6 @@
 """Reading by index."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,9 +21,9 @@ from ndsparse._ops.common.axes import as_axis, by_kind, data_axis, is_sparse_axi
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import fit, trim
-from ndsparse._ops.common.rows import clamped, take_compressed_rows, take_rows
+from ndsparse._ops.common.rows import clamped, most_repeats, take_compressed_rows, take_rows
 from ndsparse._ops.common.split import make_sparse
-from ndsparse._ops.indexing.keys import NEW, QUERIES, parse, require_in_range
+from ndsparse._ops.indexing.keys import NEW, QUERIES, Selection, parse, require_in_range
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel, squeeze
 from ndsparse._ops.shape.slicing import map_plain_axis, slice_axes
 from ndsparse._ops.shape.transpose import permute, transpose
@@ -124,6 +125,28 @@ def _gather(a: SparseArray, arrays: dict[int, Any], nse: int | None) -> tuple[Sp
     return take_rows(a, indices, nse), place
 
 
+def _steps(a: SparseArray, selection: Selection, nse: int | None) -> list[Any]:
+    """The arrays to index by in turn, each time with the query axes that they make and a capacity.
+
+    Looking up each cell of `A[i[:, None], j]` would cost the cells. Rows and then columns cost the
+    entries, provided that a bound on those is known.
+    """
+    arrays = {axis: x for axis, x in selection.arrays.items() if x.ndim}
+    selection, cells = selection._replace(arrays=arrays), math.prod(selection.query_shape)
+    at_once = [(arrays, range(len(selection.query_shape)), nse)]
+    if len(arrays) < 2 or not (cells and _compat.is_concrete(arrays)):
+        return at_once
+    groups = selection.groups
+    if len(groups) < 2 or not all(is_sparse_axis(a, axis) for axis in arrays):
+        return at_once
+    steps = [(selection.group_arrays(group), group.query_axes, None) for group in groups]
+    if not _compat.is_concrete(a.indices):
+        copies = [most_repeats([*x.values()], [a.shape[i] for i in x]) for x, *_ in steps]
+        if not affordable(a.nse * math.prod(copies), a.nse):
+            return at_once
+    return steps
+
+
 def _compressed_rows_in(key: Any, a: SparseArray) -> Any:
     """The rows, if `key` is just one vector of rows of a BCSR; otherwise None."""
     *leading, rows = key if isinstance(key, tuple) and key else (key,)
@@ -151,13 +174,10 @@ def getitem(a: SparseArray, key: Any, nse: int | None = None) -> Any:
     axes: list[Any] = [axis for axis in range(a.ndim) if axis not in picks]
     result = slice_axes(result, [selection.windows.get(i, range(a.shape[i])) for i in axes])
     queries = [(QUERIES, i) for i in range(len(selection.query_shape))]
-    if queries:
-        arrays = {
-            place: selection.arrays[i] for place, i in enumerate(axes) if i in selection.arrays
-        }
-        result, place = _gather(result, arrays, nse)
-        axes = [axis for axis in axes if axis in selection.windows]
-        axes[place:place] = queries
+    for arrays, made, capacity in _steps(a, selection, nse) if queries else ():
+        result, place = _gather(result, {axes.index(i): x for i, x in arrays.items()}, capacity)
+        axes = [axis for axis in axes if axis not in arrays]
+        axes[place:place] = [queries[i] for i in made]
     wanted = [x for part in selection.layout for x in (queries if part == QUERIES else [part])]
     result = transpose(result, [axes.index(part) for part in wanted if part != NEW])
     if NEW in wanted:

@@ -1,11 +1,14 @@
 """Writing by index: `A.at[key].set(values)` and its relatives."""
 
+import itertools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from ndsparse import _compat
 from ndsparse._core import canonical
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
@@ -19,10 +22,11 @@ from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.resize import trim
+from ndsparse._ops.common.rows import most_repeats
 from ndsparse._ops.common.split import update_layout, widen, with_index_dtype
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.elementwise.align import on_union
-from ndsparse._ops.elementwise.apply import is_constant
+from ndsparse._ops.elementwise.apply import apply, is_constant
 from ndsparse._ops.indexing.keys import NEW, QUERIES, Selection, parse
 from ndsparse._ops.indexing.read import getitem
 from ndsparse._ops.shape.broadcast import broadcast_to
@@ -38,19 +42,34 @@ _RULES: dict[str, tuple[Any, str]] = {
 }
 
 
-def _queries(selection: Selection, dtype: Any) -> dict[int, jax.Array]:
-    shape = selection.query_shape
-    return {
-        i: jnp.broadcast_to(x, shape).ravel().astype(dtype) for i, x in selection.arrays.items()
-    }
+def _update_where(meet: Any) -> Any:
+    def update(old: jax.Array, mask: jax.Array, value: Any) -> jax.Array:
+        return jnp.where(mask, meet(old, value), old)
+
+    return update
 
 
-def _distinct_queries(a: SparseArray, selection: Selection, values: Any, reduce: str) -> Any:
-    """The cells that the index arrays name, and the one update that each gets."""
-    extents = tuple(a.shape[axis] for axis in selection.arrays)
-    listed = jnp.stack(list(_queries(selection, index_dtype_for(extents)).values()), -1)
+_UPDATES_WHERE = {op: _update_where(meet) for op, (meet, _) in _RULES.items()}
+
+
+def _queries(arrays: dict[int, Any], dtype: Any) -> dict[int, jax.Array]:
+    listed = [x.ravel().astype(dtype) for x in jnp.broadcast_arrays(*arrays.values())]
+    return dict(zip(arrays, listed, strict=True))
+
+
+def _distinct_queries(a: SparseArray, arrays: dict[int, Any]) -> Any:
+    """The cells that index arrays name, their extents, and the `source` and `slot` of updates."""
+    extents = tuple(a.shape[axis] for axis in arrays)
+    listed = jnp.stack(list(_queries(arrays, index_dtype_for(extents)).values()), -1)
     cells, source, slot = canonical.plan_assembly(listed, extents=extents)
-    return cells, extents, canonical.assemble(values, source, slot, nse=len(cells), reduce=reduce)
+    return cells, extents, source, slot
+
+
+def _is_last_of_its_cell(a: SparseArray, arrays: dict[int, Any]) -> jax.Array:
+    *_, source, slot = _distinct_queries(a, arrays)
+    numbers = jnp.arange(1, len(source) + 1)
+    last = canonical.assemble(numbers, source, slot, nse=len(source), reduce="last")
+    return jnp.zeros(len(numbers) + 1, bool).at[last].set(True)[1:]
 
 
 def _place_in(window: range, coordinate: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -66,7 +85,7 @@ def _selected_pattern(a: SparseArray, selection: Selection) -> SparseArray:
     has_queries = any(axis < a.ndim - a.n_dense for axis in selection.arrays)
     grid = (math.prod(selection.query_shape) if has_queries else 1, math.prod(block))
     dtype = index_dtype_for([math.prod(grid)], a.indices.dtype)
-    columns = {axis: x[:, None] for axis, x in _queries(selection, dtype).items()}
+    columns = {axis: x[:, None] for axis, x in _queries(selection.arrays, dtype).items()}
     for axis, place in zip(
         sliced, entries.unravel_coordinates(jnp.arange(grid[1], dtype=dtype), block), strict=True
     ):
@@ -86,7 +105,7 @@ def _selected_pattern(a: SparseArray, selection: Selection) -> SparseArray:
 
 
 def _by_query_and_window(values: jax.Array, selection: Selection) -> jax.Array:
-    """Values as `(queries, *sliced axes)`; sliced axes along which they broadcast keep size 1."""
+    """Values as `(*groups of queries, *sliced axes)`, with size 1 where they broadcast."""
     shape = selection.shape
     extra = values.ndim - len(shape)
     if math.prod(values.shape[: max(extra, 0)]) != 1 or any(
@@ -101,28 +120,41 @@ def _by_query_and_window(values: jax.Array, selection: Selection) -> jax.Array:
     own = tuple(
         n for n, part in zip(values.shape[len(first) :], others, strict=True) if part != NEW
     )
-    values = jnp.broadcast_to(
-        values.reshape(values.shape[: len(first)] + own), selection.query_shape + own
-    )
-    return values.reshape(math.prod(selection.query_shape), *own)
+    values, groups = values.reshape(values.shape[: len(first)] + own), selection.groups
+    order = [axis for group in groups for axis in group.query_axes]
+    full: list[tuple[int, ...]] = []
+    for group in groups:
+        varies = any(values.shape[axis] != 1 for axis in group.query_axes)
+        full.append(selection.group_shape(group) if varies else (1,) * len(group.query_axes))
+    values = jnp.moveaxis(values, order, range(len(order)))
+    values = jnp.broadcast_to(values, (*itertools.chain(*full), *own))
+    return values.reshape(*map(math.prod, full), *own)
 
 
-def _updated_data(a: SparseArray, selection: Selection, values: jax.Array, op: str) -> jax.Array:
+def _updated_data(
+    a: SparseArray, selection: Selection, values: jax.Array, op: str, repeats_matter: bool
+) -> jax.Array:
     meet, reduce = _RULES[op]
     cell = entries.cell_coordinates(a)
-    hit, query = canonical.along_entries(entries.stored_mask(a), a.data.ndim), 0
-    if selection.arrays:
-        cells, extents, values = _distinct_queries(a, selection, values, reduce)
-        own = jnp.stack(jnp.broadcast_arrays(*(cell[axis] for axis in selection.arrays)), -1)
+    hit = canonical.along_entries(entries.stored_mask(a), a.data.ndim)
+    places: list[Any] = [] if selection.arrays else [0]
+    for i, group in enumerate(selection.groups if selection.arrays else ()):
+        cells, extents, source, slot = _distinct_queries(a, selection.group_arrays(group))
+        own = jnp.stack(jnp.broadcast_arrays(*(cell[axis] for axis in group.axes)), -1)
         flat = own.reshape(math.prod(own.shape[:-1]), len(extents)).astype(cells.dtype)
-        query = count_preceding(cells, flat, extents).reshape(own.shape[:-1])  # type: ignore[assignment]
-        hit &= (gather_or(cells, query, -1) == own).all(-1)  # type: ignore[arg-type]
-    places: list[Any] = []
+        query = count_preceding(cells, flat, extents).reshape(own.shape[:-1])
+        hit &= (gather_or(cells, query, -1) == own).all(-1)
+        if values.shape[i] > 1 or repeats_matter:
+            values = jnp.moveaxis(values, i, 0)
+            values = jnp.broadcast_to(values, (len(cells), *values.shape[1:]))
+            values = canonical.assemble(values, source, slot, nse=len(cells), reduce=reduce)
+            values = jnp.moveaxis(values, 0, i)
+        places.append(query if values.shape[i] > 1 else 0)
     for axis, window in selection.windows.items():
         place, inside = _place_in(window, cell[axis])
-        places.append(place if values.shape[1 + len(places)] > 1 else 0)
+        places.append(place if values.shape[len(places)] > 1 else 0)
         hit &= inside
-    new = gather_clipped(values, (query, *places))
+    new = gather_clipped(values, tuple(places))
     # Masking the inputs as well keeps NaN in other cells out of the gradients.
     one = jnp.ones((), a.dtype)
     return jnp.where(hit, meet(jnp.where(hit, a.data, one), jnp.where(hit, new, one)), a.data)
@@ -130,17 +162,25 @@ def _updated_data(a: SparseArray, selection: Selection, values: jax.Array, op: s
 
 @staged
 def _update(
-    a: SparseArray, arrays: Any, values: Any, *, windows: Any, layout: Any, op: str, grows: bool
+    a: SparseArray,
+    arrays: Any,
+    values: Any,
+    *,
+    windows: Any,
+    layout: Any,
+    op: str,
+    grows: bool,
+    repeats_matter: bool,
 ) -> Any:
     selection = Selection(dict(windows), arrays, layout)
     values = _by_query_and_window(jnp.asarray(values).astype(a.dtype), selection)
     if 0 in selection.shape:
         return a if grows else a.data
     if not grows:
-        return _updated_data(a, selection, values, op)
+        return _updated_data(a, selection, values, op, repeats_matter)
     selected = _selected_pattern(a, selection)
     a = on_union([with_index_dtype(a, selected.indices.dtype), selected])[0]
-    return a._replace(data=_updated_data(a, selection, values, op))
+    return a._replace(data=_updated_data(a, selection, values, op, repeats_matter))
 
 
 def _untouched_axes(a: SparseArray, selection: Selection, values: SparseArray) -> tuple[int, int]:
@@ -168,14 +208,13 @@ def _embed(a: SparseArray, selection: Selection, values: SparseArray, op: str) -
     for part in selection.layout[n_batch : len(selection.layout) - n_dense]:
         places = [next(own) for _ in selection.sizes(part)]
         if part == QUERIES:
-            zero = jnp.zeros(keep.shape, dtype)
-            query = entries.ravel_coordinates(places, selection.query_shape, zero)
-            columns |= {i: gather_or(x, query, -1) for i, x in _queries(selection, dtype).items()}
-            if op == "set":
-                numbers = jnp.arange(1, math.prod(selection.query_shape) + 1)
-                last = _distinct_queries(a, selection, numbers, "last")[2]
-                is_last = jnp.zeros(len(numbers) + 1, bool).at[last].set(True)
-                keep &= gather_or(is_last, query + 1, False)
+            for group in selection.groups:
+                arrays, along = selection.group_arrays(group), [places[i] for i in group.query_axes]
+                zero = jnp.zeros(keep.shape, dtype)
+                query = entries.ravel_coordinates(along, selection.group_shape(group), zero)
+                columns |= {i: gather_or(x, query, -1) for i, x in _queries(arrays, dtype).items()}
+                if op == "set":
+                    keep &= gather_or(_is_last_of_its_cell(a, arrays), query, False)
         elif part != NEW:
             columns[part] = selection.windows[part].start + places[0] * selection.windows[part].step
     listed = entries.pack([columns[axis] for axis in axes], keep, extents)
@@ -191,8 +230,35 @@ def _embed(a: SparseArray, selection: Selection, values: SparseArray, op: str) -
     return update_layout(embedded, a.n_batch, a.n_dense, None)
 
 
+def _may_repeat(a: SparseArray, selection: Selection) -> bool:
+    """Worth knowing only for several groups, whose cells far outnumber their indices."""
+    groups = [selection.group_arrays(group) for group in selection.groups]
+    repeats = lambda arrays: most_repeats([*arrays.values()], [a.shape[i] for i in arrays])
+    return len(groups) < 2 or any(repeats(arrays) > 1 for arrays in groups)
+
+
+def _lists_no_cells(key: Any, a: SparseArray) -> bool:
+    """Whether `key` is a sparse mask of the whole array that is traced, or true where absent."""
+    if not (entries.is_sparse(key) and key.dtype == bool and key.shape == a.shape):
+        return False
+    return not _compat.is_concrete(key) or bool(_compat.to_host(key.fill_value).any())
+
+
+def _write_where(a: SparseArray, mask: SparseArray, op: str, value: Any, nse: int | None) -> Any:
+    if entries.is_sparse(value) or jnp.ndim(value):
+        raise ValueError(
+            "a sparse mask that is traced, or true where absent, takes one value for all its "
+            "cells: pass a scalar, or use where(mask, values, A)"
+        )
+    keeps_zero = a._fill is None and (op == "multiply" or (is_constant(value) and value == 0))
+    value = np.asarray(value).astype(a.dtype)[()] if is_constant(value) else value.astype(a.dtype)
+    return apply(_UPDATES_WHERE[op], a, mask, value, support=[0] if keeps_zero else None, nse=nse)
+
+
 @operation
 def _write(a: SparseArray, key: Any, op: str, values: Any, nse: int | None) -> SparseArray:
+    if _lists_no_cells(key, a):
+        return _write_where(a, key, op, operand(values), nse)
     values, selection = operand(values), parse(key, a.shape)
     if entries.is_sparse(values):
         if op not in ("set", "add"):
@@ -201,8 +267,16 @@ def _write(a: SparseArray, key: Any, op: str, values: Any, nse: int | None) -> S
         return ufuncs.add(base, _embed(a, selection, values, op), nse=nse)
     keeps_zero = op == "multiply" or (is_constant(values) and values == 0)
     grows = a.n_sparse > 0 and not (keeps_zero and a._fill is None)
-    static = {"windows": tuple(selection.windows.items()), "layout": selection.layout}
-    result = _update(a, selection.arrays, values, op=op, grows=grows, **static)
+    result = _update(
+        a,
+        selection.arrays,
+        values,
+        windows=tuple(selection.windows.items()),
+        layout=selection.layout,
+        op=op,
+        grows=grows,
+        repeats_matter=op in ("add", "multiply") and _may_repeat(a, selection),
+    )
     return trim(result if grows else a._replace(data=result), nse, f"at[...].{op}", a.nse)
 
 

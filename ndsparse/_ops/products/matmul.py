@@ -13,6 +13,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation, promoting_operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
+from ndsparse._eager.route import jit_when_worthwhile
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.spmm import primitives
 from ndsparse._ops.common import entries
@@ -62,7 +63,7 @@ def _times_dense(cls: type[SparseArray], static: Any) -> Any:
     def sparse_matmul(buffers: Any, x: jax.Array) -> jax.Array:
         return sparse_dense.contract(*align_for_matmul(cls.tree_unflatten(static, buffers), x))
 
-    return jax.jit(sparse_matmul, inline=True)
+    return jit_when_worthwhile(sparse_matmul)
 
 
 @promoting_operation

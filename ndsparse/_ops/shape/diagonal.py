@@ -8,6 +8,7 @@ from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
+from ndsparse._ops.common.ancestry import within
 from ndsparse._ops.common.axes import as_axes, as_axis
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import takes_sparse
@@ -34,7 +35,7 @@ def _checked_triangle(a: SparseArray, k: int, lower: bool) -> SparseArray:
     if a.ndim < 2:
         raise ValueError(f"a triangle needs two axes, but the shape is {a.shape}")
     k = _clamped_offset(k, *a.shape[-2:])
-    return trim(_triangle(without_fill(a, "a triangle"), k=k, lower=lower))
+    return within(a, trim(_triangle(without_fill(a, "a triangle"), k=k, lower=lower)))
 
 
 @takes_sparse

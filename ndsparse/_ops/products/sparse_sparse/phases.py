@@ -131,11 +131,31 @@ def require_int32(nse: int) -> None:
         )
 
 
+def _most_terms(a: Csr, b: Csr) -> float:
+    """An entry of one factor meets at most the fullest line of the other, if that is concrete."""
+    most = math.inf
+    if _compat.is_concrete(b.indptr):
+        most = a.indices.shape[-1] * int(np.diff(_compat.to_host(b.indptr)).max(initial=0))
+    if _compat.is_concrete(a):
+        columns, ends = np.broadcast_arrays(
+            _compat.to_host(a.indices), _compat.to_host(a.indptr)[..., -1:]
+        )
+        stored = np.nonzero(np.arange(columns.shape[-1]) < ends)
+        element = np.ravel_multi_index(stored[:-1], columns.shape[:-1]) if columns.ndim > 1 else 0
+        counts = np.unique(element * 2**32 + columns[stored].astype(np.int64), return_counts=True)[
+            1
+        ]
+        most = min(most, b.indices.shape[-1] * int(counts.max(initial=0)))
+    return most
+
+
 def _product_pattern(a: Csr, b: Csr, columns: int, nse: int | None) -> Csr:
     indptr, counts = _compat.at_trace_time(count_entries, a, b, columns=columns)
     counts = _compat.to_host(counts) if _compat.is_concrete(counts) else counts
     rows, nse_a, nse_b = indptr.shape[-1] - 1, a.indices.shape[-1], b.indices.shape[-1]
     bound = min(rows, nse_a) * min(columns, nse_b)
+    if nse is None and not _compat.is_concrete(counts):
+        bound = int(min(bound, _most_terms(a, b)))
     cheap = affordable(bound * math.prod(counts.shape), a.indices.size + b.indices.size)
     ask = None if cheap else "pass nse= or plan= to ndsparse.matmul, or dense_output=True"
     nse, ok = choose_capacity(counts, nse, bound=bound, what=_WHAT, ask=ask)

@@ -1,0 +1,1 @@
+"""Running an operation on concrete arrays without compiling it."""

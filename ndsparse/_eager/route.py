@@ -1,0 +1,139 @@
+"""Choosing, for each call on concrete arrays, between the host and a compiled program.
+
+Compiling takes a tenth of a second and keeps megabytes. So new shapes run on the host, and are
+compiled once they keep coming back. The choice follows from the calls so far, never from a clock.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._eager.interpreter import HostTrace, NeedsCompiler
+from ndsparse._kernels import native
+from ndsparse._kernels.backend import Backend, current_backend
+
+# In elements of one operand. Larger work is always compiled; large work from its second call on.
+_LARGEST, _LARGE = 2**22, 2**19
+# In the interpreter's estimated microseconds.
+_COST_OF_COMPILING = 100_000
+# A signature is in a loop while it comes back within so many calls. It will probably go on, so it
+# is compiled at a fraction of that cost, or after so many repeats.
+_LOOP_LENGTH, _LOOP_COST, _LOOP_REPEATS = 16, 20_000, 10
+_REMEMBERED_SIGNATURES = 4096
+
+# "host" or "compiled", for tests, which must reach both routes whatever ran before them.
+forced: Any = jax.make_user_context(default_value=None)
+
+
+@dataclasses.dataclass
+class _History:
+    """The calls of one function with one set of shapes, dtypes and static arguments."""
+
+    is_compiled: bool = False
+    cost: float = 0
+    last_call: int = -_LOOP_LENGTH
+    repeats: int = 0
+
+    def count_call(self, largest: int) -> None:
+        number = next(_call_numbers)
+        self.repeats = self.repeats + 1 if number - self.last_call <= _LOOP_LENGTH else 0
+        self.last_call = number
+        self.is_compiled = (
+            self.cost >= (_LOOP_COST if self.repeats > 2 else _COST_OF_COMPILING)
+            or self.repeats >= _LOOP_REPEATS
+            or largest > (_LARGE if self.cost else _LARGEST)
+        )
+
+
+_call_numbers = itertools.count(1)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED_SIGNATURES)
+def _history_of(signature: int) -> _History:
+    """By a hash, so that no static argument is kept alive. A collision only compiles early."""
+    return _History()
+
+
+def _host_may_serve() -> bool:
+    return (
+        forced.value != "compiled"
+        and current_backend() == Backend()
+        and native.modules["cpu"].extension is not None
+        and not (jax.debug_nans.value or jax.debug_infs.value or jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+        and jax.sharding.get_abstract_mesh().empty
+    )
+
+
+def _placement(leaves: Sequence[Any]) -> tuple[Any, Any]:
+    """The device of the operands, and the sharding that commits a result to it if `jit` would."""
+    arrays = [x for x in leaves if isinstance(x, jax.Array)]
+    if not all(isinstance(x.sharding, jax.sharding.SingleDeviceSharding) for x in arrays):
+        raise NeedsCompiler("an operand is sharded")
+    committed = {x.sharding for x in arrays if x.committed}
+    if not committed:
+        return _compat.default_device(), None
+    sharding = committed.pop()
+    if committed or sharding.memory_kind != "device":
+        raise NeedsCompiler("the operands are committed to several places")
+    return next(iter(sharding.device_set)), sharding
+
+
+def _run_on_host(function: Callable[..., Any], args: Any, history: _History) -> Any:
+    device, sharding = _placement(jax.tree.leaves(args))
+    trace = HostTrace(device)
+    with _compat.lenient_modes():
+        leaves, tree = trace.run(function, args)
+        history.cost += trace.cost
+        # Copies: a view would follow changes to a NumPy operand, or keep a larger one alive.
+        values = [np.array(x.value, order="C") for x in leaves]
+        for i, x in enumerate(leaves):
+            if jax.typeof(x).weak_type:
+                values[i] = values[i].item()
+                if jax.typeof(values[i]) != jax.typeof(x):
+                    raise NeedsCompiler("only a Python scalar has a weak type")
+        return tree.unflatten(jax.device_put(values, sharding))
+
+
+def _on_host_or(
+    otherwise: Callable[..., Any], function: Callable[..., Any], key: Any, args: Any, options: Any
+) -> Any:
+    """`function` on the host, or else `otherwise`. Calls with one `key` share their history."""
+    if _compat.is_tracing():
+        return otherwise(*args, **options)
+    leaves, tree = jax.tree.flatten(args)
+    types = [(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves]
+    history = _history_of(hash((key, tree, *types, *options.items())))
+    if (forced.value or not history.is_compiled) and _host_may_serve():
+        history.count_call(max((getattr(x, "size", 1) for x in leaves), default=0))
+        if forced.value or not history.is_compiled:
+            # Whatever goes wrong, the compiled program gives the result or the right error.
+            with contextlib.suppress(Exception):
+                return _run_on_host(functools.partial(function, **options), args, history)
+            history.is_compiled = True
+    return otherwise(*args, **options)
+
+
+def jit_when_worthwhile(function: Callable[..., Any], static: Sequence[str] = ()) -> Any:
+    """Like `jax.jit`, for a function whose keyword arguments are all static.
+
+    The result's `jitted` is the plain jitted function.
+    """
+    jitted = jax.jit(function, static_argnames=static, inline=True)
+    call: Any = lambda *args, **options: _on_host_or(jitted, function, function, args, options)
+    call.jitted = jitted
+    return call
+
+
+def run_unjitted(function: Callable[..., Any], *args: Any) -> Any:
+    """`function` of arrays, for a closure, which `jit` would compile anew on each call.
+
+    Off the host it is simply called, and JAX compiles each of its primitives.
+    """
+    return _on_host_or(function, function, getattr(function, "__code__", function), args, {})
