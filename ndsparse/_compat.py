@@ -22,6 +22,13 @@ def to_host(x: Any) -> np.ndarray:
     return np.asarray(x.block_until_ready() if isinstance(x, jax.Array) else x)
 
 
+def as_jax_array(x: Any) -> jax.Array:
+    """`jnp.asarray`, which outside a trace would compile a copy for each shape."""
+    if type(x) is np.ndarray and not is_tracing():
+        return jax.device_put(x.copy())
+    return jax.numpy.asarray(x)
+
+
 def at_trace_time(function: Callable[..., Any], *args: Any, **static: Any) -> Any:
     """Call `function`; if `args` are concrete the results are too, even inside a trace."""
     if not is_tracing() or not is_concrete(args):

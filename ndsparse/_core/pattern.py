@@ -17,6 +17,7 @@ from ndsparse._core.index_leaves import refuse_float_indices
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
+from ndsparse._eager.route import eagerly
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.coordinates import in_range, pad_unless
 from ndsparse._kernels.structure.take import take_entries
@@ -150,7 +151,7 @@ class Pattern:
     def ones(self, dtype: Any = bool) -> SparseArray:
         """An array that holds one at every entry."""
         format, extents, dense = self._static
-        data = jnp.ones((*self.shape[: self.n_batch], self.nse, *dense), dtype)
+        data = eagerly(jnp.ones)(shape=(*self.shape[: self.n_batch], self.nse, *dense), dtype=dtype)
         return FORMATS[format]._wrap(self._structure._replace(data=data), extents)
 
     @operation
@@ -160,7 +161,7 @@ class Pattern:
         Along new leading axes of `data` the pattern is shared, and new trailing axes are dense, as
         edge features are. If both readings fit, the axes are leading ones; `n_dense` decides.
         """
-        data = jnp.asarray(validation.as_values(data))
+        data = _compat.as_jax_array(validation.as_values(data))
         listed = self.nse if self._source is None else self._source.shape[-1]
         if n_dense is None:
             n_dense = len(self._static.dense_shape)

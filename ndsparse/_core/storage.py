@@ -20,6 +20,7 @@ from ndsparse._core.index_leaves import (
     refuse_negative_vmap_axis,
     refuse_placeholder,
 )
+from ndsparse._eager.route import eagerly
 
 _WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 
@@ -306,7 +307,7 @@ class Storage:
         >>> a.with_data(jnp.ones((5, 2))).shape
         (5, 2, 2)
         """
-        data = jnp.asarray(validation.as_values(data))
+        data = _compat.as_jax_array(validation.as_values(data))
         n_batch = data.ndim - 1 - (self.n_dense if n_dense is None else n_dense)
         if not self.n_batch <= n_batch < data.ndim or data.shape[n_batch] != self.nse:
             raise ValueError(
@@ -315,7 +316,7 @@ class Storage:
             )
         buffers = self._buffers
         if added := n_batch - self.n_batch:
-            buffers = buffers.map_structure(lambda x: x.reshape((1,) * added + x.shape))
+            buffers = buffers.map_structure(eagerly(lambda x: x.reshape((1,) * added + x.shape)))
         batch = jax.lax.broadcast_shapes(data.shape[:n_batch], buffers.indices.shape[:n_batch])
         data = jnp.broadcast_to(data, batch + data.shape[n_batch:])
         fill = self._fill
@@ -340,7 +341,7 @@ class Storage:
         if not self._shares_pattern:
             return self
         spread = lambda x: jnp.broadcast_to(x, self._batch_shape + x.shape[self.n_batch :])
-        return self._wrap(self._buffers.map_structure(spread), self._sparse_shape)
+        return self._wrap(self._buffers.map_structure(eagerly(spread)), self._sparse_shape)
 
     def partition_specs(self, spec: jax.P) -> Self:
         """Specs for `shard_map`: batch axes are split by `spec`, shared indices stay whole."""

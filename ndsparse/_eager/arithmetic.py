@@ -103,7 +103,8 @@ def _accumulate(ufunc: np.ufunc, x: Any, *, axis: int, reverse: bool) -> Any:
     return turn(ufunc.accumulate(turn(x), axis, wide_dtype(x)))
 
 
-_UNARY = "abs ceil cos cosh exp exp2 expm1 floor log log1p sin sinh sqrt square tan tanh"
+_UNARY = "ceil cos cosh exp exp2 expm1 floor log log1p sin sinh sqrt square tan tanh"
+_INVERTIBLE = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _FOR_REAL_NUMBERS: dict[str, Rule] = {
     **{name: getattr(np, name) for name in _UNARY.split()},
     "and": np.bitwise_and,
@@ -122,6 +123,8 @@ _FOR_REAL_NUMBERS: dict[str, Rule] = {
     "sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "is_finite": np.isfinite,
     "pow": _power,
+    "atan2": np.arctan2,
+    **{f"a{name}": getattr(np, f"arc{name}") for name in _INVERTIBLE},
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "shift_left": _shift(np.left_shift, "u"),
@@ -139,6 +142,7 @@ _FOR_ALL_NUMBERS: dict[str, Rule] = {
     "real": np.real,
     "imag": np.imag,
     "conj": np.conjugate,
+    "abs": np.abs,
 }
 _REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 

@@ -43,7 +43,7 @@ def _as_array(attribute: Any) -> np.ndarray:
 def call_handler(operands: Sequence[np.ndarray], params: Any, threads: int) -> list[np.ndarray]:
     """Evaluate JAX's `ffi_call` primitive, for one of our targets."""
     target = params["target_name"].removeprefix("ndsparse_")
-    operands = [np.require(x, requirements="CA") for x in operands]
+    operands = [np.require(x, requirements=["C", "A"]) for x in operands]
     results = [np.empty(aval.shape, aval.dtype) for aval in params["result_avals"]]
     for operand, result in params["input_output_aliases"]:
         results[result] = operands[operand] = operands[operand].copy()

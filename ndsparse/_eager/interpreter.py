@@ -42,16 +42,20 @@ _result_kinds: dict[Any, tuple[np.dtype, bool]] = {}
 
 
 class _HostTracer(jax.core.Tracer):
-    __slots__ = ("value",)
+    __slots__ = ("original", "value")
+    aval: Any
 
     def __init__(self, trace: Any, value: np.ndarray, is_weak: bool) -> None:
         super().__init__(trace, _type_of(value.shape, value.dtype, weak_type=is_weak))
         self.value = value
+        # The JAX array that this stands for, if it came from one.
+        self.original: jax.Array | None = None
 
     # JAX's own forms of these two spend most of an operation's time on what NumPy does alike.
     def reshape(self, *shape: Any, **options: Any) -> Any:
         value = self.value.reshape(*shape, **options)
-        return _HostTracer(self._trace, value, self.aval.weak_type)
+        is_same = value.shape == self.value.shape
+        return self if is_same else _HostTracer(self._trace, value, self.aval.weak_type)
 
     def __getitem__(self, key: Any) -> Any:
         items = key if isinstance(key, tuple) else (key,)
@@ -103,7 +107,9 @@ class HostTrace(_compat.Trace):
             raise NeedsCompiler("an array lives elsewhere")
         aval = jax.typeof(x)
         self._spend(aval.size * _ELEMENT_COST)
-        return self._wrap(_compat.to_host(x), aval.dtype, aval.weak_type)
+        tracer = self._wrap(_compat.to_host(x), aval.dtype, aval.weak_type)
+        tracer.original = x if isinstance(x, jax.Array) else None
+        return tracer
 
     def _wrap(self, value: Any, dtype: Any, is_weak: bool) -> _HostTracer:
         if dtype not in handlers.DTYPES:

@@ -85,20 +85,25 @@ def _placement(leaves: Sequence[Any]) -> tuple[Any, Any]:
     return next(iter(sharding.device_set)), sharding
 
 
-def _run_on_host(function: Callable[..., Any], args: Any, history: _History) -> Any:
+def _as_value(x: Any) -> Any:
+    if not x.aval.weak_type:
+        # A view would follow changes to a NumPy operand, or keep a larger array alive.
+        return np.array(x.value, order="C")
+    if jax.typeof(x.value.item()) != x.aval:
+        raise NeedsCompiler("only a Python scalar has a weak type")
+    return x.value.item()
+
+
+def _run_on_host(function: Any, args: Any, history: _History, keeps_operands: bool) -> Any:
     device, sharding = _placement(jax.tree.leaves(args))
     trace = HostTrace(device)
     with _compat.lenient_modes():
         leaves, tree = trace.run(function, args)
         history.cost += trace.cost
-        # Copies: a view would follow changes to a NumPy operand, or keep a larger one alive.
-        values = [np.array(x.value, order="C") for x in leaves]
-        for i, x in enumerate(leaves):
-            if jax.typeof(x).weak_type:
-                values[i] = values[i].item()
-                if jax.typeof(values[i]) != jax.typeof(x):
-                    raise NeedsCompiler("only a Python scalar has a weak type")
-        return tree.unflatten(jax.device_put(values, sharding))
+        are_new = [not keeps_operands or x.original is None for x in leaves]
+        new = iter(jax.device_put([*map(_as_value, itertools.compress(leaves, are_new))], sharding))
+    pairs = zip(leaves, are_new, strict=True)
+    return tree.unflatten([next(new) if is_new else x.original for x, is_new in pairs])
 
 
 def _on_host_or(
@@ -115,7 +120,8 @@ def _on_host_or(
         if forced.value or not history.is_compiled:
             # Whatever goes wrong, the compiled program gives the result or the right error.
             with contextlib.suppress(Exception):
-                return _run_on_host(functools.partial(function, **options), args, history)
+                bound = functools.partial(function, **options)
+                return _run_on_host(bound, args, history, keeps_operands=otherwise is function)
             history.is_compiled = True
     return otherwise(*args, **options)
 
@@ -131,9 +137,11 @@ def jit_when_worthwhile(function: Callable[..., Any], static: Sequence[str] = ()
     return call
 
 
-def run_unjitted(function: Callable[..., Any], *args: Any) -> Any:
-    """`function` of arrays, for a closure, which `jit` would compile anew on each call.
+def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` of arrays, on the host while its shapes are new, and then called as it is.
 
-    Off the host it is simply called, and JAX compiles each of its primitives.
+    This suits a closure, which `jit` would compile anew each time, and a function that may return
+    an operand, which must stay the same object.
     """
-    return _on_host_or(function, function, getattr(function, "__code__", function), args, {})
+    key = getattr(function, "__code__", function)
+    return lambda *args, **options: _on_host_or(function, function, key, args, options)

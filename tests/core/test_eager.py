@@ -46,7 +46,7 @@ def edge_values(dtype):
 @pytest.mark.parametrize(
     ("dtype", "names"),
     [
-        ("float32", "add sub mul div rem max min pow eq ne lt le gt ge"),
+        ("float32", "add sub mul div rem max min pow atan2 eq ne lt le gt ge"),
         ("bfloat16", "add mul div max lt"),
         ("bool", "bitwise_and bitwise_or bitwise_xor max min lt"),
         *[
@@ -63,6 +63,7 @@ def test_functions_of_two_operands_at_the_edges(dtype, names):
 
 def test_functions_of_one_operand_at_the_edges():
     names = [*arithmetic._UNARY.split(), "sign", "rsqrt", "logistic", "is_finite", "round", "neg"]
+    names += ["abs", *(f"a{name}" for name in arithmetic._INVERTIBLE)]
     others = [jnp.round, lambda x: x**3, lambda x: x**-2, lambda x: lax.clamp(-1.0, x, 2.0)]
     functions = [*(getattr(lax, name) for name in names), *others]
     assert_like_xla(lambda x: [f(x) for f in functions], edge_values(np.float32), rtol=1e-5)
@@ -151,6 +152,8 @@ EVERYDAY = {
     "slice": lambda a, b: a[1:, :-2],
     "mask": lambda a, b: a[np.arange(a.shape[0]) % 3 == 0][:, np.arange(7)],
     "product": lambda a, b: a @ b.T,
+    "stack": lambda a, b: np.stack([a, b, a]).transpose(0, 2, 1).reshape(1, 3, -1),
+    "concatenate": lambda a, b: np.concatenate([a, b.T], 1),
     "scale": lambda a, b: (a * np.arange(a.shape[0], dtype="f")).astype("int32"),
 }
 

@@ -98,7 +98,7 @@ def test_index_work_happens_while_tracing(cls):
 
     traced = jax.jit(lambda a, b: chain(nd, a, b)).trace(a, b)
     kernels = set(re.findall(r"ndsparse_(\w+)", str(traced.jaxpr)))
-    assert kernels <= {"take", "segment_reduce", "spgemm"}
+    assert kernels <= {"take", "segment_reduce", "scatter_reduce", "spgemm"}
     assert_same(traced.lower().compile()(a, b), chain(np, X, Y))
 
 

@@ -22,6 +22,7 @@ from corruption import (
 from kernel_families import Layout
 
 import ndsparse as nd
+from ndsparse._eager import route
 from ndsparse._kernels import native
 
 BACKENDS = {"auto": {}, "vendor": {"name": "vendor"}, "deterministic": {"deterministic": True}}
@@ -162,7 +163,7 @@ def test_every_handler_is_reached(platform, monkeypatch):
     rng = np.random.default_rng(0)
     # The cache of compiled programs would hide a product of a size that it has seen.
     nse = 23 + native.PLATFORMS.index(platform)
-    with jax.default_device("cpu"):
+    with jax.default_device("cpu"), route.forced("compiled"):
         eager_product([LAYOUTS[4].array(rng, (19, 19), nse) for _ in range(2)])
     by_turns = lambda case: FAMILIES[case[0]][0].index(case[1])
     for family, layout, backend_name in sorted((x.values for x in cases(platform)), key=by_turns):

@@ -139,7 +139,7 @@ def long_keys(rng, layout):
     """No machine word holds these coordinates, so sorts take several rounds."""
 
     def function(a, b):
-        return a + b, a * b, a.transpose((2, 1, 0)), a.sum(1)
+        return a + b, a * b, a.transpose((2, 1, 0)), a.sum(1), a.max(1)
 
     return function, [layout.array(rng, (2**30, 2**29, 2**28)) for _ in range(2)]
 

@@ -1,9 +1,10 @@
 """Joining arrays, and cutting them apart."""
 
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import as_shape, index_dtype_for
+from ndsparse._eager.route import eagerly
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.compressed import pick_rows
 from ndsparse._kernels.structure.take import take_entries
@@ -52,8 +54,10 @@ def _unify(arrays: Sequence[Any], what: str) -> list[SparseArray]:
     def convert(x: Any) -> SparseArray:
         if not entries.is_sparse(x):
             x = store_every_cell(x, model)
-        cast = x._buffers.map_values(lambda values: values.astype(dtype))
-        return x if x.dtype == dtype else x._wrap(cast, x._sparse_shape)
+        if x.dtype == dtype:
+            return x
+        cast = x._buffers.map_values(eagerly(lambda values: values.astype(dtype)))
+        return x._wrap(cast, x._sparse_shape)
 
     return common_split([convert(x) for x in arrays])
 
@@ -63,6 +67,10 @@ def _namespace(arrays: Sequence[SparseArray]) -> tuple[Any, list[Buffers]]:
     if len(arrays) > _MANY_ARRAYS and _compat.is_concrete(buffers):
         return np, jax.device_get(buffers)
     return jnp, buffers
+
+
+def _joined(xp: Any, join: Callable[..., Any], *parts: Any) -> Any:
+    return (join if xp is np else eagerly(join))(*parts)
 
 
 def _repadded(xp: Any, indices: Any, old: Shape, new: Shape, origin: Any = 0) -> Any:
@@ -94,14 +102,19 @@ def _join_batches(arrays: Sequence[SparseArray], axis: int, extents: Shape, *, n
     def join_structures(indices: list[Any], indptrs: list[Any]) -> Buffers:
         return jax.tree.map(join, *map(enlarge_structure, arrays, indices, indptrs))
 
+    def join_data(*data: Any) -> jax.Array:
+        return join(*(resize_axis(x, n_batch, nse, 0, xp) for x in data))
+
     def fill_of(a: SparseArray, part: Buffers) -> Any:
         return xp.zeros(a._batch_shape, a.dtype) if part.fill is None else part.fill
 
     structure = _compat.at_trace_time(
-        join_structures, [part.indices for part in parts], [part.indptr for part in parts]
+        functools.partial(_joined, xp, join_structures),
+        [part.indices for part in parts],
+        [part.indptr for part in parts],
     )
     buffers = structure._replace(
-        data=join(*(resize_axis(part.data, n_batch, nse, 0, xp) for part in parts)),
+        data=_joined(xp, join_data, *(part.data for part in parts)),
         fill=join(*map(fill_of, arrays, parts)) if has_fill else None,
     )
     return entries.like(model, arrays[0]._wrap(buffers, extents))
@@ -173,8 +186,11 @@ def _join_entries(arrays: Sequence[SparseArray], axes: Sequence[int], what: str)
         ]
         return to_device(xp.concatenate(moved, n_batch))
 
-    indices = _compat.at_trace_time(join_indices, [part.indices for part in parts])
-    data = to_device(xp.concatenate([part.data for part in parts], n_batch))
+    indices = _compat.at_trace_time(
+        functools.partial(_joined, xp, join_indices), [part.indices for part in parts]
+    )
+    join_data = lambda *data: to_device(xp.concatenate(data, n_batch))
+    data = _joined(xp, join_data, *(part.data for part in parts))
     joined = _in_order(data, indices, common_fill(arrays, what), extents=extents, n_keys=axes[0])
     return entries.like(model, joined)
 
@@ -199,7 +215,7 @@ def concatenate(arrays: Sequence[Any], axis: int | None = 0, *, nse: int | None 
         result = _join_entries(arrays, [axis - model.n_batch], "concatenate")
     else:
         aligned = on_union(arrays)
-        data = jnp.concatenate([a.data for a in aligned], data_axis(model, axis))
+        data = eagerly(jnp.concatenate)([a.data for a in aligned], axis=data_axis(model, axis))
         fill = common_fill(arrays, "concatenate") if model.n_sparse else None
         result = aligned[0]._replace(data=data, fill=fill)
         # On equal sites, as in a skip connection, the union is no larger than each operand.

@@ -15,6 +15,7 @@ from ndsparse._core.capacity import as_capacity
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import class_of
 from ndsparse._core.staging import staged
+from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
@@ -49,7 +50,8 @@ def zeros(
     nse = nse if extents else 1
     padding = np.asarray(extents, validation.index_dtype_for((*extents, nse), index_dtype))
     indices = canonical.to_device(np.broadcast_to(padding, (*batch, nse, len(extents))))
-    return entries.to_format(coo(jnp.zeros((*batch, nse, *dense), dtype), indices, extents), format)
+    data = eagerly(jnp.zeros)(shape=(*batch, nse, *dense), dtype=dtype)
+    return entries.to_format(coo(data, indices, extents), format)
 
 
 @operation

@@ -11,6 +11,7 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.checks import depending_on, require
+from ndsparse._eager.route import eagerly
 from ndsparse._kernels.vanishing import unless_differentiated
 from ndsparse._ops.common.entries import Sparse, to_format
 
@@ -34,7 +35,7 @@ def require_zero_fill(a: SparseArray, what: str) -> Any:
     if (fill := a._base._fill) is None:
         return True
     return require(
-        _compat.at_trace_time(jnp.equal, fill, 0),
+        _compat.at_trace_time(eagerly(jnp.equal), fill, 0),
         f"{what} needs a fill value of zero, or its result would be dense: use "
         "A.with_fill(None) to leave absent entries out, or A.todense()",
     )

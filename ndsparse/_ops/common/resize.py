@@ -13,6 +13,7 @@ from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.checks import depending_on
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
+from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._ops.common.entries import fill_like_data, keep_where, stored_mask
 
@@ -32,7 +33,9 @@ def structure_of(a: SparseArray) -> Any:
 
 def count_stored(a: SparseArray) -> jax.Array:
     counts = _compat.at_trace_time(_count, structure_of(a))
-    return _compat.at_trace_time(jnp.broadcast_to, counts, shape=a._batch_shape)
+    if counts.shape == a._batch_shape:
+        return counts
+    return _compat.at_trace_time(eagerly(jnp.broadcast_to), counts, shape=a._batch_shape)
 
 
 def resize_axis(x: Any, axis: int, size: int, padding: Any = 0, xp: Any = jnp) -> Any:

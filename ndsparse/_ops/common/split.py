@@ -18,6 +18,7 @@ from ndsparse._core.errors import SparseEfficiencyError, SparseEfficiencyWarning
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import check_split, index_dtype_for
+from ndsparse._eager.route import eagerly
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.take import take_entries
@@ -83,7 +84,8 @@ def common_split(arrays: Sequence[SparseArray]) -> list[SparseArray]:
 
 
 def with_index_dtype(a: SparseArray, dtype: Any) -> SparseArray:
-    return a._wrap(a._buffers.map_structure(lambda x: x.astype(dtype)), a._sparse_shape)
+    cast = lambda x: x if x.dtype == dtype else eagerly(lambda x: x.astype(dtype))(x)
+    return a._wrap(a._buffers.map_structure(cast), a._sparse_shape)
 
 
 @staged

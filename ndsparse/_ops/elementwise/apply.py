@@ -16,7 +16,7 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
-from ndsparse._eager.route import run_unjitted
+from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.fused import combine_entries
 from ndsparse._ops.common import ancestry, entries
 from ndsparse._ops.common.axes import by_kind
@@ -56,7 +56,7 @@ def _maps_zero_to_zero(function: Function, *dtypes_or_constants: Any) -> bool:
     if not _compat.is_concrete(program.consts):
         return False
     with jax.debug_nans(False), jax.debug_infs(False):
-        return not np.asarray(_compat.at_trace_time(lambda: run_unjitted(function, *args))).any()
+        return not np.asarray(_compat.at_trace_time(eagerly(function), *args)).any()
 
 
 def cache_by_constants(function: Function) -> Function:

@@ -11,6 +11,7 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import affordable
 from ndsparse._core.errors import CapacityError
+from ndsparse._eager.route import eagerly
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.bookkeeping import compact
 from ndsparse._ops.common.fill import without_fill
@@ -27,7 +28,8 @@ def argwhere(a: SparseArray, *, size: int | None = None, fill_value: int = 0) ->
         raise ValueError("an array without axes has no coordinates: reshape it to (1,)")
     flat = entries.to_bcoo(widen(without_fill(a, "nonzero"), 0, 0))
     found = compact(flat, size, remove_zeros=True)
-    return jnp.where(entries.stored_mask(found)[:, None], found.indices, fill_value)
+    listed = lambda a, fill: jnp.where(entries.stored_mask(a)[:, None], a.indices, fill)
+    return eagerly(listed)(found, fill_value)
 
 
 @takes_sparse
@@ -41,7 +43,7 @@ def nonzero(
         size: the length of the results, required while tracing. Too small a one raises.
         fill_value: the index that fills them up.
     """
-    return tuple(argwhere(a, size=size, fill_value=fill_value).T)
+    return eagerly(jnp.unstack)(argwhere(a, size=size, fill_value=fill_value), axis=1)
 
 
 class UniqueCounts(NamedTuple):

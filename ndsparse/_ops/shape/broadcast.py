@@ -11,6 +11,7 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_shape, index_dtype_for
+from ndsparse._eager.route import eagerly
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.operands import takes_sparse
@@ -50,7 +51,9 @@ def with_batch_and_dense_shape(a: SparseArray, shape: Shape, *, share: bool) -> 
     batch, _, dense = by_kind(a, shape)
     if (batch, dense) != (a._batch_shape, a._dense_shape):
         fill = None if a._fill is None else jnp.broadcast_to(a._fill, batch)
-        a = a._replace(data=jnp.broadcast_to(a.data, (*batch, a.nse, *dense)), fill=fill)
+        a = a._replace(
+            data=eagerly(jnp.broadcast_to)(a.data, shape=(*batch, a.nse, *dense)), fill=fill
+        )
     return a if share else a.unshare()
 
 

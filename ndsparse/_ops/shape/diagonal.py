@@ -95,8 +95,12 @@ def diagonalize(a: SparseArray, axis: int = 0) -> SparseArray:
     """Add a last axis that repeats the coordinate along `axis`: a vector becomes its diagonal."""
     axis = as_axis(axis, a.ndim)
     flat = widen(without_fill(a, "diagonalize"), axis, 0)
-    columns, extents = entries.coordinates(flat), (*flat._sparse_shape, a.shape[axis])
-    indices = entries.pack(
-        [*columns, columns[axis - flat.n_batch]], entries.stored_mask(flat), extents
+    return entries.like(a, _repeat_coordinate(flat, axis=axis - flat.n_batch))
+
+
+@staged
+def _repeat_coordinate(a: SparseArray, *, axis: int) -> SparseArray:
+    columns, extents = entries.coordinates(a), (*a._sparse_shape, a._sparse_shape[axis])
+    return coo(
+        a.data, entries.pack([*columns, columns[axis]], entries.stored_mask(a), extents), extents
     )
-    return entries.like(a, coo(flat.data, indices, extents))

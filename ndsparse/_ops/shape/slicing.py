@@ -14,6 +14,7 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_signed
+from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._kernels.structure.take import take_entries
@@ -29,11 +30,12 @@ from ndsparse._ops.shape.reshape import ravel, reshape
 
 def map_plain_axis(a: SparseArray, axis: int, function: Any) -> SparseArray:
     """Apply `function(leaf, leaf_axis)` to the leaves that hold this batch or dense axis."""
+    apply = lambda x, axis: eagerly(lambda x: function(x, axis))(x)
     if axis >= a.n_batch:
-        return a._replace(data=function(a.data, data_axis(a, axis)))
-    buffers = a._buffers.map_values(lambda x: function(x, axis))
+        return a._replace(data=apply(a.data, data_axis(a, axis)))
+    buffers = a._buffers.map_values(lambda x: apply(x, axis))
     if a.indices.shape[axis] == a.shape[axis]:
-        buffers = jax.tree.map(lambda x: function(x, axis), a._buffers)
+        buffers = jax.tree.map(lambda x: apply(x, axis), a._buffers)
     return a._wrap(buffers, a._sparse_shape)
 
 

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, coo
@@ -11,6 +13,7 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
+from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.compressed import transpose_rows
 from ndsparse._kernels.structure.fused import transpose_values
 from ndsparse._kernels.structure.sort import sort_entries
@@ -26,11 +29,11 @@ def _permute_batch_and_dense(a: SparseArray, axes: Sequence[int]) -> SparseArray
     batch, _, dense = by_kind(a, tuple(axes))
     buffers = a._buffers
     if batch != tuple(range(a.n_batch)):
-        permute = lambda x: x.transpose(*batch, *range(a.n_batch, x.ndim))
+        permute = eagerly(lambda x: x.transpose(*batch, *range(a.n_batch, x.ndim)))
         buffers = buffers.map_structure(permute).map_values(permute)
     if list(dense) != sorted(dense):
         order = (*range(a.n_batch + 1), *(data_axis(a, axis) for axis in dense))
-        buffers = buffers._replace(data=buffers.data.transpose(order))
+        buffers = buffers._replace(data=eagerly(jnp.transpose)(buffers.data, axes=order))
     return a._wrap(buffers, a._sparse_shape)
 
 
