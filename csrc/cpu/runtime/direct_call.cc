@@ -9,18 +9,19 @@
 
 #include "cpu/runtime/parallel.h"
 
-// XLA's header leaves these two to whoever calls the handler.
+// XLA's header leaves this to whoever calls the handler.
 struct XLA_FFI_Error {
   std::string message;
 };
 
-struct XLA_FFI_ExecutionContext {
+namespace ndsparse::cpu {
+namespace {
+
+// Stands in for XLA's context, which handlers only pass back.
+struct Pool {
   int64_t threads;
   std::vector<std::pair<XLA_FFI_Task*, void*>> helpers;
 };
-
-namespace ndsparse::cpu {
-namespace {
 
 // The part of XLA's runtime that our handlers use.
 XLA_FFI_Api MakeApi() {
@@ -30,11 +31,11 @@ XLA_FFI_Api MakeApi() {
                      XLA_FFI_API_MINOR};
   api.XLA_FFI_Error_Create = [](auto* args) { return new XLA_FFI_Error{args->message}; };
   api.XLA_FFI_ThreadPool_NumThreads = [](auto* args) -> XLA_FFI_Error* {
-    *args->num_threads = args->ctx->threads;
+    *args->num_threads = reinterpret_cast<Pool*>(args->ctx)->threads;
     return nullptr;
   };
   api.XLA_FFI_ThreadPool_Schedule = [](auto* args) -> XLA_FFI_Error* {
-    args->ctx->helpers.emplace_back(args->task, args->data);
+    reinterpret_cast<Pool*>(args->ctx)->helpers.emplace_back(args->task, args->data);
     return nullptr;
   };
   return api;
@@ -99,13 +100,14 @@ void CallDirectly(const std::string& handler, std::vector<HostArray> operands,
                   std::vector<HostArray> results, std::vector<HostAttribute> attributes,
                   int64_t threads) {
   static const XLA_FFI_Api api = MakeApi();
-  XLA_FFI_ExecutionContext context{threads, {}};
+  Pool pool{threads, {}};
   BufferList in(operands, XLA_FFI_ArgType_BUFFER);
   BufferList out(results, XLA_FFI_RetType_BUFFER);
   AttributeList named(attributes);
   XLA_FFI_CallFrame frame = {};
   frame.struct_size = XLA_FFI_CallFrame_STRUCT_SIZE;
-  frame.api = &api, frame.ctx = &context, frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
+  frame.api = &api, frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
+  frame.ctx = reinterpret_cast<decltype(frame.ctx)>(&pool);
   frame.args = {XLA_FFI_Args_STRUCT_SIZE, nullptr, in.size(), in.kinds.data(), in.pointers.data()};
   frame.rets = {XLA_FFI_Rets_STRUCT_SIZE, nullptr, out.size(), out.kinds.data(),
                 out.pointers.data()};
@@ -117,7 +119,7 @@ void CallDirectly(const std::string& handler, std::vector<HostArray> operands,
                  named.values.data()};
   const std::unique_ptr<XLA_FFI_Error> error(Handlers().at(handler)(&frame));
   // A loop's caller has done its helpers' work, so these only free themselves.
-  for (const auto& [task, data] : context.helpers) task(data);
+  for (const auto& [task, data] : pool.helpers) task(data);
   if (error) throw std::runtime_error(error->message);
 }
 
