@@ -23,10 +23,9 @@ DTYPES = frozenset(_TYPE_NUMBERS)
 @functools.cache
 def pool_size() -> int:
     """The threads that XLA gives a handler. A product's last bits can depend on their number."""
-    on_cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
     count = lambda: native.call("thread_count", [jax.ShapeDtypeStruct((), np.int32)])[0]
-    with jax.core.eval_context(), jax.disable_jit(False), jax.transfer_guard("allow"):
-        return int(jax.jit(count, out_shardings=on_cpu)())
+    with jax.core.eval_context(), jax.disable_jit(False), jax.default_device("cpu"):
+        return int(jax.jit(count)())
 
 
 def _describe(x: np.ndarray) -> tuple[int, int, tuple[int, ...]]:

@@ -74,7 +74,7 @@ def _host_may_serve() -> bool:
 def _placement(leaves: Sequence[Any]) -> tuple[Any, Any]:
     """The device of the operands, and the sharding that commits a result to it if `jit` would."""
     arrays = [x for x in leaves if isinstance(x, jax.Array)]
-    if not all(isinstance(x.sharding, jax.sharding.SingleDeviceSharding) for x in arrays):
+    if any(isinstance(x.sharding, jax.NamedSharding) or len(x.devices()) > 1 for x in arrays):
         raise NeedsCompiler("an operand is sharded")
     committed = {x.sharding for x in arrays if x.committed}
     if not committed:

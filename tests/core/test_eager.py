@@ -46,7 +46,7 @@ def edge_values(dtype):
 @pytest.mark.parametrize(
     ("dtype", "names"),
     [
-        ("float32", "add sub mul div rem max min pow atan2 eq ne lt le gt ge"),
+        ("float32", "add sub mul div rem max min atan2 eq ne lt le gt ge"),
         ("bfloat16", "add mul div max lt"),
         ("bool", "bitwise_and bitwise_or bitwise_xor max min lt"),
         *[
@@ -64,7 +64,14 @@ def test_functions_of_two_operands_at_the_edges(dtype, names):
 def test_functions_of_one_operand_at_the_edges():
     names = [*arithmetic._UNARY.split(), "sign", "rsqrt", "logistic", "is_finite", "round", "neg"]
     names += ["abs", *(f"a{name}" for name in arithmetic._INVERTIBLE)]
-    others = [jnp.round, lambda x: x**3, lambda x: x**-2, lambda x: lax.clamp(-1.0, x, 2.0)]
+    others = [
+        jnp.round,
+        lambda x: x**3,
+        lambda x: x**1.5,
+        lambda x: 2**x,
+        lambda x: x**-2,
+        lambda x: lax.clamp(-1.0, x, 2.0),
+    ]
     functions = [*(getattr(lax, name) for name in names), *others]
     assert_like_xla(lambda x: [f(x) for f in functions], edge_values(np.float32), rtol=1e-5)
 
