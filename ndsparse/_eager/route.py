@@ -20,12 +20,12 @@ from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend, current_backend
 
 # In elements of one operand. Larger work is always compiled; large work from its second call on.
-_LARGEST, _LARGE = 2**22, 2**19
+_LARGEST, _LARGE, _SMALL = 2**22, 2**19, 2**15
 # In the interpreter's estimated microseconds.
 _COST_OF_COMPILING = 100_000
 # A signature is in a loop while it comes back within so many calls. It will probably go on, so it
-# is compiled at a fraction of that cost, or after so many repeats.
-_LOOP_LENGTH, _LOOP_COST, _LOOP_REPEATS = 16, 20_000, 10
+# is compiled after a few repeats, or a few more if it is small.
+_LOOP_LENGTH, _LOOP_REPEATS, _SMALL_LOOP_REPEATS = 16, 3, 10
 _REMEMBERED_SIGNATURES = 4096
 
 # "host" or "compiled", for tests, which must reach both routes whatever ran before them.
@@ -46,8 +46,8 @@ class _History:
         self.repeats = self.repeats + 1 if number - self.last_call <= _LOOP_LENGTH else 0
         self.last_call = number
         self.is_compiled = (
-            self.cost >= (_LOOP_COST if self.repeats > 2 else _COST_OF_COMPILING)
-            or self.repeats >= _LOOP_REPEATS
+            self.cost >= _COST_OF_COMPILING
+            or self.repeats >= (_LOOP_REPEATS if largest > _SMALL else _SMALL_LOOP_REPEATS)
             or largest > (_LARGE if self.cost else _LARGEST)
         )
 

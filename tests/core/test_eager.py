@@ -18,7 +18,7 @@ from ndsparse._eager import arithmetic, route
 from ndsparse._eager.interpreter import HostTrace
 
 CPU = jax.devices("cpu")[0]
-FLOATS = [0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -7, 1e-40, 3e9, -3e9, np.inf, -np.inf, np.nan]
+FLOATS = [0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -7, 3e9, -3e9, np.inf, -np.inf, np.nan]
 INTEGERS = [0, 1, -1, 2, -2, 7, -7, 31, 32, 33, 127, -128, 2**31 - 1, -(2**31)]
 
 
@@ -90,6 +90,10 @@ def test_reductions(dtype, shape):
     reductions = [jnp.sum, jnp.prod, jnp.max, jnp.min, jnp.any, jnp.all, jnp.argmax, jnp.argmin]
     running = [jnp.cumsum, jnp.cumprod, lambda x, i: lax.cummax(x * 1, i, reverse=True), jnp.sort]
     assert_like_xla(lambda x: [*(f(x, 1) for f in reductions + running), x.sum(0), x.all(0)], x)
+
+
+def test_subnormal_numbers_count_as_zeros_on_a_cpu():
+    assert_like_xla(lambda x: (x != 0, x * 1e20), np.float32([1e-40, -1e-40, 1e-30]))
 
 
 def test_moving_values():
@@ -173,7 +177,8 @@ def test_a_new_shape_compiles_nothing(name):
             got = EVERYDAY[name](*map(nd.asarray, operands)).todense()
         want = EVERYDAY[name](*(x.toarray() for x in operands))
         np.testing.assert_allclose(got, want, 1e-5, 1e-6)
-        assert not seen
+        # A GPU reads the size of a product through one program for all shapes.
+        assert len(seen) <= (name == "product" and n == 53)
 
 
 def test_a_loop_is_compiled_once():

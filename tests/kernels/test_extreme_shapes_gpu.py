@@ -56,7 +56,8 @@ class ExtremeLayout(families.Layout):
 
     def dense(self, rng, *shape):
         """A short last axis saves memory."""
-        return small_integers(rng.integers(2**31), (self.batch, *shape[:-1], min(shape[-1], 4)))
+        width = shape[-1] if shape[-1] < 10 else 4
+        return small_integers(rng.integers(2**31), (self.batch, *shape[:-1], width))
 
 
 LAYOUTS = {
@@ -69,6 +70,7 @@ FAMILIES = [
     (families.dense_products, "vendor"),
     (families.dense_products, "deterministic"),
     (families.rearrangements, "auto"),
+    (families.contractions, "auto"),
     (families.sparse_products, "auto"),
     (families.graph_layers, "auto"),
     (families.graph_layers, "deterministic"),
@@ -102,8 +104,8 @@ def test_products_of_extreme_width(width, dtype, backend):
         return a @ x, y.T @ a, nd.addmm(y, a, x, alpha=2, beta=3), samples
 
     def by_broadcasting(a, x, y):
-        forward, back = (a[..., None] * x).sum(1), (a[..., None] * y[:, None]).sum(0)
-        return forward, back.T, 2 * forward + 3 * y, (y[:, None] * x).sum(-1) * (a != 0)
+        forward, back = (a[..., None] * x[None]).sum(1), (a[..., None] * y[:, None]).sum(0)
+        return forward, back.T, 2 * forward + 3 * y, (y[:, None] * x[None]).sum(-1) * (a != 0)
 
     with nd.backend(**BACKENDS[backend]):
         assert_close(jax.jit(products)(a, x, y), jax.jit(by_broadcasting)(a.todense(), x, y))

@@ -7,10 +7,18 @@ import pytest
 
 import ndsparse
 from ndsparse._kernels.structure.compressed import compress
-from ndsparse._kernels.structure.fused import combine_entries, sum_groups, transpose_values
+from ndsparse._kernels.structure.fused import (
+    ROW_ARITHMETIC,
+    combine_entries,
+    combine_rows,
+    keep_rows,
+    sum_groups,
+    transpose_values,
+)
 from ndsparse._kernels.structure.sort import group_entries
 
-NAMES = ["add", "subtract", "multiply", "sum", "sum_in_order", "transpose"]
+NAMES = ["add", "subtract", "multiply", "sum", "sum_in_order", "transpose", "keep"]
+NAMES += [f"rows {name}" for name in ROW_ARITHMETIC]
 
 
 def case(name, batch, nse, extents, dtype=np.float32):
@@ -27,9 +35,16 @@ def case(name, batch, nse, extents, dtype=np.float32):
     if name.startswith("sum"):
         axes, n_keys = ((1,), 1) if name == "sum" else ((0,), 0)
         return lambda data: sum_groups(a, data, extents, axes, n_keys), data
+    rows_a, rows_b = (compress(jnp.asarray(x), extents=extents) for x in (a, b))
     if name == "transpose":
-        buffers = compress(jnp.asarray(a), extents=extents)
-        return lambda data: transpose_values(*buffers, data, extents[1]), data
+        return lambda data: transpose_values(*rows_a, data, extents[1]), data
+    if name == "keep":
+        return lambda data: keep_rows(
+            rows_a[0] - extents[1] // 3, rows_a[1], data, extents[1]
+        ), data
+    if name.startswith("rows"):
+        right = *rows_b, jnp.asarray(other)
+        return lambda data: combine_rows((*rows_a, data), right, extents[1], name[5:]), data
     return lambda data: combine_entries(a, b, data, jnp.asarray(other), extents, name), data
 
 

@@ -321,7 +321,7 @@ def test_dense_operands_of_more_than_2_to_the_31_elements():
     n, width = 2**23 + 9, 256
     rows, columns, data = np.array([[0, n - 2, n - 1], [n - 1, 3, n - 4], [1, 2, 3]])
     matrix = np.stack([rows, columns], -1).astype(np.int32), np.zeros(1, np.int32)
-    row_values = lambda rows: (rows[:, None] % 7 + jnp.arange(width) % 3).astype(jnp.float16)
+    row_values = lambda rows: (rows[:, None] % 7 + jnp.arange(width)[None] % 3).astype(jnp.float16)
     x = jax.jit(lambda: row_values(jnp.arange(n)))()
 
     def check_product(transpose, targets, sources):

@@ -242,7 +242,7 @@ def test_traced_sizes_are_checked():
     graphs = graphs_of()
     batched, sizes = sparse_from(padded(graphs, (4, 4)), 1), np.array(SQUARE)[:, 0]
     for run, message in [
-        (lambda a, n: nd.pack(a, sizes=n, rows=9), "needs 10 rows"),
+        (lambda a, n: nd.pack(a, sizes=n, rows=9), "needs 10 (rows|columns)"),
         (lambda a, n: nd.pack(a, sizes=n, nse=2), "but nse=2"),
         (lambda a, n: nd.pack(a, sizes=n // 2), "cover every entry"),
         (lambda a, n: nd.pack(a, sizes=n + 1), "within the shape"),

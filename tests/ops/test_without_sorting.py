@@ -59,6 +59,21 @@ def test_only_lines_with_entries_are_stored(cls):
         assert a.sum(axis).count_stored() == dense.any(axis).sum()
 
 
+def test_sums_that_cancel_are_still_stored(cls):
+    a = cls.fromdense(np.float32([[1, 0, 1], [-1, 0, 1], [1, 0, 1], [1, 0, 1]]))
+    sums = a.with_data(np.float32([2, -0.0, -2, -0.0, 0, -0.0, 0, -0.0])).sum(0)
+    assert sums.count_stored() == 2 and not sums.todense().any()
+
+
+@pytest.mark.parametrize("name", ["sum", "max"])
+def test_rows_of_very_uneven_length(name):
+    lengths = np.array([0, 1, 3, 70, 0, 1024, 1025, 5000, 2] + [5, 200, 0] * 200 + [3000])
+    dense = (np.arange(5000)[None] < lengths[:, None]) * dense_values(
+        (len(lengths), 5000), density=1
+    )
+    assert_same(getattr(nd.BCSR.fromdense(dense), name)(1), getattr(dense, name)(1))
+
+
 def test_long_columns_are_summed_accurately(backend):
     a = nd.BCSR.fromdense(jnp.full((300_000, 2), 0.1))
     np.testing.assert_allclose(a.sum(0).todense(), 300_000 * np.float64(np.float32(0.1)), 2e-5)

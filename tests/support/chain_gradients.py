@@ -51,7 +51,7 @@ def our_slope(function, example, moved):
         result = nd.todense(function(nd, moved(a, t), *others)).astype(jnp.float32)
         return (result * chains.weights_like(result)).sum()
 
-    return jax.jit(jax.grad(loss))(np.float32(0), *example)
+    return jax.jit(jax.grad(loss))(np.float32(0), *example).block_until_ready()
 
 
 def _along_values(example, rng, zeros):

@@ -86,6 +86,7 @@ def rearrangements(rng, layout):
             "sorted": (a.T, wide.transpose((1, 0, 2)), a.sum(0), wide.max(0)),
             "picked": (nd.take(a, rows, 0, nse=2 * a.nse), a[rows, columns], a[2:, 1:-2]),
             "reduced": (a.sum(1), a.max(1), a.diagonal(), nd.tril(a)),
+            "dense": nd.BCOO.fromdense(a.data[:, None] * jnp.arange(3.0)[None], nse=2 * a.nse),
             "joined": (nd.concatenate([a, b]), nd.concatenate([a, b], 1)),
         }
 

@@ -1,7 +1,8 @@
-// Keeping the entries inside a box, in their order.
+// Keeping the entries inside a box, or the true ones of a mask, in their order.
 #include <algorithm>
 #include <vector>
 
+#include "common/per_element.h"
 #include "cpu/runtime/binding.h"
 #include "cpu/runtime/team.h"
 #include "cpu/structure/rows.h"
@@ -95,6 +96,45 @@ void Compact(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::Result<ffi::AnyB
   });
 }
 
+template <typename Index>
+void ListTrue(const uint8_t* mask, Share share, int64_t out, int64_t size, Index* positions) {
+  constexpr int64_t kBlock = 512;
+  Index found[kBlock];
+  for (int64_t begin = share.begin; begin < share.end && out < size; begin += kBlock) {
+    const int64_t end = std::min(begin + kBlock, share.end);
+    int64_t count = 0;
+    for (int64_t i = begin; i < end; ++i) found[count] = i, count += mask[i] != 0;
+    std::copy_n(found, std::min(count, size - out), positions + out);
+    out += count;
+  }
+}
+
+// mask: (*batch, n). positions: (*batch, size), which is padded with n.
+void FindTrue(ffi::ThreadPool pool, ffi::AnyBuffer mask, ffi::Result<ffi::AnyBuffer> positions,
+              int64_t n_batch) {
+  const int64_t n = TrailingDim(mask, 1), size = TrailingDim(*positions, 1);
+  const PerElement<const uint8_t> masks(mask, *positions, n_batch, {n});
+  WithIndexType(*positions, [&](auto zero) {
+    using Index = decltype(zero);
+    Index* all = OutputOf<Index>(positions);
+    const auto find_run = [&](const Team& team, int64_t first, int64_t last) {
+      std::vector<int64_t> offsets(team.parts());
+      for (int64_t element = first; element < last; ++element) {
+        const uint8_t* own = masks[element];
+        Index* out = all + element * size;
+        team.Split(n, [&](Share share) {
+          const int64_t zeros = std::count(own + share.begin, own + share.end, 0);
+          offsets[share.part] = share.end - share.begin - zeros;
+        });
+        std::fill(out + std::min(CountsToOffsets(offsets), size), out + size, AsIndex<Index>(n));
+        team.Split(n, [&](Share share) { ListTrue(own, share, offsets[share.part], size, out); });
+      }
+    };
+    ForElements(pool, BatchSize(*positions, n_batch), n / 4, find_run);
+  });
+}
+
+NDSPARSE_HANDLER(find_true, FindTrue, (BindOnPool<1, 1>()));
 NDSPARSE_HANDLER(compact, Compact,
                  (BindOnPool<1, 2>().Attr<Integers>("extents").Attr<Integers>("origin")));
 

@@ -1,52 +1,16 @@
-// Transposing, merging and picking compressed rows directly, without a detour through coordinates.
+// Transposing, picking and thinning compressed rows directly, without a detour through coordinates.
 #include <algorithm>
-#include <cstring>
 #include <limits>
 #include <numeric>
 #include <vector>
 
+#include "common/per_element.h"
 #include "cpu/runtime/binding.h"
 #include "cpu/runtime/team.h"
+#include "cpu/structure/matrices.h"
 
 namespace ndsparse::cpu {
 namespace {
-
-// The rows of one batch element. Whatever indptr holds, reading stays inside `columns`.
-template <typename Index>
-struct Rows {
-  const Index *columns, *indptr;
-  int64_t rows, nse;
-
-  int64_t Start(int64_t row, int64_t low, int64_t high) const {
-    return std::clamp<int64_t>(indptr[row], low, high);
-  }
-  int64_t used() const { return rows ? Start(rows, 0, nse) : 0; }
-};
-
-// An operand, by the batch elements of `result`.
-template <typename Index>
-class Matrices {
- public:
-  Matrices(const ffi::AnyBuffer& indices, const ffi::AnyBuffer& indptr,
-           const ffi::AnyBuffer& result, int64_t n_batch)
-      : first_{DataOf<Index>(indices), DataOf<Index>(indptr),
-               AsIndex<Index>(TrailingDim(indptr, 1) - 1), AsIndex<Index>(TrailingDim(indices, 1))},
-        map_indices_(indices, result, n_batch),
-        map_indptr_(indptr, result, n_batch) {
-    Require(indices.element_type() == result.element_type() &&
-                indptr.element_type() == result.element_type(),
-            "indices and indptr need one type");
-  }
-
-  Rows<Index> operator[](int64_t element) const {
-    return {first_.columns + map_indices_(element) * first_.nse,
-            first_.indptr + map_indptr_(element) * (first_.rows + 1), first_.rows, first_.nse};
-  }
-
- private:
-  Rows<Index> first_;
-  BatchMap map_indices_, map_indptr_;
-};
 
 // A counting sort by column, in which each part has its own counters. The entry at `i` takes
 // item_at(i) along to `items`.
@@ -147,124 +111,6 @@ void TransposeValues(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffe
   });
 }
 
-template <typename Index>
-struct Merged {
-  Index *columns, *indptr, *source_a, *source_b;
-  int64_t nse;
-};
-
-// Where a part starts: at a row, and at positions in both operands and in the result.
-struct Cut {
-  int64_t row, a, b, out;
-};
-
-template <bool kIntersect, typename Index>
-void MergeBetween(Cut from, Cut to, Rows<Index> a, Rows<Index> b, Merged<Index> merged) {
-  int64_t i = from.a, j = from.b, out = from.out;
-  const auto write = [&](Index column, Index source_a, Index source_b) {
-    merged.columns[out] = column;
-    merged.source_a[out] = source_a;
-    merged.source_b[out] = source_b;
-  };
-  const Index absent_a = a.nse, absent_b = b.nse;
-  for (int64_t row = from.row; row < to.row; merged.indptr[++row] = out) {
-    const int64_t end_a = a.Start(row + 1, i, to.a), end_b = b.Start(row + 1, j, to.b);
-    while (i < end_a && j < end_b) {
-      const Index x = a.columns[i], y = b.columns[j];
-      const Index lacks_a = -Index{y < x}, lacks_b = -Index{x < y};
-      if constexpr (kIntersect) {
-        write(x, i, j);
-      } else {
-        write(std::min(x, y), i ^ ((i ^ absent_a) & lacks_a), j ^ ((j ^ absent_b) & lacks_b));
-      }
-      out += !kIntersect || x == y;
-      i += x <= y;
-      j += y <= x;
-    }
-    if constexpr (kIntersect) i = end_a, j = end_b;
-    for (; i < end_a; ++i, ++out) write(a.columns[i], i, absent_b);
-    for (; j < end_b; ++j, ++out) write(b.columns[j], absent_a, j);
-  }
-}
-
-// Each part writes where it would if no earlier one fell short of its bound. Closing the gaps
-// afterwards costs less than merging twice.
-template <typename Index>
-void MergeElement(const Team& team, Rows<Index> a, Rows<Index> b, bool intersect, Index width,
-                  Merged<Index> merged, std::vector<Cut>& cuts) {
-  const int64_t parts = team.parts();
-  cuts[0] = {};
-  for (int64_t part = 1; part <= parts; ++part) {
-    const Cut last = cuts[part - 1];
-    const int64_t work = team.Boundary(a.used() + b.used() + a.rows, part);
-    const int64_t row = part == parts ? a.rows : PartitionPoint(last.row, a.rows, [&](int64_t r) {
-      return a.Start(r, 0, a.nse) + b.Start(r, 0, b.nse) + r < work;
-    });
-    const int64_t i = a.Start(row, last.a, a.nse), j = b.Start(row, last.b, b.nse);
-    cuts[part] = {row, i, j, !intersect ? i + j : a.nse < b.nse ? i : j};
-  }
-  merged.indptr[0] = 0;
-  team.Split(parts, [&](Share share) {
-    const auto merge = intersect ? MergeBetween<true, Index> : MergeBetween<false, Index>;
-    merge(cuts[share.part], cuts[share.part + 1], a, b, merged);
-  });
-
-  int64_t used = merged.indptr[cuts[1].row];
-  std::vector<int64_t> ends(parts - 1);
-  for (int64_t part = 1; part < parts; ++part) {
-    const Cut from = cuts[part], to = cuts[part + 1];
-    ends[part - 1] = to.row > from.row ? merged.indptr[to.row] : from.out;
-    for (int64_t row = from.row; row < to.row; ++row) merged.indptr[row + 1] -= from.out - used;
-    used += ends[part - 1] - from.out;
-  }
-  Index* const lists[] = {merged.columns, merged.source_a, merged.source_b};
-  const Index padding[] = {width, static_cast<Index>(a.nse), static_cast<Index>(b.nse)};
-  team.Split(3, [&](Share share) {
-    for (int64_t which = share.begin; which < share.end; ++which) {
-      Index* list = lists[which];
-      for (int64_t part = 1; part < parts; ++part) {
-        const Cut from = cuts[part];
-        std::memmove(list + merged.indptr[from.row], list + from.out,
-                     (ends[part - 1] - from.out) * sizeof(Index));
-      }
-      std::fill(list + used, list + merged.nse, padding[which]);
-    }
-  });
-}
-
-// indices_*: (*batch, nse_*). indptr_*, indptr: (*batch, rows + 1). indices, source_*: (*batch,
-// nse).
-void MergeRows(ffi::ThreadPool pool, ffi::AnyBuffer indices_a, ffi::AnyBuffer indptr_a,
-               ffi::AnyBuffer indices_b, ffi::AnyBuffer indptr_b,
-               ffi::Result<ffi::AnyBuffer> indices, ffi::Result<ffi::AnyBuffer> indptr,
-               ffi::Result<ffi::AnyBuffer> source_a, ffi::Result<ffi::AnyBuffer> source_b,
-               int64_t n_batch, int64_t columns, bool intersect) {
-  const int64_t rows = TrailingDim(*indptr, 1) - 1;
-  Require(TrailingDim(indptr_a, 1) == rows + 1 && TrailingDim(indptr_b, 1) == rows + 1,
-          "merged matrices need the same rows");
-  WithIndexType(*indices, [&](auto zero) {
-    using Index = decltype(zero);
-    const Matrices<Index> a(indices_a, indptr_a, *indices, n_batch),
-        b(indices_b, indptr_b, *indices, n_batch);
-    const Index width = AsIndex<Index>(columns);
-    const Merged<Index> all{OutputOf<Index>(indices), OutputOf<Index>(indptr),
-                            OutputOf<Index>(source_a), OutputOf<Index>(source_b),
-                            AsIndex<Index>(TrailingDim(*indices, 1))};
-    const int64_t work = TrailingDim(indices_a, 1) + TrailingDim(indices_b, 1) + rows;
-    ForElements(pool, BatchSize(*indices, n_batch), work,
-                [&](const Team& team, int64_t first, int64_t last) {
-                  std::vector<Cut> cuts(team.parts() + 1);
-                  for (int64_t element = first; element < last; ++element) {
-                    const int64_t at = element * all.nse;
-                    MergeElement(team, a[element], b[element], intersect, width,
-                                 {all.columns + at, all.indptr + element * (rows + 1),
-                                  all.source_a + at, all.source_b + at, all.nse},
-                                 cuts);
-                  }
-                });
-  });
-}
-
 // The new indptr counts every entry, up to the limit of its type, even if `nse` cuts some off.
 template <typename Index>
 void PickElement(const Team& team, Rows<Index> matrix, const Index* picks, int64_t count,
@@ -323,12 +169,82 @@ void PickRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indpt
   });
 }
 
+template <typename Index, typename Value>
+void KeepElement(const Team& team, Rows<Index> matrix, const Value* data, Index width,
+                 std::vector<int64_t>& offsets, Index* indices, Index* indptr, Value* kept) {
+  const int64_t used = matrix.used(), parts = team.parts();
+  const Index* columns = matrix.columns;
+  team.Split(used, [&](Share share) {
+    offsets[share.part] = std::count_if(columns + share.begin, columns + share.end,
+                                        [=](Index column) { return IsBelow(column, width); });
+  });
+  const int64_t total = CountsToOffsets(offsets);
+  std::vector<int64_t> first_rows(parts + 1, matrix.rows + 1);
+  for (int64_t part = 0, row = 0; part < parts; first_rows[part++] = row) {
+    const int64_t begin = team.Boundary(used, part);
+    if (part)
+      row = PartitionPoint(row, matrix.rows, [&](int64_t r) { return matrix.indptr[r] < begin; });
+  }
+  team.Split(used, [&](Share share) {
+    // Counting a block of entries at a time needs no branch on an entry, or on a row's length.
+    constexpr int64_t kBlock = 1024;
+    Index positions[kBlock], before[kBlock];
+    int64_t out = offsets[share.part], row = first_rows[share.part];
+    const int64_t last_row = first_rows[share.part + 1];
+    for (int64_t begin = share.begin; begin < share.end; begin += kBlock) {
+      const int64_t end = std::min(begin + kBlock, share.end);
+      Index count = 0;
+      for (int64_t i = begin; i < end; ++i) {
+        before[i - begin] = count, positions[count] = i;
+        count += IsBelow(columns[i], width);
+      }
+      for (; row < last_row && matrix.indptr[row] < end; ++row) {
+        indptr[row] = out + before[matrix.Start(row, begin, end) - begin];
+      }
+      for (Index i = 0; i < count; ++i, ++out) {
+        indices[out] = columns[positions[i]], kept[out] = data[positions[i]];
+      }
+    }
+    std::fill(indptr + row, indptr + last_row, out);
+  });
+  team.Split(matrix.nse - total, [&](Share share) {
+    std::fill(indices + total + share.begin, indices + total + share.end, width);
+    std::fill(kept + total + share.begin, kept + total + share.end, 0);
+  });
+}
+
+// Drops the entries whose column is out of range.
+// indices, data and their results: (*batch, nse). indptr, new_indptr: (*batch, rows + 1).
+void KeepRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
+              ffi::AnyBuffer data, ffi::Result<ffi::AnyBuffer> new_indices,
+              ffi::Result<ffi::AnyBuffer> new_indptr, ffi::Result<ffi::AnyBuffer> new_data,
+              int64_t n_batch, int64_t columns) {
+  const int64_t nse = TrailingDim(indices, 1), pointers = TrailingDim(indptr, 1);
+  WithIndexType(indices, [&](auto index) {
+    WithFloatType(data, [&](auto zero) {
+      using Index = decltype(index);
+      using Value = decltype(zero);
+      const Matrices<Index> matrices(indices, indptr, *new_indices, n_batch);
+      const PerElement<const Value> values(data, *new_data, n_batch, {nse});
+      Index *all_indices = OutputOf<Index>(new_indices), *all_indptr = OutputOf<Index>(new_indptr);
+      Value* kept = OutputOf<Value>(new_data);
+      const auto keep_run = [&](const Team& team, int64_t first, int64_t last) {
+        std::vector<int64_t> offsets(team.parts());
+        for (int64_t i = first; i < last; ++i) {
+          KeepElement(team, matrices[i], values[i], AsIndex<Index>(columns), offsets,
+                      all_indices + i * nse, all_indptr + i * pointers, kept + i * nse);
+        }
+      };
+      ForElements(pool, BatchSize(*new_data, n_batch), nse + pointers, keep_run);
+    });
+  });
+}
+
 NDSPARSE_HANDLER(pick_rows, PickRows,
                  (BindOnPool<3, 3>().Attr<int64_t>("columns").Attr<int64_t>("nse")));
 NDSPARSE_HANDLER(transpose_values, TransposeValues, (BindOnPool<3, 3>().Attr<int64_t>("columns")));
 NDSPARSE_HANDLER(transpose_rows, TransposeRows, (BindOnPool<2, 3>().Attr<int64_t>("columns")));
-NDSPARSE_HANDLER(merge_rows, MergeRows,
-                 (BindOnPool<4, 4>().Attr<int64_t>("columns").Attr<bool>("intersect")));
+NDSPARSE_HANDLER(keep_rows, KeepRows, (BindOnPool<3, 3>().Attr<int64_t>("columns")));
 
 }  // namespace
 }  // namespace ndsparse::cpu

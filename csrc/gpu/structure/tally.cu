@@ -1,5 +1,5 @@
-// Reducing values by ids in any order, with atomics. Floats are summed as doubles, so the order
-// rarely shows in the result.
+// Reducing values by row pointers, and by ids in any order. The latter takes atomics; floats are
+// summed as doubles, so their order rarely shows in the result.
 #include "common/binding.h"
 #include "common/per_element.h"
 #include "common/reduction.h"
@@ -14,10 +14,18 @@ constexpr int kThreads = 256;
 // A table this small is first reduced in shared memory, or all blocks would queue for its cells.
 constexpr int kSharedCells = 4096;
 
+// Sums start from minus zero, which no addition of plus zero or a non-zero value can leave. So one
+// table also tells which ids occur.
+struct MarkingSum {
+  using Value = float;
+  using Total = double;
+  static constexpr Total kIdentity = -0.0;
+};
+
 template <typename Op, typename Total = typename Op::Total>
 __device__ void CombineAtomically(Total* cell, Total value) {
   using Word = std::conditional_t<sizeof(Total) == 4, unsigned, unsigned long long>;
-  if constexpr (std::is_same_v<Op, Sum<typename Op::Value>>) {
+  if constexpr (std::is_same_v<Op, MarkingSum> || std::is_same_v<Op, Sum<typename Op::Value>>) {
     using Added = std::conditional_t<std::is_integral_v<Total>, Word, Total>;
     atomicAdd(reinterpret_cast<Added*>(cell), static_cast<Added>(value));
   } else {
@@ -32,6 +40,11 @@ __device__ void CombineAtomically(Total* cell, Total value) {
       seen = atomicCAS(reinterpret_cast<Word*>(cell), expected, wanted);
     } while (seen != expected);
   }
+}
+
+__global__ void SplitMarks(const double* tables, int64_t count, bool* occurs, float* sums) {
+  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (i < count) occurs[i] = tables[i] != 0 || !signbit(tables[i]), sums[i] = tables[i] + 0.0;
 }
 
 template <typename Op>
@@ -69,9 +82,11 @@ __global__ void Scatter(Tiling tiling, PerElement<const typename Op::Value> all_
   const auto scatter_into = [&](Total* cells) {
 #pragma unroll 4
     for (int i = threadIdx.x; i < count; i += kThreads) {
-      const unsigned column = (skipped + i) % sizes.width;
-      const int64_t id = __ldg(ids + (skipped + i) / sizes.width);
-      const Total value = __ldg(values + (sizes.has_one_row ? column : tile.begin + i));
+      const unsigned row = sizes.width == 1 ? i : (skipped + i) / sizes.width;
+      const unsigned column = skipped + i - row * sizes.width;
+      const int64_t id = __ldg(ids + row);
+      Total value = __ldg(values + (sizes.has_one_row ? column : tile.begin + i));
+      if constexpr (std::is_same_v<Op, MarkingSum>) value += 0.0;
       if (IsBelow(id, sizes.segments)) {
         CombineAtomically<Op>(cells + id * sizes.width + column, value);
       }
@@ -86,15 +101,27 @@ __global__ void Scatter(Tiling tiling, PerElement<const typename Op::Value> all_
   for (int i = threadIdx.x; i < size; i += kThreads) CombineAtomically<Op>(table + i, own[i]);
 }
 
+// Returns the number of blocks that cover the tables.
+template <typename Op>
+unsigned FillTables(Stream stream, int64_t elements, PerElement<const typename Op::Value> values,
+                    PerElement<const int32_t> ids, Sizes sizes, typename Op::Total* tables) {
+  const int64_t size = sizes.segments * sizes.width;
+  const bool is_small = size <= kSharedCells;
+  const Tiling tiling(elements, sizes.cells,
+                      std::max<int64_t>(8 * kThreads, is_small ? 8 * size : 0));
+  const unsigned blocks = AsIndex<int32_t>(CeilDiv(elements * size, kThreads));
+  ClearTables<Op><<<blocks, kThreads, 0, stream>>>(tables, elements * size);
+  Scatter<Op><<<tiling.count, kThreads, is_small ? size * sizeof *tables : 0, stream>>>(
+      tiling, values, ids, sizes, tables);
+  return blocks;
+}
+
 // values: (*batch, n or 1, width). ids: (*batch, n). reduced: (*batch, segments, width).
 void ScatterReduce(Stream stream, ffi::ScratchAllocator scratch, Buffer values, Buffer ids,
                    ffi::Result<Buffer> reduced, int64_t n_batch, std::string_view op) {
   const int64_t n = TrailingDim(ids, 1), width = AsIndex<int32_t>(TrailingDim(values, 1));
   const int64_t segments = TrailingDim(*reduced, 2), given = TrailingDim(values, 2) == 1 ? 1 : n;
-  const int64_t elements = BatchSize(*reduced, n_batch), size = segments * width;
-  const bool is_small = size <= kSharedCells;
-  const Tiling tiling(elements, n * width,
-                      std::max<int64_t>(8 * kThreads, is_small ? 8 * size : 0));
+  const int64_t elements = BatchSize(*reduced, n_batch), cells = elements * segments * width;
   const PerElement<const int32_t> all_ids(ids, *reduced, n_batch, {n});
   WithReduction(values, op, [&](auto reduction) {
     using Op = decltype(reduction);
@@ -103,22 +130,107 @@ void ScatterReduce(Stream stream, ffi::ScratchAllocator scratch, Buffer values, 
     const PerElement<const Value> all_values(values, *reduced, n_batch, {given, width});
     Value* out = PerElement<Value>(*reduced, *reduced, n_batch, {segments, width})[0];
     constexpr bool kIsWider = sizeof(Total) > sizeof(Value);
-    Total* tables =
-        kIsWider ? Workspace<Total>(scratch, elements * size) : reinterpret_cast<Total*>(out);
-    const unsigned blocks = AsIndex<int32_t>(CeilDiv(elements * size, kThreads));
-    ClearTables<Op><<<blocks, kThreads, 0, stream>>>(tables, elements * size);
-    Scatter<Op><<<tiling.count, kThreads, is_small ? size * sizeof(Total) : 0, stream>>>(
-        tiling, all_values, all_ids,
-        {n * width, segments, static_cast<unsigned>(width), given == 1}, tables);
-    if constexpr (kIsWider) {
-      RoundTables<Op><<<blocks, kThreads, 0, stream>>>(tables, elements * size, out);
+    Total* tables = kIsWider ? Workspace<Total>(scratch, cells) : reinterpret_cast<Total*>(out);
+    const Sizes sizes{n * width, segments, static_cast<unsigned>(width), given == 1};
+    const unsigned blocks = FillTables<Op>(stream, elements, all_values, all_ids, sizes, tables);
+    if constexpr (kIsWider) RoundTables<Op><<<blocks, kThreads, 0, stream>>>(tables, cells, out);
+  });
+  ThrowIfLaunchFailed();
+}
+
+// ids, values: (*batch, n). occurs, sums: (*batch, segments).
+void SumAndMark(Stream stream, ffi::ScratchAllocator scratch, Buffer ids, Buffer values,
+                ffi::Result<Buffer> occurs, ffi::Result<Buffer> sums, int64_t n_batch,
+                int64_t segments) {
+  const int64_t n = TrailingDim(ids, 1), elements = BatchSize(*sums, n_batch);
+  const PerElement<bool> marks(*occurs, *sums, n_batch, {segments});
+  const PerElement<float> out(*sums, *sums, n_batch, {segments});
+  double* tables = Workspace<double>(scratch, elements * segments);
+  const unsigned blocks =
+      FillTables<MarkingSum>(stream, elements, {values, *sums, n_batch, {n}},
+                             {ids, *sums, n_batch, {n}}, {n, segments, 1, false}, tables);
+  SplitMarks<<<blocks, kThreads, 0, stream>>>(tables, elements * segments, marks[0], out[0]);
+  ThrowIfLaunchFailed();
+}
+
+// Short rows take a few lanes each. A warp then takes its long rows in turn, and a block the
+// longest.
+template <typename Op>
+__global__ void __launch_bounds__(kThreads)
+    ReduceRows(PerElement<const typename Op::Value> all_values, PerElement<const int32_t> pointers,
+               int n, int rows, int lanes, unsigned blocks_per_element,
+               PerElement<typename Op::Value> results) {
+  using Total = typename Op::Total;
+  constexpr int kLongestForLanes = 16, kLongestForWarp = 1024, kWarps = kThreads / kWarpSize;
+  __shared__ int longest[kThreads], n_longest;
+  __shared__ Total by_warp[kWarps];
+  const int64_t element = blockIdx.x / blocks_per_element;
+  const auto* values = all_values[element];
+  const int32_t* indptr = pointers[element];
+  const auto start_of = [&](int64_t row) { return min(max(__ldg(indptr + row), 0), n); };
+  const auto reduce = [&](int64_t first, int end, int step) {
+    Total total = Op::kIdentity;
+#pragma unroll 4
+    for (int64_t i = first; i < end; i += step) total = Op::Combine(total, __ldg(values + i));
+    for (int mask = 1; mask < min(step, kWarpSize); mask *= 2) {
+      total = Op::Combine(total, __shfl_xor_sync(kWholeWarp, total, mask));
     }
+    return total;
+  };
+  if (threadIdx.x == 0) n_longest = 0;
+  __syncthreads();
+
+  const int lane = threadIdx.x % lanes;
+  const int64_t row =
+      int64_t{blockIdx.x % blocks_per_element} * (kThreads / lanes) + threadIdx.x / lanes;
+  const int begin = row < rows ? start_of(row) : 0, end = row < rows ? start_of(row + 1) : 0;
+  const bool is_longest = end - begin > kLongestForWarp;
+  const bool is_long = !is_longest && end - begin > kLongestForLanes * lanes;
+  Total total = reduce(int64_t{begin} + lane, is_long || is_longest ? 0 : end, lanes);
+  for (unsigned left = __ballot_sync(kWholeWarp, is_long && lane == 0); left; left &= left - 1) {
+    const int owner = __ffs(left) - 1;
+    const Total whole = reduce(int64_t{__shfl_sync(kWholeWarp, begin, owner)} + Lane(),
+                               __shfl_sync(kWholeWarp, end, owner), kWarpSize);
+    if (Lane() == owner) total = whole;
+  }
+  if (lane == 0 && is_longest) longest[atomicAdd(&n_longest, 1)] = row;
+  if (lane == 0 && !is_longest && row < rows) results[element][row] = total;
+  __syncthreads();
+
+  for (int i = 0; i < n_longest; ++i) {
+    total = reduce(int64_t{start_of(longest[i])} + threadIdx.x, start_of(longest[i] + 1), kThreads);
+    if (Lane() == 0) by_warp[threadIdx.x / kWarpSize] = total;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      for (int warp = 1; warp < kWarps; ++warp) total = Op::Combine(total, by_warp[warp]);
+      results[element][longest[i]] = total;
+    }
+    __syncthreads();
+  }
+}
+
+// values: (*batch, n). indptr: (*batch, rows + 1). reduced: (*batch, rows).
+void RowReduce(Stream stream, Buffer values, Buffer indptr, ffi::Result<Buffer> reduced,
+               int64_t n_batch, std::string_view op) {
+  const int64_t n = AsIndex<int32_t>(TrailingDim(values, 1));
+  const int64_t rows = AsIndex<int32_t>(TrailingDim(*reduced, 1));
+  const int lanes = 1 << BitsFor(std::clamp<int64_t>(n / rows / 4, 1, kWarpSize));
+  const int64_t per_element = CeilDiv(rows, kThreads / lanes);
+  const unsigned blocks = AsIndex<int32_t>(BatchSize(*reduced, n_batch) * per_element);
+  WithReduction(values, op, [&](auto reduction) {
+    ReduceRows<decltype(reduction)><<<blocks, kThreads, 0, stream>>>(
+        {values, *reduced, n_batch, {n}}, {indptr, *reduced, n_batch, {rows + 1}}, n, rows, lanes,
+        per_element, {*reduced, *reduced, n_batch, {rows}});
   });
   ThrowIfLaunchFailed();
 }
 
 NDSPARSE_HANDLER(scatter_reduce, ScatterReduce,
                  (WithBuffers<2, 1>(BindStreamAndScratch()).Attr<std::string_view>("op")));
+NDSPARSE_HANDLER(sum_and_mark, SumAndMark,
+                 (WithBuffers<2, 2>(BindStreamAndScratch()).Attr<int64_t>("segments")));
+NDSPARSE_HANDLER(row_reduce, RowReduce,
+                 (WithBuffers<2, 1>(BindStream()).Attr<std::string_view>("op")), kGraphCompatible);
 
 }  // namespace
 }  // namespace ndsparse::gpu

@@ -1,10 +1,13 @@
 """Moving padding behind the entries, without reordering them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from ndsparse._kernels import native
+from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Kernel, Spec
 from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler, gather_or, in_range
 
@@ -39,3 +42,24 @@ def compact_entries(
     origin = origin or (0,) * len(extents)
     kept, source = _compact(indices, n_batch=indices.ndim - 2, extents=extents, origin=origin)
     return kept, source
+
+
+def _find_by_compacting(mask: jax.Array, *, size: int, dtype: Any) -> Sequence[jax.Array]:
+    source = compact_entries(jnp.where(mask, 0, 1).astype(dtype)[..., None], (1,))[1]
+    widths = [(0, 0)] * (mask.ndim - 1) + [(0, max(size - mask.shape[-1], 0))]
+    return [jnp.pad(source, widths, constant_values=mask.shape[-1])[..., :size]]
+
+
+_find = DerivedKernel(
+    "find_true",
+    _find_by_compacting,
+    lambda mask, *, size, dtype: [Spec((size,), dtype)],
+    lambda _, results, mask, *, n_batch, **__: native.call(
+        "find_true", results, mask, n_batch=n_batch
+    ),
+)
+
+
+def find_true(mask: jax.Array, size: int, dtype: Any) -> jax.Array:
+    """The first `size` positions at which `mask (*batch, n)` holds; then `n`."""
+    return _find(mask, n_batch=mask.ndim - 1, size=size, dtype=dtype)[0]

@@ -5,18 +5,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from ndsparse import _compat
+from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Spec
-from ndsparse._kernels.structure.compressed import transpose_rows
+from ndsparse._kernels.structure.compact import compact_entries
+from ndsparse._kernels.structure.compressed import merge_rows, transpose_rows
 from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
 from ndsparse._kernels.structure.merge import merge_entries, merged_capacity
-from ndsparse._kernels.structure.segment import segment_reduce
+from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.segment import count_ids, scatter_reduce, segment_reduce
 from ndsparse._kernels.structure.sort import group_entries
 from ndsparse._kernels.structure.take import take_entries
 
 ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+ROW_ARITHMETIC = {**ARITHMETIC, "maximum": jnp.maximum, "minimum": jnp.minimum}
 
 
 # Set while tracing a function whose index work is to run ahead of its work on values.
@@ -38,11 +43,13 @@ class _Fusion(DerivedKernel):
         definition: Callable[..., Any],
         result_types: Callable[..., Any],
         n_values: int,
+        fits: Callable[..., bool] = lambda *_, **__: True,
     ) -> None:
-        def fits(platform: str, *operands: Any, **params: Any) -> bool:
-            return fits_index_handler(platform, *operands[:-n_values], **params)
+        def all_fit(platform: str, *operands: Any, **params: Any) -> bool:
+            indices_fit = fits_index_handler(platform, *operands[:-n_values], **params)
+            return indices_fit and fits(platform, *operands, **params)
 
-        super().__init__(name, definition, result_types, fits=fits)
+        super().__init__(name, definition, result_types, fits=all_fit)
         self._n_values = n_values
         _compat.replace_in_partial_eval(self.primitive, self._without_handler)
 
@@ -100,6 +107,52 @@ def _transpose_types(indices: Spec, indptr: Spec, data: Spec, *, columns: int) -
     return [indices, Spec((columns + 1,), indices.dtype), data]
 
 
+def _merge_rows_then_take(*operands: Any, columns: int, op: str) -> Any:
+    *merged, in_a, in_b = merge_rows(
+        operands[:2], operands[2:4], columns, intersect=op == "multiply"
+    )
+    return *merged, ROW_ARITHMETIC[op](
+        take_entries(operands[4], in_a), take_entries(operands[5], in_b)
+    )
+
+
+def _combined_row_types(a: Spec, indptr: Spec, b: Spec, *rest: Spec, columns: int, op: str) -> Any:
+    nse = merged_capacity(a.shape[0], b.shape[0], op == "multiply")
+    return [Spec((nse,), a.dtype), indptr, Spec((nse,), rest[-1].dtype)]
+
+
+def _compact_then_take(indices: Any, indptr: Any, data: Any, *, columns: int) -> Any:
+    nse = indices.shape[-1]
+    is_stored = (
+        jax.lax.broadcasted_iota(indptr.dtype, indices.shape, indices.ndim - 1) < indptr[..., -1:]
+    )
+    kept, source = compact_entries(jnp.where(is_stored, indices, -1)[..., None], (columns,))
+    indptr = count_preceding(source[..., None], indptr[..., None], (nse,))
+    return kept[..., 0], indptr, take_entries(data, source)
+
+
+def _count_and_sum(ids: Any, values: Any, *, segments: int) -> Any:
+    return count_ids(ids, segments) > 0, scatter_reduce(values, ids, segments)
+
+
+def _mark_types(ids: Spec, values: Spec, *, segments: int) -> list[Spec]:
+    return [Spec((segments,), bool), Spec((segments,), values.dtype)]
+
+
+def _fits_marks(platform: str, ids: Any, values: Any, *, backend: Backend, **_: Any) -> bool:
+    may_use_atomics = platform == "cpu" or not backend.deterministic
+    return may_use_atomics and (ids.dtype, values.dtype) == ("int32", "float32")
+
+
+_mark = _Fusion("sum_and_mark", _count_and_sum, _mark_types, 1, _fits_marks)
+_combine_rows = _Fusion(
+    "combine_rows",
+    _merge_rows_then_take,
+    _combined_row_types,
+    2,
+    lambda _, a, *__, **___: a.dtype == "int32",
+)
+_keep = _Fusion("keep_rows", _compact_then_take, lambda *operands, **_: operands, n_values=1)
 _combine = _Fusion("combine", _merge_then_take, _combine_types, n_values=2)
 _sum = _Fusion("sum_groups", _group_then_sum, _sum_types, n_values=1)
 _transpose = _Fusion("transpose_values", _transpose_then_take, _transpose_types, n_values=1)
@@ -126,3 +179,22 @@ def transpose_values(
 ) -> Sequence[jax.Array]:
     """The `indices`, `indptr` and data of the transpose of compressed rows."""
     return _transpose.apply(indices, indptr, data, n_batch=indptr.ndim - 1, columns=columns)
+
+
+def combine_rows(a: Sequence[Any], b: Sequence[Any], columns: int, op: str) -> Sequence[jax.Array]:
+    """`combine_entries` for compressed rows. Each matrix is its `indices`, `indptr` and data."""
+    return _combine_rows.apply(
+        *a[:2], *b[:2], a[2], b[2], n_batch=a[1].ndim - 1, columns=columns, op=op
+    )
+
+
+def keep_rows(
+    indices: jax.Array, indptr: jax.Array, data: jax.Array, columns: int
+) -> Sequence[jax.Array]:
+    """The same three buffers, without the entries whose column is out of range."""
+    return _keep.apply(indices, indptr, data, n_batch=indptr.ndim - 1, columns=columns)
+
+
+def sum_and_mark(ids: jax.Array, values: jax.Array, segments: int) -> Sequence[jax.Array]:
+    """Which of `0..segments-1` occur in `ids (*batch, n)`, and the sum of each one's values."""
+    return _mark.apply(ids, values, n_batch=ids.ndim - 1, segments=segments)

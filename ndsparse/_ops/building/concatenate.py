@@ -140,7 +140,9 @@ def _end_to_end(parts: Sequence[jax.Array], starts: Sequence[jax.Array], padding
 
 
 @staged
-def _join_compressed(arrays: Sequence[Any], fill: Any, *, axes: tuple[int, ...]) -> BCSR:
+def _join_compressed(
+    arrays: Sequence[Any], fill: Any, *, axes: tuple[int, ...], are_full: bool
+) -> BCSR:
     heights, widths = zip(*(a._sparse_shape for a in arrays), strict=True)
     height, width = (sum(x) if i in axes else x[0] for i, x in enumerate((heights, widths)))
     nse, n_batch = sum(a.nse for a in arrays), arrays[0].n_batch
@@ -151,8 +153,14 @@ def _join_compressed(arrays: Sequence[Any], fill: Any, *, axes: tuple[int, ...])
     starts = list(itertools.accumulate(counts, initial=jnp.zeros(own, dtype)))
     origins = itertools.accumulate(widths if 1 in axes else [0] * len(arrays), initial=0)
     columns = [spread(a.indices) + origin for a, origin in zip(arrays, origins, strict=False)]
-    indices = _end_to_end(columns, starts[:-1], width)
-    data = _end_to_end([a.data for a in arrays], starts[:-1], 0)
+    values = [a.data for a in arrays]
+    if are_full:
+        indices, data = jnp.concatenate(columns, n_batch), jnp.concatenate(values, n_batch)
+    else:
+        indices, data = (
+            _end_to_end(columns, starts[:-1], width),
+            _end_to_end(values, starts[:-1], 0),
+        )
     pointers = [a.indptr[..., :-1] + x[..., None] for a, x in zip(arrays, starts, strict=False)]
     indptr = jnp.concatenate([*pointers, starts[-1][..., None]], -1)
     if 0 not in axes:
@@ -163,12 +171,21 @@ def _join_compressed(arrays: Sequence[Any], fill: Any, *, axes: tuple[int, ...])
     return BCSR._wrap(Buffers(data, indices, indptr, fill), (height, width))
 
 
+def _has_no_padding(a: SparseArray) -> bool:
+    return _compat.is_concrete(a._buffers.indptr) and bool(
+        (_compat.to_host(count_stored(a)) == a.nse).all()
+    )
+
+
 def _join_entries(arrays: Sequence[SparseArray], axes: Sequence[int], what: str) -> SparseArray:
     """Place each array after the one before it, along all the given sparse axes at once."""
     model, n_batch = arrays[0], arrays[0].n_batch
     is_plain = lambda a: isinstance(a, BCSR) and 0 < a.nse <= math.prod(a._sparse_shape)
     if len(arrays) <= _MANY_ARRAYS and all(map(is_plain, arrays)):
-        return _join_compressed(arrays, common_fill(arrays, what), axes=tuple(axes))
+        are_full = all(map(_has_no_padding, arrays[:-1]))
+        return _join_compressed(
+            arrays, common_fill(arrays, what), axes=tuple(axes), are_full=are_full
+        )
     arrays = [entries.to_bcoo(a) for a in arrays]
     steps = [[n if i in axes else 0 for i, n in enumerate(a._sparse_shape)] for a in arrays]
     origins = [[0] * model.n_sparse, *np.cumsum(np.array(steps, object), 0).tolist()]

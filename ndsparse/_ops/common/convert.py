@@ -15,16 +15,16 @@ from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable, choose_capacity
+from ndsparse._core.checks import depending_on
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import class_of
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.dense_marker import mark_dense
 from ndsparse._kernels.kernel import map_batch
-from ndsparse._kernels.structure.compact import compact_entries
+from ndsparse._kernels.structure.compact import find_true
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.resize import resize_axis
 from ndsparse._ops.common.split import update_layout, widen
 
 
@@ -77,9 +77,7 @@ def _gather_blocks(
 ) -> BCOO:
     *batch, cells = nonzero.shape
     extents = x.shape[len(batch) : x.ndim - n_dense]
-    marks = jnp.where(nonzero & ok, 0, 1).astype(validation.index_dtype_for([cells], dtype))
-    _, source = compact_entries(marks[..., None], (1,))
-    source = resize_axis(source, len(batch), nse, cells)
+    source = find_true(depending_on(ok, nonzero), nse, validation.index_dtype_for([cells], dtype))
     data = take_entries(x.reshape(*batch, cells, *x.shape[x.ndim - n_dense :]), source)
     indices = entries.pack(entries.unravel_coordinates(source, extents), source < cells, extents)
     return coo(data, indices.astype(dtype), extents)

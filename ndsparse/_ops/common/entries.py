@@ -20,6 +20,7 @@ from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.coordinates import in_range, pad_unless
 from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.fused import keep_rows
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
@@ -153,10 +154,10 @@ def rebuild(a: SparseArray, indices: jax.Array, source: jax.Array, extents: Sequ
     return coo(take_entries(a.data, source), indices, extents, a._fill)
 
 
-def within_cells(a: BCOO) -> BCOO:
+def within_cells(a: Sparse) -> Sparse:
     """`a` in no more capacity than there are cells."""
     used = (*[slice(None)] * a.n_batch, slice(math.prod(a._sparse_shape)))
-    return coo(a.data[used], a.indices[used], a._sparse_shape, a._fill)
+    return a._replace(data=a.data[used], indices=a.indices[used], plan=())
 
 
 def keep_in_range(a: SparseArray, indices: jax.Array, extents: Sequence[int]) -> BCOO:
@@ -166,12 +167,9 @@ def keep_in_range(a: SparseArray, indices: jax.Array, extents: Sequence[int]) ->
 
 def keep_columns(a: BCSR, columns: jax.Array, width: int) -> BCSR:
     """`keep_in_range` for new `columns (*batch, nse)`, in the same rows."""
-    columns = jnp.where(stored_mask(a), columns, -1)
-    kept, source = compact_entries(columns[..., None], (width,))
-    indptr = count_preceding(source[..., None], a.indptr[..., None], (a.nse,))
-    extents = (a._sparse_shape[0], width)
-    indices, source = kept[..., : math.prod(extents), 0], source[..., : math.prod(extents)]
-    return BCSR._wrap(Buffers(take_entries(a.data, source), indices, indptr, a._fill), extents)
+    indices, indptr, data = keep_rows(columns.astype(a.indptr.dtype), a.indptr, a.data, width)
+    buffers = Buffers(data, indices, indptr, a._fill)
+    return within_cells(BCSR._wrap(buffers, (a._sparse_shape[0], width)))
 
 
 def keep_where(a: SparseArray, keep: jax.Array) -> SparseArray:

@@ -16,8 +16,14 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
+from ndsparse._core.storage import Buffers
 from ndsparse._eager.route import eagerly
-from ndsparse._kernels.structure.fused import combine_entries
+from ndsparse._kernels.structure.fused import (
+    ARITHMETIC,
+    ROW_ARITHMETIC,
+    combine_entries,
+    combine_rows,
+)
 from ndsparse._ops.common import ancestry, entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.convert import todense
@@ -142,18 +148,26 @@ def _is_plain_arithmetic(
     function: Function, arrays: Sequence[SparseArray], intersect: bool
 ) -> bool:
     """Whether one kernel can merge the patterns and compute the values."""
-    if function not in ((jnp.multiply,) if intersect else (jnp.add, jnp.subtract)):
+    unions = ROW_ARITHMETIC if arrays[0].format == "bcsr" else ARITHMETIC
+    names = ["multiply"] if intersect else [name for name in unions if name != "multiply"]
+    if not any(function is getattr(jnp, name) for name in names):
         return False
     a, b = arrays
-    alike = a.shape == b.shape and a.dtype == b.dtype and jnp.issubdtype(a.dtype, jnp.floating)
-    plain = all(x.format == "bcoo" and x._fill is None and not x._shares_pattern for x in arrays)
-    return alike and plain and a.n_sparse > 0 and not a._has_pattern_of(b)
+    alike = (a.shape, a.dtype, a.format) == (b.shape, b.dtype, b.format)
+    plain = all(x._fill is None and not x._shares_pattern for x in arrays)
+    is_float = jnp.issubdtype(a.dtype, jnp.floating)
+    return alike and plain and is_float and a.n_sparse > 0 and not a._has_pattern_of(b)
 
 
 @staged
 def _arithmetic(a: SparseArray, b: SparseArray, *, op: str) -> SparseArray:
-    indices, data = combine_entries(a.indices, b.indices, a.data, b.data, a._sparse_shape, op)
-    return entries.within_cells(coo(data, indices, a._sparse_shape))
+    extents = a._sparse_shape
+    if a.format == "bcoo":
+        indices, data = combine_entries(a.indices, b.indices, a.data, b.data, extents, op)
+        return entries.within_cells(coo(data, indices, extents))
+    left, right = ((x.indices, x._buffers.indptr, x.data) for x in (a, b))
+    indices, indptr, data = combine_rows(left, right, extents[1], op)
+    return entries.within_cells(a._wrap(Buffers(data, indices, indptr), extents))
 
 
 def apply(

@@ -14,6 +14,7 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._kernels.structure.coordinates import in_range, pad_unless
 from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.fused import sum_and_mark
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.segment import (
     count_ids,
@@ -97,6 +98,10 @@ class Fibres:
         data = zero_unless(used, per_fibre)
         return coo(data, self.indices, self.extents, fill if self.extents else None)
 
+    def sums(self) -> SparseArray:
+        """The `result` of summing an array without a fill value."""
+        return self.result(self.reduce_values("sum"), None)
+
 
 class _Table(Fibres):
     """Lists every fibre, empty or not, which spares sorting the entries."""
@@ -108,7 +113,13 @@ class _Table(Fibres):
         return count_ids(self.slot, self.capacity)
 
     def result(self, per_fibre: jax.Array, fill: Any) -> SparseArray:
-        indices = pad_unless(self.counts() > 0, self.indices, self.extents)
+        return self._where(self.counts() > 0, per_fibre, fill)
+
+    def sums(self) -> SparseArray:
+        return self._where(*sum_and_mark(self.slot, self.array.data, self.capacity), None)
+
+    def _where(self, is_used: jax.Array, per_fibre: jax.Array, fill: Any) -> SparseArray:
+        indices = pad_unless(is_used, self.indices, self.extents)
         listed = coo(per_fibre, indices, self.extents, fill)
         return entries.keep_in_range(listed, indices, self.extents)
 
@@ -124,6 +135,8 @@ class _Rows(_Table):
 
     def counts(self) -> jax.Array:
         return jnp.diff(self.indptr)
+
+    sums = Fibres.sums
 
     def starts(self) -> jax.Array:
         return self.indptr[..., :-1]
@@ -161,10 +174,10 @@ def fibres_along(a: SparseArray, axes: Sequence[int], stored_only: bool = False)
     return _listed(*_with_axes_sparse(a.with_fill(None) if stored_only else a, axes), stored_only)
 
 
-def has_few_fibres(a: SparseArray, along: Sequence[int]) -> bool:
-    """Whether the sparse axes that are not in `along` have no more cells than `a` has slots."""
+def has_few_fibres(a: SparseArray, along: Sequence[int], entries_each: int = 1) -> bool:
+    """Whether the sparse axes that are not in `along` have so many slots of `a` for each cell."""
     extents = [size for axis, size in enumerate(a._sparse_shape) if axis not in along]
-    return bool(extents) and 0 < math.prod(extents) <= a.nse
+    return bool(extents) and 0 < math.prod(extents) * entries_each <= a.nse
 
 
 def fibres_to_reduce(

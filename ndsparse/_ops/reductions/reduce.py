@@ -63,9 +63,9 @@ def _repeated(op: str, value: Any, count: int) -> Any:
 
 def _reduce_fibres(a: SparseArray, axes: Axes, op: str) -> SparseArray:
     fibres = fibres_to_reduce(a, axes, in_runs=op == "prod")
-    a, stored = fibres.array, fibres.reduce_values(op)
     if op == "sum" and a._fill is None:
-        return fibres.result(stored, None)
+        return fibres.sums()
+    a, stored = fibres.array, fibres.reduce_values(op)
     fill, (always, more) = entries.fill_like_data(a), fibres.absent()
     if op == "sum":
         # A fibre without absent cells must not meet an infinite fill value.
@@ -127,7 +127,8 @@ def _reduce(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
     )
     if dense:
         result = _reduce_in_place(result, op, dense)
-    must_sort = not has_few_fibres(result, [axis - a.n_batch for axis in sparse])
+    # Sorting and summing in one kernel also beats a table with nearly a cell for each entry.
+    must_sort = not has_few_fibres(result, [axis - a.n_batch for axis in sparse], entries_each=2)
     if op == "sum" and result._fill is None and 0 < len(sparse) < a.n_sparse and must_sort:
         result = _sum_sparse_axes(result, sparse)
     elif sparse:
