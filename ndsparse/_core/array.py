@@ -320,6 +320,16 @@ class SparseArray(Storage):
     var = _method("var")
     flatten = _method("ravel")
 
+    def matvec(self, x: Any) -> Any:
+        """`self @ x`. With `rmatvec`, it lets SciPy's solvers take this array as an operator."""
+        return self @ x
+
+    def rmatvec(self, x: Any) -> Any:
+        """`self.conj().mT @ x`."""
+        return (self.conj() if self.dtype.kind == "c" else self).mT @ x
+
+    rmatmat = rmatvec
+
     coords = _Elsewhere("A.to_bcoo().indices, which includes padding, or A.nonzero()")
     multiply = _Elsewhere("A * B")
     nnz = _Elsewhere("A.count_stored(), or A.nse for the capacity")

@@ -17,6 +17,7 @@ from ndsparse._core.operation import operation
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import after_check
+from ndsparse._transforms.coloured_jacobian import ColouredJacobian
 
 Argnums = int | Sequence[int]
 Function = Callable[..., Any]
@@ -140,11 +141,54 @@ def _jacobian(
     return wrapped
 
 
-def jacfwd(fun: Function, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Function:
-    """Like `jax.jacfwd`. A block is sparse, `output.shape + input.shape`, if either of them is."""
+def _coloured(
+    jacobian: ColouredJacobian, fun: Function, argnums: Argnums, has_aux: bool
+) -> Function:
+    if not isinstance(argnums, int):
+        raise TypeError(f"one pattern describes one argument, but argnums={argnums}")
+
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **fun_kwargs: Any) -> Any:
+        call, x = _of_values(fun, argnums, args, fun_kwargs)
+        result, aux = jacobian(call if has_aux else lambda x: (call(x), None), x)
+        return (result, aux) if has_aux else result
+
+    return wrapped
+
+
+def jacfwd(
+    fun: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    pattern: Any = None,
+    **kwargs: Any,
+) -> Function:
+    """Like `jax.jacfwd`. A block is sparse, `output.shape + input.shape`, if either of them is.
+
+    With `pattern`, a sparse array or `Pattern` of that shape with concrete indices, `fun` maps one
+    dense array to another. The Jacobian then lies on the pattern, and takes one product for each
+    group of columns that share no row. The pattern must hold every non-zero derivative: one that it
+    lacks would be added to another entry.
+
+    >>> import ndsparse
+    >>> jacfwd(jnp.square, pattern=ndsparse.eye(3))(jnp.arange(3.0)).data.tolist()
+    [0.0, 2.0, 4.0]
+    """
+    if pattern is not None:
+        return _coloured(ColouredJacobian(pattern, is_forward=True), fun, argnums, has_aux)
     return _jacobian(jax.jacfwd, fun, argnums, has_aux, kwargs)
 
 
-def jacrev(fun: Function, argnums: Argnums = 0, has_aux: bool = False, **kwargs: Any) -> Function:
-    """Like `jax.jacrev`; see `jacfwd`."""
+def jacrev(
+    fun: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    pattern: Any = None,
+    **kwargs: Any,
+) -> Function:
+    """Like `jax.jacrev`; see `jacfwd`. With `pattern` it groups rows that share no column."""
+    if pattern is not None:
+        return _coloured(ColouredJacobian(pattern, is_forward=False), fun, argnums, has_aux)
     return _jacobian(jax.jacrev, fun, argnums, has_aux, kwargs)

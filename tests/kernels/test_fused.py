@@ -12,12 +12,14 @@ from ndsparse._kernels.structure.fused import (
     combine_entries,
     combine_rows,
     keep_rows,
+    lay_out_rows,
+    pick_values,
     sum_groups,
     transpose_values,
 )
 from ndsparse._kernels.structure.sort import group_entries
 
-NAMES = ["add", "subtract", "multiply", "sum", "sum_in_order", "transpose", "keep"]
+NAMES = ["add", "subtract", "multiply", "sum", "sum_in_order", "transpose", "keep", "pick", "dense"]
 NAMES += [f"rows {name}" for name in ROW_ARITHMETIC]
 
 
@@ -38,6 +40,11 @@ def case(name, batch, nse, extents, dtype=np.float32):
     rows_a, rows_b = (compress(jnp.asarray(x), extents=extents) for x in (a, b))
     if name == "transpose":
         return lambda data: transpose_values(*rows_a, data, extents[1]), data
+    if name == "dense":
+        return lambda data: [lay_out_rows(*rows_a, data, extents[1])], data
+    if name == "pick":
+        picks = rng.integers(-extents[0], extents[0], (*batch, 5), np.int32)
+        return lambda data: pick_values((*rows_a, data), picks, extents[1], 5 * extents[1]), data
     if name == "keep":
         return lambda data: keep_rows(
             rows_a[0] - extents[1] // 3, rows_a[1], data, extents[1]

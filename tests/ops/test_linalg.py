@@ -92,7 +92,11 @@ def test_solve_has_second_derivatives():
 
 def test_one_factorisation_serves_all_right_hand_sides(monkeypatch):
     calls, splu = [], scipy.sparse.linalg.splu
-    monkeypatch.setattr(scipy.sparse.linalg, "splu", lambda m: calls.append(m) or splu(m))
+    monkeypatch.setattr(
+        scipy.sparse.linalg,
+        "splu",
+        lambda m, *args, **options: calls.append(m) or splu(m, *args, **options),
+    )
     x, b = invertible((2, 4, 4)), dense_values((5, 4), density=1)
     nested = jax.vmap(jax.vmap(solve, (0, None)), (None, 0))
     assert_same(

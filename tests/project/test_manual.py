@@ -106,3 +106,8 @@ def test_sparse_and_dense_networks_agree_on_real_graphs(folder, monkeypatch, cap
     output = run_example(*arguments, monkeypatch=monkeypatch, capsys=capsys)
     sparse, dense = map(float, re.findall(r"accuracy (\S+)", output))
     assert sparse > 0.6 and abs(sparse - dense) < 0.06
+
+
+def test_a_cp_decomposition_finds_planted_blocks(monkeypatch, capsys):
+    output = run_example("cp_decomposition.py", monkeypatch=monkeypatch, capsys=capsys)
+    assert 90 < float(re.findall(r"explains (\S+)%", output)[-1]) <= 100.1

@@ -54,6 +54,7 @@ FAMILIES = {
         ["auto", "deterministic"],
     ),
     families.graph_layers: (LAYOUTS[:5], ["auto", "deterministic"]),
+    families.solvers: ([x for x in LAYOUTS if x.index == "int32"], ["auto"]),
     families.convolutions: (LAYOUTS[1:5:3], ["auto"]),
 }
 

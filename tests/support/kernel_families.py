@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import ndsparse as nd
+from ndsparse._kernels.solvers.primitives import label_rows
 
 
 def small_integers(rng, *shape):
@@ -87,6 +88,8 @@ def rearrangements(rng, layout):
             "picked": (nd.take(a, rows, 0, nse=2 * a.nse), a[rows, columns], a[2:, 1:-2]),
             "reduced": (a.sum(1), a.max(1), a.diagonal(), nd.tril(a)),
             "dense": nd.BCOO.fromdense(a.data[:, None] * jnp.arange(3.0)[None], nse=2 * a.nse),
+            "laid out": a[:30, :30].todense(),
+            "wide rows": nd.take(a.astype(np.int32), rows, 0, nse=2 * a.nse),
             "joined": (nd.concatenate([a, b]), nd.concatenate([a, b], 1)),
         }
 
@@ -206,3 +209,27 @@ def convolutions(rng, layout):
         return gradients(kernel, np.float32), gradients(kernel, jnp.bfloat16), depthwise
 
     return function, (layout.array(rng, nse=layout.nse // 4), layout.dense(rng, 3, 3, 5, 9))
+
+
+def solvers(rng, layout):
+    """Incomplete factors take the matrix's own indices, and a schedule that is made from them."""
+
+    def function(a, b):
+        rows = a.to_bcsr()
+        rows = rows.with_data(
+            jnp.where(rows.indices == rows.to_bcoo().indices[:, 0], 100, rows.data / 8)
+        )
+        options = {"unit_diagonal": True, "check": False}
+        return (
+            nd.linalg.solve_triangular(rows, b, lower=True, **options),
+            nd.linalg.solve_triangular(rows, b[:, 0], transpose=True, **options),
+            nd.linalg.ilu0(rows, check=False).solve(b),
+            label_rows(rows.indices, rows.indptr, above=True),
+            label_rows(rows.indices, rows.indptr, above=False),
+        )
+
+    side = min(layout.rows, layout.columns)
+    return function, (
+        layout.array(rng, (side, side), min(layout.nse, side**2 // 2)),
+        layout.dense(rng, side, 3),
+    )

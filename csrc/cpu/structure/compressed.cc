@@ -1,7 +1,7 @@
-// Transposing, picking and thinning compressed rows directly, without a detour through coordinates.
+// Transposing, picking, thinning and densifying compressed rows directly, without a detour through
+// coordinates.
 #include <algorithm>
 #include <limits>
-#include <numeric>
 #include <vector>
 
 #include "common/per_element.h"
@@ -112,9 +112,11 @@ void TransposeValues(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffe
 }
 
 // The new indptr counts every entry, up to the limit of its type, even if `nse` cuts some off.
-template <typename Index>
+// The entry at `i` takes item_at(i) along to `items`.
+template <typename Index, typename Item, typename ItemAt>
 void PickElement(const Team& team, Rows<Index> matrix, const Index* picks, int64_t count,
-                 Index width, int64_t nse, Index* indices, Index* indptr, Index* source) {
+                 Index width, int64_t nse, Index* indices, Index* indptr, ItemAt item_at,
+                 Item padding, Item* items) {
   const auto row = [&](int64_t i) {
     return std::clamp<int64_t>(picks[i] + (picks[i] < 0 ? matrix.rows : 0), 0, matrix.rows - 1);
   };
@@ -133,39 +135,93 @@ void PickElement(const Team& team, Rows<Index> matrix, const Index* picks, int64
       if (length == 0) continue;
       const int64_t from = matrix.Start(row(i), 0, matrix.nse) + (at - indptr[i]);
       std::copy_n(matrix.columns + from, length, indices + at);
-      std::iota(source + at, source + at + length, static_cast<Index>(from));
+      for (int64_t k = 0; k < length; ++k) items[at + k] = item_at(from + k);
       at += length;
     }
     std::fill(indices + at, indices + share.end, width);
-    std::fill(source + at, source + share.end, matrix.nse);
+    std::fill(items + at, items + share.end, padding);
   });
 }
 
 // indices: (*batch, old nse). indptr: (*batch, rows + 1). picks: (*batch, q).
-// new_indices, source: (*batch, nse). new_indptr: (*batch, q + 1).
+// new_indices, items: (*batch, nse). new_indptr: (*batch, q + 1).
+template <typename Index, typename Item, typename ItemsOf>
+void PickBatch(ffi::ThreadPool& pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
+               ffi::AnyBuffer picks, ffi::Result<ffi::AnyBuffer>& new_indices,
+               ffi::Result<ffi::AnyBuffer>& new_indptr, int64_t n_batch, int64_t columns,
+               ItemsOf items_of, Item padding, Item* items) {
+  Require(TrailingDim(indptr, 1) > 1, "there is no row to pick");
+  const int64_t count = TrailingDim(picks, 1), nse = TrailingDim(*new_indices, 1);
+  const PerElement<const Index> all_picks(picks, *new_indices, n_batch, {count});
+  const Matrices<Index> matrices(indices, indptr, *new_indices, n_batch);
+  Index *all_indices = OutputOf<Index>(new_indices), *all_indptr = OutputOf<Index>(new_indptr);
+  const auto pick_run = [&](const Team& team, int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; ++i) {
+      PickElement(team, matrices[i], all_picks[i], count, AsIndex<Index>(columns), nse,
+                  all_indices + i * nse, all_indptr + i * (count + 1), items_of(i), padding,
+                  items + i * nse);
+    }
+  };
+  ForElements(pool, BatchSize(*new_indices, n_batch), nse / 4 + count, pick_run);
+}
+
 void PickRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
               ffi::AnyBuffer picks, ffi::Result<ffi::AnyBuffer> new_indices,
               ffi::Result<ffi::AnyBuffer> new_indptr, ffi::Result<ffi::AnyBuffer> source,
-              int64_t n_batch, int64_t columns, int64_t nse) {
-  Require(picks.element_type() == source->element_type(), "rows need the type of the indices");
-  Require(TrailingDim(indptr, 1) > 1, "there is no row to pick");
-  const int64_t count = TrailingDim(picks, 1);
-  const BatchMap map_picks(picks, *source, n_batch);
+              int64_t n_batch, int64_t columns, int64_t) {
   WithIndexType(*source, [&](auto zero) {
     using Index = decltype(zero);
-    const Matrices<Index> matrices(indices, indptr, *source, n_batch);
-    const Index width = AsIndex<Index>(columns);
-    Index *all_indices = OutputOf<Index>(new_indices), *all_indptr = OutputOf<Index>(new_indptr);
-    Index* sources = OutputOf<Index>(source);
-    ForElements(pool, BatchSize(*source, n_batch), nse / 4 + count,
-                [&](const Team& team, int64_t first, int64_t last) {
-                  for (int64_t element = first; element < last; ++element) {
-                    PickElement(team, matrices[element],
-                                DataOf<Index>(picks) + map_picks(element) * count, count, width,
-                                nse, all_indices + element * nse,
-                                all_indptr + element * (count + 1), sources + element * nse);
-                  }
-                });
+    const auto positions = [](int64_t) { return [](int64_t i) { return i; }; };
+    PickBatch<Index>(pool, indices, indptr, picks, new_indices, new_indptr, n_batch, columns,
+                     positions, AsIndex<Index>(TrailingDim(indices, 1)), OutputOf<Index>(source));
+  });
+}
+
+void PickValues(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
+                ffi::AnyBuffer picks, ffi::AnyBuffer data, ffi::Result<ffi::AnyBuffer> new_indices,
+                ffi::Result<ffi::AnyBuffer> new_indptr, ffi::Result<ffi::AnyBuffer> new_data,
+                int64_t n_batch, int64_t columns, int64_t) {
+  Require(indices.element_type() == ffi::S32, "indices must be int32");
+  WithFloatType(data, [&](auto zero) {
+    using Value = decltype(zero);
+    const PerElement<const Value> all(data, *new_data, n_batch, {TrailingDim(indices, 1)});
+    const auto values = [&](int64_t element) {
+      return [own = all[element]](int64_t i) { return own[i]; };
+    };
+    PickBatch<int32_t>(pool, indices, indptr, picks, new_indices, new_indptr, n_batch, columns,
+                       values, zero, OutputOf<Value>(new_data));
+  });
+}
+
+// Each part clears its rows of the dense matrix and fills them while they are in its cache.
+// dense: (*batch, rows, columns).
+void LayOutRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indptr,
+                ffi::AnyBuffer data, ffi::Result<ffi::AnyBuffer> dense, int64_t n_batch,
+                int64_t columns) {
+  const int64_t rows = TrailingDim(*dense, 2), nse = TrailingDim(indices, 1);
+  const PerElement<const int32_t> all_indices(indices, *dense, n_batch, {nse});
+  const PerElement<const int32_t> all_indptr(indptr, *dense, n_batch, {rows + 1});
+  WithFloatType(data, [&](auto zero) {
+    using Value = decltype(zero);
+    const PerElement<const Value> values(data, *dense, n_batch, {nse});
+    Value* cells = OutputOf<Value>(dense);
+    const auto lay_out = [&](const Team& team, int64_t first, int64_t last) {
+      for (int64_t element = first; element < last; ++element) {
+        const Rows<int32_t> matrix{all_indices[element], all_indptr[element], rows, nse};
+        const Value* own = values[element];
+        team.Split(rows, [&](Share share) {
+          for (int64_t row = share.begin; row < share.end; ++row) {
+            Value* out = cells + (element * rows + row) * columns;
+            std::fill_n(out, columns, 0);
+            for (int64_t i = matrix.Start(row, 0, nse), end = matrix.Start(row + 1, i, nse);
+                 i < end; ++i) {
+              if (IsBelow(matrix.columns[i], columns)) out[matrix.columns[i]] += own[i];
+            }
+          }
+        });
+      }
+    };
+    ForElements(pool, BatchSize(*dense, n_batch), nse + rows * columns / 8, lay_out);
   });
 }
 
@@ -242,6 +298,9 @@ void KeepRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indpt
 
 NDSPARSE_HANDLER(pick_rows, PickRows,
                  (BindOnPool<3, 3>().Attr<int64_t>("columns").Attr<int64_t>("nse")));
+NDSPARSE_HANDLER(pick_values, PickValues,
+                 (BindOnPool<4, 3>().Attr<int64_t>("columns").Attr<int64_t>("nse")));
+NDSPARSE_HANDLER(lay_out_rows, LayOutRows, (BindOnPool<3, 1>().Attr<int64_t>("columns")));
 NDSPARSE_HANDLER(transpose_values, TransposeValues, (BindOnPool<3, 3>().Attr<int64_t>("columns")));
 NDSPARSE_HANDLER(transpose_rows, TransposeRows, (BindOnPool<2, 3>().Attr<int64_t>("columns")));
 NDSPARSE_HANDLER(keep_rows, KeepRows, (BindOnPool<3, 3>().Attr<int64_t>("columns")));

@@ -180,6 +180,10 @@ __global__ void __launch_bounds__(kThreads)
   if (begin >= job.nse || channel >= job.width) return;
   Sum<T>* result = job.result.At<Sum<T>>(place.element) + channel;
   const int axis = job.result.axis, nowhere = job.extents[axis];
+  if (const int64_t copy = axis ? blockIdx.x % (1 + first_runs.per_element / nowhere) : 0) {
+    const int64_t row = place.element * first_runs.per_element + (copy - 1) * nowhere;
+    result = first_runs.sums + row * job.width + channel;
+  }
   bool is_first = axis == 0;
   int target = nowhere;
   Sums sums = {};
@@ -248,15 +252,18 @@ void Keep(Stream stream, Buffer indices, ffi::RemainingArgs factors, ffi::Result
   ThrowIfLaunchFailed();
 }
 
-// first_sums: (*batch, chunks, width). first_rows: (*batch, chunks). Both are left unwritten unless
-// `target` is zero.
+// first_sums: (*batch, chunks, width). first_rows: (*batch, chunks). Unless `target` is zero, the
+// former holds further copies of the result for the caller to add, and the latter is not written.
 void Add(Stream stream, Buffer indices, ffi::RemainingArgs factors, ffi::Result<Buffer> result,
          ffi::Result<Buffer> first_sums, ffi::Result<Buffer> first_rows, int64_t n_batch,
          Integers extents, Integers axes, int64_t target, int64_t chunk) {
   const EntryProduct job(indices, factors, *result, n_batch, extents, axes, target);
   Require(target != kPerEntry && chunk > 0 && chunk % kTermsInFlight == 0, "bad target or chunk");
-  const int64_t chunks = target == 0 ? CeilDiv(job.nse, chunk) : 1;
+  const int64_t chunks = target == 0 ? CeilDiv(job.nse, chunk) : TrailingDim(*first_sums, 2);
   ThrowIfFailed(cudaMemsetAsync(result->untyped_data(), 0, result->size_bytes(), stream));
+  if (target != 0 && chunks > 0) {
+    ThrowIfFailed(cudaMemsetAsync(first_sums->untyped_data(), 0, first_sums->size_bytes(), stream));
+  }
   WithPacks(job, indices, factors.get<Buffer>(0).value(), [&](auto zero, auto size, int lanes) {
     using T = decltype(zero);
     constexpr int kSize = decltype(size)::value;

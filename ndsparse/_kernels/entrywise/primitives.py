@@ -24,6 +24,7 @@ from ndsparse._kernels.structure.segment import scatter_reduce, segment_reduce
 PER_ENTRY = -1
 # As in csrc/common/entrywise.h.
 _MOST_FACTORS = _MOST_AXES = 8
+_L2_BYTES = 24 * 2**20
 _NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -70,7 +71,9 @@ def _add_on_gpu(result: Spec, indices: jax.Array, *factors: Any, target: int, **
     nse, wide = indices.shape[-2], accumulator_dtype(result.dtype)
     # Longer chunks leave less to add afterwards, and shorter ones fill a GPU sooner.
     chunk = 64 if nse * width >= 2**24 else 16
-    chunks = -(-nse // chunk) if target == 0 else 1
+    # Atomic additions to a popular row queue up. Copies of the result, within L2, share them out.
+    copies = min(_L2_BYTES // (result.size * wide.itemsize), nse // (16 * rows), 8)
+    chunks = -(-nse // chunk) if target == 0 else max((copies - 1) * rows, 1)
     specs = Spec((*batch, chunks, width), wide), Spec((*batch, chunks), np.int32)
     sums, first_sums, first_rows = native.call(
         "entry_product_sums",
@@ -81,7 +84,9 @@ def _add_on_gpu(result: Spec, indices: jax.Array, *factors: Any, target: int, **
         chunk=chunk,
         **params,
     )
-    return sums + segment_reduce(first_sums, first_rows, rows) if target == 0 else sums
+    if target == 0:
+        return sums + segment_reduce(first_sums, first_rows, rows)
+    return sums if chunks < rows else sums + first_sums.reshape(*batch, -1, rows, width).sum(-3)
 
 
 def _native(

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from ndsparse import _compat
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.derived import DerivedKernel
-from ndsparse._kernels.kernel import Spec
+from ndsparse._kernels.kernel import Spec, map_batch
 from ndsparse._kernels.structure.compact import compact_entries
-from ndsparse._kernels.structure.compressed import merge_rows, transpose_rows
+from ndsparse._kernels.structure.compressed import merge_rows, pick_rows, transpose_rows
 from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
+from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.merge import merge_entries, merged_capacity
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.segment import count_ids, scatter_reduce, segment_reduce
@@ -21,7 +22,7 @@ from ndsparse._kernels.structure.sort import group_entries
 from ndsparse._kernels.structure.take import take_entries
 
 ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-ROW_ARITHMETIC = {**ARITHMETIC, "maximum": jnp.maximum, "minimum": jnp.minimum}
+ROW_ARITHMETIC: dict[str, Any] = {**ARITHMETIC, "maximum": jnp.maximum, "minimum": jnp.minimum}
 
 
 # Set while tracing a function whose index work is to run ahead of its work on values.
@@ -144,13 +145,42 @@ def _fits_marks(platform: str, ids: Any, values: Any, *, backend: Backend, **_: 
     return may_use_atomics and (ids.dtype, values.dtype) == ("int32", "float32")
 
 
+def _pick_then_take(indices: Any, indptr: Any, rows: Any, data: Any, **params: Any) -> Any:
+    indices, indptr, source = pick_rows(indices, indptr, rows, **params)
+    return indices, indptr, take_entries(data, source)
+
+
+def _picked_types(indices: Spec, _: Spec, rows: Spec, data: Spec, *, columns: int, nse: int) -> Any:
+    pointers = Spec((rows.shape[0] + 1,), indices.dtype)
+    return [Spec((nse,), indices.dtype), pointers, Spec((nse,), data.dtype)]
+
+
+def _scatter_rows(indices: Any, indptr: Any, data: Any, *, columns: int) -> Any:
+    def scatter(data: jax.Array, rows: jax.Array, indices: jax.Array) -> jax.Array:
+        dense = jnp.zeros((indptr.shape[-1] - 1, columns), data.dtype)
+        return dense.at[rows, indices].add(data, mode="drop", wrap_negative_indices=False)
+
+    rows = expand_indptr(indptr, indices.shape[-1])
+    return [map_batch(scatter, indptr.ndim - 1)(data, rows, indices)]
+
+
+def _dense_types(indices: Spec, indptr: Spec, data: Spec, *, columns: int) -> list[Spec]:
+    return [Spec((indptr.shape[0] - 1, columns), data.dtype)]
+
+
+def _is_int32(platform: str, indices: Any, *_: Any, **__: Any) -> bool:
+    return indices.dtype == "int32"
+
+
+_pick = _Fusion("pick_values", _pick_then_take, _picked_types, 1, _is_int32)
+_lay_out = _Fusion("lay_out_rows", _scatter_rows, _dense_types, 1, _is_int32)
 _mark = _Fusion("sum_and_mark", _count_and_sum, _mark_types, 1, _fits_marks)
 _combine_rows = _Fusion(
     "combine_rows",
     _merge_rows_then_take,
     _combined_row_types,
     2,
-    lambda _, a, *__, **___: a.dtype == "int32",
+    _is_int32,
 )
 _keep = _Fusion("keep_rows", _compact_then_take, lambda *operands, **_: operands, n_values=1)
 _combine = _Fusion("combine", _merge_then_take, _combine_types, n_values=2)
@@ -198,3 +228,16 @@ def keep_rows(
 def sum_and_mark(ids: jax.Array, values: jax.Array, segments: int) -> Sequence[jax.Array]:
     """Which of `0..segments-1` occur in `ids (*batch, n)`, and the sum of each one's values."""
     return _mark.apply(ids, values, n_batch=ids.ndim - 1, segments=segments)
+
+
+def pick_values(
+    matrix: Sequence[Any], rows: jax.Array, columns: int, nse: int
+) -> Sequence[jax.Array]:
+    """`pick_rows` from `indices`, `indptr` and data, which gives data in place of `source`."""
+    indices, indptr, data = matrix
+    return _pick.apply(indices, indptr, rows, data, n_batch=rows.ndim - 1, columns=columns, nse=nse)
+
+
+def lay_out_rows(indices: jax.Array, indptr: jax.Array, data: jax.Array, columns: int) -> jax.Array:
+    """Compressed rows of scalars as a dense matrix."""
+    return _lay_out.apply(indices, indptr, data, n_batch=indptr.ndim - 1, columns=columns)[0]

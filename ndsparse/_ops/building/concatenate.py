@@ -22,8 +22,7 @@ from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import as_shape, index_dtype_for
 from ndsparse._eager.route import eagerly
 from ndsparse._kernels.kernel import map_batch
-from ndsparse._kernels.structure.compressed import pick_rows
-from ndsparse._kernels.structure.take import take_entries
+from ndsparse._kernels.structure.fused import pick_values
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis, by_kind, data_axis
 from ndsparse._ops.common.convert import store_every_cell
@@ -166,8 +165,10 @@ def _join_compressed(
     if 0 not in axes:
         # Side by side, each row is the same row of every array in turn.
         rows = jnp.arange(sum(heights), dtype=dtype).reshape(len(arrays), height).T.ravel()
-        indices, indptr, source = pick_rows(indices, indptr, rows[(None,) * n_batch], width, nse)
-        data, indptr = take_entries(data, source), indptr[..., :: len(arrays)]
+        indices, indptr, data = pick_values(
+            (indices, indptr, data), rows[(None,) * n_batch], width, nse
+        )
+        indptr = indptr[..., :: len(arrays)]
     return BCSR._wrap(Buffers(data, indices, indptr, fill), (height, width))
 
 

@@ -23,6 +23,7 @@ from ndsparse._core.storage import Buffers
 from ndsparse._kernels.dense_marker import mark_dense
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.compact import find_true
+from ndsparse._kernels.structure.fused import lay_out_rows
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.split import update_layout, widen
@@ -34,6 +35,8 @@ def _todense(a: SparseArray) -> jax.Array:
         return a.data.squeeze(a.n_batch)
     if a.size == 0:
         return jnp.zeros(a.shape, a.dtype)
+    if a.format == "bcsr" and a._fill is None and a.n_dense == 0 and a.dtype.kind == "f":
+        return lay_out_rows(a.indices, a._buffers.indptr, a.data, a.shape[-1])
 
     def scatter(data: jax.Array, fill: jax.Array, *position: jax.Array) -> jax.Array:
         dense = jnp.full(a.shape[a.n_batch :], fill)

@@ -23,6 +23,7 @@ from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.structure.compressed import pick_rows
 from ndsparse._kernels.structure.coordinates import Extents, pad_unless
+from ndsparse._kernels.structure.fused import pick_values
 from ndsparse._kernels.structure.runs import Runs
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.take import take_entries
@@ -129,8 +130,9 @@ def take_row_window(a: SparseArray, window: range) -> SparseArray:
 @staged
 def _pick_rows(buffers: Buffers, rows: jax.Array, *, columns: int, nse: int) -> Buffers:
     rows = rows.astype(buffers.indices.dtype)[(None,) * (buffers.indptr.ndim - 1)]
-    indices, indptr, source = pick_rows(buffers.indices, buffers.indptr, rows, columns, nse)
-    return Buffers(take_entries(buffers.data, source), indices, indptr)
+    matrix = buffers.indices, buffers.indptr, buffers.data
+    indices, indptr, data = pick_values(matrix, rows, columns, nse)
+    return Buffers(data, indices, indptr)
 
 
 @staged

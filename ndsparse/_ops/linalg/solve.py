@@ -1,5 +1,6 @@
 """Direct solution of linear systems."""
 
+import math
 from typing import Any
 
 import jax
@@ -10,69 +11,99 @@ from ndsparse import _compat
 from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.checks import depending_on, require
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
-from ndsparse._kernels.kernel import accumulator_dtype
-from ndsparse._kernels.spmm.primitives import spmm
-from ndsparse._kernels.superlu import superlu_solve
-from ndsparse._ops.common import entries
-from ndsparse._ops.common.convert import todense
-from ndsparse._ops.common.fill import without_fill
-from ndsparse._ops.common.operands import array_operand
-from ndsparse._ops.common.split import update_layout
-from ndsparse._ops.products import sparse_dense
+from ndsparse._kernels.solvers.callback import superlu_solve
+from ndsparse._ops.linalg.factorise import pivoted_factors
+from ndsparse._ops.linalg.factors import Factors, row_norms, solve_with, with_batch_rank
+from ndsparse._ops.linalg.solve_plan import SolvePlan
+from ndsparse._ops.linalg.systems import (
+    SINGULAR,
+    on_columns,
+    right_hand_side,
+    square_rows,
+    unless_failed,
+    working_dtype,
+)
 from ndsparse._ops.shape.reshape import with_rank
 
-_SINGULAR = (
-    "is singular to working precision: remove its null space, for example with a boundary "
-    "condition or a shift of the diagonal, or pass check=False to linalg.solve"
-)
+# The device works in the dtype of the operands, so it gets only the systems whose solution that
+# leaves with a relative error of about this. Double precision gets all that are not near singular.
+_TOLERATED_ERROR = 1e-4
+# A plan costs several factorisations, which fewer or larger matrices would not repay.
+_FEWEST_FOR_A_PLAN, _LARGEST_FOR_A_PLAN = 16, 2**14
+
+
+def _solve_each_shard(a: BCSR, b: jax.Array) -> Any:
+    """A callback would otherwise gather the whole batch onto one device."""
+    operands = a.data, a.indices, a.indptr, b
+    meshes = [x for x in (jax.typeof(x).sharding.mesh for x in operands) if x.size > 1]
+    if not (a.n_batch and meshes and meshes[0].are_all_axes_auto and len(b) % meshes[0].size == 0):
+        return superlu_solve(*operands)
+    split = jax.P(meshes[0].axis_names)
+    specs = tuple(split if len(x) == len(b) else jax.P() for x in operands)
+    return jax.shard_map(superlu_solve, mesh=meshes[0], in_specs=specs, out_specs=split)(*operands)
 
 
 @staged
-def _solve(a: BCSR, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    dtype = jnp.result_type(a.dtype, b, float)
-    wide, ndim = accumulator_dtype(dtype), max(a.ndim, b.ndim)
-    a, b = with_rank(a, ndim), with_rank(b, ndim)  # type: ignore[assignment]
-    b = jnp.broadcast_to(b, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:])
-    data, b = _compat.vary_alike([a.data.astype(wide), b.astype(wide), a.indices])[:2]
-    # Derivatives come from the product, by the implicit function theorem.
-    x, singular = jax.lax.custom_linear_solve(
-        lambda x: spmm(data, x, sparse_dense.matrix_of(a), a.shape[-2:]),  # type: ignore[arg-type]
-        b,
-        solve=lambda _, b: superlu_solve(data, a.indices, a.indptr, b, False),
-        transpose_solve=lambda _, b: superlu_solve(data, a.indices, a.indptr, b, True),
-        has_aux=True,
+def _solve_on_host(a: BCSR, b: jax.Array) -> Any:
+    return on_columns(_solve_each_shard, a, b)
+
+
+@staged
+def _suits(factors: Factors) -> jax.Array:
+    """Whether a plan's pivots solve all of these matrices accurately, by trying a random side."""
+    structure = with_batch_rank(factors._structure, factors._matrix.n_batch)
+    norms = row_norms(factors._matrix.astype(factors._values.dtype), structure, False)
+    probe = 0.5 + np.random.default_rng(0).normal(size=(factors.shape[-1], 1)).astype(norms.dtype)
+    response, failed = solve_with(factors, norms * probe, transpose=False, raises=False)
+    condition = abs(response / structure.columns.scale[..., None]).max()
+    return (condition * jnp.finfo(norms.dtype).eps <= _TOLERATED_ERROR) & ~failed.any()
+
+
+def _plan_for_batch(a: BCSR) -> SolvePlan | None:
+    is_one_pattern = (
+        _compat.is_concrete(a.indices, a.indptr) and a.indptr.size == a.indptr.shape[-1]
     )
-    return x.astype(dtype), singular
+    is_many = (
+        math.prod(a.shape[:-2]) >= _FEWEST_FOR_A_PLAN and 0 < a.shape[-1] <= _LARGEST_FOR_A_PLAN
+    )
+    if not (is_one_pattern and is_many):
+        return None
+    try:
+        return SolvePlan(a)
+    except np.linalg.LinAlgError:
+        return None
 
 
-def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
-    if len(a) < 2 or a[-2] != a[-1]:
-        raise ValueError(f"A must be a square matrix or a stack of them, got shape {a}")
-    stacks = zip(a[-3::-1], b[-3::-1], strict=False)
-    if not b or b[-2:][0] != a[-1] or any(m != n and 1 not in (m, n) for m, n in stacks):
-        raise ValueError(
-            f"b of shape {b} does not fit A of shape {a}: b must be ({a[-1]},) or "
-            f"(..., {a[-1]}, k), so pass a stack of vectors as b[..., None]"
-        )
+def _solve(a: BCSR, b: jax.Array) -> Any:
+    """The solution, and which matrices are singular."""
+    dtype = working_dtype(a.dtype)
+    if working_dtype(a.dtype, b).itemsize > dtype.itemsize or b.size == 0:
+        return _solve_on_host(a, b)
+    if (plan := _plan_for_batch(a)) is not None:
+        factors = plan(a)
+        is_accurate = _suits(jax.lax.stop_gradient(factors))
 
+        def on_device(b: jax.Array) -> Any:
+            return solve_with(factors, b, transpose=False, raises=False)
 
-def _unless_singular(singular: jax.Array, x: jax.Array) -> jax.Array:
-    if not _compat.is_concrete(singular):
-        return depending_on(require(~singular, f"a matrix {_SINGULAR}"), x)
-    if (flags := _compat.to_host(singular)).any():
-        element = f" at batch index {tuple(np.argwhere(flags)[0].tolist())}" if flags.ndim else ""
-        raise np.linalg.LinAlgError(f"the matrix{element} {_SINGULAR}")
-    return x
+        if _compat.is_concrete(is_accurate):
+            return on_device(b) if is_accurate else _solve_on_host(a, b)
+        return jax.lax.cond(is_accurate, on_device, lambda b: _solve_on_host(a, b), b)
+    if _compat.is_concrete(a) and not _compat.is_concrete(b):
+        factors, singular, condition = pivoted_factors(a, a.data)
+        if condition * jnp.finfo(dtype).eps <= _TOLERATED_ERROR:
+            return factors.solve(b), singular
+    return _solve_on_host(a, b)
 
 
 @operation
 def solve(A: SparseArray, b: Any, *, check: bool = True) -> jax.Array:
     """The dense `x` with `A @ x == b`, as `numpy.linalg.solve`. Differentiable in `A` and `b`.
 
-    SciPy's SuperLU does the work in double precision on the host, whichever device holds `A`.
+    SciPy's SuperLU does the work in double precision on the host. The device takes over where it is
+    about as accurate: for a constant `A` under jit, and for a batch on one concrete pattern.
 
     Args:
         A: a sparse array `(..., n, n)`.
@@ -87,14 +118,9 @@ def solve(A: SparseArray, b: Any, *, check: bool = True) -> jax.Array:
     >>> solve(2 * ndsparse.eye(2), jnp.array([1.0, 4.0])).tolist()
     [0.5, 2.0]
     """
-    a, b = array_operand(A), todense(array_operand(b))
-    if not entries.is_sparse(a):
-        raise TypeError(f"A must be sparse, got {type(A).__name__}: use jnp.linalg.solve")
-    _check_shapes(a.shape, b.shape)
-    a = entries.to_bcsr(update_layout(without_fill(a, "solve"), a.ndim - 2, 0, None))
-    x, singular = _solve(a, b[:, None] if b.ndim == 1 else b)
-    x = x[..., 0] if b.ndim == 1 else x
-    return _unless_singular(singular, x) if check else x
+    a = square_rows(A, "solve")
+    x, singular = _solve(a, right_hand_side(b, a.shape))
+    return unless_failed(singular, x, f"{SINGULAR} to linalg.solve") if check else x
 
 
 @operation

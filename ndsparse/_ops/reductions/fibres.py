@@ -116,7 +116,8 @@ class _Table(Fibres):
         return self._where(self.counts() > 0, per_fibre, fill)
 
     def sums(self) -> SparseArray:
-        return self._where(*sum_and_mark(self.slot, self.array.data, self.capacity), None)
+        is_used, sums = sum_and_mark(self.slot, self.array.data, self.capacity)
+        return self._where(is_used, sums, None)
 
     def _where(self, is_used: jax.Array, per_fibre: jax.Array, fill: Any) -> SparseArray:
         indices = pad_unless(is_used, self.indices, self.extents)

@@ -1,0 +1,136 @@
+"""Solving with SuperLU from inside a compiled program, through a callback to the host."""
+
+import collections
+import functools
+import hashlib
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad
+
+from ndsparse._kernels.kernel import Kernel, Spec, sum_to_operand, zero_tangent
+from ndsparse._kernels.matrix import Matrix
+from ndsparse._kernels.solvers.superlu import HostFactors, as_scipy, factorise_on_host
+from ndsparse._kernels.spmm.primitives import spmm
+
+# A program cannot hold factors whose size it does not know. So a solve that is being differentiated
+# leaves them here, by a hash of the matrices, and the solve for its derivative takes them away.
+_for_derivatives: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
+_lock = threading.Lock()
+_MOST_KEPT = 4
+
+
+def _factors_of(buffers: Sequence[np.ndarray], element: Any) -> HostFactors | None:
+    """None for a matrix that holds NaN or infinity."""
+    matrix = as_scipy([buffer[element] for buffer in buffers])
+    return factorise_on_host(matrix) if np.isfinite(matrix.data).all() else None
+
+
+def _all_factors(csr: Sequence[np.ndarray], batch: tuple[int, ...], role: str) -> Any:
+    buffers = [np.broadcast_to(x, batch + x.shape[-1:]) for x in csr]
+    in_turn = (_factors_of(buffers, element) for element in np.ndindex(batch))
+    if role == "alone":
+        return in_turn
+    # Axes that vmap adds for a Jacobian have size 1 here, so they must not change the hash.
+    layout = [(x.dtype, [size for size in x.shape if size != 1]) for x in csr], math.prod(batch)
+    digest = hashlib.blake2b(repr(layout).encode())
+    for x in csr:
+        digest.update(x.tobytes())
+    with _lock:
+        kept = _for_derivatives.pop(digest.digest(), None)
+    factors = kept or list(in_turn)
+    if role == "primal":
+        with _lock:
+            _for_derivatives[digest.digest()] = factors
+            if len(_for_derivatives) > _MOST_KEPT:
+                _for_derivatives.popitem(last=False)
+    return factors
+
+
+def _solve_batch(*words: Any, dtypes: Sequence[Any], transpose: bool, role: str) -> Any:
+    """Factorise each distinct matrix once, for all the right-hand sides that share it."""
+    *csr, b = (np.ascontiguousarray(x).view(dtype) for x, dtype in zip(words, dtypes, strict=True))
+    matrices = np.broadcast_shapes(*(x.shape[:-1] for x in csr))
+    b = np.broadcast_to(b, np.broadcast_shapes(matrices, b.shape[:-2]) + b.shape[-2:])
+    x, singular = np.full(b.shape, np.nan, b.dtype), np.zeros(b.shape[:-2], bool)
+    for element, factors in zip(
+        np.ndindex(matrices), _all_factors(csr, matrices, role), strict=True
+    ):
+        if factors is None:
+            continue
+        sharing = tuple(
+            slice(None) if n == 1 else i for i, n in zip(element, matrices, strict=True)
+        )
+        columns, singular[sharing] = np.moveaxis(b[sharing], -2, 0), factors.is_singular
+        with np.errstate(all="ignore"):
+            solved = factors.solve(columns.reshape(len(columns), -1), transpose)
+            np.moveaxis(x[sharing], -2, 0).flat[:] = solved
+    return x.view(np.uint32), singular
+
+
+def _to_words(x: jax.Array) -> jax.Array:
+    """The bits of `x`, with 32-bit words along the last axis."""
+    parts = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
+    words = lax.bitcast_convert_type(parts, np.uint32)
+    return words.reshape(*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // 4)
+
+
+def _from_words(words: jax.Array, like: jax.Array) -> jax.Array:
+    real = jnp.finfo(like.dtype).dtype
+    parts = words.reshape(*like.shape, -1, *([2] if real.itemsize == 8 else []))
+    parts = lax.bitcast_convert_type(parts, real)
+    return lax.complex(parts[..., 0], parts[..., 1]) if jnp.iscomplexobj(like) else parts[..., 0]
+
+
+def _portable(*operands: jax.Array, transpose: bool, role: str) -> Sequence[jax.Array]:
+    b = operands[-1]
+    if b.size == 0:
+        return b, jnp.zeros((), bool)
+    # A callback may run on a thread outside the caller's `jax.enable_x64` block, where JAX would
+    # round 64-bit arguments and results. So they travel as bits.
+    words, dtypes = [_to_words(x) for x in operands], [x.dtype for x in operands]
+    on_host = functools.partial(_solve_batch, dtypes=dtypes, transpose=transpose, role=role)
+    results = Spec(words[-1].shape, np.uint32), Spec((), bool)
+    x, singular = jax.pure_callback(on_host, results, *words, vmap_method="expand_dims")
+    return _from_words(x, b), singular
+
+
+_solve = Kernel("superlu", _portable, lambda *operands, **_: [operands[-1], Spec((), bool)])
+
+
+@_solve.define_jvp
+def _jvp(primals: Any, tangents: Any, *, role: str, **params: Any) -> Any:
+    (data, indices, indptr, _), (data_dot, _, _, b_dot) = primals, tangents
+    x, singular = _solve(*primals, role="primal", **params)
+    sides = [] if isinstance(b_dot, ad.Zero) else [jnp.broadcast_to(b_dot, x.shape)]
+    if not isinstance(data_dot, ad.Zero):
+        shape = (x.shape[-2],) * 2
+        sides.append(-spmm(data_dot, x, Matrix(indices, indptr), shape, params["transpose"]))
+    x_dot, _ = _solve(data, indices, indptr, sum(sides[1:], sides[0]), role="derivative", **params)
+    return [x, singular], [x_dot, zero_tangent(singular)]
+
+
+@_solve.define_transpose
+def _transpose(cotangent: jax.Array, *operands: Any, transpose: bool, **params: Any) -> Any:
+    back, _ = _solve(*operands[:3], cotangent, transpose=not transpose, **params)
+    return None, None, None, sum_to_operand(back, operands[3], params["n_batch"])
+
+
+def superlu_solve(
+    data: Any, indices: Any, indptr: Any, b: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Solve `A @ x = b`, and flag the singular matrices.
+
+    `A` is a square CSR matrix and `b` is `(*batch, n, width)`, both of one inexact dtype of 32 bits
+    or more.
+    """
+    x, singular = _solve(
+        data, indices, indptr, b, n_batch=b.ndim - 2, transpose=False, role="alone"
+    )
+    return x, singular

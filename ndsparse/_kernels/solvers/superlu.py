@@ -1,0 +1,110 @@
+"""Ordering, pivoting and factorising one SciPy matrix with SuperLU, in double precision."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+import scipy.sparse.csgraph
+import scipy.sparse.linalg
+
+# Past this condition number no digit of a double-precision solution can be trusted.
+_SINGULAR_CONDITION = 0.25 / np.finfo(np.float64).eps
+# A diagonal entry is a good enough pivot at this share of its column's largest.
+_DIAGONAL_SHARE = 0.01
+_LARGEST_BACKWARD_ERROR = 1e-14
+
+
+class HostFactors(NamedTuple):
+    """Those of the matrix with its rows and columns scaled."""
+
+    # None if a pivot is exactly zero.
+    lu: Any
+    by_row: np.ndarray
+    by_column: np.ndarray
+    condition: float
+
+    @property
+    def is_singular(self) -> bool:
+        return not self.condition < _SINGULAR_CONDITION
+
+    def solve(self, b: np.ndarray, transpose: bool) -> Any:
+        if self.lu is None:
+            return np.nan
+        before, after = (
+            (self.by_column, self.by_row) if transpose else (self.by_row, self.by_column)
+        )
+        return after[:, None] * self.lu.solve(before[:, None] * b, "T" if transpose else "N")
+
+
+def as_scipy(csr: Sequence[np.ndarray]) -> Any:
+    """A copy in double precision of one matrix's data, indices and indptr."""
+    data, indices, indptr = csr
+    size, used, wide = len(indptr) - 1, indptr[-1], np.promote_types(data.dtype, np.float64)
+    buffers = data[:used].astype(wide), indices[:used].copy(), indptr.copy()
+    matrix = scipy.sparse.csr_array(buffers, (size, size))
+    # Indices that were promised to be canonical have not been checked yet.
+    matrix.check_format(full_check=True)
+    return matrix
+
+
+def _equilibrate(matrix: Any, most_bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """Scale rows, then columns, in place to a largest entry near 1; returns the factors.
+
+    A change of units then cannot make a matrix look singular. Powers of two round nothing.
+    """
+    factors = []
+    size = matrix.shape[0]
+    for line in (np.repeat(np.arange(size), np.diff(matrix.indptr)), matrix.indices):
+        largest = np.zeros(size)
+        np.maximum.at(largest, line, abs(matrix.data))
+        factors.append(np.ldexp(1.0, -np.frexp(largest)[1].clip(-most_bits, most_bits)))
+        matrix.data *= factors[-1][line]
+    return factors[0], factors[1]
+
+
+def _suits_symmetric_order(by_rows: Any, by_columns: Any) -> bool:
+    """Such an order fills in far less, but only while the pivots stay on the diagonal."""
+    pairs = (by_rows.indptr, by_columns.indptr), (by_rows.indices, by_columns.indices)
+    is_symmetric = all(np.array_equal(*pair) for pair in pairs)
+    return is_symmetric and bool((abs(by_rows.diagonal()) >= _DIAGONAL_SHARE).all())
+
+
+def splu(by_columns: Any, order: str, diagonal_share: float = 1) -> Any:
+    """The LU factors, or None if a pivot is exactly zero."""
+    # Panels narrower than the default's 20 columns stay in the cache.
+    options = {"SymmetricMode": diagonal_share < 1, "PanelSize": 8}
+    try:
+        return scipy.sparse.linalg.splu(by_columns, order, diagonal_share, options=options)
+    except RuntimeError as error:
+        if "singular" not in str(error):
+            raise
+        return None
+
+
+def _probe(matrix: Any, lu: Any) -> tuple[float, float]:
+    """The condition number, by one step of inverse iteration, and the backward error of a solve."""
+    if lu is None:
+        return np.inf, np.inf
+    side = np.random.default_rng(0).normal(size=matrix.shape[0])
+    x = lu.solve(side)
+    norm = np.bincount(matrix.indices, abs(matrix.data)).max()
+    condition = norm * np.linalg.norm(lu.solve(x / np.linalg.norm(x), "H"))
+    return condition, abs(matrix @ x - side).max() / (norm * abs(x).max())
+
+
+def factorise_on_host(matrix: Any, dtype: Any = np.float64) -> HostFactors:
+    """For a finite matrix from `as_scipy`, which it overwrites. The scales fit `dtype`."""
+    matrix.eliminate_zeros()
+    scales, by_columns = _equilibrate(matrix, np.finfo(dtype).maxexp - 4), matrix.tocsc()
+    with np.errstate(all="ignore"):
+        if _suits_symmetric_order(matrix, by_columns):
+            lu = splu(by_columns, "MMD_AT_PLUS_A", _DIAGONAL_SHARE)
+            condition, error = _probe(matrix, lu)
+            if error <= _LARGEST_BACKWARD_ERROR:
+                return HostFactors(lu, *scales, condition)
+        # SuperLU is not safe on a matrix whose pattern alone makes it singular.
+        elif (scipy.sparse.csgraph.maximum_bipartite_matching(matrix) < 0).any():
+            return HostFactors(None, *scales, np.inf)
+        lu = splu(by_columns, "COLAMD")
+        return HostFactors(lu, *scales, _probe(matrix, lu)[0])

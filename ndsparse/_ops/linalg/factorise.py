@@ -1,0 +1,161 @@
+"""Making complete and incomplete factors."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.canonical import to_device
+from ndsparse._core.operation import operation
+from ndsparse._core.staging import staged
+from ndsparse._core.storage import Buffers
+from ndsparse._kernels.solvers.superlu import HostFactors, factorise_on_host
+from ndsparse._kernels.structure.compressed import transpose_rows
+from ndsparse._ops.common import entries
+from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.linalg import analysis
+from ndsparse._ops.linalg.factors import Factors, Lines, Structure
+from ndsparse._ops.linalg.solve_plan import (
+    SolvePlan,
+    concrete_values,
+    lay_out,
+    refactor,
+    schedule_by_levels,
+)
+from ndsparse._ops.linalg.systems import SINGULAR, square_rows, unless_failed, working_dtype
+from ndsparse._ops.shape.diagonal import tril
+
+
+def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[np.ndarray, Structure]:
+    """The values and structure in NumPy. A matrix without factors gets a diagonal of NaN."""
+    if factors is None or factors.lu is None:
+        lu = scipy.sparse.eye_array(size, format="csr") * np.nan
+        orders, scales = [np.arange(size)] * 2, [np.ones(size)] * 2
+    else:
+        lu, order, _ = analysis.in_level_order(scipy.sparse.tril(factors.lu.L, -1) + factors.lu.U)
+        orders = [x[order] for x in analysis.pivot_orders(factors.lu)]
+        scales = [factors.by_row, factors.by_column]
+    return lu.data.astype(dtype), analysis.structure_of_factors(lu, orders, scales, dtype)
+
+
+def pivoted_factors(a: BCSR, values: Any) -> tuple[Factors, np.ndarray, float]:
+    """The factors for concrete `values`, which matrices are singular, and the worst condition."""
+    size, dtype, batch = a.shape[-1], working_dtype(a.dtype), a.shape[:-2]
+    parts, singular, condition = [], [], 0.0
+    for matrix in analysis.host_matrices(a, values):
+        found = (
+            factorise_on_host(matrix, dtype) if size and np.isfinite(matrix.data).all() else None
+        )
+        parts.append(_unpack(found, size, dtype))
+        singular.append(found is not None and found.is_singular)
+        condition = max(condition, np.inf if found is None else found.condition)
+
+    def stack(*leaves: np.ndarray) -> jax.Array:
+        length = max(map(len, leaves))
+        padded = np.stack([np.pad(x, (0, length - len(x))) for x in leaves])
+        return to_device(padded[: len(singular)].reshape(*batch, length))
+
+    lu, structure = jax.tree.map(stack, *(parts or [_unpack(None, size, dtype)]))
+    return Factors(a, lu, structure, "pivoted"), np.array(singular, bool).reshape(batch), condition
+
+
+@operation
+def factor(A: SparseArray, *, check: bool = True) -> Factors:
+    """LU factors with which the device solves any number of systems, under jit and in loops too.
+
+    SuperLU factorises each matrix on the host, in double precision; the factors then take the dtype
+    of `A`. Under jit, traced values on concrete indices go through a `SolvePlan` instead.
+
+    Args:
+        A: a sparse array `(..., n, n)`.
+        check: if false, a singular matrix raises nothing, and gives NaN or meaningless numbers.
+
+    Raises:
+        numpy.linalg.LinAlgError: if a matrix is singular to double precision.
+
+    >>> import ndsparse
+    >>> factor(2 * ndsparse.eye(2)).solve(jnp.array([1.0, 4.0])).tolist()
+    [0.5, 2.0]
+    """
+    a = square_rows(A, "factor")
+    if not _compat.is_concrete(a.indices, a.indptr) or (values := concrete_values(a)) is None:
+        return SolvePlan(a)(a)
+    factors, singular, _ = pivoted_factors(a, values)
+    if check:
+        unless_failed(singular, factors._values, SINGULAR)
+    return factors
+
+
+@staged
+def _in_stored_order(a: BCSR) -> Any:
+    """As `lay_out`, for patterns that the host cannot study. Each pivot is a level of its own."""
+    size = a.shape[-1]
+    numbers = jnp.arange(size, dtype=a.indices.dtype)
+    lines = Lines(numbers, numbers, jnp.ones(size, np.float32))
+    structure = Structure(
+        a.indices, a.indptr, tuple(transpose_rows(a.indices, a.indptr, size)), lines, lines
+    )
+    schedule = schedule_by_levels(a.indices, a.indptr, numbers[(None,) * a.n_batch], count=size)
+    return structure, jnp.arange(a.nse, dtype=numbers.dtype), schedule
+
+
+@staged
+def _has_poor_pivots(
+    a: BCSR, values: jax.Array, structure: Structure, *, positive: bool
+) -> jax.Array:
+    rank = lambda x: x[(None,) * (values.ndim - x.ndim)]
+    lu = BCSR._wrap(
+        Buffers(values, rank(structure.indices), rank(structure.indptr)), a._sparse_shape
+    )
+    is_pivot = (entries.coordinate(lu, 0) == lu.indices) & entries.stored_mask(lu)
+    is_good = is_pivot & jnp.isfinite(values) & (values.real > 0 if positive else values != 0)
+    return (is_good.sum(-1) < a.shape[-1]) & jnp.isfinite(entries.clean_data(a)).all(-1)
+
+
+def _incomplete(a: BCSR, check: bool, positive: bool) -> Factors:
+    if _compat.is_concrete(a.indices, a.indptr) and a.indptr.size == a.indptr.shape[-1]:
+        (pattern,) = map(analysis.pattern_of, analysis.host_matrices(a, np.ones(a.nse)))
+        size = a.shape[-1]
+        layout = lay_out(pattern, pattern, [np.arange(size)] * 2, [np.ones(size)] * 2, a.nse)
+    else:
+        layout = _in_stored_order(a)
+    values = refactor(a, *layout)
+    if check:
+        reason = (
+            f"gives a pivot that is {'not positive' if positive else 'zero'}: add to its diagonal, "
+            "as in A + shift * eye(n), or pass check=False"
+        )
+        values = unless_failed(
+            _has_poor_pivots(a, values, layout[0], positive=positive), values, reason
+        )
+    return Factors(a, values, layout[0], "incomplete")
+
+
+@operation
+def ilu0(A: SparseArray, *, check: bool = True) -> Factors:
+    """Incomplete LU factors on the pattern of `A (..., n, n)`, as a preconditioner.
+
+    The device computes them, without pivoting. A zero pivot raises, unless `check` is false.
+
+    >>> import ndsparse
+    >>> a = ndsparse.diags([-1.0, 3.0, -1.0], [-1, 0, 1], (9, 9))
+    >>> x, _ = jax.scipy.sparse.linalg.gmres(a, jnp.ones(9), M=ilu0(a))
+    """
+    return _incomplete(square_rows(A, "ilu0"), check, positive=False)
+
+
+@operation
+def ic0(A: SparseArray, *, check: bool = True) -> Factors:
+    """Incomplete Cholesky factors of a Hermitian `A`, as a preconditioner for conjugate gradients.
+
+    Only the lower triangle is read. A pivot that is not positive raises, unless `check` is false.
+    """
+    a = square_rows(A, "ic0")
+    return _incomplete(
+        entries.to_bcsr(ufuncs.add(tril(a), ufuncs.conj(tril(a, -1)).mT)), check, positive=True
+    )

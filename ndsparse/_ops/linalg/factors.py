@@ -1,0 +1,182 @@
+"""LU factors on the device, and solving with them."""
+
+import dataclasses
+import functools
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ndsparse import _compat
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.operation import operation
+from ndsparse._core.staging import staged
+from ndsparse._kernels.solvers.primitives import substitute
+from ndsparse._kernels.structure.take import take_entries
+from ndsparse._kernels.vanishing import unless_differentiated
+from ndsparse._ops.linalg.systems import on_columns, right_hand_side, times, unless_failed
+
+# Backward errors, in units of the dtype's epsilon: one to aim for, and the most to accept.
+_GOOD_ERROR, _LARGEST_ERROR = 4, 64
+_MOST_REFINEMENTS = 8
+_UNSOLVED = (
+    "is singular to working precision, or the pivots of its plan do not suit its values: make a "
+    "SolvePlan from these values, use linalg.solve, or pass check=False"
+)
+
+
+class Lines(NamedTuple):
+    """How the rows, or the columns, of a matrix become those of its factors."""
+
+    # The line of the matrix for each line of the factors, and the inverse of that.
+    order: Any
+    place: Any
+    # What each line of the matrix is multiplied by.
+    scale: Any
+
+
+class Structure(NamedTuple):
+    """Everything about factors but their values. L and U share one matrix of compressed rows."""
+
+    indices: Any
+    indptr: Any
+    # The `indices` and `indptr` of the transpose, and each of its entries' position.
+    transposed: Any
+    rows: Lines
+    columns: Lines
+
+
+def with_batch_rank(tree: Any, n_batch: int) -> Any:
+    """For leaves that have one axis of their own."""
+    return jax.tree.map(lambda x: jnp.asarray(x)[(None,) * (n_batch + 1 - x.ndim)], tree)
+
+
+def _apply_inverse(
+    values: jax.Array, structure: Structure, transpose: bool, b: jax.Array
+) -> jax.Array:
+    first, last = (
+        (structure.columns, structure.rows) if transpose else (structure.rows, structure.columns)
+    )
+    indices, indptr = structure.transposed[:2] if transpose else structure[:2]
+    values = take_entries(values, structure.transposed[2]) if transpose else values
+    y = take_entries(b * first.scale[..., None], first.order)
+    y = substitute(values, indices, indptr, y, lower=True, unit=not transpose)
+    y = substitute(values, indices, indptr, y, lower=False, unit=transpose)
+    return take_entries(y, last.place) * last.scale[..., None]
+
+
+def row_norms(a: BCSR, structure: Structure, transpose: bool) -> jax.Array:
+    """`(*batch, n, 1)`, with the unknowns in the units that make the matrix well scaled."""
+    units = (structure.rows if transpose else structure.columns).scale[..., None]
+    return times(a._replace(data=abs(a.data)), units.astype(a.data.real.dtype), transpose)
+
+
+def _refined(
+    a: BCSR, values: jax.Array, structure: Structure, transpose: bool, b: jax.Array
+) -> Any:
+    """A solution whose residual is as small as rounding allows, and where that failed."""
+    inverse = functools.partial(_apply_inverse, values, structure, transpose)
+    units = (structure.rows if transpose else structure.columns).scale[..., None]
+    norms, eps = row_norms(a, structure, transpose), jnp.finfo(b.dtype).eps
+    largest = lambda x: abs(x).max(-2, keepdims=True, initial=0)
+
+    def with_error(x: jax.Array, count: Any) -> Any:
+        residual = b - times(a, x, transpose)
+        ratios = jnp.where(residual == 0, 0, residual / (norms * largest(x / units) + abs(b)))
+        return x, residual, largest(ratios) / eps, count
+
+    def improve(state: Any) -> Any:
+        x, residual, error, count = state
+        return with_error(jnp.where(error > _GOOD_ERROR, x + inverse(residual), x), count + 1)
+
+    goes_on = lambda state: (state[2] > _GOOD_ERROR).any() & (state[3] < _MOST_REFINEMENTS)
+    x, _, error, _ = lax.while_loop(goes_on, improve, with_error(inverse(b), 0))
+    # A singular matrix has a small residual too, beside an enormous solution.
+    is_sound = (error <= _LARGEST_ERROR) & (largest(b / norms) >= 2 * eps * largest(x / units))
+    is_finite = jnp.isfinite(largest(b)) & jnp.isfinite(largest(norms))
+    return x, (is_finite & ~is_sound).any((-2, -1))
+
+
+@staged
+def solve_with(factors: "Factors", b: jax.Array, *, transpose: bool, raises: bool) -> Any:
+    """The solution, and for each system whether fixed pivots failed."""
+
+    def solve(a: BCSR, b: jax.Array) -> Any:
+        values, structure = with_batch_rank(
+            (factors._values.astype(b.dtype), factors._structure), a.n_batch
+        )
+        if factors._kind == "incomplete":
+            x = _apply_inverse(values, structure, transpose, b)
+            message = (
+                "an incomplete factorisation has no derivative for A: use lax.stop_gradient(A)"
+            )
+            return unless_differentiated(x, a.data, message, "refuse"), False
+
+        def solver(transpose: bool, _: Any, b: jax.Array) -> Any:
+            if factors._kind == "pivoted":
+                return _apply_inverse(values, structure, transpose, b), False
+            x, failed = _refined(a, values, structure, transpose, b)
+            # In here the check covers derivatives too, and leaves the solve linear in `b`.
+            return unless_failed(failed, x, _UNSOLVED) if raises else x, failed
+
+        # Derivatives come from the product, by the implicit function theorem.
+        return lax.custom_linear_solve(
+            lambda x: times(a, x, transpose),
+            b,
+            functools.partial(solver, transpose),
+            functools.partial(solver, not transpose),
+            has_aux=True,
+        )
+
+    return on_columns(solve, factors._matrix, b)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Factors:
+    """The LU factors of a square sparse array, from `factor`, `SolvePlan`, `ilu0` or `ic0`.
+
+    It is a pytree. Calling it is `solve`, so it serves as the `M` of `jax.scipy.sparse.linalg`.
+    """
+
+    _matrix: BCSR
+    _values: jax.Array
+    _structure: Structure
+    # Whether the pivots were chosen for these values, fixed by a plan, or fill-in was dropped.
+    _kind: Literal["pivoted", "planned", "incomplete"] = dataclasses.field(
+        metadata={"static": True}
+    )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._matrix.shape
+
+    @property
+    def nse(self) -> int:
+        """The slots that L and U take together, for each matrix."""
+        return self._values.shape[-1]
+
+    def __repr__(self) -> str:
+        return f"Factors({self._kind})"
+
+    @operation
+    def solve(self, b: Any, *, transpose: bool = False, check: bool = True) -> jax.Array:
+        """The dense `x` with `A @ x == b`. Its derivatives for `A` and `b` reuse the factors.
+
+        Args:
+            b: one vector `(n,)`, or `(..., n, k)`. Its leading axes broadcast against those of `A`.
+            transpose: solve with `A.mT`, which does not conjugate.
+            check: if false, factors from a plan give their best solution, however poor.
+
+        Raises:
+            numpy.linalg.LinAlgError: if factors from a plan cannot reach a small residual. Under
+                jit the same message comes in a run-time error.
+        """
+        b = right_hand_side(b, self.shape)
+        is_eager = _compat.is_concrete(self, b) and not _compat.is_tracing()
+        x, failed = solve_with(self, b, transpose=bool(transpose), raises=check and not is_eager)
+        return unless_failed(failed, x, _UNSOLVED) if check and is_eager else x
+
+    def __call__(self, b: Any) -> jax.Array:
+        return self.solve(b)

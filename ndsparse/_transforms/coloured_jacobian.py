@@ -1,0 +1,74 @@
+"""A Jacobian on a known pattern, from one product for each colour of its columns or rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.operation import operation
+from ndsparse._ops.linalg.analysis import labels_of
+from ndsparse._ops.plans.patterns import dummy_array
+
+
+@operation
+def _plain_pattern(pattern: Any) -> Any:
+    model = dummy_array(pattern)
+    if model.n_sparse != model.ndim or not _compat.is_concrete(model.indices):
+        raise ValueError(
+            f"pattern needs concrete indices and only sparse axes, got {model}: close over it "
+            "rather than pass it through jit, or use fix_pattern()"
+        )
+    return _compat.to_host(model.to_bcoo().indices), model.shape
+
+
+class ColouredJacobian:
+    """Lines of one colour have no entry in a common place, so one product gives them all."""
+
+    def __init__(self, pattern: Any, is_forward: bool) -> None:
+        self._pattern, self._is_forward = pattern, is_forward
+        self._coordinates, self._shape = _plain_pattern(pattern)
+        self._colourings: dict[int, Any] = {}
+
+    def _colouring(self, n_outputs: int) -> Any:
+        """Each line's colour; and for each entry its colour, and its place along the line."""
+        if n_outputs not in self._colourings:
+            stored = ((self._coordinates >= 0) & (self._coordinates < self._shape)).all(-1)
+            parts = [slice(n_outputs), slice(n_outputs, None)][:: 1 if self._is_forward else -1]
+            sizes = [int(np.prod(self._shape[part])) for part in parts]
+            places, lines = (
+                np.ravel_multi_index(
+                    (0 * stored, *self._coordinates.T[part]), (1, *self._shape[part]), "clip"
+                )
+                for part in parts
+            )
+            cells = scipy.sparse.csr_array((stored[stored], (places[stored], lines[stored])), sizes)
+            colours = labels_of((cells.T @ cells).tocsr(), above=False)
+            count = colours.max(initial=0) + 1
+            self._colourings[n_outputs] = colours, np.where(stored, colours[lines], count), places
+        return self._colourings[n_outputs]
+
+    def __call__(self, function: Callable[..., Any], x: Any) -> tuple[SparseArray, Any]:
+        """`function` gives an array and an auxiliary result."""
+        if not isinstance(x, jax.Array | np.ndarray):
+            raise TypeError(
+                f"with pattern=, the argument must be one dense array, got {type(x).__name__}"
+            )
+        differentiate: Any = jax.linearize if self._is_forward else jax.vjp
+        y, product, aux = differentiate(function, jnp.asarray(x), has_aux=True)
+        if not isinstance(y, jax.Array) or y.shape + x.shape != self._shape:
+            raise ValueError(
+                f"the function must map shape {x.shape} to one dense array, so that its Jacobian "
+                f"has the pattern's shape {self._shape}; it gave {jax.tree.map(jnp.shape, y)}"
+            )
+        colours, entry_colours, places = self._colouring(y.ndim)
+        seeded = jnp.asarray(x) if self._is_forward else y
+        seeds = jnp.arange(colours.max(initial=0) + 1)[:, None] == colours[None]
+        products = jax.vmap(product)(seeds.astype(seeded.dtype).reshape(len(seeds), *seeded.shape))
+        products = (products if self._is_forward else products[0]).reshape(len(seeds), -1)
+        values = products.at[entry_colours, places].get(mode="fill", fill_value=0)
+        return dummy_array(self._pattern).with_data(values), aux
