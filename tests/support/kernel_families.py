@@ -87,7 +87,9 @@ def rearrangements(rng, layout):
             "sorted": (a.T, wide.transpose((1, 0, 2)), a.sum(0), wide.max(0)),
             "picked": (nd.take(a, rows, 0, nse=2 * a.nse), a[rows, columns], a[2:, 1:-2]),
             "reduced": (a.sum(1), a.max(1), a.diagonal(), nd.tril(a)),
-            "dense": nd.BCOO.fromdense(a.data[:, None] * jnp.arange(3.0)[None], nse=2 * a.nse),
+            "dense": nd.BCOO.fromdense(
+                rows[:, None] % 3 * (columns[None, :5] % 2), nse=5 * len(rows)
+            ),
             "laid out": a[:30, :30].todense(),
             "wide rows": nd.take(a.astype(np.int32), rows, 0, nse=2 * a.nse),
             "joined": (nd.concatenate([a, b]), nd.concatenate([a, b], 1)),
@@ -216,14 +218,14 @@ def solvers(rng, layout):
 
     def function(a, b):
         rows = a.to_bcsr()
-        rows = rows.with_data(
-            jnp.where(rows.indices == rows.to_bcoo().indices[:, 0], 100, rows.data / 8)
-        )
+        rows, shift = rows.with_data(rows.data / 512), nd.eye(side, format="bcsr")
         options = {"unit_diagonal": True, "check": False}
         return (
             nd.linalg.solve_triangular(rows, b, lower=True, **options),
             nd.linalg.solve_triangular(rows, b[:, 0], transpose=True, **options),
-            nd.linalg.ilu0(rows, check=False).solve(b),
+            nd.linalg.ilu0(rows + shift, check=False).solve(b),
+            # Without the shift most pivots are missing.
+            jnp.isfinite(nd.linalg.ilu0(rows, check=False).solve(b)),
             label_rows(rows.indices, rows.indptr, above=True),
             label_rows(rows.indices, rows.indptr, above=False),
         )
