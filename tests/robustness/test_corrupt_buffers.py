@@ -54,7 +54,10 @@ FAMILIES = {
         ["auto", "deterministic"],
     ),
     families.graph_layers: (LAYOUTS[:5], ["auto", "deterministic"]),
-    families.solvers: ([x for x in LAYOUTS if x.index == "int32"], ["auto"]),
+    families.solvers: (
+        [families.Layout("bcsr", "int32", *x) for x in [(41, 13, 9, 50), (2, 400, 400, 3000)]],
+        ["auto"],
+    ),
     families.convolutions: (LAYOUTS[1:5:3], ["auto"]),
 }
 
