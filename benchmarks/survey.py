@@ -5,6 +5,7 @@ The hand-written code takes a list of coordinates, and gives a dense result wher
 With `--bandwidth`, the share of the roofline counts reading the array and writing as much again.
 """
 
+import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -82,12 +83,12 @@ def softmax_by_hand(data, indices, extents):
 
 def transpose_by_hand(data, indices, extents):
     order = jnp.argsort(indices[:, -1], stable=True)
-    return data[order], indices[order]
+    return Listed(data[order], indices[order])
 
 
 def slice_by_hand(data, indices, extents):
     kept = jnp.flatnonzero(indices[:, -1] < extents[-1] // 2, size=len(data), fill_value=len(data))
-    return data.at[kept].get(mode="fill", fill_value=0), indices.at[kept].get(mode="fill")
+    return Listed(data.at[kept].get(mode="fill", fill_value=0), indices.at[kept].get(mode="fill"))
 
 
 def add_flipped_by_hand(data, indices, extents):
@@ -95,7 +96,9 @@ def add_flipped_by_hand(data, indices, extents):
     order = jnp.lexsort(both.T[::-1])
     both, values = both[order], jnp.concatenate([data, data])[order]
     slots = jnp.cumsum((both != jnp.roll(both, 1, 0)).any(1)) - 1
-    return jax.ops.segment_sum(values, slots, len(both)), jnp.zeros_like(both).at[slots].set(both)
+    return Listed(
+        jax.ops.segment_sum(values, slots, len(both)), jnp.zeros_like(both).at[slots].set(both)
+    )
 
 
 def last(a):
@@ -134,19 +137,22 @@ OPERATIONS = {
 }
 
 
-def values_of(result):
-    return result.data if isinstance(result, nd.SparseArray) else jax.tree.leaves(result)[0]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Listed:
+    """A sparse result by hand. As with an array, the harness compares its values alone."""
+
+    data: jax.Array
+    indices: jax.Array
+    nse = None
 
 
 def prepared(function, data, operand, backward):
-    """The first result is what the harness compares."""
-
-    def forward(data, operand):
+    def loss(data, operand):
         result = function(data, operand)
-        return values_of(result), [x for x in jax.tree.leaves(result) if x.dtype.kind == "i"]
+        return ((result.data if hasattr(result, "nse") else result) ** 2).sum()
 
-    loss = lambda data, operand: (forward(data, operand)[0] ** 2).sum()
-    return Jitted(jax.value_and_grad(loss) if backward else forward, data, operand)
+    return Jitted(jax.value_and_grad(loss) if backward else function, data, operand)
 
 
 def survey(options):

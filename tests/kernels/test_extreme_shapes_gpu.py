@@ -70,7 +70,6 @@ FAMILIES = [
     (families.dense_products, "vendor"),
     (families.dense_products, "deterministic"),
     (families.rearrangements, "auto"),
-    (families.contractions, "auto"),
     (families.sparse_products, "auto"),
     (families.graph_layers, "auto"),
     (families.graph_layers, "deterministic"),
@@ -83,6 +82,11 @@ FAMILIES = [
 def test_extreme_heights_and_batch_counts(family, backend, layout):
     function, operands = family(np.random.default_rng(0), LAYOUTS[layout])
     assert_matches_portable_rules(jax.vmap(function), operands, backend)
+
+
+def test_contractions_of_an_extreme_batch():
+    function, operands = families.contractions(np.random.default_rng(0), LAYOUTS["many"])
+    assert_matches_portable_rules(jax.vmap(function), operands, "auto")
 
 
 @pytest.mark.parametrize(

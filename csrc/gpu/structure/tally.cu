@@ -1,5 +1,5 @@
-// Reducing values by row pointers, and by ids in any order. The latter takes atomics; floats are
-// summed as doubles, so their order rarely shows in the result.
+// Reducing values by ids in any order, with atomics. Floats are summed as doubles, so the order
+// rarely shows in the result.
 #include "common/binding.h"
 #include "common/per_element.h"
 #include "common/reduction.h"
@@ -153,84 +153,10 @@ void SumAndMark(Stream stream, ffi::ScratchAllocator scratch, Buffer ids, Buffer
   ThrowIfLaunchFailed();
 }
 
-// Short rows take a few lanes each. A warp then takes its long rows in turn, and a block the
-// longest.
-template <typename Op>
-__global__ void __launch_bounds__(kThreads)
-    ReduceRows(PerElement<const typename Op::Value> all_values, PerElement<const int32_t> pointers,
-               int n, int rows, int lanes, unsigned blocks_per_element,
-               PerElement<typename Op::Value> results) {
-  using Total = typename Op::Total;
-  constexpr int kLongestForLanes = 16, kLongestForWarp = 1024, kWarps = kThreads / kWarpSize;
-  __shared__ int longest[kThreads], n_longest;
-  __shared__ Total by_warp[kWarps];
-  const int64_t element = blockIdx.x / blocks_per_element;
-  const auto* values = all_values[element];
-  const int32_t* indptr = pointers[element];
-  const auto start_of = [&](int64_t row) { return min(max(__ldg(indptr + row), 0), n); };
-  const auto reduce = [&](int64_t first, int end, int step) {
-    Total total = Op::kIdentity;
-#pragma unroll 4
-    for (int64_t i = first; i < end; i += step) total = Op::Combine(total, __ldg(values + i));
-    for (int mask = 1; mask < min(step, kWarpSize); mask *= 2) {
-      total = Op::Combine(total, __shfl_xor_sync(kWholeWarp, total, mask));
-    }
-    return total;
-  };
-  if (threadIdx.x == 0) n_longest = 0;
-  __syncthreads();
-
-  const int lane = threadIdx.x % lanes;
-  const int64_t row =
-      int64_t{blockIdx.x % blocks_per_element} * (kThreads / lanes) + threadIdx.x / lanes;
-  const int begin = row < rows ? start_of(row) : 0, end = row < rows ? start_of(row + 1) : 0;
-  const bool is_longest = end - begin > kLongestForWarp;
-  const bool is_long = !is_longest && end - begin > kLongestForLanes * lanes;
-  Total total = reduce(int64_t{begin} + lane, is_long || is_longest ? 0 : end, lanes);
-  for (unsigned left = __ballot_sync(kWholeWarp, is_long && lane == 0); left; left &= left - 1) {
-    const int owner = __ffs(left) - 1;
-    const Total whole = reduce(int64_t{__shfl_sync(kWholeWarp, begin, owner)} + Lane(),
-                               __shfl_sync(kWholeWarp, end, owner), kWarpSize);
-    if (Lane() == owner) total = whole;
-  }
-  if (lane == 0 && is_longest) longest[atomicAdd(&n_longest, 1)] = row;
-  if (lane == 0 && !is_longest && row < rows) results[element][row] = total;
-  __syncthreads();
-
-  for (int i = 0; i < n_longest; ++i) {
-    total = reduce(int64_t{start_of(longest[i])} + threadIdx.x, start_of(longest[i] + 1), kThreads);
-    if (Lane() == 0) by_warp[threadIdx.x / kWarpSize] = total;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      for (int warp = 1; warp < kWarps; ++warp) total = Op::Combine(total, by_warp[warp]);
-      results[element][longest[i]] = total;
-    }
-    __syncthreads();
-  }
-}
-
-// values: (*batch, n). indptr: (*batch, rows + 1). reduced: (*batch, rows).
-void RowReduce(Stream stream, Buffer values, Buffer indptr, ffi::Result<Buffer> reduced,
-               int64_t n_batch, std::string_view op) {
-  const int64_t n = AsIndex<int32_t>(TrailingDim(values, 1));
-  const int64_t rows = AsIndex<int32_t>(TrailingDim(*reduced, 1));
-  const int lanes = 1 << BitsFor(std::clamp<int64_t>(n / rows / 4, 1, kWarpSize));
-  const int64_t per_element = CeilDiv(rows, kThreads / lanes);
-  const unsigned blocks = AsIndex<int32_t>(BatchSize(*reduced, n_batch) * per_element);
-  WithReduction(values, op, [&](auto reduction) {
-    ReduceRows<decltype(reduction)><<<blocks, kThreads, 0, stream>>>(
-        {values, *reduced, n_batch, {n}}, {indptr, *reduced, n_batch, {rows + 1}}, n, rows, lanes,
-        per_element, {*reduced, *reduced, n_batch, {rows}});
-  });
-  ThrowIfLaunchFailed();
-}
-
 NDSPARSE_HANDLER(scatter_reduce, ScatterReduce,
                  (WithBuffers<2, 1>(BindStreamAndScratch()).Attr<std::string_view>("op")));
 NDSPARSE_HANDLER(sum_and_mark, SumAndMark,
                  (WithBuffers<2, 2>(BindStreamAndScratch()).Attr<int64_t>("segments")));
-NDSPARSE_HANDLER(row_reduce, RowReduce,
-                 (WithBuffers<2, 1>(BindStream()).Attr<std::string_view>("op")), kGraphCompatible);
 
 }  // namespace
 }  // namespace ndsparse::gpu

@@ -110,9 +110,7 @@ def _row_types(values: Spec, indptr: Spec, *, op: str) -> list[Spec]:
 
 
 def _fits_rows(platform: str, values: jax.Array, indptr: jax.Array, **params: Any) -> bool:
-    # On a GPU one block reduces a whole row, so a few long rows would leave most of it idle.
-    is_even = platform == "cpu" or values.shape[-1] <= 1024 * indptr.shape[-1]
-    return is_even and indptr.dtype == np.int32 and _fits(platform, values, indptr, **params)
+    return indptr.dtype == np.int32 and _fits(platform, values, indptr, **params)
 
 
 def _native_rows(

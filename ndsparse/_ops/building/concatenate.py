@@ -183,7 +183,8 @@ def _join_entries(arrays: Sequence[SparseArray], axes: Sequence[int], what: str)
     model, n_batch = arrays[0], arrays[0].n_batch
     is_plain = lambda a: isinstance(a, BCSR) and 0 < a.nse <= math.prod(a._sparse_shape)
     if len(arrays) <= _MANY_ARRAYS and all(map(is_plain, arrays)):
-        are_full = all(map(_has_no_padding, arrays[:-1]))
+        # On a GPU, waiting for the counts would cost more than knowing them saves.
+        are_full = jax.default_backend() == "cpu" and all(map(_has_no_padding, arrays[:-1]))
         return _join_compressed(
             arrays, common_fill(arrays, what), axes=tuple(axes), are_full=are_full
         )

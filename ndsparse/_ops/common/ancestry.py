@@ -15,6 +15,7 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import affordable
 from ndsparse._core.errors import SparseEfficiencyWarning
+from ndsparse._core.storage import Buffers
 
 _MOST_COVERS = 4
 
@@ -49,22 +50,26 @@ class Ancestry:
 _known: dict[Any, tuple[Ancestry, list[Any]]] = {}
 
 
-def _key(a: SparseArray) -> Any:
-    return id(a._buffers.indices), id(a._buffers.indptr), a._sparse_shape
+def _key(a: SparseArray, buffers: Buffers) -> Any:
+    return id(buffers.indices), id(buffers.indptr), a._sparse_shape
 
 
-def record(a: SparseArray, ancestry: Ancestry) -> None:
+def record(a: SparseArray, ancestry: Ancestry) -> Ancestry:
     """It is forgotten with either index buffer, before another can take its identity."""
-    key, (_, indices, indptr, *_) = _key(a), a._buffers
-    forget = lambda _: _known.pop(key, None)
-    _known[key] = ancestry, [weakref.ref(x, forget) for x in (indices, indptr) if x is not None]
+    buffers = a._buffers
+    key, forget = _key(a, buffers), lambda _: _known.pop(key, None)
+    held = [weakref.ref(x, forget) for x in (buffers.indices, buffers.indptr) if x is not None]
+    _known[key] = ancestry, held
+    return ancestry
 
 
 def _ancestry_of(a: SparseArray) -> Ancestry:
-    if _key(a) not in _known:
-        own = frozenset([_Source(a.nse)])
-        record(a, Ancestry((own,), own if a._base is a else _ancestry_of(a._base).roots))
-    return _known[_key(a)][0]
+    # A lazy transpose from another trace makes new buffers each time, so these are held meanwhile.
+    buffers = a._buffers
+    if known := _known.get(_key(a, buffers)):
+        return known[0]
+    own = frozenset([_Source(a.nse)])
+    return record(a, Ancestry((own,), own if a._base is a else _ancestry_of(a._base).roots))
 
 
 def of_merge(arrays: Sequence[SparseArray], intersect: bool) -> Ancestry | None:
