@@ -1,7 +1,7 @@
 """Everyday operations in every split of the axes, beside the same work by hand in `jax.numpy`.
 
 harness.py explains the output. Each row is timed forward, and with the gradient for the values.
-The hand-written code takes a list of coordinates, and gives a dense result wherever that is simpler.
+The hand-written code takes a list of coordinates, and gives a dense result where that is simpler.
 With `--bandwidth`, the share of the roofline counts reading the array and writing as much again.
 """
 

@@ -3,6 +3,27 @@
 import sys as _sys
 
 from ndsparse import _old_paths, linalg
+from ndsparse._constants import (
+    bool,
+    complex64,
+    complex128,
+    e,
+    float16,
+    float32,
+    float64,
+    inf,
+    int8,
+    int16,
+    int32,
+    int64,
+    nan,
+    newaxis,
+    pi,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO
@@ -21,6 +42,7 @@ from ndsparse._interop.plot import spy
 from ndsparse._interop.trees import tree_data, tree_with_data
 from ndsparse._kernels.backend import backend
 from ndsparse._kernels.native import show_config
+from ndsparse._legacy import submodules as _submodules
 from ndsparse._legacy.create import empty, eye, random_bcoo
 from ndsparse._legacy.functions import (
     bcoo_broadcast_in_dim,
@@ -71,12 +93,25 @@ from ndsparse._ops.building.aliases import (
     concat,
     empty_like,
     finfo,
+    from_numpy,
     iinfo,
     isdtype,
+    issparse,
     permute_dims,
     result_type,
 )
 from ndsparse._ops.building.asarray import asarray
+from ndsparse._ops.building.assemble import (
+    atleast_1d,
+    atleast_2d,
+    block,
+    delete,
+    diag,
+    hstack,
+    identity,
+    meshgrid,
+    vstack,
+)
 from ndsparse._ops.building.concatenate import block_diag, concatenate, split, stack
 from ndsparse._ops.building.create import (
     diags,
@@ -93,7 +128,7 @@ from ndsparse._ops.building.random import random
 from ndsparse._ops.common.bookkeeping import compact, count_stored, stored_mask, validate
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.elementwise.apply import elemwise, map_values
-from ndsparse._ops.elementwise.nonzero import argwhere, nonzero, unique_counts, unique_values
+from ndsparse._ops.elementwise.nonzero import argwhere, flatnonzero, nonzero
 from ndsparse._ops.elementwise.ufuncs import (
     abs,
     absolute,
@@ -216,7 +251,7 @@ from ndsparse._ops.elementwise.ufuncs import (
 from ndsparse._ops.graphs.pack import pack
 from ndsparse._ops.graphs.packed import PackedBatch
 from ndsparse._ops.indexing.drop import drop
-from ndsparse._ops.indexing.read import dynamic_slice, take, unstack
+from ndsparse._ops.indexing.read import dynamic_slice, take, take_along_axis, unstack
 from ndsparse._ops.layers.attention import attention
 from ndsparse._ops.layers.conv import ConvPlan, conv, conv_transpose
 from ndsparse._ops.layers.pool import pool
@@ -224,11 +259,31 @@ from ndsparse._ops.layers.softmax import log_softmax, softmax
 from ndsparse._ops.plans.gather import gather, scatter_add
 from ndsparse._ops.plans.transpose_plan import TransposePlan
 from ndsparse._ops.plans.union_plan import UnionPlan
+from ndsparse._ops.products.compound import inner, kronsum, matrix_power, vdot
 from ndsparse._ops.products.einsum import dot, einsum, kron, outer, tensordot, vecdot
 from ndsparse._ops.products.matmul import addmm, dot_general, matmul, sampled_matmul
 from ndsparse._ops.products.sparse_sparse.product_plan import ProductPlan
-from ndsparse._ops.reductions.order import argmax, argmin, cumsum, keep_top_k, sort, top_k
+from ndsparse._ops.reductions.averages import average, median
+from ndsparse._ops.reductions.order import (
+    argmax,
+    argmin,
+    argsort,
+    cumprod,
+    cumsum,
+    keep_top_k,
+    sort,
+    top_k,
+)
 from ndsparse._ops.reductions.reduce import all, any, count_nonzero, max, min, prod, sum, trace
+from ndsparse._ops.reductions.sets import (
+    isin,
+    searchsorted,
+    unique,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from ndsparse._ops.reductions.statistics import (
     allclose,
     array_equal,
@@ -296,6 +351,7 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
     "argwhere",
     "array_equal",
     "asCOO",
@@ -309,7 +365,10 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "atleast_1d",
+    "atleast_2d",
     "attention",
+    "average",
     "backend",
     "bcoo_broadcast_in_dim",
     "bcoo_concatenate",
@@ -347,7 +406,9 @@ __all__ = [
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "block",
     "block_diag",
+    "bool",
     "broadcast_arrays",
     "broadcast_shapes",
     "broadcast_to",
@@ -356,6 +417,8 @@ __all__ = [
     "ceil",
     "clip",
     "compact",
+    "complex128",
+    "complex64",
     "concat",
     "concatenate",
     "conj",
@@ -375,10 +438,13 @@ __all__ = [
     "csr_matmat",
     "csr_matvec",
     "csr_todense",
+    "cumprod",
     "cumsum",
     "debug_checks",
     "deg2rad",
     "degrees",
+    "delete",
+    "diag",
     "diagonal",
     "diagonalize",
     "diags",
@@ -389,6 +455,7 @@ __all__ = [
     "dot_general",
     "drop",
     "dynamic_slice",
+    "e",
     "einsum",
     "elemwise",
     "empty",
@@ -401,7 +468,11 @@ __all__ = [
     "eye",
     "fabs",
     "finfo",
+    "flatnonzero",
     "flip",
+    "float16",
+    "float32",
+    "float64",
     "float_power",
     "floor",
     "floor_divide",
@@ -411,6 +482,7 @@ __all__ = [
     "frexp",
     "from_blocks",
     "from_coords",
+    "from_numpy",
     "full",
     "full_like",
     "gather",
@@ -419,26 +491,37 @@ __all__ = [
     "greater",
     "greater_equal",
     "heaviside",
+    "hstack",
     "hypot",
     "i0",
+    "identity",
     "iinfo",
     "imag",
+    "inf",
+    "inner",
+    "int16",
+    "int32",
+    "int64",
+    "int8",
     "interp",
     "invert",
     "isclose",
     "iscomplex",
     "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "isneginf",
     "isposinf",
     "isreal",
+    "issparse",
     "jacfwd",
     "jacobian",
     "jacrev",
     "keep_top_k",
     "kron",
+    "kronsum",
     "lcm",
     "ldexp",
     "left_shift",
@@ -461,16 +544,20 @@ __all__ = [
     "map_shards",
     "map_values",
     "matmul",
+    "matrix_power",
     "matrix_transpose",
     "max",
     "maximum",
     "mean",
+    "median",
+    "meshgrid",
     "min",
     "minimum",
     "mod",
     "modf",
     "moveaxis",
     "multiply",
+    "nan",
     "nan_to_num",
     "nanargmax",
     "nanargmin",
@@ -484,6 +571,7 @@ __all__ = [
     "nansum",
     "nanvar",
     "negative",
+    "newaxis",
     "nextafter",
     "nonzero",
     "not_equal",
@@ -493,6 +581,7 @@ __all__ = [
     "pack",
     "pad",
     "permute_dims",
+    "pi",
     "pool",
     "positive",
     "pow",
@@ -517,6 +606,7 @@ __all__ = [
     "save",
     "save_npz",
     "scatter_add",
+    "searchsorted",
     "shard_batch",
     "show_config",
     "sign",
@@ -541,6 +631,7 @@ __all__ = [
     "sum",
     "swapaxes",
     "take",
+    "take_along_axis",
     "tan",
     "tanh",
     "tensordot",
@@ -556,13 +647,22 @@ __all__ = [
     "triu",
     "true_divide",
     "trunc",
+    "uint16",
+    "uint32",
+    "uint64",
+    "uint8",
+    "unique",
+    "unique_all",
     "unique_counts",
+    "unique_inverse",
     "unique_values",
     "unstack",
     "validate",
     "value_and_grad",
     "var",
+    "vdot",
     "vecdot",
+    "vstack",
     "where",
     "zeros",
     "zeros_like",
@@ -571,3 +671,4 @@ __all__ = [
 __version__ = "0.1.0"
 
 _old_paths.install(linalg, _sys.modules[__name__])
+_submodules.install(_sys.modules[__name__])

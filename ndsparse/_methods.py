@@ -6,6 +6,7 @@ from ndsparse._interop.display import describe, describe_in_html
 from ndsparse._interop.pydata import to_pydata
 from ndsparse._interop.pytorch import to_torch
 from ndsparse._interop.scipy_arrays import to_scipy
+from ndsparse._ops.building.aliases import asformat, from_numpy
 from ndsparse._ops.building.pad_repeat_diff import repeat
 from ndsparse._ops.common.bookkeeping import (
     compact,
@@ -20,7 +21,7 @@ from ndsparse._ops.common.entries import to_bcoo, to_bcsr
 from ndsparse._ops.common.operands import as_operand
 from ndsparse._ops.common.split import update_layout
 from ndsparse._ops.elementwise.apply import map_values
-from ndsparse._ops.elementwise.nonzero import nonzero
+from ndsparse._ops.elementwise.nonzero import coordinates_of_differing, count_differing, nonzero
 from ndsparse._ops.elementwise.ufuncs import (
     abs,
     add,
@@ -39,6 +40,8 @@ from ndsparse._ops.elementwise.ufuncs import (
     greater_equal,
     imag,
     invert,
+    isinf,
+    isnan,
     left_shift,
     less,
     less_equal,
@@ -57,9 +60,10 @@ from ndsparse._ops.indexing.read import getitem, take
 from ndsparse._ops.indexing.write import At
 from ndsparse._ops.products.einsum import dot
 from ndsparse._ops.products.matmul import matmul
-from ndsparse._ops.reductions.order import argmax, argmin, cumsum, sort
+from ndsparse._ops.reductions.order import argmax, argmin, cumprod, cumsum, sort
 from ndsparse._ops.reductions.reduce import all, any, max, min, prod, sum, trace
 from ndsparse._ops.reductions.statistics import mean, std, var
+from ndsparse._ops.shape.broadcast import broadcast_to
 from ndsparse._ops.shape.diagonal import diagonal
 from ndsparse._ops.shape.reshape import ravel, reshape, squeeze
 from ndsparse._ops.shape.transpose import matrix_transpose, prepare, swapaxes, transpose

@@ -10,6 +10,7 @@ from ndsparse._ops.linalg.lobpcg import Convergence
 from ndsparse._ops.linalg.solve import solve, spsolve
 from ndsparse._ops.linalg.solve_plan import SolvePlan
 from ndsparse._ops.linalg.triangular import solve_triangular
+from ndsparse._ops.products.compound import matrix_power
 from ndsparse._ops.reductions.statistics import norm, vector_norm
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "ic0",
     "ilu0",
     "lobpcg_standard",
+    "matrix_power",
     "norm",
     "solve",
     "solve_triangular",

@@ -80,6 +80,11 @@ class SparseArray(Storage):
         return _api().fromdense(mat, cls.format, nse, index_dtype, n_batch, n_dense)
 
     @classmethod
+    def from_numpy(cls, x: Any, fill_value: Any = None) -> Self:
+        """Store the cells that differ from `fill_value`, as in pydata `sparse`."""
+        return _api().from_numpy(x, fill_value, format=cls.format)
+
+    @classmethod
     def from_scipy_sparse(
         cls, mat: Any, *, index_dtype: Any = None, n_dense: int = 0, n_batch: int = 0
     ) -> Self:
@@ -154,8 +159,8 @@ class SparseArray(Storage):
         return _api().compact(self, nse=nse, remove_zeros=remove_zeros)
 
     def sort_indices(self) -> Self:
-        """This array: its entries are always sorted."""
-        return self
+        """The same array: its entries are always sorted."""
+        return self._alias()
 
     def prepare(self) -> Self:
         """This matrix with its transpose planned, for `A.T @ X` and for the gradient of `A @ X`.
@@ -253,10 +258,24 @@ class SparseArray(Storage):
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"only an integer array without axes is an index, not {self}")
+        return self.item()
+
+    def __dlpack__(self, **_: Any) -> NoReturn:
+        raise BufferError("DLPack has no sparse arrays: export A.todense(), or use A.to_torch()")
+
+    def __dlpack_device__(self) -> Any:
+        return self.data.__dlpack_device__()  # type: ignore[attr-defined]
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        remedy = "call A.todense()"
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("scipy."):
-            remedy = "give SciPy A.to_scipy(), or write ndsparse.asarray(S) @ A for S @ A"
+        remedy, caller = "call A.todense()", sys._getframe(1)
+        if caller.f_globals.get("__name__", "").startswith("scipy."):
+            if caller.f_code.co_name == "_matmul_dispatch":
+                # This is how an operand tells SciPy to leave `S @ A` to its `__rmatmul__`.
+                return np.empty((), object)
+            remedy = "give SciPy A.to_scipy()"
         raise TypeError(f"a sparse array is never made dense implicitly: {remedy}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -273,7 +292,7 @@ class SparseArray(Storage):
         """The device that holds the values, or their sharding."""
         return self._base.data.device
 
-    def to_device(self, device: Any, /) -> Self:
+    def to_device(self, device: Any, /, *, stream: None = None) -> Self:
         """`jax.device_put` of this array."""
         return jax.device_put(self, device)
 
@@ -318,7 +337,11 @@ class SparseArray(Storage):
     take = _method("take")
     trace = _method("trace")
     var = _method("var")
-    flatten = _method("ravel")
+    broadcast_to = _method("broadcast_to")
+    cumprod = _method("cumprod")
+    isinf = _method("isinf")
+    isnan = _method("isnan")
+    flatten, amax, amin, round_, to_scipy_sparse = ravel, max, min, round, to_scipy
 
     def matvec(self, x: Any) -> Any:
         """`self @ x`. With `rmatvec`, it lets SciPy's solvers take this array as an operator."""
@@ -330,9 +353,26 @@ class SparseArray(Storage):
 
     rmatmat = rmatvec
 
-    coords = _Elsewhere("A.to_bcoo().indices, which includes padding, or A.nonzero()")
+    @property
+    def nnz(self) -> Any:
+        """The number of stored cells that differ from the fill value. Compare `nse`."""
+        return _api().count_differing(self)
+
+    @property
+    def density(self) -> Any:
+        """`nnz` as a share of all cells."""
+        return self.nnz / float(self.size) if self.size else float("nan")
+
+    @property
+    def coords(self) -> jax.Array:
+        """`(ndim, nnz)`: where those cells lie. Not for use under jit."""
+        return _api().coordinates_of_differing(self)
+
+    def asformat(self, format: Any) -> Any:
+        """The same array as "bcoo" or "bcsr". pydata's and SciPy's names choose the nearer one."""
+        return _api().asformat(self, format)
+
     multiply = _Elsewhere("A * B")
-    nnz = _Elsewhere("A.count_stored(), or A.nse for the capacity")
     toarray = _Elsewhere("A.todense(), or ndsparse.asnumpy(A) for a NumPy array")
     tocoo = _Elsewhere("A.to_bcoo()")
     tocsr = _Elsewhere("A.to_bcsr()")

@@ -50,7 +50,9 @@ def operation(function: Function) -> Function:
                 return call(*args, **options)
         if fixed := _fixed_among((*args, *options.values())):
             return _call_on_plain_arrays(function, fixed, args, options)
-        return function(*args, **options)
+        result = function(*args, **options)
+        # Assigning to the `data` of a result must change no operand.
+        return result._alias() if isinstance(result, Storage) else result
 
     return cast(Function, call)
 

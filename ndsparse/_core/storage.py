@@ -166,9 +166,19 @@ class Storage:
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError(
-            f"cannot set {name!r}: sparse arrays are immutable; use with_data(values) or at[...]"
-        )
+        if name != "data":
+            raise AttributeError(
+                f"cannot set {name!r}: only `data` can be set; use with_data(values) or at[...]"
+            )
+        updated = self.with_data(value)
+        object.__setattr__(self, "__class__", type(updated))
+        object.__setattr__(self, "__dict__", dict(updated.__dict__))
+
+    def _alias(self) -> Self:
+        """Another object over the same buffers, which an assignment to this one leaves alone."""
+        alias = object.__new__(type(self))
+        alias.__dict__.update(self.__dict__)
+        return alias
 
     def __reduce__(self) -> Any:
         buffers = tuple(jax.tree.map(wide_to_host, self._buffers))

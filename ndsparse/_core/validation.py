@@ -64,6 +64,9 @@ def as_buffer(x: Any) -> Any:
         raise TypeError(
             f"a {type(x).__name__} is more than its numbers: pass np.asarray(x) for them"
         )
+    if hasattr(x, "nse") and x.ndim <= 1:
+        # Whatever takes a vector or a count costs its length anyway.
+        return x.todense()
     if scipy.sparse.issparse(x):
         raise TypeError(f"expected a dense array, got {type(x).__name__}: use ndsparse.asarray")
     return np.asarray(x) if _compat.is_concrete(x) else jnp.asarray(x)

@@ -12,6 +12,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._legacy.matrices import COO, CSC, CSR
 from ndsparse._ops.building import create
 from ndsparse._ops.building.random import random
+from ndsparse._ops.common.keywords import takes_placement
 
 _MATRICES: dict[str, Any] = {"coo": COO, "csr": CSR, "csc": CSC}
 _FORMATS = ("bcoo", "bcsr", *_MATRICES)
@@ -31,6 +32,7 @@ def _make(make: Callable[..., SparseArray], *args: Any, sparse_format: str, **la
     return _MATRICES[format]._from_array(array)
 
 
+@takes_placement
 def empty(
     shape: Sequence[int],
     dtype: Any = None,
@@ -55,6 +57,7 @@ def empty(
     )
 
 
+@takes_placement
 def eye(
     N: int,
     M: int | None = None,

@@ -187,6 +187,9 @@ class COO(_Matrix):
     [[0.0, 2.0], [1.0, 0.0]]
     """
 
+    # For programs written for pydata `sparse`, whose COO has any number of axes.
+    from_numpy = BCOO.from_numpy
+
     _buffer_names = ("data", "row", "col")
     row: jax.Array
     col: jax.Array

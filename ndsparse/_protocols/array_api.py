@@ -6,6 +6,7 @@ ndsparse when an argument is sparse, and that of `jax.numpy` otherwise.
 
 import functools
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,15 @@ import jax
 import jax.numpy as jnp
 
 import ndsparse
+from ndsparse._core.errors import SparseEfficiencyWarning
 from ndsparse._ops.common.entries import is_sparse
-from ndsparse._protocols.numpy_functions import cumulative_sum
+from ndsparse._protocols import standard
 
-_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 # Code that makes an array of the shape of a sparse one must not get a dense one.
 _CREATORS = {"empty", "eye", "full", "ones", "zeros"}
+# Their results, or the work for them, fill the whole matrix.
+_DENSE_LINALG = "cholesky det eig eigh eigvals eigvalsh inv matrix_rank pinv qr slogdet svd svdvals"
 
 
 def _holds_sparse(x: Any) -> bool:
@@ -26,6 +30,7 @@ def _holds_sparse(x: Any) -> bool:
 
 
 def _dispatcher(name: str, sparse: Any, dense: Any) -> Callable[..., Any]:
+    @functools.wraps(dense, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
         if name not in _CREATORS and not any(map(_holds_sparse, (*args, *kwargs.values()))):
             return dense(*args, **kwargs)
@@ -41,26 +46,54 @@ def _dispatcher(name: str, sparse: Any, dense: Any) -> Callable[..., Any]:
     return function
 
 
-def _merged(sparse: types.ModuleType, dense: types.ModuleType) -> Any:
-    merged = types.ModuleType(f"{sparse.__name__}.array_api", __doc__)
-    for name, value in vars(dense).items():
-        if name.startswith("_") or isinstance(value, types.ModuleType):
+def _on_dense_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        warnings.warn(
+            f"{function.__name__} works on a dense copy of a sparse array: pass A.todense(), or "
+            "see ndsparse.linalg for sparse factors, eigenpairs and singular values",
+            SparseEfficiencyWarning,
+            stacklevel=3,
+        )
+        return function(*jax.tree.map(_dense_if_sparse, args, is_leaf=is_sparse), **kwargs)
+
+    return call
+
+
+def _dense_if_sparse(x: Any) -> Any:
+    return x.todense() if is_sparse(x) else x
+
+
+def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+    norm = _on_dense_copy(jnp.linalg.matrix_norm) if ord in (2, -2, "nuc") else standard.matrix_norm
+    return norm(x, keepdims=keepdims, ord=ord)
+
+
+def _matrix_power(x: Any, n: int, /) -> Any:
+    return (_on_dense_copy(jnp.linalg.matrix_power) if n < 0 else ndsparse.matrix_power)(x, n)
+
+
+def _merged(name: str, sparse: Callable[[str], Any], dense: types.ModuleType) -> Any:
+    merged = types.ModuleType(f"{name}.array_api", __doc__)
+    for key, value in vars(dense).items():
+        if key.startswith("_") or isinstance(value, types.ModuleType):
             continue
         if callable(value) and not isinstance(value, type):
-            value = _dispatcher(name, getattr(sparse, name, None), value)
-        setattr(merged, name, value)
+            value = _dispatcher(key, sparse(key), value)
+        setattr(merged, key, value)
     return merged
 
 
 @functools.cache
 def _namespace() -> Any:
-    namespace = _merged(ndsparse, jnp)
-    namespace.linalg = _merged(ndsparse.linalg, jnp.linalg)
-    for name in ("matmul", "matrix_transpose", "outer", "tensordot", "vecdot"):
-        setattr(namespace.linalg, name, getattr(namespace, name))
-    namespace.cumulative_sum = _dispatcher("cumulative_sum", cumulative_sum, jnp.cumulative_sum)
-    namespace.finfo = lambda x: jnp.finfo(x.dtype if is_sparse(x) else x)
-    namespace.iinfo = lambda x: jnp.iinfo(x.dtype if is_sparse(x) else x)
+    own = standard.MAIN | {"broadcast_arrays": lambda *x: tuple(ndsparse.broadcast_arrays(*x))}
+    namespace = _merged("ndsparse", lambda x: own.get(x) or getattr(ndsparse, x, None), jnp)
+    namespace.finfo = lambda x, /: jnp.finfo(x.dtype if is_sparse(x) else x)
+    namespace.iinfo = lambda x, /: jnp.iinfo(x.dtype if is_sparse(x) else x)
+    linalg = {name: _on_dense_copy(getattr(jnp.linalg, name)) for name in _DENSE_LINALG.split()}
+    linalg |= {"matrix_norm": _matrix_norm, "matrix_power": _matrix_power}
+    namespace.linalg = _merged(
+        "ndsparse.linalg", lambda x: linalg.get(x) or standard.linalg_function(x), jnp.linalg
+    )
     namespace.__array_api_version__ = _VERSIONS[-1]
     namespace.__array_namespace_info__ = jnp.__array_namespace_info__
     return namespace

@@ -13,14 +13,14 @@ import ndsparse
 from ndsparse._core.validation import overrides_numpy
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.operands import array_operand, as_operand
-from ndsparse._ops.reductions.reduce import result_dtype
+from ndsparse._protocols import standard
 
 Function = Callable[..., Any]
 
 _SYNONYMS = {"amax": "max", "amin": "min", "around": "round"}
 _KEYWORD_SYNONYMS = {"a_min": "min", "a_max": "max", "newshape": "shape"}
 # These choose how NumPy computes or lays out a result, and never change its values.
-_HINTS = {"optimize", "subok", "kind"}
+_HINTS = {"optimize", "subok", "kind", "casting", "overwrite_input", "sorted"}
 # The same names mean something else here.
 _UNRELATED = {"save", "load"}
 _INQUIRIES: dict[Function, Function] = {
@@ -43,26 +43,12 @@ _UFUNC_METHODS: dict[tuple[np.ufunc, str], str] = {
 }
 
 
-def cumulative_sum(
-    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
-) -> Any:
-    """Unlike `cumsum` in JAX, it widens small integers."""
-    sums = ndsparse.cumsum(x, axis, dtype or result_dtype(jax.numpy.sum, x.dtype))
-    if not include_initial:
-        return sums
-    return ndsparse.pad(sums, [(int(i == (axis or 0) % sums.ndim), 0) for i in range(sums.ndim)])
-
-
 def _counterpart(function: Any) -> Function | None:
-    if function is getattr(np, "cumulative_sum", None):
-        return cumulative_sum
     name = function.__name__
     # Identity, since np.linalg.trace and np.emath.sqrt are not np.trace and np.sqrt.
     if getattr(np, name, None) is function and name not in _UNRELATED:
-        return getattr(ndsparse, _SYNONYMS.get(name, name), None)
-    if getattr(np.linalg, name, None) is function:
-        return getattr(ndsparse.linalg, name, None)
-    return None
+        return standard.MAIN.get(name) or getattr(ndsparse, _SYNONYMS.get(name, name), None)
+    return standard.linalg_function(name) if getattr(np.linalg, name, None) is function else None
 
 
 def _unsupported(name: str) -> TypeError:
@@ -139,4 +125,10 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Any
     if method == "outer":
         left, right = map(array_operand, operands)
         operands = [left.reshape(left.shape + (1,) * right.ndim), right]
-    return operation(*operands, **kwargs)
+    options = {key: x for key, x in kwargs.items() if key not in {*_HINTS, "order"}}
+    if (dtype := options.pop("dtype", None)) is None:
+        return operation(*operands, **options)
+    # The dtype is that of the result. Operands take it too, unless the function compares them.
+    if not all(types.endswith("?") or "O" in types for types in ufunc.types):
+        operands = [array_operand(x).astype(dtype) if np.ndim(x) else x for x in operands]
+    return operation(*operands, **options).astype(dtype)

@@ -9,7 +9,7 @@ LAYERS = """
     _ops.graphs _ops.linalg _ops.layers _ops.products _ops.plans _ops.reductions
     _ops.building _ops.indexing _ops.elementwise _ops.shape _ops.common _ops
     _core _eager _kernels.solvers _kernels.blocks _kernels.entrywise
-    _kernels.layers _kernels.spgemm _kernels.spmm _kernels.structure _kernels _compat
+    _kernels.layers _kernels.spgemm _kernels.spmm _kernels.structure _kernels _compat _constants
 """.split()  # noqa: SIM905
 
 

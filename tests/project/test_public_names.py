@@ -28,6 +28,10 @@ OVERLOADED = """
     signbit sin sinc sinh sort spacing split sqrt square squeeze stack std subtract sum swapaxes
     take tan tanh tensordot tile trace transpose tril triu trunc unique_counts unique_values unstack
     var vecdot where zeros_like linalg.norm linalg.solve linalg.vector_norm
+    argsort atleast_1d atleast_2d average block cumprod cumulative_prod delete diag flatnonzero
+    hstack inner isin median meshgrid searchsorted take_along_axis unique unique_all unique_inverse
+    vdot vstack linalg.cross linalg.diagonal linalg.matmul linalg.matrix_norm linalg.matrix_power
+    linalg.outer linalg.matrix_transpose linalg.tensordot linalg.trace linalg.vecdot
 """
 
 

@@ -25,11 +25,16 @@ _OTHER_MODULES = (
     "ndsparse._kernels",
     "ndsparse._ops.building.aliases",
     "ndsparse._ops.building.random",
+    "ndsparse._ops.building.assemble",
+    "ndsparse._ops.products.compound",
+    "ndsparse._ops.reductions.averages",
+    "ndsparse._ops.reductions.sets",
 )
 _OTHER_NAMES = {
     *("broadcast_shapes", "count_stored", "diags", "nanreduce", "linalg"),
-    *("unique_counts", "unique_values", "validate", "stored_mask", "drop", "keep_top_k"),
+    *("validate", "stored_mask", "drop", "keep_top_k"),
     *("pack", "PackedBatch", "conv_transpose"),
+    *("argsort", "cumprod", "flatnonzero", "take_along_axis"),
     *elementwise_names(1),
     *elementwise_names(2),
 }
@@ -37,7 +42,7 @@ _OTHER_NAMES = {
 OPERATIONS = {
     function: name
     for name in sorted(set(nd.__all__) - _OTHER_NAMES)
-    if (function := getattr(nd, name)).__module__.startswith("ndsparse")
+    if getattr(function := getattr(nd, name), "__module__", "").startswith("ndsparse")
     and not function.__module__.startswith(_OTHER_MODULES)
 }
 

@@ -29,8 +29,8 @@ _TYPES = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64
 _TYPES |= {"float32", "float64", "bint8", "complex[float32]", "complex[float64]"}
 
 
-def _h5py() -> Any:
-    return import_optional("h5py", "hdf5", "Binsparse")
+def import_h5py() -> Any:
+    return import_optional("h5py", "hdf5", "HDF5")
 
 
 def _layout(descriptor: dict[str, Any]) -> tuple[Levels, list[int]]:
@@ -52,7 +52,7 @@ def _layout(descriptor: dict[str, Any]) -> tuple[Levels, list[int]]:
     return levels, custom.get("transpose", list(range(len(descriptor["shape"]))))
 
 
-def _dataset(file: Any, name: str) -> np.ndarray:
+def dataset_of(file: Any, name: str) -> np.ndarray:
     if name not in file:
         raise ValueError(f"it lacks the dataset {name!r}")
     if isinstance(dataset := file[name], np.ndarray):
@@ -70,11 +70,16 @@ def _dataset(file: Any, name: str) -> np.ndarray:
     return np.ravel(dataset[()])
 
 
+def _element_dtype(declared: str) -> str:
+    name = declared.rstrip("]").rpartition("[")[2]
+    return name if name in _TYPES - {"bint8"} else "uint8"
+
+
 def _values(file: Any, name: str, declared: str) -> np.ndarray:
     declared = declared[4:-1] if declared.startswith("iso[") else declared
     if declared not in _TYPES:
         raise ValueError(f"its {name} have the unknown type {declared!r}")
-    numbers = _dataset(file, name)
+    numbers = dataset_of(file, name)
     if declared.startswith("complex[") and numbers.dtype.kind != "c":
         real = np.dtype(declared[8:-1])
         return numbers.astype(real).view(np.result_type(real, np.complex64))
@@ -89,11 +94,11 @@ def _walk(file: Any, levels: Levels, sizes: list[int]) -> tuple[int, list[Any]]:
         if kind == "dense":
             positions *= math.prod(own)
         else:
-            indices = [_dataset(file, f"indices_{depth + i}") for i in range(rank)]
+            indices = [dataset_of(file, f"indices_{depth + i}") for i in range(rank)]
             count = len(indices[0])
             if any(len(column) != count for column in indices):
                 raise ValueError("its index datasets differ in length")
-            pointers = _dataset(file, f"pointers_to_{depth}") if depth else np.array([0, count])
+            pointers = dataset_of(file, f"pointers_to_{depth}") if depth else np.array([0, count])
             parents, positions = host.expand_pointers(pointers, positions, count), count
         walked.append((own, indices, parents))
         depth += rank
@@ -122,13 +127,17 @@ def from_container(file: Any, header: str) -> SparseArray:
     if str(version := descriptor["version"]).split(".")[:2] != ["0", "1"]:
         raise ValueError(f"it has Binsparse version {version}, but only 0.1 is known")
     shape, types = descriptor["shape"], descriptor["data_types"]
+    if descriptor.get("number_of_stored_values") == 0:
+        # The C reference implementation leaves empty datasets out.
+        empty = {name: np.zeros(0, int) for name in types if name.startswith("indices")}
+        file = empty | {"values": np.zeros(0, _element_dtype(types["values"]))} | dict(file)
     levels, order = _layout(descriptor)
     if sum(rank for _, rank in levels) != len(shape) or sorted(order) != list(range(len(shape))):
         raise ValueError(f"its format does not have the {len(shape)} axes of its shape {shape}")
     count, walked = _walk(file, levels, [shape[axis] for axis in order])
     values = _values(file, "values", types["values"])
     ends_sparse = bool(levels) and levels[-1][0] == "sparse"
-    if types["values"].startswith("iso[") and ends_sparse and len(values) == 1:
+    if types["values"].startswith("iso[") and len(values) == 1:
         values = np.broadcast_to(values, count)
     announced = descriptor.get("number_of_stored_values", count)
     if not count == len(values) == announced:
@@ -151,13 +160,6 @@ def from_container(file: Any, header: str) -> SparseArray:
         entries = symmetry.mirrored(entries, kind, base=0)
     result = host.from_entries(*entries, shape, fill)
     return result.to_bcsr() if descriptor.get("format") == "CSR" else result
-
-
-def read(file: BinaryIO) -> SparseArray:
-    with _h5py().File(file, "r") as root:
-        if "binsparse" not in root.attrs:
-            raise ValueError("it is HDF5, but its root has no attribute 'binsparse'")
-        return from_container(root, root.attrs["binsparse"])
 
 
 def _stored_form(values: np.ndarray) -> tuple[np.ndarray, str]:
@@ -186,7 +188,8 @@ def write(file: BinaryIO, a: SparseArray) -> None:
     if (fill := host.single_fill(a, "a Binsparse file")) != 0:
         datasets["fill_value"], descriptor["fill"] = np.array([fill], a.dtype), True
     types = descriptor["data_types"] = {}
-    with _h5py().File(file, "w") as root:
+    with import_h5py().File(file, "w") as root:
         for name, array in datasets.items():
             root[name], types[name] = _stored_form(np.ascontiguousarray(array))
-        root.attrs["binsparse"] = json.dumps({"binsparse": descriptor})
+        # Of fixed length, which is all that the C++ reference implementation reads.
+        root.attrs["binsparse"] = np.bytes_(json.dumps({"binsparse": descriptor}))

@@ -1,11 +1,10 @@
 """Reading and writing files, in the format that their extension names."""
 
-import bz2
 import contextlib
-import gzip
 import lzma
 import os
 import shutil
+import tarfile
 import uuid
 import zipfile
 import zlib
@@ -17,21 +16,13 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
 from ndsparse._core.validation import as_shape
 from ndsparse._interop import host
-from ndsparse._interop.files import binsparse, frostt, matrix_market, npz
-from ndsparse._interop.files.text import Lines
+from ndsparse._interop.files import frostt, npz
+from ndsparse._interop.files.formats import format_of, is_archive, read_archive, read_file
 from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.common.operands import operand
 
 PathLike = str | os.PathLike[str]
 
-_TEXT_FORMATS = {".mtx": matrix_market, ".mm": matrix_market, ".tns": frostt}
-_FORMATS = _TEXT_FORMATS | {".npz": npz, ".h5": binsparse, ".hdf5": binsparse}
-_COMPRESSORS: dict[str, Any] = {
-    # Without the file's name, which is a temporary one while it is written.
-    ".gz": lambda file, mode: gzip.GzipFile("", mode, 6, file),
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
 # What the parsers and decompressors raise for a damaged file.
 _DAMAGE = (
     ArithmeticError,
@@ -44,22 +35,10 @@ _DAMAGE = (
     TypeError,
     ValueError,
     lzma.LZMAError,
+    tarfile.TarError,
     zipfile.BadZipFile,
     zlib.error,
 )
-
-
-def _format_of(path: PathLike) -> tuple[Any, Any]:
-    """The module for the format, and what wraps an open file to undo or apply its compression."""
-    name = Path(Path(path).name.lower())
-    if name.suffix in _COMPRESSORS and (inner := Path(name.stem).suffix) in _TEXT_FORMATS:
-        return _TEXT_FORMATS[inner], _COMPRESSORS[name.suffix]
-    if name.suffix in _FORMATS:
-        return _FORMATS[name.suffix], lambda file, mode: contextlib.nullcontext(file)
-    raise ValueError(
-        f"cannot tell the format of {path}: its name must end in one of {', '.join(_FORMATS)}, and "
-        f"a text format may add one of {', '.join(_COMPRESSORS)}"
-    )
 
 
 @contextlib.contextmanager
@@ -100,18 +79,31 @@ def load(
     n_batch: int | None = None,
     n_dense: int | None = None,
     shape: Sequence[int] | None = None,
+    kind: str | None = None,
+    member: str | None = None,
+    layer: str | None = None,
+    index_base: int | None = None,
+    weights: bool | int | str | None = None,
 ) -> SparseArray:
     """Read a sparse array. Duplicates are summed, stored zeros kept, and symmetry written out.
 
     Args:
-        path: Matrix Market (`.mtx`, `.mm`) or FROSTT (`.tns`), each also with `.gz`, `.bz2` or
-            `.xz`; Binsparse (`.h5`, `.hdf5`, `.npz`); or an `.npz` of ndsparse, SciPy or pydata
-            `sparse`.
+        path: Matrix Market (`.mtx`), FROSTT (`.tns`), an edge list (`.txt`, `.csv`, `.tsv`,
+            `.edges`) or svmlight (`.svm`), each also with `.gz`, `.bz2` or `.xz`; Binsparse, 10x
+            Genomics or AnnData (`.h5`, `.h5ad`); an `.npz`; or a `.tar.gz` that holds one of them.
         format: "bcoo" or "bcsr"; by default "bcsr" only if the file holds compressed rows.
         n_batch: the number of batch axes, if not the file's.
         n_dense: the number of dense axes, if not the file's.
-        shape: for a FROSTT file that does not state its shape, which otherwise ends at the last
-            entry along each axis. Any other file must agree with it.
+        shape: for a file that does not state its shape, which otherwise ends at the last entry
+            along each axis, and for an edge list is square. Any other file must agree with it.
+        kind: the extension that the file would have, such as "svm", if its own does not tell.
+        member: the file to read in an archive. By default it is the only matrix, or the one that
+            is named after its folder.
+        layer: the matrix of an AnnData file, "X" by default; the genome of an old 10x file; or
+            "labels" for those of an svmlight file.
+        index_base: the first index. By default it is 0 in edge lists, and 1 in FROSTT and svmlight.
+        weights: the column of an edge list that holds them, by number or name; or false for ones.
+            By default it is the one column beside the nodes, if there is one.
 
     Raises:
         ValueError: the file is damaged or breaks its format. The message names it and the cause.
@@ -122,26 +114,31 @@ def load(
     ...     load(f"{folder}/identity.mtx.gz", format="bcsr").indptr.tolist()
     [0, 1, 2, 3]
     """
-    module, decompress = _format_of(path)
+    given = {"layer": layer, "index_base": index_base, "weights": weights}
+    options = {name: value for name, value in given.items() if value is not None}
     shape = None if shape is None else as_shape(shape)
-    with open(path, "rb") as file, _naming(path), decompress(file, "rb") as stream:
-        if module in _TEXT_FORMATS.values():
-            with contextlib.closing(Lines(stream, path)) as lines:
-                result = frostt.read(lines, shape) if module is frostt else module.read(lines)
+    if not is_archive(path):
+        format_of(path, kind)
+        options |= {} if member is None else {"member": member}
+    with open(path, "rb") as file, _naming(path):
+        if is_archive(path):
+            result = read_archive(file, member, kind, shape, options)
         else:
-            result = module.read(stream)
+            result = read_file(file, path, kind, shape, options)
         if shape is not None and shape != result.shape:
             raise ValueError(f"it holds shape {result.shape}, not {shape}: omit shape=")
     return asarray(result, format=format, n_batch=n_batch, n_dense=n_dense)
 
 
 @operation
-def save(path: PathLike, a: Any) -> None:
+def save(path: PathLike, a: Any, *, header: bool = True) -> None:
     """Write a sparse array. A failure leaves any earlier file of that name as it was.
 
     Args:
-        path: ends as for `load`. Only `.npz` keeps the format, split and capacity.
+        path: ends in `.npz`, `.mtx`, `.tns` or `.h5`. Only `.npz` keeps the format, split and
+            capacity. The text formats may add `.gz`, `.bz2` or `.xz`.
         a: a sparse array. If the file cannot hold its shape, dtype or fill value, this raises.
+        header: if false, a `.tns` file gets no comment with the shape and dtype.
 
     >>> import ndsparse, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -151,10 +148,14 @@ def save(path: PathLike, a: Any) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the path first and then the array, got {type(path).__name__}")
-    module, compress = _format_of(path)
+    module, compress = format_of(path)
+    if not hasattr(module, "write") or os.fspath(path).lower().endswith(".h5ad"):
+        raise ValueError(
+            f"ndsparse reads the format of {path}, but writes .npz, .mtx, .tns and .h5"
+        )
     host.require_concrete(a := operand(a), "save")
     with _replacing(path) as file, compress(file, "wb") as stream:
-        module.write(stream, a)
+        frostt.write(stream, a, header) if module is frostt else module.write(stream, a)
 
 
 @operation

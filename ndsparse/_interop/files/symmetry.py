@@ -20,13 +20,17 @@ def require_square(shape: Sequence[int], symmetry: str) -> None:
 
 
 def mirrored(entries: Entries, symmetry: str, base: int) -> Entries:
-    """Either triangle may be the stored one. Messages count from `base`."""
+    """Each pair may be stored in either triangle. Messages count from `base`."""
     (rows, columns), values = entries
     if (rows < columns).any() and (rows > columns).any():
-        raise ValueError(
-            f"a {symmetry} matrix stores one triangle, but this has entries on both sides of the "
-            "diagonal: declare it general if they are all there"
-        )
+        pairs = [np.stack([x[x < y], y[x < y]], 1) for x, y in ((rows, columns), (columns, rows))]
+        as_records = lambda x: x.view(f"V{2 * x.itemsize}").ravel()
+        if (twice := np.isin(*map(as_records, pairs))).any():
+            row, column = pairs[0][twice][0] + base
+            raise ValueError(
+                f"a {symmetry} matrix stores each pair once, but this has ({row}, {column}) on "
+                "both sides of the diagonal: declare it general if they are all there"
+            )
     if symmetry == "skew-symmetric" and values.dtype.kind in "ub":
         raise ValueError(f"a skew-symmetric matrix needs signed values, not {values.dtype}")
     images, off_diagonal = MIRRORS[symmetry](values), rows != columns

@@ -8,11 +8,15 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
+from ndsparse._core.validation import as_values
 from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.building.concatenate import concatenate
 from ndsparse._ops.building.create import zeros_like
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
+from ndsparse._ops.common.fill import agree
+from ndsparse._ops.common.operands import as_operand
+from ndsparse._ops.elementwise.align import sample
 from ndsparse._ops.shape.transpose import transpose
 
 concat = concatenate
@@ -27,6 +31,27 @@ def as_coo(obj: Any) -> SparseArray:
 
 
 asCOO = as_coo
+
+
+def from_numpy(x: Any, fill_value: Any = None, *, format: str = "bcoo") -> SparseArray:
+    """`asarray`, but the absent cells are those that equal `fill_value`."""
+    if fill_value is None or fill_value == 0:
+        return asarray(x, format=format)
+    x = jnp.asarray(as_values(x))
+    differs = asarray(~agree(x, jnp.asarray(fill_value, x.dtype)), format=format)
+    return differs.with_data(sample(x, differs)).with_fill(fill_value)
+
+
+def asformat(a: SparseArray, format: Any) -> SparseArray:
+    name = getattr(format, "__name__", format).lower()
+    if name not in ("bcoo", "coo", "bcsr", "csr", "gcxs"):
+        raise ValueError(f"there is no format like {format!r}: choose 'bcoo' or 'bcsr'")
+    return a.to_bcoo() if "coo" in name or (name == "gcxs" and a.n_sparse != 2) else a.to_bcsr()
+
+
+def issparse(x: Any) -> bool:
+    """Whether `x` is a sparse array: ours, or another library's that operations take."""
+    return not isinstance(x, list | tuple) and is_sparse(as_operand(x))
 
 
 @operation

@@ -13,6 +13,7 @@ from ndsparse._core.operation import operation
 from ndsparse._core.validation import checked_cast, index_dtype_for
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.convert import fromdense
+from ndsparse._ops.common.keywords import takes_placement
 from ndsparse._ops.common.operands import as_operand
 from ndsparse._ops.common.split import update_layout, with_index_dtype
 from ndsparse._ops.elementwise import ufuncs
@@ -45,6 +46,7 @@ def _with_values_in(dtype: np.dtype, obj: Any) -> Any:
     return obj
 
 
+@takes_placement
 @operation
 def asarray(
     obj: Any,

@@ -19,7 +19,7 @@ from ndsparse._core.canonical import to_device
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
-from ndsparse._core.validation import as_shape, index_dtype_for
+from ndsparse._core.validation import as_buffer, as_shape, index_dtype_for
 from ndsparse._eager.route import eagerly
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.fused import pick_values
@@ -38,7 +38,7 @@ from ndsparse._ops.shape.slicing import pad_with_absent, slice_axis
 _MANY_ARRAYS = 8
 
 
-def _unify(arrays: Sequence[Any], what: str) -> list[SparseArray]:
+def _unify(arrays: Sequence[Any], what: str, dtype: Any = None) -> list[SparseArray]:
     """Sparse arrays of one rank, split and dtype."""
     arrays = [array_operand(x) for x in arrays]
     model = next(filter(entries.is_sparse, arrays), None)
@@ -48,7 +48,7 @@ def _unify(arrays: Sequence[Any], what: str) -> list[SparseArray]:
         raise ValueError(
             f"{what} needs arrays of one rank, got {model.ndim} and {ranks.pop()} axes"
         )
-    dtype = jnp.result_type(*{x.dtype for x in arrays})
+    dtype = jnp.result_type(*{x.dtype for x in arrays} if dtype is None else [dtype])
 
     def convert(x: Any) -> SparseArray:
         if not entries.is_sparse(x):
@@ -221,11 +221,13 @@ def _require_equal_shapes(arrays: Sequence[SparseArray], free: Sequence[int], hi
 
 
 @operation
-def concatenate(arrays: Sequence[Any], axis: int | None = 0, *, nse: int | None = None) -> Any:
+def concatenate(
+    arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None, nse: int | None = None
+) -> Any:
     """Join arrays along an existing axis. Formats and splits may differ, and some may be dense."""
     if axis is None:
         arrays, axis = [ravel(x) if entries.is_sparse(x) else jnp.ravel(x) for x in arrays], 0
-    arrays = _unify(arrays, "concatenate")
+    arrays = _unify(arrays, "concatenate", dtype)
     model, axis = arrays[0], as_axis(axis, arrays[0].ndim)
     _require_equal_shapes(arrays, [axis], f"they may differ only along axis {axis}")
     if axis < model.n_batch:
@@ -249,6 +251,7 @@ def stack(
     arrays: Sequence[Any],
     axis: int = 0,
     *,
+    dtype: Any = None,
     pad: bool = False,
     nse: int | None = None,
     shape: Sequence[int] | None = None,
@@ -258,6 +261,7 @@ def stack(
     Args:
         arrays: sparse arrays with any numbers of entries.
         axis: where the new axis goes.
+        dtype: of the result; by default the operands' are promoted.
         pad: extend smaller arrays with absent entries, at the end of each axis.
         nse: the capacity of the result.
         shape: extend every array to this shape, so that all batches share one compilation.
@@ -266,7 +270,7 @@ def stack(
     >>> stack([ndsparse.eye(2), ndsparse.eye(3)], pad=True).shape
     (2, 3, 3)
     """
-    arrays = _unify(arrays, "stack")
+    arrays = _unify(arrays, "stack", dtype)
     model, axis = arrays[0], as_axis(axis, arrays[0].ndim + 1)
     if not pad and shape is None:
         _require_equal_shapes(arrays, (), "pass pad=True to extend them")
@@ -312,7 +316,7 @@ def block_diag(*arrays: Any, nse: int | None = None) -> SparseArray:
 def split(a: SparseArray, indices_or_sections: Any, axis: int = 0) -> list[SparseArray]:
     """Cut an axis into equal sections, or at the given indices."""
     axis = as_axis(axis, a.ndim)
-    cuts, size = np.asarray(indices_or_sections).tolist(), a.shape[axis]
+    cuts, size = as_buffer(indices_or_sections).tolist(), a.shape[axis]
     if not isinstance(cuts, list):
         if cuts <= 0 or size % cuts:
             raise ValueError(f"an axis of size {size} does not split into {cuts} equal sections")

@@ -19,6 +19,7 @@ from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
+from ndsparse._ops.common.keywords import takes_placement
 from ndsparse._ops.common.split import update_layout
 
 
@@ -26,6 +27,7 @@ def value_dtype(dtype: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
 
 
+@takes_placement
 @operation
 def zeros(
     shape: Any,
@@ -54,6 +56,7 @@ def zeros(
     return entries.to_format(coo(data, indices, extents), format)
 
 
+@takes_placement
 @operation
 def full(
     shape: Any,
@@ -85,6 +88,7 @@ def full(
     return result if is_zero else result.with_fill(fill_value)
 
 
+@takes_placement
 def ones(
     shape: Any,
     dtype: Any = None,
@@ -108,6 +112,7 @@ def ones(
     )
 
 
+@takes_placement
 def full_like(
     a: Any,
     fill_value: Any,
@@ -135,6 +140,7 @@ def full_like(
     )
 
 
+@takes_placement
 def zeros_like(
     a: Any,
     dtype: Any = None,
@@ -160,6 +166,7 @@ def zeros_like(
     )
 
 
+@takes_placement
 def ones_like(
     a: Any,
     dtype: Any = None,
@@ -217,6 +224,7 @@ def _diagonal_values(
     return data if source is None else take_entries(data, source)
 
 
+@takes_placement
 @operation
 def diags(
     diagonals: Any,

@@ -9,6 +9,7 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import depending_on, require
+from ndsparse._core.validation import as_buffer
 from ndsparse._kernels.vanishing import unless_differentiated
 from ndsparse._ops.building.concatenate import concatenate
 from ndsparse._ops.building.create import zeros
@@ -78,6 +79,7 @@ def repeat(a: SparseArray, repeats: Any, axis: int | None = None, *, nse: int | 
         raise TypeError(
             "repeats sets the shape, so it cannot be traced: use take with an index array"
         )
+    repeats = np.asarray(as_buffer(repeats))
     if np.size(repeats) != 1:
         return take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis, nse=nse)
     if (count := operator.index(np.asarray(repeats).item())) < 0:

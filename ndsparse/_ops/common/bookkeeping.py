@@ -91,9 +91,9 @@ def keeping_fixed(convert: Callable[[SparseArray], SparseArray], a: SparseArray)
     with _compat.lenient_modes():
         result = convert(a._unfixed())
     if a._fixed is None:
-        return result
+        return result._alias()
     is_unchanged = result._has_pattern_of(a) and result._buffers.plan is a._buffers.plan
-    return a if is_unchanged else fixed.fix(result)
+    return a._alias() if is_unchanged else fixed.fix(result)
 
 
 @takes_sparse

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
+from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
+from ndsparse._core.capacity import affordable
 from ndsparse._core.operation import Function, operation
 from ndsparse._core.validation import as_values, overrides_numpy
 from ndsparse._ops.common.convert import from_scipy
@@ -68,3 +70,18 @@ def array_operand(x: Any) -> Any:
     """Like `operand`, but a scalar becomes an array without axes."""
     x = operand(x)
     return x if hasattr(x, "shape") else jnp.asarray(x)
+
+
+def factor_operand(x: Any) -> Any:
+    """`array_operand` for a product, in which a non-zero fill value makes every cell count.
+
+    A vector of that kind, or a small constant array as `ones` makes, therefore enters as dense.
+    """
+    x = array_operand(x)
+    if not isinstance(x, SparseArray) or (fill := x._base._fill) is None:
+        return x
+    is_constant = x.nse == 0 and affordable(x.size, 0)
+    if not _compat.is_concrete(fill):
+        return x.todense() if is_constant else x
+    is_small = is_constant or (x.ndim == 1 and affordable(x.size, x.nse))
+    return x.todense() if is_small and _compat.to_host(fill).any() else x

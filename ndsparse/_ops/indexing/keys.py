@@ -72,8 +72,13 @@ class Selection(NamedTuple):
 
 
 def _as_item(item: Any) -> Any:
-    if item is None or item is Ellipsis or isinstance(item, slice) or is_sparse(item):
+    if item is None or item is Ellipsis or isinstance(item, slice):
         return item
+    if is_sparse(item):
+        if _is_mask(item):
+            return item
+        # Every cell of an integer index selects something.
+        item = item.todense()
     array = as_buffer(item)
     if array.size == 0 and isinstance(item, list | tuple):
         return array.astype(np.int32)
@@ -146,10 +151,6 @@ def parse(key: Any, shape: tuple[int, ...]) -> Selection:
             for i in range(axis, axis + (spare if item is Ellipsis else 1)):
                 windows[i] = _window(slice(None) if item is Ellipsis else item, shape[i])
                 layout.append(i)
-        elif is_sparse(item) and not _is_mask(item):
-            raise IndexError(
-                f"a sparse index must be a boolean mask, not {item.dtype}: use todense()"
-            )
         else:
             parts = (
                 _mask_indices(item, shape[axis : axis + item.ndim]) if _is_mask(item) else [item]

@@ -202,6 +202,18 @@ def take(a: SparseArray, indices: Any, axis: int | None = None, *, nse: int | No
 
 
 @takes_sparse
+def take_along_axis(
+    a: SparseArray, indices: Any, axis: int | None = -1, *, nse: int | None = None
+) -> Any:
+    """From each line along an axis, the cells at that line's own `indices`."""
+    a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
+    if np.ndim(indices) != a.ndim:
+        raise ValueError(f"indices need the {a.ndim} axes of the array, got {np.ndim(indices)}")
+    lines = np.ix_(*(np.arange(1 if i == axis else size) for i, size in enumerate(a.shape)))
+    return getitem(a, (*lines[:axis], indices, *lines[axis + 1 :]), nse)
+
+
+@takes_sparse
 def unstack(a: SparseArray, *, axis: int = 0) -> tuple[Any, ...]:
     """The slices of an array along an axis."""
     axis = as_axis(axis, a.ndim)

@@ -33,7 +33,7 @@ def square_rows(A: Any, what: str) -> BCSR:
         raise TypeError(f"A must be sparse, got {type(A).__name__}: use jnp.linalg.solve")
     if a.ndim < 2 or a.shape[-2] != a.shape[-1]:
         raise ValueError(f"A must be a square matrix or a stack of them, got shape {a.shape}")
-    return entries.to_bcsr(update_layout(without_fill(a, what), a.ndim - 2, 0, None))
+    return entries.to_bcsr(update_layout(without_fill(a, what), a.ndim - 2, 0, None))._alias()
 
 
 def right_hand_side(b: Any, shape: tuple[int, ...]) -> jax.Array:

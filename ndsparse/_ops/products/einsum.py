@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from opt_einsum.parser import parse_einsum_input
@@ -15,7 +16,7 @@ from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import without_fill
-from ndsparse._ops.common.operands import array_operand
+from ndsparse._ops.common.operands import array_operand, factor_operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.products.matmul import contract_pair, dot_general_labels, sampled_matmul
@@ -205,11 +206,21 @@ def _options(sparse_output: bool | None, nse: int | None) -> dict[str, Any]:
 
 
 @operation
-def einsum(*operands: Any, sparse_output: bool | None = None, nse: int | None = None) -> Any:
+def einsum(
+    *operands: Any,
+    dtype: Any = None,
+    optimize: Any = True,
+    order: str = "K",
+    sparse_output: bool | None = None,
+    nse: int | None = None,
+) -> Any:
     """`numpy.einsum` with sparse operands, over any of their axes.
 
     Args:
         operands: the subscripts and the arrays, in either of NumPy's forms.
+        dtype: cast the operands to this first.
+        optimize: unused: the order of the products is always chosen.
+        order: unused, as sparse arrays have no strides.
         sparse_output: by default the result is dense if an axis of a sparse operand is summed
             against dense ones, and sparse otherwise.
         nse: the capacity of a product of sparse operands.
@@ -223,7 +234,8 @@ def einsum(*operands: Any, sparse_output: bool | None = None, nse: int | None = 
     first, step = (1, 1) if isinstance(operands[0], str) else (0, 2)
     listed = list(operands)
     last = len(listed) - (len(listed) % 2 if step == 2 else 0)
-    listed[first:last:step] = map(array_operand, listed[first:last:step])
+    cast = lambda x: x if dtype is None else x.astype(dtype)
+    listed[first:last:step] = [cast(factor_operand(x)) for x in listed[first:last:step]]
     inputs, out, arrays = parse_einsum_input(listed)
     terms = [(x, tuple(own)) for x, own in zip(arrays, inputs.split(","), strict=True)]
     if wrong := [(x.shape, "".join(own)) for x, own in terms if x.ndim != len(own)]:
@@ -233,10 +245,23 @@ def einsum(*operands: Any, sparse_output: bool | None = None, nse: int | None = 
 
 @operation
 def tensordot(
-    a: Any, b: Any, axes: Any = 2, *, sparse_output: bool | None = None, nse: int | None = None
+    a: Any,
+    b: Any,
+    axes: Any = 2,
+    *,
+    sparse_output: bool | None = None,
+    nse: int | None = None,
+    return_type: Any = None,
 ) -> Any:
-    """Sum over pairs of axes, as `numpy.tensordot`. The options are those of `einsum`."""
-    a, b = array_operand(a), array_operand(b)
+    """Sum over pairs of axes, as `numpy.tensordot`. The options are those of `einsum`.
+
+    `return_type` is pydata's way to say `sparse_output`: an array class, dense or sparse.
+    """
+    if return_type is not None:
+        is_dense = return_type in (np.ndarray, jax.Array)
+        result = tensordot(a, b, axes, sparse_output=not is_dense, nse=nse)
+        return result.asformat(return_type) if is_sparse(result) else result
+    a, b = factor_operand(a), factor_operand(b)
     paired = (
         [np.atleast_1d(x).tolist() for x in axes]
         if np.iterable(axes)

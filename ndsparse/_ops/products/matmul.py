@@ -18,7 +18,7 @@ from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.spmm import primitives
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes
-from ndsparse._ops.common.operands import array_operand
+from ndsparse._ops.common.operands import array_operand, factor_operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.products import sparse_dense
 from ndsparse._ops.products.aggregate import aggregate
@@ -106,7 +106,7 @@ def matmul(
     is_plain = is_plain and not sparse_output and isinstance(a, SparseArray)
     if is_plain and a._base is a and a._fill is None:
         return _times_dense(type(a), a._static)(a._buffers, b)  # type: ignore[arg-type]
-    a, b = array_operand(a), array_operand(b)
+    a, b = factor_operand(a), factor_operand(b)
     reduce = "sum" if reduce == "add" else reduce
     dense_output = dense_output or sparse_output is False
     if sparse_output:

@@ -23,6 +23,7 @@ from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis, data_axis
+from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import resize, structure_of, trim
@@ -306,3 +307,33 @@ def cumsum(
     return entries.like(
         a, trim(_running_sums(flat, runs, ok, nse=capacity, axis=axis), nse, "cumsum")
     )
+
+
+@staged
+def _running_products(a: SparseArray, *, axis: int) -> SparseArray:
+    fibres = fibres_along(a, [axis])
+    position = fibres.positions()
+    # Past the first absent cell every product is absent too.
+    is_leading = position == fibres.ranks()
+    factors = jnp.where(along_entries(is_leading, fibres.values.ndim), fibres.values, 1)
+    products = segment_scan(jnp.multiply, factors.astype(accumulator_dtype(a.dtype)), fibres.slot)
+    position = jnp.where(is_leading, position, fibres.length)
+    return _place(fibres, fibres.slot, position, products.astype(a.dtype), fibres.length, None)
+
+
+@takes_sparse
+def cumprod(a: SparseArray, axis: int | None = None, dtype: Any = None) -> Any:
+    """Running products along an axis. They are absent from the first absent cell on."""
+    a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
+    a = ufuncs.astype(without_fill(a, "cumprod"), dtype or result_dtype(jnp.cumprod, a.dtype))
+    if axis >= a.ndim - a.n_dense:
+        return a._replace(data=jnp.cumprod(a.data, data_axis(a, axis), a.dtype))
+    return entries.like(a, trim(_running_products(make_sparse(a, [axis]), axis=axis)))
+
+
+@takes_sparse
+def argsort(
+    a: SparseArray, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> jax.Array:
+    """The indices that sort along an axis. No two in a line are equal, so the result is dense."""
+    return jnp.argsort(todense(a), axis, descending=descending)

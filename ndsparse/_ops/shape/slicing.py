@@ -103,6 +103,7 @@ def _roll(a: SparseArray, shifts: Sequence[Any], *, axes: tuple[int, ...]) -> Sp
 @takes_sparse
 def roll(a: SparseArray, shift: Any, axis: Any = None) -> SparseArray:
     """Shift cells along axes, wrapping round at the end. `shift` may be traced."""
+    shift = shift.todense() if entries.is_sparse(shift) else shift
     if axis is None:
         return entries.like(a, reshape(roll(ravel(a), shift, 0), a.shape))
     if any(np.ndim(x) > 1 for x in (shift, axis) if _compat.is_concrete(x)):

@@ -103,7 +103,7 @@ def transpose(a: SparseArray, axes: Sequence[int] | None = None) -> SparseArray:
     axes = as_axes(range(a.ndim)[::-1] if axes is None else axes, a.ndim)
     if len(axes) != a.ndim:
         raise ValueError(f"axes {axes} are no permutation of the {a.ndim} axes of this array")
-    a, axes = a._base, tuple(a._base_axes[axis] for axis in axes)
+    a, axes = a._base._alias(), tuple(a._base_axes[axis] for axis in axes)
     if list(axes) == sorted(axes):
         return a
     kinds = zip(by_kind(a, axes), by_kind(a, range(a.ndim)), strict=True)

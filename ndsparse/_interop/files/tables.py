@@ -1,0 +1,126 @@
+"""Tables of numbers in text files.
+
+Plain ones go through a native parser, and all others through `numpy.loadtxt`. `scipy.io.mmread` is
+as quick as the former, but reads "1,5" as 1 and "1.5D2" as 1.5.
+"""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndsparse._interop.files.text import Lines, before_comment, separator_of
+from ndsparse._kernels import native
+
+_PIECE_BYTES = 2**21
+
+
+class Columns(NamedTuple):
+    """What each line holds: indices, and then values of one dtype."""
+
+    n_indices: int
+    dtype: Any
+    n_values: int
+
+
+def _parse_plain(content: bytes, start: int, columns: Columns) -> Any:
+    """None unless the lines hold nothing but numbers as C spells them, and blanks."""
+    if (extension := native.modules["cpu"].extension) is None or columns.dtype == np.uint64:
+        return None
+    n_floats = columns.n_values if columns.dtype == np.float64 else 0
+    n_integers = columns.n_indices + columns.n_values - n_floats
+    cuts = [start]
+    while cuts[-1] < len(content) or len(cuts) == 1:
+        cuts.append(content.find(b"\n", cuts[-1] + _PIECE_BYTES) + 1 or len(content))
+
+    def parse(begin: int, end: int) -> Any:
+        text = np.frombuffer(content, np.uint8)[begin:end]
+        # A number and its blank take two bytes at least. Memory that is not written costs nothing.
+        room = len(text) // (2 * (n_integers + n_floats)) + 1
+        integers, floats = np.empty((n_integers, room), np.int64), np.empty((room, n_floats))
+        sizes = len(text), n_integers, n_floats, room
+        count = extension.parse_table(
+            text.ctypes.data, *sizes, integers.ctypes.data, floats.ctypes.data
+        )
+        return None if count < 0 else (integers[:, :count], floats[:count])
+
+    with ThreadPoolExecutor() as pool:
+        pieces = list(pool.map(parse, cuts, cuts[1:]))
+    if any(piece is None for piece in pieces):
+        return None
+    integers, floats = (
+        np.concatenate(x, axis) for x, axis in zip(zip(*pieces, strict=True), (1, 0), strict=True)
+    )
+    return integers[: columns.n_indices], floats if n_floats else integers[columns.n_indices :].T
+
+
+def _load(rows: Iterable[str], index_dtype: Any, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+    fields = [
+        ("indices", index_dtype, (columns.n_indices,)),
+        ("values", columns.dtype, (columns.n_values,)),
+    ]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "loadtxt: input contained no data")
+        # Older NumPy only warns when it cuts 1.5 to an integer.
+        warnings.simplefilter("error", DeprecationWarning)
+        table = np.loadtxt(rows, fields, comments=None, ndmin=1)
+    return table["indices"], table["values"]
+
+
+def _are_whole(numbers: np.ndarray, least: int) -> np.ndarray:
+    """For each row. Past 2^53 a float may have been rounded."""
+    return ((numbers == np.rint(numbers)) & (numbers >= least) & (abs(numbers) < 2**53)).all(-1)
+
+
+def _parse_any(lines: Lines, comments: str, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+    separator = separator_of(before_comment(lines.current, comments))
+    as_c_spells_it = str.maketrans(f'{separator}"dD', "  ee")
+    cursor = lines
+
+    def rows() -> Iterator[str]:
+        nonlocal cursor
+        (cursor := copy(lines)).rewind()
+        cleaned = (before_comment(line, comments).translate(as_c_spells_it) for line in cursor)
+        return filter(str.strip, cleaned)
+
+    try:
+        indices, values = _load(rows(), np.int64, columns)
+        return indices.T, values
+    except ValueError:
+        kind = np.dtype(columns.dtype).kind
+    # Whole numbers may be spelt 3.0 or 1e+05.
+    expected = (
+        f"numbers with spaces between them ({columns.n_indices} for the index, then "
+        f"{columns.n_values} of type {np.dtype(columns.dtype)})"
+    )
+    try:
+        indices, values = _load(rows(), np.float64, columns._replace(dtype=np.float64))
+    except ValueError as error:
+        raise cursor.error(expected) from error
+    fits = _are_whole(indices, -(2**53)) & (
+        kind == "f" or _are_whole(values, -(2**53) * (kind == "i"))
+    )
+    if not fits.all():
+        next(itertools.islice(rows(), int(fits.argmin()), None))
+        raise cursor.error(expected)
+    return indices.astype(np.int64).T, values.astype(columns.dtype)
+
+
+def read_table(lines: Lines, comments: str, columns: Columns) -> tuple[Any, np.ndarray]:
+    """Indices `(n_indices, n)` as written and values `(n, n_values)`, from the current line on."""
+    return _parse_plain(lines.content, lines.start, columns) or _parse_any(lines, comments, columns)
+
+
+def warn_if_cut(lines: Lines, comments: str) -> None:
+    """A file that stops inside its last number still parses, but to another number."""
+    last = lines.content[-200:].splitlines(keepends=True)[-1].decode(errors="replace")
+    if not last[-1].isspace() and before_comment(last, comments) == last:
+        warnings.warn(
+            f"{lines.name} stops without a line end after {last.strip()!r}: if it was cut short, "
+            "that value is wrong; if not, add a line end",
+            stacklevel=5,
+        )

@@ -1,0 +1,176 @@
+"""The distinct values of an array, and looking values up among others."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ndsparse import _compat
+from ndsparse._core.array import SparseArray
+from ndsparse._core.capacity import affordable
+from ndsparse._core.errors import CapacityError
+from ndsparse._core.operation import operation
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.operands import array_operand, takes_sparse
+from ndsparse._ops.common.split import widen
+from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.elementwise.apply import elemwise
+from ndsparse._ops.shape.reshape import ravel
+
+
+class UniqueCounts(NamedTuple):
+    values: jax.Array
+    counts: np.ndarray
+
+
+class UniqueInverse(NamedTuple):
+    values: jax.Array
+    inverse_indices: Any
+
+
+class UniqueAll(NamedTuple):
+    values: jax.Array
+    indices: np.ndarray
+    inverse_indices: Any
+    counts: np.ndarray
+
+
+def _tally(a: SparseArray, equal_nan: bool) -> UniqueCounts:
+    if not _compat.is_concrete(a):
+        raise CapacityError(
+            "the number of distinct values is unknown while tracing: call it outside jit"
+        )
+    stored = np.broadcast_to(_compat.to_host(entries.stored_mask(a)), (*a._batch_shape, a.nse))
+    found = _compat.to_host(a.data)[stored].ravel()
+    block = math.prod(a.shape[a.n_batch :])
+    absent = block - np.asarray(stored.sum(-1)).astype(object) * math.prod(a._dense_shape)
+    fills = np.broadcast_to(a.fill_value, a._batch_shape)
+    values, owner = np.unique(
+        np.concatenate([found, fills.ravel()]), return_inverse=True, equal_nan=equal_nan
+    )
+    # Python integers where the cells outnumber int64.
+    counts = np.zeros(len(values), np.int64 if a.size < 2**63 else object)
+    np.add.at(counts, owner[: found.size], 1)
+    np.add.at(counts, owner[found.size :], np.ravel(absent).astype(counts.dtype))
+    values, counts = values[counts > 0], counts[counts > 0]
+    if equal_nan:
+        return UniqueCounts(jnp.asarray(values), counts)
+    # No NaN equals another, so each is listed: that of a fill value, once for every absent cell.
+    copies = np.where(values != values, counts, 1)
+    if not affordable(int(copies.sum()), values.size):
+        raise CapacityError(
+            "every absent cell reads NaN and so is a value of its own: use nan_to_num first"
+        )
+    counts = np.where(values != values, 1, counts)
+    values, counts = (np.repeat(x, copies.astype(np.int64)) for x in (values, counts))
+    return UniqueCounts(jnp.asarray(values), counts)
+
+
+@takes_sparse
+def unique_counts(a: SparseArray) -> UniqueCounts:
+    """The distinct values, ascending, and how many cells hold each. Not for use under jit."""
+    return _tally(a, equal_nan=False)
+
+
+@takes_sparse
+def unique_values(a: SparseArray) -> Any:
+    """The distinct values, ascending. Not for use under jit."""
+    return unique_counts(a).values
+
+
+def _inverse(a: SparseArray, values: jax.Array, equal_nan: bool) -> Any:
+    """For each cell, the position of its value."""
+    positions = elemwise(lambda x: jnp.searchsorted(values, x), a)
+    if equal_nan or not jnp.isnan(values).any():
+        return positions
+    # Each NaN is a value of its own, and `values` lists them all.
+    is_nan = jnp.isnan(todense(a))
+    return todense(positions) + jnp.where(is_nan, is_nan.ravel().cumsum().reshape(a.shape) - 1, 0)
+
+
+def _first_positions(inverse: Any, count: int) -> np.ndarray:
+    """Where in the flattened array each of `0..count-1` first occurs."""
+    if not entries.is_sparse(inverse):
+        return np.unique(inverse, return_index=True)[1]
+    flat = entries.to_bcoo(widen(ravel(inverse), 0, 0))
+    used = int(flat.count_stored())
+    places, labels = (_compat.to_host(x)[:used] for x in (flat.indices[:, 0], flat.data))
+    first = np.full(count, flat.size, np.int64)
+    np.minimum.at(first, labels, places)
+    if used < flat.size:
+        # Entries that sit at their own rank are those before the first absent cell.
+        np.minimum.at(first, int(flat.fill_value), (places == np.arange(used)).sum())
+    return first
+
+
+@takes_sparse
+def unique_inverse(a: SparseArray) -> UniqueInverse:
+    """`unique_values`, and a sparse array of each cell's position among them."""
+    values = unique_values(a)
+    return UniqueInverse(values, _inverse(a, values, equal_nan=False))
+
+
+@takes_sparse
+def unique_all(a: SparseArray) -> UniqueAll:
+    """`unique_counts` and `unique_inverse`, and where each value first occurs when flattened."""
+    values, counts = unique_counts(a)
+    inverse = _inverse(a, values, equal_nan=False)
+    return UniqueAll(values, _first_positions(inverse, len(values)), inverse, counts)
+
+
+@takes_sparse
+def unique(
+    a: SparseArray,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    *,
+    equal_nan: bool = True,
+) -> Any:
+    """`numpy.unique` of all the cells. The inverse is sparse. Not for use under jit."""
+    values, counts = _tally(a, equal_nan)
+    inverse = _inverse(a, values, equal_nan) if return_index or return_inverse else None
+    extras = [_first_positions(inverse, len(values))] if return_index else []
+    extras += [inverse] * return_inverse + [counts] * return_counts
+    return (values, *extras) if extras else values
+
+
+@operation
+def isin(
+    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
+) -> Any:
+    """Whether each cell of `element` occurs among `test_elements`. Sparse if `element` is."""
+    tests = array_operand(list(test_elements) if isinstance(test_elements, set) else test_elements)
+    if entries.is_sparse(tests):
+        tests = (
+            _tally(tests, equal_nan=True).values if _compat.is_concrete(tests) else todense(tests)
+        )
+    # A search costs each cell a logarithm, where comparing would cost all of the tests.
+    method = "compare_all" if tests.size <= 32 else "binary_search"
+    found = elemwise(lambda x: jnp.isin(x, tests, method=method), element)
+    return ufuncs.logical_not(found) if invert else found
+
+
+@operation
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+    """Where each cell of `v` would go in the ascending vector `a`. Sparse if `v` is."""
+    a = array_operand(a)
+    if a.ndim != 1:
+        raise ValueError(f"searchsorted looks in a vector, got shape {a.shape}")
+    if not entries.is_sparse(a):
+        order = None if sorter is None else todense(sorter)
+        return elemwise(lambda x: jnp.searchsorted(a, x, side, order), v)
+    # The place is a count of cells, so it needs no `sorter`.
+    a = widen(a, 0, 0)
+    fill = jnp.reshape(a.fill_value, 1)
+    stored = jnp.sort(jnp.where(entries.stored_mask(a), a.data, fill))
+
+    def place(x: jax.Array) -> jax.Array:
+        return jnp.searchsorted(stored, x, side) + (a.size - a.nse) * jnp.searchsorted(
+            fill, x, side
+        )
+
+    return elemwise(place, v)
