@@ -23,6 +23,11 @@ def _api() -> Any:
     return ndsparse._methods
 
 
+def _is_spmatrix_star(frame: Any) -> bool:
+    """For SciPy's old matrices `S * A` is a matrix product, but our `__rmul__` is not."""
+    return frame.f_back.f_code.co_name != "__matmul__"
+
+
 def _operator(name: str, reflected: bool = False) -> Any:
     def method(self: "SparseArray", other: Any) -> Any:
         other = _api().as_operand(other)
@@ -272,10 +277,10 @@ class SparseArray(Storage):
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         remedy, caller = "call A.todense()", sys._getframe(1)
         if caller.f_globals.get("__name__", "").startswith("scipy."):
-            if caller.f_code.co_name == "_matmul_dispatch":
+            if caller.f_code.co_name == "_matmul_dispatch" and not _is_spmatrix_star(caller):
                 # This is how an operand tells SciPy to leave `S @ A` to its `__rmatmul__`.
                 return np.empty((), object)
-            remedy = "give SciPy A.to_scipy()"
+            remedy = "give SciPy A.to_scipy(), or write ndsparse.asarray(S) * A for S * A"
         raise TypeError(f"a sparse array is never made dense implicitly: {remedy}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ ndsparse when an argument is sparse, and that of `jax.numpy` otherwise.
 """
 
 import functools
+import sys
 import types
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import ndsparse
 from ndsparse._core.errors import SparseEfficiencyWarning
@@ -72,6 +74,19 @@ def _matrix_power(x: Any, n: int, /) -> Any:
     return (_on_dense_copy(jnp.linalg.matrix_power) if n < 0 else ndsparse.matrix_power)(x, n)
 
 
+def _asarray(dispatch: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(dispatch)
+    def asarray(obj: Any, *args: Any, **kwargs: Any) -> Any:
+        # xarray passes its masks through here, and then refuses any that another namespace owns.
+        is_mask = isinstance(obj, np.ndarray) and obj.dtype == bool and not (args or kwargs)
+        if not (is_mask and sys._getframe(1).f_globals["__name__"].startswith("xarray.")):
+            return dispatch(obj, *args, **kwargs)
+        lines = obj[tuple(slice(None if stride else 1) for stride in obj.strides)]
+        return ndsparse.broadcast_to(ndsparse.asarray(lines), obj.shape)
+
+    return asarray
+
+
 def _merged(name: str, sparse: Callable[[str], Any], dense: types.ModuleType) -> Any:
     merged = types.ModuleType(f"{name}.array_api", __doc__)
     for key, value in vars(dense).items():
@@ -87,6 +102,7 @@ def _merged(name: str, sparse: Callable[[str], Any], dense: types.ModuleType) ->
 def _namespace() -> Any:
     own = standard.MAIN | {"broadcast_arrays": lambda *x: tuple(ndsparse.broadcast_arrays(*x))}
     namespace = _merged("ndsparse", lambda x: own.get(x) or getattr(ndsparse, x, None), jnp)
+    namespace.asarray = _asarray(namespace.asarray)
     namespace.finfo = lambda x, /: jnp.finfo(x.dtype if is_sparse(x) else x)
     namespace.iinfo = lambda x, /: jnp.iinfo(x.dtype if is_sparse(x) else x)
     linalg = {name: _on_dense_copy(getattr(jnp.linalg, name)) for name in _DENSE_LINALG.split()}

@@ -195,14 +195,14 @@ def test_a_copy_outlives_its_original(cls):
 
 
 def test_names_from_other_libraries_say_what_to_use(cls):
-    with pytest.raises(AttributeError, match=f"{cls.__name__} has no 'nnz': use A.count_stored"):
-        _ = cls.fromdense(np.eye(2)).nnz
+    with pytest.raises(AttributeError, match=f"{cls.__name__} has no 'tocsr': use A.to_bcsr"):
+        _ = cls.fromdense(np.eye(2)).tocsr
 
 
-def test_arrays_are_immutable_and_pickle(cls):
+def test_indices_are_immutable_and_arrays_pickle(cls):
     a = cls.fromdense(np.tri(3))
     with pytest.raises(AttributeError, match="with_data"):
-        a.data = a.data
+        a.indices = a.indices
     assert_same(pickle.loads(pickle.dumps(a.T)), np.tri(3).T)
 
 

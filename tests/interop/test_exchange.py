@@ -244,7 +244,7 @@ def test_mixed_expressions_stay_sparse(library):
 
 def test_scipy_on_the_left_names_the_remedy():
     a, s = sparse_from(MATRIX), scipy.sparse.csr_array(MATRIX)
-    for call in (lambda: s * a, lambda: s @ a.T):
+    for call in (lambda: s * a, lambda: scipy.sparse.csr_matrix(s) * a.T):
         with pytest.raises(TypeError, match=r"asarray\(S\)"):
             call()
     assert_same([nd.multiply(s, a), nd.matmul(s, a.T)], [MATRIX**2, MATRIX @ MATRIX.T])
@@ -321,7 +321,7 @@ def test_array_api_code():
     xp = result.__array_namespace__()
     assert xp.zeros(HUGE).nbytes == 0
     with pytest.raises(TypeError, match="no sparse version"):
-        xp.linalg.svd(result)
+        xp.gradient(result)
     with pytest.raises(ValueError, match="1999"):
         result.__array_namespace__(api_version="1999.01")
 

@@ -200,8 +200,8 @@ def test_bad_paths(tmp_path):
         nd.load(tmp_path / "absent.mtx")
     with pytest.raises(FileNotFoundError, match=r"a\.npz"):
         nd.save(tmp_path / "absent" / "a.npz", sparse_from(MATRIX))
-    with refused(tmp_path / "a.csv", r"\.mtx"):
-        nd.load(tmp_path / "a.csv")
+    with refused(tmp_path / "a.xlsx", r"\.mtx"):
+        nd.load(tmp_path / "a.xlsx")
 
 
 @each_path(".mtx", ".tns", ".mtx.gz", ".tns.bz2", ".mtx.xz", ".npz", ".h5")
@@ -210,6 +210,8 @@ def test_no_truncation_goes_unnoticed(path):
     nd.save(path, sparse_from(MATRIX))
     whole = path.read_bytes()
     for length in range(0, len(whole), 1 + len(whole) // 250):
+        if path.suffix == ".tns" and length == whole.index(b"\n") + 1:
+            continue  # One whole line is a valid file, and the count follows on the next.
         path.write_bytes(whole[:length])
         with pytest.raises((ValueError, UserWarning), match=re.escape(path.name)):
             nd.load(path)
@@ -240,7 +242,7 @@ def test_style_changes_nothing(path, restyle):
     ("name", "text", "cause"),
     [
         ("a.mtx", BANNER + "2 2 2\n1 1 1,5\n2 2 1\n", "line 3 .*'1 1 1,5'"),
-        ("a.mtx", BANNER + "2 2 1\n1 1 1.5D2\n", "line 3"),
+        ("a.mtx", BANNER + "2 2 1\n1 1 1.5Q2\n", "line 3"),
         ("a.mtx", BANNER + "2 2 1\n1 1 1 2\n", "line 3"),
         ("a.mtx", BANNER + "2 2 1\n1.5 1 1\n", "line 3"),
         ("a.mtx", BANNER + "2 2 1\n0 1 1\n", "index 0 .*from 1 to 2"),
@@ -257,7 +259,7 @@ def test_style_changes_nothing(path, restyle):
         ("a.mtx.gz", BANNER, "gzip"),
         ("a.tns", "1 1 1 1\n1 1 1\n", "line 2"),
         ("a.tns", "0 1 1\n", "index 0"),
-        ("a.tns", "1,1,1\n", "spaces"),
+        ("a.tns", "1:1:1\n", "spaces"),
         ("a.tns", "# ndsparse shape=2 entries=1 dtype=int8\n1 300\n", "300 does not fit"),
         ("a.npz", "text", "no zip archive"),
     ],

@@ -269,8 +269,12 @@ def test_the_signatures_agree(name):
         return [(p.name, p.kind, p.default) for p in found]
 
     ours, theirs = parameters(nd), parameters(reference)
-    assert ours[: len(theirs)] == theirs
-    assert all(default is not inspect.Parameter.empty for *_, default in ours[len(theirs) :])
+    added = [x for x in ours if x not in theirs]
+    assert [x for x in ours if x not in added] == theirs
+    assert all(default is not inspect.Parameter.empty for *_, default in added)
+    assert all(
+        x[1] == inspect.Parameter.KEYWORD_ONLY or ours.index(x) >= len(theirs) for x in added
+    )
 
 
 @pytest.mark.parametrize(

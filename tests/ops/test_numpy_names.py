@@ -85,12 +85,18 @@ def test_a_median_with_nan_and_of_a_vast_axis():
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("shift", [0, 2])
 def test_distinct_values(split, shift):
-    x = np.where(X.max() == X, np.nan, X)
+    x = X.copy()
+    x[1, 2, 3] = np.nan
     a, x = sparse_from(x, *split) + shift, x + shift
     for function in (np.unique_all, np.unique_inverse, lambda x: np.unique(x, True, True, True)):
         for got, want in zip(function(a), function(x), strict=True):
             np.testing.assert_array_equal(to_numpy(got), want)
     np.testing.assert_array_equal(np.flatnonzero(sparse_from(X, *split)), np.flatnonzero(X))
+
+
+def test_each_nan_is_a_value_of_its_own():
+    got = nd.unique_all(nd.asarray([np.nan, 0, np.nan]))
+    assert [x.tolist() for x in got[1:]] == [[1, 0, 2], [1, 0, 2], [1, 1, 1]]
 
 
 def test_scipy_constructors():

@@ -13,6 +13,8 @@ from ndsparse._interop.optional import import_optional
 
 Levels = list[tuple[str, int]]
 
+# Of one value that a few bytes can claim for every cell.
+_MOST_DENSE_COPIES = 2**26
 _DENSE, _SPARSE = ("dense", 1), ("sparse", 1)
 _ROW_MAJOR: dict[str, Levels] = {
     "DVEC": [_DENSE],
@@ -137,7 +139,11 @@ def from_container(file: Any, header: str) -> SparseArray:
     count, walked = _walk(file, levels, [shape[axis] for axis in order])
     values = _values(file, "values", types["values"])
     ends_sparse = bool(levels) and levels[-1][0] == "sparse"
-    if types["values"].startswith("iso[") and len(values) == 1:
+    if (
+        types["values"].startswith("iso[")
+        and (ends_sparse or count <= _MOST_DENSE_COPIES)
+        and len(values) == 1
+    ):
         values = np.broadcast_to(values, count)
     announced = descriptor.get("number_of_stored_values", count)
     if not count == len(values) == announced:

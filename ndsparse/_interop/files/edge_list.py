@@ -67,7 +67,15 @@ def read(
     weights: bool | int | str | None = None,
 ) -> SparseArray:
     start = copy(lines)
-    if len(words := lines.first_numbers(_COMMENTS)) < 2:
+    # Lines of one number may come first: that of the nodes, and then that of the edges.
+    counts: list[int] = []
+    while (
+        len(words := lines.first_numbers(_COMMENTS)) == 1
+        and words[0].isdecimal()
+        and len(counts) < 2
+    ):
+        counts.append(int(words[0]))
+    if len(words) < 2:
         expected = "two nodes as whole numbers, and perhaps a weight"
         raise lines.error(expected) if words else ValueError(f"no line of it holds {expected}")
     start.content = start.content[: lines.start]
@@ -84,8 +92,12 @@ def read(
             lines, _COMMENTS, Columns(n_indices, np.float64, len(words) - n_indices)
         )
         coords, numbers = indices[chosen[:2]], [*indices, *rest.T]
+    if counts[1:] and counts[1] != coords.shape[1]:
+        raise ValueError(f"it announces {counts[1]} edges, but {coords.shape[1]} follow")
     coords -= index_base
     values = numbers[chosen[2]] if chosen[2:] else np.ones(coords.shape[1])
-    result = host.from_entries(coords, values, shape or [coords.max() + 1] * 2, base=index_base)
+    result = host.from_entries(
+        coords, values, shape or [counts[0] if counts else coords.max() + 1] * 2, base=index_base
+    )
     warn_if_cut(lines, _COMMENTS)
     return result

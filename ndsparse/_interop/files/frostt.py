@@ -33,7 +33,8 @@ def _own_header(lines: Lines) -> tuple[Any, Any, np.dtype]:
     for line in (ahead := copy(lines)):
         if header := _HEADER.search(line.lower()):
             return tuple(map(int, header[1].split(","))), int(header[2]), jnp.dtype(header[3])
-        if re.search(r"#\s*ndsparse\s+shape=", line.lower()):
+        is_cut = " #" in line and "# ndsparse shape=".startswith(line[line.index("#") :])
+        if is_cut or re.search(r"#\s*ndsparse\s+shape=", line.lower()):
             raise ahead.error("shape=, entries= and dtype=")
         if (entries := entries + any(map(is_number, words_of(line, "#")[:1]))) == 2:
             break

@@ -118,7 +118,7 @@ def read_table(lines: Lines, comments: str, columns: Columns) -> tuple[Any, np.n
 def warn_if_cut(lines: Lines, comments: str) -> None:
     """A file that stops inside its last number still parses, but to another number."""
     last = lines.content[-200:].splitlines(keepends=True)[-1].decode(errors="replace")
-    if not last[-1].isspace() and before_comment(last, comments) == last:
+    if last.strip() and last[-1] not in "\r\n" and before_comment(last, comments) == last:
         warnings.warn(
             f"{lines.name} stops without a line end after {last.strip()!r}: if it was cut short, "
             "that value is wrong; if not, add a line end",

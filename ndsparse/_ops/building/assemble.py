@@ -31,6 +31,8 @@ def _with_leading_axes(x: Any, ndim: int) -> Any:
     if not (added and is_sparse(x)):
         return x.reshape(added + x.shape) if added else x
     batch, sparse, dense = by_kind(x, x.shape)
+    if not (batch or sparse):
+        return reshape_kinds(x, (), (), added + dense)
     return (
         reshape_kinds(x, added + batch, sparse, dense)
         if batch

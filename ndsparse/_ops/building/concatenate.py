@@ -50,9 +50,16 @@ def _unify(arrays: Sequence[Any], what: str, dtype: Any = None) -> list[SparseAr
         )
     dtype = jnp.result_type(*{x.dtype for x in arrays} if dtype is None else [dtype])
 
+    filled = next((x for x in arrays if getattr(x, "_fill", None) is not None), None)
+
     def convert(x: Any) -> SparseArray:
+        if filled is not None and entries.is_sparse(x) and x.n_sparse == 0:
+            x = x.todense()
         if not entries.is_sparse(x):
-            x = store_every_cell(x, model)
+            x = store_every_cell(x, model if filled is None else filled)
+            if filled is not None and x._batch_shape == filled._batch_shape:
+                # It has no absent cell, so it can take the fill value of the others.
+                x = x._replace(data=x.data.astype(dtype), fill=filled._fill.astype(dtype))
         if x.dtype == dtype:
             return x
         cast = x._buffers.map_values(eagerly(lambda values: values.astype(dtype)))
