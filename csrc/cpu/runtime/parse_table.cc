@@ -5,7 +5,7 @@
 namespace ndsparse::cpu {
 
 int64_t ParseTable(uintptr_t text, int64_t size, int n_integers, int n_floats, int64_t capacity,
-                   uintptr_t integers, uintptr_t floats) {
+                   int64_t stride, uintptr_t integers, uintptr_t floats) {
 #ifdef __cpp_lib_to_chars
   const char *at = reinterpret_cast<const char*>(text), *const end = at + size;
   const auto skip_spaces = [&] {
@@ -23,7 +23,7 @@ int64_t ParseTable(uintptr_t text, int64_t size, int n_integers, int n_floats, i
     if (at == end) return line;
     if (line == capacity) return -1;
     for (int i = 0; i < n_integers; ++i) {
-      if (!read(reinterpret_cast<int64_t*>(integers)[i * capacity + line])) return -1;
+      if (!read(reinterpret_cast<int64_t*>(integers)[i * stride + line])) return -1;
     }
     for (int i = 0; i < n_floats; ++i) {
       if (!read(reinterpret_cast<double*>(floats)[line * n_floats + i])) return -1;

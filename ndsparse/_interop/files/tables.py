@@ -5,6 +5,7 @@ as quick as the former, but reads "1,5" as 1 and "1.5D2" as 1.5.
 """
 
 import itertools
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -37,24 +38,30 @@ def _parse_plain(content: bytes, start: int, columns: Columns) -> Any:
     while cuts[-1] < len(content) or len(cuts) == 1:
         cuts.append(content.find(b"\n", cuts[-1] + _PIECE_BYTES) + 1 or len(content))
 
-    def parse(begin: int, end: int) -> Any:
-        text = np.frombuffer(content, np.uint8)[begin:end]
-        # A number and its blank take two bytes at least. Memory that is not written costs nothing.
-        room = len(text) // (2 * (n_integers + n_floats)) + 1
-        integers, floats = np.empty((n_integers, room), np.int64), np.empty((room, n_floats))
-        sizes = len(text), n_integers, n_floats, room
-        count = extension.parse_table(
-            text.ctypes.data, *sizes, integers.ctypes.data, floats.ctypes.data
-        )
-        return None if count < 0 else (integers[:, :count], floats[:count])
+    pieces = [
+        np.frombuffer(content, np.uint8)[begin:end] for begin, end in itertools.pairwise(cuts)
+    ]
 
-    with ThreadPoolExecutor() as pool:
-        pieces = list(pool.map(parse, cuts, cuts[1:]))
-    if any(piece is None for piece in pieces):
+    def count_lines(text: np.ndarray) -> int:
+        return int(np.count_nonzero(text[:-1] == ord("\n"))) + 1
+
+    def parse(text: np.ndarray, first: int, room: int) -> int:
+        addresses = integers[:, first:].ctypes.data, floats[first:].ctypes.data
+        sizes = len(text), n_integers, n_floats, room, len(floats)
+        return extension.parse_table(text.ctypes.data, *sizes, *addresses)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        rooms = list(pool.map(count_lines, pieces))
+        *firsts, total = itertools.accumulate(rooms, initial=0)
+        integers, floats = np.empty((n_integers, total), np.int64), np.empty((total, n_floats))
+        counts = list(pool.map(parse, pieces, firsts, rooms))
+    if min(counts) < 0:
         return None
-    integers, floats = (
-        np.concatenate(x, axis) for x, axis in zip(zip(*pieces, strict=True), (1, 0), strict=True)
-    )
+    if counts != rooms:  # Some lines were blank.
+        used = np.concatenate(
+            [first + np.arange(n) for first, n in zip(firsts, counts, strict=True)]
+        )
+        integers, floats = integers[:, used], floats[used]
     return integers[: columns.n_indices], floats if n_floats else integers[columns.n_indices :].T
 
 

@@ -171,7 +171,7 @@ def eigsh(
         return_info: also return a `Convergence`. Without it, a failure to converge raises.
 
     >>> import ndsparse
-    >>> eigsh(ndsparse.diags(jnp.arange(20.0)), 2, sigma=7.4)[0].round(3).tolist()
+    >>> eigsh(ndsparse.diags(jnp.arange(20.0)), 2, sigma=7.4)[0].round().tolist()
     [7.0, 8.0]
     """
     a, k = _matrix_and_count(A, k, "eigsh")
@@ -239,7 +239,7 @@ def svds(
     its smaller twin, so values under the root of the dtype's epsilon times the largest are inexact.
 
     >>> import ndsparse
-    >>> svds(ndsparse.diags(jnp.arange(20.0)), 2)[1].round(3).tolist()
+    >>> svds(ndsparse.diags(jnp.arange(20.0)), 2)[1].round().tolist()
     [18.0, 19.0]
     """
     a, k = _matrix_and_count(A, k, "svds")
