@@ -223,10 +223,11 @@ EAGER = _lines("""
     nd.save(folder / "a.tns", matrix), nd.load(folder / "a.tns")
     nd.map_shards(lambda a: a * 2, MESH, "devices")(nd.shard_batch(a, MESH, "devices"))
     nd.split_rows(matrix, MESH, "devices") @ x
+    nd.distribute(matrix, MESH, "devices") @ nd.shard_rows(x, MESH, "devices")
 """)
 
 EXCUSED = {
-    "a type, made by other operations": "JAXSparse SparseArray RowBlocks",
+    "a type, made by other operations": "JAXSparse SparseArray RowBlocks DistributedMatrix",
     "an error or a warning": (
         "CapacityError CuSparseEfficiencyWarning SparseEfficiencyError SparseEfficiencyWarning"
     ),

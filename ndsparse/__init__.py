@@ -310,6 +310,8 @@ from ndsparse._ops.shape.transpose import matrix_transpose, moveaxis, swapaxes, 
 from ndsparse._transforms.derivatives import grad, jacfwd, jacrev, value_and_grad
 from ndsparse._transforms.derivatives import jacrev as jacobian
 from ndsparse._transforms.devices import RowBlocks, map_shards, shard_batch, split_rows
+from ndsparse._transforms.distributed.build import distribute, shard_rows
+from ndsparse._transforms.distributed.matrix import DistributedMatrix
 from ndsparse._transforms.sparsify.custom_derivatives import as_tangent
 from ndsparse._transforms.sparsify.interpreter import sparsify
 
@@ -327,6 +329,9 @@ __all__ = [
     "Pattern",
     "ProductPlan",
     "RowBlocks",
+    "DistributedMatrix",
+    "distribute",
+    "shard_rows",
     "SparseArray",
     "SparseEfficiencyError",
     "SparseEfficiencyWarning",

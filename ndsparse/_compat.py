@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ import jax
 import numpy as np
 from jax.extend import core as extend_core
 from jax.extend import source_info_util
+from jax.extend.sharding import GSPMDSharding
 from jax.interpreters import batching, mlir, partial_eval
+from jaxlib import xla_client
 
 
 def is_concrete(*trees: Any) -> bool:
@@ -163,12 +166,46 @@ def vary_alike(operands: Sequence[Any]) -> list[Any]:
 
 
 def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the compiler will split this operation over devices, which a custom call defeats."""
+    """Whether the compiler will split this operation over devices."""
     context: Any = ctx.module_context.axis_context
     if hasattr(context, "manual_axes"):
         manual = context.manual_axes
         return any(size > 1 and axis not in manual for axis, size in context.mesh.shape.items())
     return getattr(context, "num_devices", 1) > 1
+
+
+def with_stand_in_devices(ctx: Any) -> tuple[Any, Sequence[Any]] | None:
+    """A context in which `custom_partitioning` can be lowered, and its devices; None if none can.
+
+    It wants the program's devices, which JAX hides from lowering rules. Shardings only number
+    them, so any devices serve. The rule lives in this process, so no export can hold it.
+    """
+    module = ctx.module_context
+    count = getattr(module.axis_context, "num_devices", 0)
+    uses_shardy = getattr(jax.config, "jax_use_shardy_partitioner", True)
+    if module.lowering_parameters.for_export or not uses_shardy or module.backend is None:
+        return None
+    devices = tuple(module.backend.devices()[:count])
+    if not count or len(devices) < count:
+        return None
+    axes = dataclasses.replace(module.axis_context, device_assignment=devices, abstract_mesh=None)
+    return ctx.replace(module_context=module.replace(axis_context=axes)), devices
+
+
+def device_tiles(sharding: Any, ndim: int, n_devices: int) -> np.ndarray:
+    """The numbers of the devices that hold each tile of an array; copies along a last axis."""
+    tiling = sharding._to_xla_hlo_sharding(ndim)
+    if not tiling.is_tiled():
+        return np.arange(n_devices).reshape(*[1] * ndim, -1)
+    shape = tiling.tile_assignment_dimensions()[:ndim]
+    return np.reshape(tiling.tile_assignment_devices(), (*shape, -1))
+
+
+def tiled_sharding(tiles: np.ndarray, devices: Sequence[Any]) -> jax.sharding.Sharding:
+    """The inverse of `device_tiles`."""
+    copies = [xla_client.OpSharding.Type.REPLICATED]
+    tiling = xla_client.HloSharding.subgroup_with_device_ordering(tiles.astype(np.int64), copies)
+    return GSPMDSharding(devices, tiling)
 
 
 def lower_on_plain_types(

@@ -5,6 +5,7 @@ import inspect
 from typing import Any, cast
 
 from ndsparse import _compat
+from ndsparse._core.explicit_mesh import call_with_inferred_shardings
 from ndsparse._core.index_work import call_with_early_index_work, has_concrete_indices
 from ndsparse._core.invariants import checked_if_debugging
 from ndsparse._core.operation import Function
@@ -22,7 +23,8 @@ def staged(function: Function) -> Function:
     @functools.wraps(function)
     @_compat.lenient_modes()
     def traced(*args: Any, **options: Any) -> Any:
-        return checked_if_debugging(function(*checked_if_debugging(args), **options))
+        call = functools.partial(function, **options)
+        return checked_if_debugging(call_with_inferred_shardings(call, *checked_if_debugging(args)))
 
     routed = jit_when_worthwhile(traced, static)
 

@@ -10,7 +10,6 @@ from jax import lax
 
 from ndsparse import _compat
 from ndsparse._kernels import native
-from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.kernel import Kernel, Spec
 
 
@@ -27,10 +26,12 @@ def _call_handler(platform: str, results: Any, count: jax.Array, **params: Any) 
 
 
 class _Check(Kernel):
-    def _may_be_native(self, ctx: Any, backend: Backend) -> bool:
+    def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
+        if not _compat.is_partitioned(ctx):
+            return super()._lower(platform, ctx, *values, **params)
         # A callback in a partitioned program runs on one device, and the others would wait for it
         # until XLA aborts the process. The handler runs, and so raises, on every device.
-        return _compat.is_partitioned(ctx) or backend.name != "portable"
+        return self._lower_whole(platform, ctx, *values, **params)
 
     def _batch(self, operands: Any, axes: Any, /, **params: Any) -> Any:
         # A batched `cond` would run the failing branch on valid input too.

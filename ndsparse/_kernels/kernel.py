@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from ndsparse import _compat
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend, current_backend
+from ndsparse._kernels.partition import Columns, call_on_parts, label_axes
 
 Spec = jax.ShapeDtypeStruct
 # rule(platform, result_specs, *operands, n_batch, backend, **params) gives the results.
@@ -31,6 +32,7 @@ class Kernel:
         fits: `fits(platform, *operands, n_batch, backend, **params)` says whether the handler
             takes such dtypes and sizes. Other calls go to the portable rule.
         handlers: a platform's module must hold one of these; by default, `name`.
+        columns: the last axes that devices may split, as they may every batch axis.
 
     Native rules never see an empty operand or result.
     """
@@ -46,6 +48,7 @@ class Kernel:
         *,
         fits: Callable[..., bool] = lambda *_, **__: True,
         handlers: Sequence[str] = (),
+        columns: Columns | None = None,
     ) -> None:
         self.name = name
         self._portable = portable
@@ -53,6 +56,7 @@ class Kernel:
         self._native_rule = native_rule or self._call_handler
         self._fits = fits
         self._handlers = handlers or (name,)
+        self._columns = columns or Columns()
         self.primitive = primitive = Primitive(f"ndsparse_{name}")
         self.of_primitive[primitive] = self
         primitive.multiple_results = True
@@ -115,13 +119,16 @@ class Kernel:
             next(filter(None, (aval.sharding.spec[axis] for aval in avals)), None)
             for axis in range(n_batch)
         ]
+        last = []
+        if self._columns.reach_results:
+            last = [avals[self._columns.operands[0]].sharding.spec[-1]]
         return [
             model.update(
                 shape=result.shape,
                 dtype=result.dtype,
                 weak_type=False,
                 sharding=model.sharding.update(
-                    spec=jax.P(*batch_spec, *[None] * (result.ndim - n_batch))
+                    spec=jax.P(*batch_spec, *[None] * (result.ndim - n_batch - len(last)), *last)
                 ),
             )
             for result in self.result_specs(*avals, n_batch=n_batch, **params)
@@ -135,14 +142,41 @@ class Kernel:
         results = self(*leading, n_batch=n_batch + 1, **params)
         return results, [0] * len(results)
 
-    def _may_be_native(self, ctx: Any, backend: Backend) -> bool:
-        return backend.name != "portable" and not _compat.is_partitioned(ctx)
-
     def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
+        platform = None if params["backend"].name == "portable" else platform
+        if _compat.is_partitioned(ctx):
+            return self._lower_partitioned(platform, ctx, *values, **params)
+        return self._lower_whole(platform, ctx, *values, **params)
+
+    def _lower_whole(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
         specs = [Spec(aval.shape, aval.dtype) for aval in ctx.avals_out]
-        platform = platform if self._may_be_native(ctx, params["backend"]) else None
         expand = _compat.lenient_modes()(functools.partial(self.expand, platform, specs, **params))
         return _compat.lower_on_plain_types(expand, ctx, *values)
+
+    def _lower_partitioned(
+        self, platform: str | None, ctx: Any, *values: Any, **params: Any
+    ) -> Any:
+        is_native = self._is_native(platform, ctx.avals_out, ctx.avals_in, params)
+        if not is_native or not (stand_in := _compat.with_stand_in_devices(ctx)):
+            # The compiler splits plain JAX by itself.
+            return self._lower_whole(None, ctx, *values, **params)
+
+        @_compat.lenient_modes()
+        def on_parts(*parts: jax.Array) -> Sequence[jax.Array]:
+            return self.expand(platform, self.result_specs(*parts, **params), *parts, **params)
+
+        ctx, devices = stand_in
+        labels = label_axes(ctx.avals_in, ctx.avals_out, params["n_batch"], self._columns)
+        call = functools.partial(call_on_parts, on_parts, labels, f"{self.name} {params}", devices)
+        return _compat.lower_on_plain_types(call, ctx, *values)
+
+    def _is_native(self, platform: str | None, results: Any, operands: Any, params: Any) -> bool:
+        return (
+            platform is not None
+            and any(native.has_handler(platform, name) for name in self._handlers)
+            and all(x.size for x in (*operands, *results))
+            and self._fits(platform, *operands, **params)
+        )
 
     def expand(
         self, platform: str | None, results: Sequence[Spec], /, *operands: Any, **params: Any
@@ -150,12 +184,7 @@ class Kernel:
         """The results, by a call of this platform's handler or by the portable rule."""
         if not any(spec.size for spec in results):
             return [jnp.zeros(spec.shape, spec.dtype) for spec in results]
-        if (
-            platform is not None
-            and any(native.has_handler(platform, name) for name in self._handlers)
-            and all(x.size for x in (*operands, *results))
-            and self._fits(platform, *operands, **params)
-        ):
+        if platform and self._is_native(platform, results, operands, params):
             return self._native_rule(platform, results, *operands, **params)
         return self._without_handler(*operands, **params)
 

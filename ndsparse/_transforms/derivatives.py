@@ -18,17 +18,28 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import after_check
 from ndsparse._transforms.coloured_jacobian import ColouredJacobian
+from ndsparse._transforms.distributed.matrix import DistributedMatrix
 
 Argnums = int | Sequence[int]
 Function = Callable[..., Any]
 
 
+def _has_values(x: Any) -> bool:
+    return has_data(x) or isinstance(x, DistributedMatrix)
+
+
+def _with_values(x: Any, values: Any) -> Any:
+    if isinstance(x, DistributedMatrix):
+        return x.with_data(values)
+    return x._replace(data=values) if has_data(x) else values
+
+
 def _map(function: Function, tree: Any, *rest: Any) -> Any:
-    return jax.tree.map(function, tree, *rest, is_leaf=has_data)
+    return jax.tree.map(function, tree, *rest, is_leaf=_has_values)
 
 
 def _values(tree: Any) -> Any:
-    return _map(lambda x: x.data if has_data(x) else x, tree)
+    return _map(lambda x: x.data if _has_values(x) else x, tree)
 
 
 def _of_values(fun: Function, argnums: Argnums, args: Any, kwargs: Any) -> tuple[Function, Any]:
@@ -39,7 +50,7 @@ def _of_values(fun: Function, argnums: Argnums, args: Any, kwargs: Any) -> tuple
     chosen = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in positions)
 
     def call(values: Any) -> Any:
-        rebuilt = _map(lambda x, v: x._replace(data=v) if has_data(x) else v, chosen, values)
+        rebuilt = _map(_with_values, chosen, values)
         updates = [rebuilt] if isinstance(argnums, int) else rebuilt
         full = list(args)
         for position, update in zip(positions, updates, strict=True):
@@ -53,7 +64,7 @@ def _of_values(fun: Function, argnums: Argnums, args: Any, kwargs: Any) -> tuple
 def _on_pattern(a: Any, derivative: jax.Array) -> Any:
     """A derivative `(*outputs, *a.data.shape)` as an array `(*outputs, *a.shape)`."""
     if not is_sparse(a) or derivative.dtype == jax.dtypes.float0:
-        return a._replace(data=derivative) if has_data(a) else derivative
+        return _with_values(a, derivative)
     result = a.with_data(derivative)
     # A zero fill keeps the tree structure of `a`, as optimisers need.
     fill = None if a._fill is None else jnp.zeros_like(result._fill)

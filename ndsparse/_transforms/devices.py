@@ -49,10 +49,9 @@ def map_shards(
     *,
     replicated: int | tuple[int, ...] = (),
 ) -> Callable[..., Any]:
-    """Run `function` on each device's part of the first axis, on the native kernels.
+    """Run `function` on each device's part of the first axis.
 
-    This is `jax.shard_map` with the specs worked out. Under plain `jit`, sharded arrays need no
-    communication either, but take the slower portable rules.
+    This is `jax.shard_map` with the specs worked out, for code that uses collectives itself.
 
     Args:
         function: its results have the split axis first, too.

@@ -1,5 +1,6 @@
 """Several devices and several processes, with the collectives read from the compiled program."""
 
+import functools
 import os
 import re
 import socket
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import assert_same, compiled_text, dense_values, sparse_from, to_numpy
+from helpers import assert_same, collectives, compiled_text, dense_values, sparse_from, to_numpy
 
 import ndsparse as nd
 
@@ -23,11 +24,6 @@ M, X = dense_values((4, 6, 5)), dense_values((4, 5, 3), density=1, seed=1)
 def mesh(request):
     kind = getattr(jax.sharding.AxisType, request.param)
     return jax.make_mesh((4,), ("d",), (kind,), devices=jax.devices("cpu")[:4])
-
-
-def collectives(text):
-    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
-    return set(re.findall(rf" ({kinds})(?:-start)?\(", text))
 
 
 def batch(cls, shared):
@@ -42,9 +38,9 @@ def test_sharded_batches_need_no_communication(mesh, cls, shared):
     a = batch(cls, shared)
     m, args = to_numpy(a), nd.shard_batch((a, X), mesh, "d")
     function = lambda a, x: a.mT @ (abs(a) @ x)
-    for wrapped, is_native in ((function, False), (nd.map_shards(function, mesh, "d"), True)):
+    for wrapped in (function, nd.map_shards(function, mesh, "d")):
         text = compiled_text(wrapped, *args)
-        assert not collectives(text) and ('target="ndsparse_' in text) == is_native
+        assert not collectives(text) and 'target="ndsparse_spmm' in text
         assert_same(jax.jit(wrapped)(*args), function(m, X), dense=True)
 
 
@@ -58,6 +54,80 @@ def test_gradients_sum_over_shards(mesh, shared):
     with jax.set_mesh(mesh):
         assert_same(jax.jit(gradient)(a, X[0]), (for_a * (m != 0), for_x), 1e-4, dense=[1])
         assert collectives(compiled_text(gradient, a, X[0])) == {"all-reduce"}
+
+
+ON_BATCHES = {
+    "todense": lambda a, x: a.todense(),
+    "top_k": lambda a, x: nd.top_k(a, 2)[0],
+    "add": lambda a, x: nd.add(a, nd.flip(a, 1), nse=30),
+    "attention": lambda a, x: nd.softmax(a) @ x,
+    "sparse product": lambda a, x: nd.matmul(a, a.mT, nse=36).sum(1),
+}
+
+
+@pytest.mark.parametrize("name", ON_BATCHES)
+def test_plain_jit_splits_operations_and_their_gradients(mesh, name):
+    def function(a, x):
+        result, pull_back = jax.vjp(
+            lambda data, x: jax.tree.leaves(ON_BATCHES[name](a.with_data(data), x))[0], a.data, x
+        )
+        return result, pull_back(result)
+
+    a = batch(nd.BCOO, False)
+    args = nd.shard_batch((a, X), mesh, "d")
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(function).lower(*args).compile()
+    assert not collectives(compiled.as_text())
+    with nd.backend("portable"):
+        assert_same(compiled(*args), jax.jit(function)(a, X), 1e-4, dense=True)
+
+
+def test_columns_of_the_dense_operand_may_be_split(mesh):
+    a, x = sparse_from(M[0], format="bcsr"), dense_values((5, 8), density=1)
+    split = jax.device_put(x, jax.NamedSharding(mesh, jax.P(None, "d")))
+    loss = lambda a, x: jnp.sin(a @ x).sum()
+    for_a, for_x = jax.grad(loss, (0, 1))(M[0], x)
+    with jax.set_mesh(mesh):
+        text = compiled_text(lambda a, x: a.T @ (a @ x), a, split)
+        assert not collectives(text) and 'target="ndsparse_spmm' in text
+        gradient = jax.jit(nd.grad(loss, (0, 1)))
+        assert collectives(compiled_text(gradient, a, split)) == {"all-reduce"}
+        assert_same(gradient(a, split), (for_a * (M[0] != 0), for_x), 1e-4, dense=[1])
+
+
+@pytest.mark.parametrize(
+    ("batch_axes", "column_axes"), [("a", "b"), ("b", "a"), (("b", "a"), None), (None, "b")]
+)
+def test_two_mesh_axes_in_any_order(batch_axes, column_axes):
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu"))[[2, 0, 3, 1]].reshape(2, 2), ("a", "b"))
+    a, x = batch(nd.BCSR, True), dense_values((4, 5, 6), density=1)
+    split = jax.device_put(x, jax.NamedSharding(mesh, jax.P(batch_axes, None, column_axes)))
+    loss, m = lambda a, x: jnp.sin(a @ x).sum(), to_numpy(a)
+    for_a, for_x = jax.grad(loss, (0, 1))(m, x)
+    got = jax.jit(nd.grad(loss, (0, 1)))(a, split)
+    assert_same(got, (for_a * (M[:1] != 0), for_x), 1e-4, dense=[1])
+
+
+def test_splits_that_a_kernel_cannot_follow_still_give_its_result():
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    a = sparse_from(M[:3], 1, format="bcsr")
+    for spec in (jax.P("d"), jax.P(None, "d"), jax.P(None, None, "d")):
+        split = functools.partial(
+            jax.lax.with_sharding_constraint, shardings=jax.NamedSharding(mesh, spec)
+        )
+        product = jax.jit(lambda a, x, split=split: split(a @ split(x)) + 0)
+        assert_same(product(a, X[:3]), M[:3] @ X[:3], dense=True)
+
+
+def test_sharded_programs_name_their_kernels_and_lower_without_devices(mesh):
+    a, x = nd.shard_batch((sparse_from(M[:, :5], 1, format="bcsr"), X), mesh, "d")
+    text = jax.jit(lambda a, x: a.mT @ x).lower(a, x).as_text()
+    assert re.search(r"ndsparse = .spmm .*'transpose': True", text)
+    abstract = jax.NamedSharding(mesh.abstract_mesh, jax.P("d"))
+    types = jax.tree.map(
+        lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=abstract), (a, x)
+    )
+    assert jax.jit(nd.matmul).trace(*types).lower(lowering_platforms=("cpu",)).as_text()
 
 
 def test_replicated_positions_count_from_either_end(mesh):

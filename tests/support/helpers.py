@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -123,3 +124,8 @@ def elementwise_names(arity):
 
 def compiled_text(function, *args):
     return jax.jit(function).lower(*args).compile().as_text()
+
+
+def collectives(text):
+    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    return set(re.findall(rf" ({kinds})(?:-start)?\(", text))

@@ -17,6 +17,7 @@ from jax.interpreters import ad
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.kernel import Kernel, Spec, define_bilinear_jvp, sum_to_operand
 from ndsparse._kernels.matrix import Matrix, product_rows
+from ndsparse._kernels.partition import Columns
 from ndsparse._kernels.spmm import cpu, gpu, portable
 from ndsparse._kernels.spmm.portable import scale
 from ndsparse._kernels.structure.take import take_entries
@@ -80,9 +81,13 @@ def _fits(platform: str, *operands: Any, n_batch: int, backend: Backend, **param
 
 
 _kernel = functools.partial(Kernel, fits=_fits, handlers=("spmm", "vendor_spmm"))
-_spmm = _kernel("spmm", _portable_spmm, _spmm_types, _native_spmm)
-_addmm = _kernel("addmm", _portable_addmm, lambda c, *_, **__: [c], _native_addmm)
-_sddmm = _kernel("sddmm", _portable_sddmm, _sddmm_types, _native_sddmm)
+_spmm = _kernel("spmm", _portable_spmm, _spmm_types, _native_spmm, columns=Columns((1,)))
+_addmm = _kernel(
+    "addmm", _portable_addmm, lambda c, *_, **__: [c], _native_addmm, columns=Columns((0, 2))
+)
+_sddmm = _kernel(
+    "sddmm", _portable_sddmm, _sddmm_types, _native_sddmm, columns=Columns((0, 1), are_summed=True)
+)
 define_bilinear_jvp(_spmm)
 define_bilinear_jvp(_sddmm)
 
