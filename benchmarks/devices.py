@@ -1,12 +1,10 @@
 """Work over several CPU devices: sharded batches beside `map_shards`, and one distributed matrix.
 
 Times are medians in ms. Memory is what the compiler reserves on one device for a product's
-operands, result and temporaries, and traffic is read from the compiled program.
+operands, result and temporaries.
 """
 
 import argparse
-import math
-import re
 import statistics
 import time
 
@@ -58,11 +56,6 @@ def stencil(side):
     return scipy.sparse.kronsum(scipy.sparse.kronsum(line, line), line, "csr").astype(np.float32)
 
 
-def bytes_received(program):
-    shapes = re.findall(r"f32\[([\d,]+)\]\S* collective-permute\(", program.as_text())
-    return sum(4 * math.prod(map(int, shape.split(","))) for shape in shapes)
-
-
 def distributed(name, matrix, size):
     mesh = make_mesh(size)
     a = nd.distribute(matrix, mesh, "d")
@@ -74,7 +67,7 @@ def distributed(name, matrix, size):
         memory = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
         print(
             f"{name} {spelling}, {size} devices, {a.exchange}: memory={memory / 1e6:.1f} MB "
-            f"received={bytes_received(program) / 1e6:.2f} MB "
+            f"received={a.rows_received * WIDTH * 4 / 1e6:.2f} MB "
             f"time={median_times([program], a, x, repeats=5)[0]:.1f}"
         )
 

@@ -123,7 +123,7 @@ def test_scipy_is_named_only_where_it_asked():
         np.asarray(nd.asarray(X))
     assert "SciPy" not in str(error.value)
     with pytest.raises(TypeError, match="SciPy"):
-        scipy.sparse.csr_array(X) @ nd.asarray(X)
+        scipy.sparse.csr_matrix(X) * nd.asarray(X)
 
 
 class WithUnits(np.ndarray):

@@ -85,7 +85,11 @@ def full(
     if result.n_sparse == 0:
         return result._replace(data=jnp.full_like(result.data, fill_value))
     is_zero = isinstance(fill_value, int | float | complex) and fill_value == 0
-    return result if is_zero else result.with_fill(fill_value)
+    if is_zero:
+        return result
+    # Inside jit too, products can then see that the fill value is not zero.
+    fill = _compat.at_trace_time(lambda value: result.with_fill(value)._fill, fill_value)
+    return result._replace(fill=fill)
 
 
 @takes_placement

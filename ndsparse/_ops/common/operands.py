@@ -76,12 +76,12 @@ def factor_operand(x: Any) -> Any:
     """`array_operand` for a product, in which a non-zero fill value makes every cell count.
 
     A vector of that kind, or a small constant array as `ones` makes, therefore enters as dense.
+    A traced fill value may be zero, so it leaves the operand sparse, and the product checks it.
     """
     x = array_operand(x)
     if not isinstance(x, SparseArray) or (fill := x._base._fill) is None:
         return x
-    is_constant = x.nse == 0 and affordable(x.size, 0)
     if not _compat.is_concrete(fill):
-        return x.todense() if is_constant else x
-    is_small = is_constant or (x.ndim == 1 and affordable(x.size, x.nse))
+        return x
+    is_small = affordable(x.size, x.nse) and (x.ndim == 1 or x.nse == 0)
     return x.todense() if is_small and _compat.to_host(fill).any() else x
