@@ -208,11 +208,15 @@ def tiled_sharding(tiles: np.ndarray, devices: Sequence[Any]) -> jax.sharding.Sh
     return GSPMDSharding(devices, tiling)
 
 
+def without_mesh() -> Any:
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
 def lower_on_plain_types(
     function: Callable[..., Any], ctx: mlir.LoweringRuleContext, *operands: Any
 ) -> Any:
     """Lower `function` as if no mesh existed, so that kernel rules need not think of sharding."""
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with without_mesh():
         plain = lambda avals: [jax.core.ShapedArray(a.shape, a.dtype) for a in avals]
         ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
         return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)

@@ -99,7 +99,7 @@ def call_on_parts(
     *operands: jax.Array,
 ) -> Sequence[jax.Array]:
     """`function(*operands)`, run by each device on the part that the compiler gives it."""
-    n_operands = len(operands)
+    n_operands, has_x64 = len(operands), jax.enable_x64.value
 
     def partition(_: Any, operand_types: Any, result_types: Any) -> Any:
         arrays = zip((*operand_types, *result_types), labels, strict=True)
@@ -109,7 +109,11 @@ def call_on_parts(
         shardings = tuple(_compat.tiled_sharding(grid.tiles(own), devices) for own in labels)
 
         def on_device(*parts: jax.Array) -> Any:
-            results = tuple(function(*parts))
+            # The compiler calls back later, under whatever mesh and settings hold then.
+            with _compat.without_mesh(), jax.enable_x64(has_x64):
+                return summed_over_columns(tuple(function(*parts)))
+
+        def summed_over_columns(results: Any) -> Any:
             if _COLUMNS not in grid.labels or _COLUMNS in labels[-1]:
                 return results
             groups = grid.groups_along(_COLUMNS)

@@ -115,7 +115,8 @@ def test_splits_that_a_kernel_cannot_follow_still_give_its_result():
         split = functools.partial(
             jax.lax.with_sharding_constraint, shardings=jax.NamedSharding(mesh, spec)
         )
-        product = jax.jit(lambda a, x, split=split: split(a @ split(x)) + 0)
+        whole = jax.NamedSharding(mesh, jax.P())
+        product = jax.jit(lambda a, x, split=split: split(a @ split(x)) + 0, out_shardings=whole)
         assert_same(product(a, X[:3]), M[:3] @ X[:3], dense=True)
 
 

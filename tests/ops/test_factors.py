@@ -214,8 +214,10 @@ def test_solve_leaves_to_the_device_only_what_it_does_accurately(superlu_calls):
         assert len(superlu_calls) <= most_calls
 
 
-def test_a_sharded_batch_is_not_gathered():
-    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("i",))
+@pytest.mark.jax_facing
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sharded_batch_is_not_gathered(kind):
+    mesh = jax.make_mesh((4,), ("i",), (kind,), devices=jax.devices("cpu"))
     x, b = invertible((4, 3, 3)), np.ones((4, 3, 1), "f")
     operands = jax.device_put((sparse_from(x, 1), b), jax.NamedSharding(mesh, jax.P("i")))
     compiled = jax.jit(solve).lower(*operands).compile()

@@ -38,11 +38,15 @@ def _solve_each_shard(a: BCSR, b: jax.Array) -> Any:
     """A callback would otherwise gather the whole batch onto one device."""
     operands = a.data, a.indices, a.indptr, b
     meshes = [x for x in (jax.typeof(x).sharding.mesh for x in operands) if x.size > 1]
-    if not (a.n_batch and meshes and meshes[0].are_all_axes_auto and len(b) % meshes[0].size == 0):
+    if not (a.n_batch and meshes) or (mesh := meshes[0]).manual_axes or len(b) % mesh.size:
         return superlu_solve(*operands)
-    split = jax.P(meshes[0].axis_names)
+    # On explicit axes the types say how the batch is split, and the result keeps that.
+    typed = next(filter(None, (jax.typeof(x).sharding.spec[0] for x in operands)), None)
+    split = jax.P(typed if mesh.explicit_axes else mesh.axis_names)
     specs = tuple(split if len(x) == len(b) else jax.P() for x in operands)
-    return jax.shard_map(superlu_solve, mesh=meshes[0], in_specs=specs, out_specs=split)(*operands)
+    if mesh.explicit_axes:
+        operands = jax.sharding.reshard(operands, tuple(jax.NamedSharding(mesh, s) for s in specs))
+    return jax.shard_map(superlu_solve, mesh=mesh, in_specs=specs, out_specs=split)(*operands)
 
 
 @staged

@@ -148,23 +148,23 @@ def _halo(
     line: DeviceLine, own: Records, shares: tuple[int, int], needed: Any, lengths: np.ndarray
 ) -> tuple[Any, Halo]:
     share, distances = shares[1], tuple(np.flatnonzero(lengths).tolist())
-    starts = share + np.cumsum(lengths) - lengths
-
-    def renumbered(rank: int) -> np.ndarray:
-        records = own[rank].copy()
+    starts, inner, outer, borders = np.cumsum(lengths) - lengths, {}, {}, {}
+    for rank, records in own.items():
         owners, records["column"] = np.divmod(records["column"], share)
-        remote = np.flatnonzero(owners != rank)
+        is_own = owners == rank
+        inner[rank], remote, owners = records[is_own], records[~is_own], owners[~is_own]
         for i in distances:
-            chosen = remote[owners[remote] == (rank + i) % line.size]
-            places = np.searchsorted(needed[rank][i], records["column"][chosen])
-            records["column"][chosen] = starts[i] + places
-        return _in_order(records, sum_duplicates=False)
+            chosen = owners == (rank + i) % line.size
+            places = np.searchsorted(needed[rank][i], remote["column"][chosen])
+            remote["column"][chosen] = starts[i] + places
+        borders[rank], remote["row"] = np.unique(remote["row"], return_inverse=True)
+        outer[rank] = _in_order(remote, sum_duplicates=False)
 
-    shape = shares[0], share + int(lengths.sum())
-    block = _stack_blocks(line, {rank: renumbered(rank) for rank in own}, shape)
-    return (block,), Halo(
-        _requests(line, needed, share, {i: lengths[i] for i in distances}), distances
-    )
+    height, width = _capacity(line, borders.values()), max(int(lengths.sum()), 1)
+    blocks = _stack_blocks(line, inner, shares), _stack_blocks(line, outer, (height, width))
+    border = line.stack({rank: _padded(x, height, shares[0]) for rank, x in borders.items()})
+    requests = _requests(line, needed, share, {i: lengths[i] for i in distances})
+    return blocks, Halo(requests, border, distances)
 
 
 def _agreed_dtype(line: DeviceLine, parts: Iterable[np.ndarray]) -> np.dtype:

@@ -15,7 +15,16 @@ from ndsparse._ops.products.matmul import matmul
 from ndsparse._transforms.distributed.line import DeviceLine
 
 
-def at_entries(vector: jax.Array, block: SparseArray, axis: int) -> jax.Array:
+def _rows(x: jax.Array, rows: jax.Array) -> jax.Array:
+    return x.at[rows].get(mode="fill", fill_value=0)
+
+
+def _add_to_rows(x: jax.Array, rows: jax.Array, terms: jax.Array) -> jax.Array:
+    add = x.at[rows].max if x.dtype == bool else x.at[rows].add
+    return add(terms, mode="drop")
+
+
+def _at_entries(vector: jax.Array, block: SparseArray, axis: int) -> jax.Array:
     """The element for each entry's row or column, and 1 in the padding."""
     picked = vector.at[entries.coordinate(block, axis)].get(mode="clip")
     return jnp.where(entries.stored_mask(block), picked, 1)
@@ -24,42 +33,48 @@ def at_entries(vector: jax.Array, block: SparseArray, axis: int) -> jax.Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Halo:
-    """Only the needed rows travel. The one block's columns are the own rows, then those received.
+    """Only the needed rows travel.
+
+    The first block takes the own rows of the operand, and the second those received, end to end.
 
     Attributes:
-        requests: for each distance, the rows that the device so many ranks back needs. The padding
-            is out of range.
+        requests: for each distance, the rows that the device so many ranks back needs.
+        border: the own row that each row of the second block stands for. Here and in `requests`,
+            the padding is out of range.
         distances: from a device to each of those that it receives from.
     """
 
     requests: tuple[jax.Array, ...]
+    border: jax.Array
     distances: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     def n_received(self, line: DeviceLine, share: int) -> int:
         return sum(request.shape[-1] for request in self.requests)
 
-    def _with_received(self, line: DeviceLine, x: jax.Array) -> jax.Array:
-        received = [
-            line.fetch(x.at[request].get(mode="fill", fill_value=0), distance)
-            for request, distance in zip(self.requests, self.distances, strict=True)
-        ]
-        return jnp.concatenate([x, *received])
+    def _received(self, line: DeviceLine, x: jax.Array) -> jax.Array:
+        pairs = zip(self.requests, self.distances, strict=True)
+        parts = [line.fetch(_rows(x, request), distance) for request, distance in pairs]
+        # Without any, the second block is one column of padding.
+        return jnp.concatenate(parts or [x[:1]])
 
     def product(self, line: DeviceLine, blocks: Any, x: jax.Array) -> jax.Array:
-        return matmul(blocks[0], self._with_received(line, x))
+        at_border = matmul(blocks[1], self._received(line, x))
+        return _add_to_rows(matmul(blocks[0], x), self.border, at_border)
 
     def transposed_product(self, line: DeviceLine, blocks: Any, y: jax.Array) -> jax.Array:
-        sums = matmul(blocks[0].T, y)
-        start = len(sums) - sum(map(len, self.requests))
-        total = sums[:start]
+        total, for_others = matmul(blocks[0].T, y), matmul(blocks[1].T, _rows(y, self.border))
         for request, distance in zip(self.requests, self.distances, strict=True):
-            returned = line.fetch(sums[start : start + len(request)], -distance)
-            add = total.at[request].max if total.dtype == bool else total.at[request].add
-            total, start = add(returned, mode="drop"), start + len(request)
+            leaving, for_others = for_others[: len(request)], for_others[len(request) :]
+            total = _add_to_rows(total, request, line.fetch(leaving, -distance))
         return total
 
+    def at_rows(self, blocks: Any, vector: jax.Array) -> list[jax.Array]:
+        at_border = _rows(vector, self.border)
+        return [_at_entries(vector, blocks[0], 0), _at_entries(at_border, blocks[1], 0)]
+
     def at_columns(self, line: DeviceLine, blocks: Any, vector: jax.Array) -> list[jax.Array]:
-        return [at_entries(self._with_received(line, vector), blocks[0], 1)]
+        received = self._received(line, vector)
+        return [_at_entries(vector, blocks[0], 1), _at_entries(received, blocks[1], 1)]
 
 
 @jax.tree_util.register_dataclass
@@ -89,9 +104,12 @@ class Ring:
         own = matmul(blocks[0].T, y)
         return own + jax.lax.scan(step, jnp.zeros_like(own), blocks[1], reverse=True)[0]
 
+    def at_rows(self, blocks: Any, vector: jax.Array) -> list[jax.Array]:
+        return [_at_entries(vector, block, 0) for block in blocks]
+
     def at_columns(self, line: DeviceLine, blocks: Any, vector: jax.Array) -> list[jax.Array]:
         def step(passing: jax.Array, block: SparseArray) -> Any:
             passing = line.fetch(passing, 1)
-            return passing, at_entries(passing, block, 1)
+            return passing, _at_entries(passing, block, 1)
 
-        return [at_entries(vector, blocks[0], 1), jax.lax.scan(step, vector, blocks[1])[1]]
+        return [_at_entries(vector, blocks[0], 1), jax.lax.scan(step, vector, blocks[1])[1]]

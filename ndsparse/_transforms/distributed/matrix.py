@@ -13,7 +13,7 @@ import scipy.sparse
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._ops.common import entries
-from ndsparse._transforms.distributed.exchange import Halo, Ring, at_entries
+from ndsparse._transforms.distributed.exchange import Halo, Ring
 from ndsparse._transforms.distributed.line import DeviceLine
 
 
@@ -166,7 +166,7 @@ def _scaled_data(
 ) -> list[jax.Array]:
     def on_device(blocks: Any, exchange: Any, vector: jax.Array) -> list[jax.Array]:
         if by_rows:
-            factors = [at_entries(vector, block, 0) for block in blocks]
+            factors = exchange.at_rows(blocks, vector)
         else:
             factors = exchange.at_columns(a._line, blocks, vector)
         pairs = zip(blocks, factors, strict=True)
@@ -183,10 +183,8 @@ def _global_entries(a: DistributedMatrix) -> list[Any]:
         rank = jax.lax.axis_index(a._line.axis_name)
         own_rows, own_columns = (rank * share + jnp.arange(share) for share in a._shares)
         columns = exchange.at_columns(a._line, blocks, own_columns)
-        listed = [
-            (block.data, at_entries(own_rows, block, 0), column, entries.stored_mask(block))
-            for block, column in zip(blocks, columns, strict=True)
-        ]
+        data, masks = [block.data for block in blocks], map(entries.stored_mask, blocks)
+        listed = list(zip(data, exchange.at_rows(blocks, own_rows), columns, masks, strict=True))
         return jax.tree.map(lambda x: x[None], listed)
 
     return _on_devices(on_device, a)
