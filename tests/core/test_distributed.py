@@ -148,3 +148,20 @@ def test_operands_must_have_the_rounded_size():
         a @ np.ones(6)
     x = nd.shard_rows(lambda start, stop: np.arange(start, stop), make_mesh(), "d", length=5)
     assert x.tolist() == [0, 1, 2, 3, 4, 0, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float64, np.int64])
+def test_values_keep_their_dtype(exchange, dtype, x64):
+    m = (dense_values((8, 8), np.int32) % 4).astype(dtype)
+    a = nd.distribute(nd.BCSR.fromdense(m), make_mesh(), "d", exchange=exchange)
+    product = a.T @ np.ones(8, dtype)
+    assert a.dtype == product.dtype == dtype
+    np.testing.assert_array_equal(np.asarray(product, float), m.astype(float).sum(0))
+    np.testing.assert_array_equal(a.own_entries().toarray(), m.astype(float))
+
+
+def test_half_precision_is_rounded_once(exchange):
+    m = np.zeros((4, 4), jnp.bfloat16)
+    m[0] = m[:, 0] = [256, 1, 1, -256]
+    a = nd.distribute(nd.BCSR.fromdense(m), make_mesh(), "d", exchange=exchange)
+    assert np.asarray(a.sum(0))[0] == np.asarray(a.sum(1))[0] == 2

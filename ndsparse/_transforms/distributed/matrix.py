@@ -12,6 +12,7 @@ import scipy.sparse
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common import entries
 from ndsparse._transforms.distributed.exchange import Halo, Ring
 from ndsparse._transforms.distributed.line import DeviceLine
@@ -119,6 +120,7 @@ class DistributedMatrix:
                 *listed, is_stored = (part[rank] for part in parts)
                 found.append([x[is_stored] for x in listed])
         data, rows, columns = map(np.concatenate, zip(*found, strict=True))
+        data = data.astype(accumulator_dtype(data.dtype))  # SciPy has no half precision.
         coordinates = (columns, rows) if self._is_transposed else (rows, columns)
         return scipy.sparse.coo_array((data, coordinates), self.shape)
 
@@ -149,7 +151,10 @@ def _on_devices(function: Callable[..., Any], a: DistributedMatrix, *dense: jax.
 def _product(a: DistributedMatrix, x: jax.Array) -> jax.Array:
     def on_device(blocks: Any, exchange: Any, x: jax.Array) -> jax.Array:
         multiply = exchange.transposed_product if a._is_transposed else exchange.product
-        return multiply(a._line, blocks, x)
+        dtype = jnp.result_type(a.dtype, x)
+        # Sums of parts are added up again, and half precision would round each of them.
+        wide = accumulator_dtype(dtype)
+        return multiply(a._line, blocks, x.astype(wide)).astype(dtype)
 
     return _on_devices(on_device, a, x)
 
