@@ -122,7 +122,8 @@ def call_on_parts(
         mesh = jax.sharding.Mesh(np.array(devices), (_ALL_DEVICES,))
         return mesh, on_device, shardings[n_operands:], shardings[:n_operands]
 
-    whole = custom_partitioning(lambda *operands: tuple(function(*operands)))
+    # `custom_partitioning` refuses constant arrays, unless they lie inside a jitted function.
+    whole = custom_partitioning(lambda *operands: tuple(jax.jit(function)(*operands)))
     rule = _propagation_rule(labels, n_operands)
     whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     # The call shows only an address, so a cache on disk could take one kernel for another.
