@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from ndsparse._kernels.matrix import Matrix
+from ndsparse._kernels.structure.coordinates import as_int32
 from ndsparse._kernels.structure.expand import expand_indptr
 
 _LONGEST_AXIS = 2**31 - 1
@@ -26,6 +25,4 @@ def fits_entry_list(matrix: Matrix, shape: Sequence[int]) -> bool:
 def entry_list(matrix: Matrix) -> Sequence[jax.Array]:
     """The two int32 operands of an `EntryList` (csrc/common/entry_list.h)."""
     operands = (matrix.indices, matrix.indices) if matrix.is_coo else rows_and_columns(matrix)
-    if matrix.indices.dtype == np.int32:
-        return operands
-    return [jnp.clip(x, -1, _LONGEST_AXIS).astype(np.int32) for x in operands]
+    return [as_int32(x) for x in operands]

@@ -16,7 +16,7 @@ from jax.interpreters import ad
 
 from ndsparse._kernels.kernel import Kernel, Spec, sum_to_operand, zero_tangent
 from ndsparse._kernels.matrix import Matrix
-from ndsparse._kernels.solvers.superlu import HostFactors, as_scipy, factorise_on_host
+from ndsparse._kernels.solvers.superlu import as_scipy, factorise_on_host
 from ndsparse._kernels.spmm.primitives import spmm
 
 # A program cannot hold factors whose size it does not know. So a solve that is being differentiated
@@ -26,15 +26,10 @@ _lock = threading.Lock()
 _MOST_KEPT = 4
 
 
-def _factors_of(buffers: Sequence[np.ndarray], element: Any) -> HostFactors | None:
-    """None for a matrix that holds NaN or infinity."""
-    matrix = as_scipy([buffer[element] for buffer in buffers])
-    return factorise_on_host(matrix) if np.isfinite(matrix.data).all() else None
-
-
 def _all_factors(csr: Sequence[np.ndarray], batch: tuple[int, ...], role: str) -> Any:
     buffers = [np.broadcast_to(x, batch + x.shape[-1:]) for x in csr]
-    in_turn = (_factors_of(buffers, element) for element in np.ndindex(batch))
+    matrices = (as_scipy([x[element] for x in buffers]) for element in np.ndindex(batch))
+    in_turn = map(factorise_on_host, matrices)
     if role == "alone":
         return in_turn
     # Axes that vmap adds for a Jacobian have size 1 here, so they must not change the hash.

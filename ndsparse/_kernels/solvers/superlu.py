@@ -93,8 +93,13 @@ def _probe(matrix: Any, lu: Any) -> tuple[float, float]:
     return condition, abs(matrix @ x - side).max() / (norm * abs(x).max())
 
 
-def factorise_on_host(matrix: Any, dtype: Any = np.float64) -> HostFactors:
-    """For a finite matrix from `as_scipy`, which it overwrites. The scales fit `dtype`."""
+def factorise_on_host(matrix: Any, dtype: Any = np.float64) -> HostFactors | None:
+    """For a matrix from `as_scipy`, which it overwrites; None if that holds NaN or infinity.
+
+    The scales fit `dtype`.
+    """
+    if not np.isfinite(matrix.data).all():
+        return None
     matrix.eliminate_zeros()
     scales, by_columns = _equilibrate(matrix, np.finfo(dtype).maxexp - 4), matrix.tocsc()
     with np.errstate(all="ignore"):

@@ -12,7 +12,7 @@ from ndsparse._kernels.kernel import Spec, accumulator_dtype
 from ndsparse._kernels.matrix import Matrix, PreparedTranspose
 from ndsparse._kernels.spmm import cuda, launch, portable, tensor_cores, vendor
 from ndsparse._kernels.spmm.cuda import EncodedMatrix, Factor
-from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.expand import coordinate_pairs
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 
@@ -53,10 +53,7 @@ def _shared_by_slices(matrix: Matrix) -> Matrix:
 
 def sorted_transpose(matrix: Matrix, shape: tuple[int, int]) -> PreparedTranspose:
     """Slower than `cuda.order_by_column`, but for any size and platform."""
-    pairs = matrix.indices
-    if not matrix.is_coo:
-        pairs = jnp.stack(jnp.broadcast_arrays(expand_indptr(matrix.indptr, matrix.nse), pairs), -1)
-    pairs, source = sort_entries(pairs, shape, axes=(1, 0), n_keys=1)
+    pairs, source = sort_entries(coordinate_pairs(matrix), shape, axes=(1, 0), n_keys=1)
     return PreparedTranspose(Matrix.from_pairs(pairs), source)
 
 

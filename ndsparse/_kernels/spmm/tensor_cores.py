@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from ndsparse._kernels.kernel import Spec, map_batch
 from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.structure.coordinates import in_range
-from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.expand import coordinate_pairs
 
 # An H100 breaks even near 100. The margin is for GPUs with slower tensor cores.
 _MOST_CELLS_PER_ENTRY = 40
@@ -36,9 +36,7 @@ def pays(matrix: Matrix, shape: tuple[int, int], batch: int, dense: Spec | jax.A
 
 def _cells(matrix: Matrix, shape: tuple[int, int]) -> jax.Array:
     """The row-major position of each entry; out of range in the padding."""
-    pairs = matrix.indices
-    if not matrix.is_coo:
-        pairs = jnp.stack(jnp.broadcast_arrays(expand_indptr(matrix.indptr, matrix.nse), pairs), -1)
+    pairs = coordinate_pairs(matrix)
     cells = pairs[..., 0] * shape[1] + pairs[..., 1]
     return jnp.where(in_range(pairs, shape), cells, math.prod(shape))
 

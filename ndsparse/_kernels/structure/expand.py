@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.structure.coordinates import fits_index_handler
 
 
@@ -24,3 +25,11 @@ _expand = Kernel("expand", portable_expand, _result_types, fits=fits_index_handl
 def expand_indptr(indptr: jax.Array, nse: int) -> jax.Array:
     """The row of positions `0..nse-1` under `indptr (*batch, rows + 1)`; `rows` past its end."""
     return _expand(indptr, n_batch=indptr.ndim - 1, nse=nse)[0]
+
+
+def coordinate_pairs(matrix: Matrix) -> jax.Array:
+    """The row and the column of each entry, `(*batch, nse, 2)`, from either format."""
+    if matrix.is_coo:
+        return matrix.indices
+    rows = expand_indptr(matrix.indptr, matrix.nse)
+    return jnp.stack(jnp.broadcast_arrays(rows, matrix.indices), -1)

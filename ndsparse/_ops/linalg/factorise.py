@@ -19,7 +19,7 @@ from ndsparse._kernels.structure.compressed import transpose_rows
 from ndsparse._ops.common import entries
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.linalg import analysis
-from ndsparse._ops.linalg.factors import Factors, Lines, Structure
+from ndsparse._ops.linalg.factors import Factors, Lines, Structure, with_batch_rank
 from ndsparse._ops.linalg.solve_plan import (
     SolvePlan,
     concrete_values,
@@ -27,7 +27,13 @@ from ndsparse._ops.linalg.solve_plan import (
     refactor,
     schedule_by_levels,
 )
-from ndsparse._ops.linalg.systems import SINGULAR, square_rows, unless_failed, working_dtype
+from ndsparse._ops.linalg.systems import (
+    SINGULAR,
+    has_one_concrete_pattern,
+    square_rows,
+    unless_failed,
+    working_dtype,
+)
 from ndsparse._ops.shape.diagonal import tril
 
 
@@ -48,9 +54,7 @@ def pivoted_factors(a: BCSR, values: Any) -> tuple[Factors, np.ndarray, float]:
     size, dtype, batch = a.shape[-1], working_dtype(a.dtype), a.shape[:-2]
     parts, singular, condition = [], [], 0.0
     for matrix in analysis.host_matrices(a, values):
-        found = (
-            factorise_on_host(matrix, dtype) if size and np.isfinite(matrix.data).all() else None
-        )
+        found = factorise_on_host(matrix, dtype) if size else None
         parts.append(_unpack(found, size, dtype))
         singular.append(found is not None and found.is_singular)
         condition = max(condition, np.inf if found is None else found.condition)
@@ -100,7 +104,7 @@ def _in_stored_order(a: BCSR) -> Any:
     structure = Structure(
         a.indices, a.indptr, tuple(transpose_rows(a.indices, a.indptr, size)), lines, lines
     )
-    schedule = schedule_by_levels(a.indices, a.indptr, numbers[(None,) * a.n_batch], count=size)
+    schedule = schedule_by_levels(a.indices, a.indptr, numbers[(None,) * a.n_batch], n_levels=size)
     return structure, jnp.arange(a.nse, dtype=numbers.dtype), schedule
 
 
@@ -108,17 +112,15 @@ def _in_stored_order(a: BCSR) -> Any:
 def _has_poor_pivots(
     a: BCSR, values: jax.Array, structure: Structure, *, positive: bool
 ) -> jax.Array:
-    rank = lambda x: x[(None,) * (values.ndim - x.ndim)]
-    lu = BCSR._wrap(
-        Buffers(values, rank(structure.indices), rank(structure.indptr)), a._sparse_shape
-    )
+    indices, indptr = with_batch_rank((structure.indices, structure.indptr), values.ndim - 1)
+    lu = BCSR._wrap(Buffers(values, indices, indptr), a._sparse_shape)
     is_pivot = (entries.coordinate(lu, 0) == lu.indices) & entries.stored_mask(lu)
     is_good = is_pivot & jnp.isfinite(values) & (values.real > 0 if positive else values != 0)
     return (is_good.sum(-1) < a.shape[-1]) & jnp.isfinite(entries.clean_data(a)).all(-1)
 
 
 def _incomplete(a: BCSR, check: bool, positive: bool) -> Factors:
-    if _compat.is_concrete(a.indices, a.indptr) and a.indptr.size == a.indptr.shape[-1]:
+    if has_one_concrete_pattern(a):
         (pattern,) = map(analysis.pattern_of, analysis.host_matrices(a, np.ones(a.nse)))
         size = a.shape[-1]
         layout = lay_out(pattern, pattern, [np.arange(size)] * 2, [np.ones(size)] * 2, a.nse)

@@ -19,6 +19,7 @@ from ndsparse._ops.linalg.factors import Factors, row_norms, solve_with, with_ba
 from ndsparse._ops.linalg.solve_plan import SolvePlan
 from ndsparse._ops.linalg.systems import (
     SINGULAR,
+    has_one_concrete_pattern,
     on_columns,
     right_hand_side,
     square_rows,
@@ -66,13 +67,10 @@ def _suits(factors: Factors) -> jax.Array:
 
 
 def _plan_for_batch(a: BCSR) -> SolvePlan | None:
-    is_one_pattern = (
-        _compat.is_concrete(a.indices, a.indptr) and a.indptr.size == a.indptr.shape[-1]
-    )
     is_many = (
         math.prod(a.shape[:-2]) >= _FEWEST_FOR_A_PLAN and 0 < a.shape[-1] <= _LARGEST_FOR_A_PLAN
     )
-    if not (is_one_pattern and is_many):
+    if not (has_one_concrete_pattern(a) and is_many):
         return None
     try:
         return SolvePlan(a)

@@ -23,11 +23,7 @@ from ndsparse._ops.linalg.systems import SINGULAR, square_rows, working_dtype
 from ndsparse._ops.plans.base import Expected, Plan
 from ndsparse._ops.plans.patterns import dummy_array, pattern_of
 
-schedule_by_levels = staged(
-    lambda indices, indptr, levels, *, count: primitives.schedule_by_levels(
-        indices, indptr, levels, count
-    )
-)
+schedule_by_levels = staged(primitives.schedule_by_levels)
 
 
 def concrete_values(a: SparseArray) -> Any:
@@ -51,7 +47,7 @@ def lay_out(pattern: Any, filled: Any, orders: Any, scales: Any, nse: int) -> An
     return (
         structure,
         source,
-        _compat.at_trace_time(schedule_by_levels, *structure[:2], levels, count=count),
+        _compat.at_trace_time(schedule_by_levels, *structure[:2], levels, n_levels=count),
     )
 
 
@@ -142,7 +138,7 @@ def _pivots_for(matrix: Any) -> Any:
     size = matrix.shape[0]
     if size == 0:
         return (np.zeros(0, int),) * 2, (np.ones(0),) * 2
-    factors = factorise_on_host(matrix, np.float32) if np.isfinite(matrix.data).all() else None
+    factors = factorise_on_host(matrix, np.float32)
     if factors is None or factors.lu is None:
         return None
     return analysis.pivot_orders(factors.lu), (factors.by_row, factors.by_column)

@@ -36,6 +36,10 @@ def square_rows(A: Any, what: str) -> BCSR:
     return entries.to_bcsr(update_layout(without_fill(a, what), a.ndim - 2, 0, None))._alias()
 
 
+def has_one_concrete_pattern(a: BCSR) -> bool:
+    return _compat.is_concrete(a.indices, a.indptr) and a.indptr.size == a.indptr.shape[-1]
+
+
 def right_hand_side(b: Any, shape: tuple[int, ...]) -> jax.Array:
     b = todense(array_operand(b))
     stacks = zip(shape[-3::-1], b.shape[-3::-1], strict=False)

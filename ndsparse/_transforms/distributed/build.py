@@ -16,6 +16,7 @@ from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import as_values
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import operand
+from ndsparse._ops.common.resize import resize_axis
 from ndsparse._transforms.distributed.exchange import Halo, Ring
 from ndsparse._transforms.distributed.line import DeviceLine
 from ndsparse._transforms.distributed.matrix import DistributedMatrix
@@ -83,7 +84,7 @@ def _in_order(records: np.ndarray, sum_duplicates: bool) -> np.ndarray:
 
 
 def _padded(x: np.ndarray, length: int, value: Any = 0) -> np.ndarray:
-    return np.concatenate([x, np.full((length - len(x), *x.shape[1:]), value, x.dtype)])
+    return resize_axis(x, 0, length, value, np)
 
 
 def _capacity(line: DeviceLine, blocks: Iterable[np.ndarray]) -> int:
@@ -104,12 +105,16 @@ def _stack_blocks(line: DeviceLine, own: Records, shape: tuple[int, int]) -> BCS
 
 
 def _ring(line: DeviceLine, own: Records, shares: tuple[int, int]) -> tuple[Any, Ring]:
-    def block(rank: int, distance: int) -> np.ndarray:
-        chosen = own[rank][own[rank]["column"] // shares[1] == (rank + distance) % line.size]
-        chosen["column"] %= shares[1]
-        return chosen
+    def by_distance(rank: int) -> list[np.ndarray]:
+        records = own[rank]
+        owners, records["column"] = np.divmod(records["column"], shares[1])
+        distances = (owners - rank) % line.size
+        ends = np.cumsum(np.bincount(distances, minlength=line.size))
+        return np.split(records[np.argsort(distances, kind="stable")], ends[:-1])
 
-    remote = {rank: [block(rank, i) for i in range(1, line.size)] for rank in own}
+    inner, remote = {}, {}
+    for rank in own:
+        inner[rank], *remote[rank] = by_distance(rank)
     nse = _capacity(line, itertools.chain(*remote.values()))
     stack = lambda function: line.stack(
         {rank: np.stack(list(map(function, blocks))) for rank, blocks in remote.items()}
@@ -118,7 +123,7 @@ def _ring(line: DeviceLine, own: Records, shares: tuple[int, int]) -> tuple[Any,
     indices = stack(lambda x: _padded(np.stack([x["row"], x["column"]], -1), nse, shares))
     # BCOO, since row pointers for all these blocks would be as long as those of the whole matrix.
     others = BCOO._wrap(Buffers(data, indices), shares)
-    return (_stack_blocks(line, {rank: block(rank, 0) for rank in own}, shares), others), Ring()
+    return (_stack_blocks(line, inner, shares), others), Ring()
 
 
 def _needed_rows(records: np.ndarray, rank: int, share: int, size: int) -> list[np.ndarray]:

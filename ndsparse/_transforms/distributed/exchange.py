@@ -10,13 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse._core.array import SparseArray
+from ndsparse._kernels.structure.coordinates import gather_or
 from ndsparse._ops.common import entries
 from ndsparse._ops.products.matmul import matmul
 from ndsparse._transforms.distributed.line import DeviceLine
-
-
-def _rows(x: jax.Array, rows: jax.Array) -> jax.Array:
-    return x.at[rows].get(mode="fill", fill_value=0)
 
 
 def _add_to_rows(x: jax.Array, rows: jax.Array, terms: jax.Array) -> jax.Array:
@@ -53,7 +50,7 @@ class Halo:
 
     def _received(self, line: DeviceLine, x: jax.Array) -> jax.Array:
         pairs = zip(self.requests, self.distances, strict=True)
-        parts = [line.fetch(_rows(x, request), distance) for request, distance in pairs]
+        parts = [line.fetch(gather_or(x, request, 0), distance) for request, distance in pairs]
         # Without any, the second block is one column of padding.
         return jnp.concatenate(parts or [x[:1]])
 
@@ -62,14 +59,15 @@ class Halo:
         return _add_to_rows(matmul(blocks[0], x), self.border, at_border)
 
     def transposed_product(self, line: DeviceLine, blocks: Any, y: jax.Array) -> jax.Array:
-        total, for_others = matmul(blocks[0].T, y), matmul(blocks[1].T, _rows(y, self.border))
+        total = matmul(blocks[0].T, y)
+        for_others = matmul(blocks[1].T, gather_or(y, self.border, 0))
         for request, distance in zip(self.requests, self.distances, strict=True):
             leaving, for_others = for_others[: len(request)], for_others[len(request) :]
             total = _add_to_rows(total, request, line.fetch(leaving, -distance))
         return total
 
     def at_rows(self, blocks: Any, vector: jax.Array) -> list[jax.Array]:
-        at_border = _rows(vector, self.border)
+        at_border = gather_or(vector, self.border, 0)
         return [_at_entries(vector, blocks[0], 0), _at_entries(at_border, blocks[1], 0)]
 
     def at_columns(self, line: DeviceLine, blocks: Any, vector: jax.Array) -> list[jax.Array]:
