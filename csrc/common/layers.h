@@ -38,7 +38,7 @@ struct AttentionInputs : AttentionSizes {
 };
 
 // `statistics` holds each row and head's largest score, and its sum of exponentials relative to it.
-template <typename T>
+template <typename T, typename Result = T>
 struct AttentionForward : AttentionInputs<T> {
   AttentionForward(const AttentionInputs<T>& in, const ffi::AnyBuffer& out,
                    const ffi::AnyBuffer& statistics, int64_t n_batch)
@@ -46,12 +46,12 @@ struct AttentionForward : AttentionInputs<T> {
         out(out, out, n_batch, {in.rows, in.heads, in.value_depth}),
         statistics(statistics, out, n_batch, {in.rows, in.heads, 2}) {}
 
-  PerElement<T> out;
+  PerElement<Result> out;
   PerElement<float> statistics;
 };
 
 // `g` is the gradient of `out`.
-template <typename T>
+template <typename T, typename Result = T>
 struct AttentionBackward : AttentionInputs<T> {
   AttentionBackward(const AttentionInputs<T>& in, const ffi::AnyBuffer& out,
                     const ffi::AnyBuffer& statistics, const ffi::AnyBuffer& g,
@@ -67,7 +67,7 @@ struct AttentionBackward : AttentionInputs<T> {
 
   PerElement<const float> statistics;
   PerElement<const T> out, g;
-  PerElement<T> dq, dk, dv;
+  PerElement<Result> dq, dk, dv;
 };
 
 // The best of `value * x[column]` in each row, or of `value + x[column]` if it `adds`.

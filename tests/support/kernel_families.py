@@ -186,6 +186,7 @@ def graph_layers(rng, layout):
         attend = lambda pattern: functools.partial(nd.attention, pattern=pattern)
         return {
             "attention": [with_gradients(attend(x), q / 4, k / 4, v) for x in (a, prepared)],
+            "half attention": with_gradients(attend(a), *(x.astype(half) / 4 for x in (q, k, v))),
             "softmax": nd.softmax(a),
             "extremum": nd.matmul(a, v[:, 0], reduce="max"),
             "min-plus": nd.matmul(

@@ -102,21 +102,29 @@ void ForEachPiece(ffi::ThreadPool& pool, const EntryList& list, int64_t elements
               });
 }
 
-Heads HeadsOf(const AttentionInputs<float>& in, int64_t element, std::vector<float>& workspace) {
+template <typename Stored>
+Heads<Stored> HeadsOf(const AttentionInputs<Stored>& in, int64_t element,
+                      std::vector<float>& workspace) {
   workspace.resize(2 * in.heads * kLinkBlock);
   return {in.heads,      in.depth,      in.value_depth, in.scale,
           in.q[element], in.k[element], in.v[element],  workspace.data()};
 }
 
-void Attention(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer rows, Buffer columns,
-               AnyResult out, AnyResult statistics, int64_t n_batch, float scale) {
-  const AttentionForward<float> job({q, k, v, *out, n_batch, scale}, *out, *statistics, n_batch);
-  const EntryList list(rows, columns, *out, n_batch, job.rows, job.columns);
-  const LayerKernels& loops = SelectedLayers();
-  PreferHugePagesFor(out, statistics);
+// Calls body(stored, loops), where `stored` has the type in which `q` holds its values.
+template <typename Body>
+void WithAttentionLoops(const Buffer& q, const Body& body) {
+  const LayerKernels& layers = SelectedLayers();
+  if (q.element_type() == ffi::F16) return body(uint16_t{}, layers.attention_f16);
+  if (q.element_type() == ffi::BF16) return body(uint16_t{}, layers.attention_bf16);
+  body(float{}, layers.attention_f32);
+}
+
+template <typename Stored>
+void AttendRows(ffi::ThreadPool& pool, const AttentionForward<Stored, float>& job,
+                const EntryList& list, const AttentionLoops<Stored>& loops) {
   const auto attend = [&](int64_t element, const Entries& matrix, const Piece& piece) {
     std::vector<float> workspace;
-    const Heads heads = HeadsOf(job, element, workspace);
+    const auto heads = HeadsOf(job, element, workspace);
     float *sums = job.out[element], *totals = job.statistics[element];
     const Range own{piece.rows.begin * job.heads, piece.rows.end * job.heads};
     FillRows(sums, own, job.value_depth, 0.0f);
@@ -124,7 +132,7 @@ void Attention(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer rows, 
       totals[2 * i] = std::numeric_limits<float>::lowest(), totals[2 * i + 1] = 0;
     }
     ForEachBlock(matrix, piece, {0, job.columns},
-                 [&](const Links& links) { loops.attend(links, heads, totals, sums); });
+                 [&](const Links& links) { loops.forward(links, heads, totals, sums); });
     for (int64_t i = own.begin; i < own.end; ++i) {
       const float share = 1 / std::max(totals[2 * i + 1], 1.0f);
       for (int64_t at = 0; at < job.value_depth; ++at) sums[i * job.value_depth + at] *= share;
@@ -133,23 +141,24 @@ void Attention(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer rows, 
   ForEachPiece(pool, list, job.elements, job.rows, job.heads * job.depth, attend);
 }
 
-float Dot(const float* a, const float* b, int64_t size) {
-  float sums[4] = {};
-  int64_t at = 0;
-  for (; at + 4 <= size; at += 4) {
-    for (int lane = 0; lane < 4; ++lane) sums[lane] += a[at + lane] * b[at + lane];
-  }
-  for (; at < size; ++at) sums[0] += a[at] * b[at];
-  return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+void Attention(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer rows, Buffer columns,
+               AnyResult out, AnyResult statistics, int64_t n_batch, float scale) {
+  PreferHugePagesFor(out, statistics);
+  WithAttentionLoops(q, [&](auto stored, const auto& loops) {
+    const AttentionForward<decltype(stored), float> job({q, k, v, *out, n_batch, scale}, *out,
+                                                        *statistics, n_batch);
+    AttendRows(pool, job, EntryList(rows, columns, *out, n_batch, job.rows, job.columns), loops);
+  });
 }
 
 // Each thread owns a band of rows, and in each round a different band of columns, so no two write
 // to the same gradient.
-void BackwardElement(const Team& team, const AttentionBackward<float>& job, const Entries& matrix,
-                     int64_t element, float* deltas) {
-  const LayerKernels& loops = SelectedLayers();
-  const HeadGradients to{job.g[element],  job.statistics[element], deltas,
-                         job.dq[element], job.dk[element],         job.dv[element]};
+template <typename Stored>
+void BackwardElement(const Team& team, const AttentionBackward<Stored, float>& job,
+                     const Entries& matrix, int64_t element, const AttentionLoops<Stored>& loops,
+                     float* deltas) {
+  const HeadGradients<Stored> to{job.g[element],  job.statistics[element], deltas,
+                                 job.dq[element], job.dk[element],         job.dv[element]};
   const int64_t parts = team.parts(), depth = job.value_depth;
   const auto bands = CutRows(matrix, parts);
   for (int64_t round = 0; round < parts; ++round) {
@@ -161,15 +170,14 @@ void BackwardElement(const Team& team, const AttentionBackward<float>& job, cons
         FillRows(to.dq, band.rows, job.heads * job.depth, 0.0f);
         FillRows(to.dk, columns, job.heads * job.depth, 0.0f);
         FillRows(to.dv, columns, job.heads * depth, 0.0f);
-        const float* out = job.out[element];
-        for (int64_t i = band.rows.begin * job.heads; i < band.rows.end * job.heads; ++i) {
-          deltas[i] = Dot(to.g + i * depth, out + i * depth, depth);
-        }
+        const int64_t first = band.rows.begin * job.heads, end = band.rows.end * job.heads;
+        loops.deltas(to.g + first * depth, job.out[element] + first * depth, end - first, depth,
+                     deltas + first);
       }
       std::vector<float> workspace;
-      const Heads heads = HeadsOf(job, element, workspace);
+      const auto heads = HeadsOf(job, element, workspace);
       ForEachBlock(matrix, band, columns,
-                   [&](const Links& links) { loops.attend_backward(links, heads, to); });
+                   [&](const Links& links) { loops.backward(links, heads, to); });
     });
   }
 }
@@ -177,17 +185,19 @@ void BackwardElement(const Team& team, const AttentionBackward<float>& job, cons
 void AttentionGradients(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer out,
                         Buffer statistics, Buffer g, Buffer rows, Buffer columns, AnyResult dq,
                         AnyResult dk, AnyResult dv, int64_t n_batch, float scale) {
-  const AttentionBackward<float> job({q, k, v, *dq, n_batch, scale}, out, statistics, g, *dq, *dk,
-                                     *dv, n_batch);
-  const EntryList list(rows, columns, *dq, n_batch, job.rows, job.columns);
   PreferHugePagesFor(dq, dk, dv);
-  ForElements(pool, job.elements, (list.nse() + job.rows) * (1 + job.heads * job.depth / 16),
-              [&](const Team& team, int64_t first, int64_t last) {
-                const auto deltas = Workspace<float>(job.rows * job.heads);
-                for (int64_t element = first; element < last; ++element) {
-                  BackwardElement(team, job, list[element], element, deltas.get());
-                }
-              });
+  WithAttentionLoops(q, [&](auto stored, const auto& loops) {
+    const AttentionBackward<decltype(stored), float> job({q, k, v, *dq, n_batch, scale}, out,
+                                                         statistics, g, *dq, *dk, *dv, n_batch);
+    const EntryList list(rows, columns, *dq, n_batch, job.rows, job.columns);
+    ForElements(pool, job.elements, (list.nse() + job.rows) * (1 + job.heads * job.depth / 16),
+                [&](const Team& team, int64_t first, int64_t last) {
+                  const auto deltas = Workspace<float>(job.rows * job.heads);
+                  for (int64_t element = first; element < last; ++element) {
+                    BackwardElement(team, job, list[element], element, loops, deltas.get());
+                  }
+                });
+  });
 }
 
 // For 16-bit floats, `arithmetic` rounds each piece's results from float32.

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/simd/layers.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/number.h"
 
 namespace ndsparse::cpu::NDSPARSE_ISA {
 
@@ -36,6 +36,7 @@ inline void Exponentiate(float* values, int64_t heads, int count) {
 template <int kDepth>
 struct Depth {
   static constexpr int L = kDepth == 0 || kDepth >= kLanes<float> ? kLanes<float> : kDepth;
+  static constexpr bool kHasTail = kDepth == 0;
   int64_t value;
   NDSPARSE_INLINE operator int64_t() const { return kDepth ? kDepth : value; }
 };
@@ -50,19 +51,21 @@ NDSPARSE_INLINE void WithDepth(int64_t depth, Body body) {
 }
 
 // dots = scale * by_row[row] . by_column[column]
-inline void Dots(const Links& links, const float* by_row, const float* by_column, int64_t heads,
-                 int64_t any_depth, float scale, float* dots) {
+template <typename Number, typename Stored>
+void Dots(const Links& links, const Stored* by_row, const Stored* by_column, int64_t heads,
+          int64_t any_depth, float scale, float* dots) {
   WithDepth(any_depth, [=, &links](auto depth) {
     constexpr int L = decltype(depth)::L;
     using V = Vec<float, L>;
     const int64_t width = heads * depth;
     for (int first = 0, count = links.count; first < count; first += 4) {
-      const float *left[4], *right[4];
+      const Stored *left[4], *right[4];
       NDSPARSE_UNROLL
       for (int i = 0; i < 4; ++i) {
         left[i] = by_row + links.rows[first + i] * width;
         right[i] = by_column + links.columns[first + i] * width;
-        Prefetch(by_column + links.columns[first + i + kLinksAhead] * width, width * sizeof(float));
+        Prefetch(by_column + links.columns[first + i + kLinksAhead] * width,
+                 width * sizeof(Stored));
       }
       for (int64_t head = 0; head < heads; ++head) {
         V sums[4] = {};
@@ -71,14 +74,18 @@ inline void Dots(const Links& links, const float* by_row, const float* by_column
         for (; at + L <= depth; at += L) {
           NDSPARSE_UNROLL
           for (int i = 0; i < 4; ++i) {
-            sums[i] += Read<V>(left[i] + start + at) * Read<V>(right[i] + start + at);
+            sums[i] += Number::template Load<L>(left[i] + start + at) *
+                       Number::template Load<L>(right[i] + start + at);
           }
         }
         float totals[4];
         SumLanesOfFour<float, L>(sums, totals);
         auto total = Read<Vec<float, 4>>(totals);
-        for (; at < depth; ++at) {
-          total += Generate<4>([&](int i) { return left[i][start + at] * right[i][start + at]; });
+        for (; depth.kHasTail && at < depth; ++at) {
+          total += Generate<4>([&](int i) {
+            return Number::template Load<1>(left[i] + start + at) *
+                   Number::template Load<1>(right[i] + start + at);
+          });
         }
         Write(dots + head * kLinkBlock + first, total * scale);
       }
@@ -89,35 +96,39 @@ inline void Dots(const Links& links, const float* by_row, const float* by_column
 enum class Into { kRows, kColumns };
 
 // sums[row] += weights * terms[column], or the reverse.
-inline void AddWeighted(const Links& links, const float* weights, const float* terms, Into into,
-                        float* sums, int64_t heads, int64_t any_depth) {
+template <typename Number, typename Stored>
+void AddWeighted(const Links& links, const float* weights, const Stored* terms, Into into,
+                 float* sums, int64_t heads, int64_t any_depth) {
   const int count = links.count;
   const int32_t *targets = into == Into::kRows ? links.rows : links.columns,
                 *sources = into == Into::kRows ? links.columns : links.rows,
                 *upcoming = links.columns + kLinksAhead;
-  const float* by_column = into == Into::kRows ? terms : sums;
+  const void* by_column = into == Into::kRows ? static_cast<const void*>(terms) : sums;
+  const int64_t value_bytes = into == Into::kRows ? sizeof(Stored) : sizeof(float);
   WithDepth(any_depth, [=](auto depth) {
     constexpr int L = decltype(depth)::L;
     using V = Vec<float, L>;
     const int64_t width = heads * depth;
     for (int i = 0; i < count; ++i) {
-      const float* term = terms + sources[i] * width;
+      const Stored* term = terms + sources[i] * width;
       float* sum = sums + targets[i] * width;
-      const float* ahead = by_column + upcoming[i] * width;
-      for (int64_t head = 0; head < heads; ++head, term += depth, sum += depth, ahead += depth) {
-        Prefetch(ahead, depth * sizeof(float));
+      const char* ahead = static_cast<const char*>(by_column) + upcoming[i] * width * value_bytes;
+      for (int64_t head = 0; head < heads; ++head, term += depth, sum += depth) {
+        Prefetch(ahead + head * depth * value_bytes, depth * value_bytes);
         const float weight = weights[head * kLinkBlock + i];
         int64_t at = 0;
         for (; at + L <= depth; at += L) {
-          Write(sum + at, Read<V>(sum + at) + weight * Read<V>(term + at));
+          Write(sum + at, Read<V>(sum + at) + weight * Number::template Load<L>(term + at));
         }
-        for (; at < depth; ++at) sum[at] += weight * term[at];
+        for (; depth.kHasTail && at < depth; ++at)
+          sum[at] += weight * Number::template Load<1>(term + at);
       }
     }
   });
 }
 
-inline void Attend(const Links& links, const Heads& in, float* statistics, float* sums) {
+template <typename Number, typename Stored>
+void Attend(const Links& links, const Heads<Stored>& in, float* statistics, float* sums) {
   const int64_t heads = in.heads, count = links.count;
   float *scores = in.workspace, *earlier_largest = scores + heads * kLinkBlock;
   const auto statistics_of = [=, &links](int i) { return statistics + links.rows[i] * heads * 2; };
@@ -128,7 +139,7 @@ inline void Attend(const Links& links, const Heads& in, float* statistics, float
         body(scores[h * kLinkBlock + i], own[2 * h], own[2 * h + 1]);
     }
   };
-  Dots(links, in.q, in.k, heads, in.depth, in.scale, scores);
+  Dots<Number>(links, in.q, in.k, heads, in.depth, in.scale, scores);
 
   // Only the first row can have been begun by an earlier block, under a smaller maximum.
   float* first = statistics_of(0);
@@ -144,10 +155,11 @@ inline void Attend(const Links& links, const Heads& in, float* statistics, float
   for_each_score([](float& score, float largest, float&) { score -= largest; });
   Exponentiate(scores, heads, count);
   for_each_score([](float weight, float, float& total) { total += weight; });
-  AddWeighted(links, scores, in.v, Into::kRows, sums, heads, in.value_depth);
+  AddWeighted<Number>(links, scores, in.v, Into::kRows, sums, heads, in.value_depth);
 }
 
-inline void AttendBackward(const Links& links, const Heads& in, const HeadGradients& to) {
+template <typename Number, typename Stored>
+void AttendBackward(const Links& links, const Heads<Stored>& in, const HeadGradients<Stored>& to) {
   const int64_t heads = in.heads, count = links.count;
   const int32_t* rows = links.rows;
   float *weights = in.workspace, *slopes = weights + heads * kLinkBlock;
@@ -157,8 +169,8 @@ inline void AttendBackward(const Links& links, const Heads& in, const HeadGradie
       for (int64_t head = 0; head < heads; ++head) body(head * kLinkBlock + i, row + head);
     }
   };
-  Dots(links, in.q, in.k, heads, in.depth, in.scale, weights);
-  Dots(links, to.g, in.v, heads, in.value_depth, 1, slopes);
+  Dots<Number>(links, in.q, in.k, heads, in.depth, in.scale, weights);
+  Dots<Number>(links, to.g, in.v, heads, in.value_depth, 1, slopes);
   for_each_score([=](int64_t at, int64_t row) { weights[at] -= to.statistics[2 * row]; });
   Exponentiate(weights, heads, count);
   for_each_score([=, scale = in.scale](int64_t at, int64_t row) {
@@ -166,9 +178,29 @@ inline void AttendBackward(const Links& links, const Heads& in, const HeadGradie
     weights[at] = weight;
     slopes[at] = weight * (slopes[at] - to.deltas[row]) * scale;
   });
-  AddWeighted(links, slopes, in.k, Into::kRows, to.dq, heads, in.depth);
-  AddWeighted(links, slopes, in.q, Into::kColumns, to.dk, heads, in.depth);
-  AddWeighted(links, weights, to.g, Into::kColumns, to.dv, heads, in.value_depth);
+  AddWeighted<Number>(links, slopes, in.k, Into::kRows, to.dq, heads, in.depth);
+  AddWeighted<Number>(links, slopes, in.q, Into::kColumns, to.dk, heads, in.depth);
+  AddWeighted<Number>(links, weights, to.g, Into::kColumns, to.dv, heads, in.value_depth);
 }
+
+// deltas[i] = g[i] . out[i]
+template <typename Number, typename Stored>
+void PairwiseDots(const Stored* g, const Stored* out, int64_t count, int64_t depth, float* deltas) {
+  for (int64_t i = 0; i < count; ++i, g += depth, out += depth) {
+    Vec<float, 4> sums{};
+    int64_t at = 0;
+    for (; at + 4 <= depth; at += 4) {
+      sums += Number::template Load<4>(g + at) * Number::template Load<4>(out + at);
+    }
+    for (; at < depth; ++at) {
+      sums[0] += Number::template Load<1>(g + at) * Number::template Load<1>(out + at);
+    }
+    deltas[i] = SumTo<1>(sums);
+  }
+}
+
+template <typename Number, typename Stored = typename Number::Stored>
+constexpr AttentionLoops<Stored> kAttentionLoops = {
+    Attend<Number, Stored>, AttendBackward<Number, Stored>, PairwiseDots<Number, Stored>};
 
 }  // namespace ndsparse::cpu::NDSPARSE_ISA

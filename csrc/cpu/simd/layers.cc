@@ -57,8 +57,9 @@ void Extremum(const Links& links, const Stored* data, const Stored* x,
 
 }  // namespace
 
-extern const LayerKernels kLayers = {Attend,
-                                     AttendBackward,
+extern const LayerKernels kLayers = {kAttentionLoops<Plain<float>>,
+                                     kAttentionLoops<Float16>,
+                                     kAttentionLoops<BFloat16>,
                                      Extremum<Plain<float>>,
                                      Extremum<Plain<double>>,
                                      Extremum<Float16>,

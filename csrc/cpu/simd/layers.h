@@ -21,17 +21,28 @@ struct Links {
 };
 
 // One batch element's inputs, and room for 2 * heads * kLinkBlock floats, which start as zeros.
+template <typename Stored>
 struct Heads {
   int64_t heads, depth, value_depth;
   float scale;
-  const float *q, *k, *v;
+  const Stored *q, *k, *v;
   float* workspace;
 };
 
 // `deltas` is g . out for each row and head. Gradients are added to, and must start as zeros.
+template <typename Stored>
 struct HeadGradients {
-  const float *g, *statistics, *deltas;
+  const Stored* g;
+  const float *statistics, *deltas;
   float *dq, *dk, *dv;
+};
+
+template <typename Stored>
+struct AttentionLoops {
+  // Adds links to the running statistics and the unnormalised sums of their rows.
+  void (*forward)(const Links&, const Heads<Stored>&, float* statistics, float* sums);
+  void (*backward)(const Links&, const Heads<Stored>&, const HeadGradients<Stored>&);
+  void (*deltas)(const Stored* g, const Stored* out, int64_t count, int64_t depth, float* deltas);
 };
 
 // Where an extremum stands so far, in the rows from `first_row` on. 16-bit floats are compared as
@@ -57,9 +68,8 @@ using CorrelateLoop = void (*)(const Links&, const float* x, const float* y, int
                                int64_t out_channels, float* sums);
 
 struct LayerKernels {
-  // Adds links to the running statistics and the unnormalised sums of their rows.
-  void (*attend)(const Links&, const Heads&, float* statistics, float* sums);
-  void (*attend_backward)(const Links&, const Heads&, const HeadGradients&);
+  AttentionLoops<float> attention_f32;
+  AttentionLoops<uint16_t> attention_f16, attention_bf16;
   ExtremumLoop<float> extremum_f32;
   ExtremumLoop<double> extremum_f64;
   ExtremumLoop<uint16_t, float> extremum_f16, extremum_bf16;

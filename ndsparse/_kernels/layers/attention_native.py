@@ -71,9 +71,9 @@ def _narrow(outputs: Sequence[jax.Array], results: Sequence[Spec]) -> list[jax.A
 def _call_on_cpu(
     target: str, results: Sequence[Spec], dense: Any, listed: Any, params: dict[str, Any]
 ) -> list[jax.Array]:
-    """These handlers sum in place, so they take and give float32."""
+    """These handlers sum in place, so they give float32."""
     specs = [Spec(spec.shape, np.float32) for spec in results]
-    outputs = native.call(target, specs, *(x.astype(np.float32) for x in dense), *listed, **params)
+    outputs = native.call(target, specs, *dense, *listed, **params)
     return [x.astype(spec.dtype) for x, spec in zip(outputs, results, strict=True)]
 
 

@@ -1,6 +1,7 @@
 #include "cpu/simd/layers.h"
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 #include <vector>
 
@@ -65,7 +66,21 @@ double Dot(const float* a, const float* b, int size) {
   return sum;
 }
 
-void CheckAttention(int heads, int depth, int value_depth) {
+// Quarters are exact in both 16-bit formats, so converting them only moves bits.
+uint32_t BitsOf(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+float AsFloat(float value) { return value; }
+uint16_t AsBFloat16(float value) { return BitsOf(value) >> 16; }
+uint16_t AsFloat16(float value) {
+  return value == 0 ? 0 : (value < 0) << 15 | (BitsOf(std::abs(value)) - (112 << 23)) >> 13;
+}
+
+template <typename Stored>
+void CheckAttention(const AttentionLoops<Stored>& loops, Stored (*convert)(float), int heads,
+                    int depth, int value_depth) {
   constexpr float kScale = 0.5f;
   const Graph graph(20);
   const Floats q = Quarters(kRows * heads * depth), g = Quarters(kRows * heads * value_depth);
@@ -100,12 +115,19 @@ void CheckAttention(int heads, int depth, int value_depth) {
   Floats got_out(g.size()), got_dq(q.size()), got_dk(k.size()), got_dv(v.size());
   for (size_t i = 0; i < totals.size(); ++i)
     statistics[2 * i] = std::numeric_limits<float>::lowest();
-  const Heads in{heads, depth, value_depth, kScale, q.data(), k.data(), v.data(), workspace.data()};
-  const HeadGradients to{g.data(),      statistics.data(), deltas.data(),
-                         got_dq.data(), got_dk.data(),     got_dv.data()};
+  const auto stored = [&](const Floats& values) {
+    std::vector<Stored> converted(values.size());
+    std::transform(values.begin(), values.end(), converted.begin(), convert);
+    return converted;
+  };
+  const auto stored_q = stored(q), stored_k = stored(k), stored_v = stored(v), stored_g = stored(g);
+  const Heads<Stored> in{heads,           depth,           value_depth,     kScale,
+                         stored_q.data(), stored_k.data(), stored_v.data(), workspace.data()};
+  const HeadGradients<Stored> to{stored_g.data(), statistics.data(), deltas.data(),
+                                 got_dq.data(),   got_dk.data(),     got_dv.data()};
   graph.ForEachBlock(
-      [&](const Links& links) { kLayers.attend(links, in, statistics.data(), got_out.data()); });
-  graph.ForEachBlock([&](const Links& links) { kLayers.attend_backward(links, in, to); });
+      [&](const Links& links) { loops.forward(links, in, statistics.data(), got_out.data()); });
+  graph.ForEachBlock([&](const Links& links) { loops.backward(links, in, to); });
   for (size_t i = 0; i < got_out.size(); ++i) {
     got_out[i] /= std::max(statistics[i / value_depth * 2 + 1], 1.0f);
   }
@@ -113,6 +135,12 @@ void CheckAttention(int heads, int depth, int value_depth) {
   ExpectClose(got_dq, dq, "the gradient for q");
   ExpectClose(got_dk, dk, "the gradient for k");
   ExpectClose(got_dv, dv, "the gradient for v");
+
+  Floats dots(kColumns * heads);
+  loops.deltas(stored_g.data(), stored_v.data(), dots.size(), value_depth, dots.data());
+  for (size_t i = 0; i < dots.size(); ++i) {
+    Expect(dots[i], Dot(&g[i * value_depth], &v[i * value_depth], value_depth), "deltas");
+  }
 }
 
 template <typename T>
@@ -185,8 +213,10 @@ void CheckDepthwise(int channels) {
 
 void CheckEverySize() {
   for (const int size : {1, 3, 4, 8, 13, 16, 32, 37}) {
-    CheckAttention(1 + size % 3, size, size);
-    CheckAttention(2, size, 5);
+    CheckAttention(kLayers.attention_f32, AsFloat, 1 + size % 3, size, size);
+    CheckAttention(kLayers.attention_f32, AsFloat, 2, size, 5);
+    CheckAttention(kLayers.attention_f16, AsFloat16, 2, size, size);
+    CheckAttention(kLayers.attention_bf16, AsBFloat16, 3, 6, size);
     CheckExtremum(kLayers.extremum_f32, size, size % 2, size % 3);
     CheckExtremum(kLayers.extremum_f64, size, !(size % 2), !(size % 3));
     CheckConvolution(size, size);
