@@ -12,7 +12,7 @@ from ndsparse._core.checks import depending_on, require_unwrapped
 from ndsparse._core.index_leaves import refuse_placeholder
 from ndsparse._core.staging import staged
 from ndsparse._kernels.structure import compressed
-from ndsparse._kernels.structure.coordinates import Extents
+from ndsparse._kernels.structure.coordinates import Extents, mask_for
 from ndsparse._kernels.structure.fused import sum_groups
 from ndsparse._kernels.structure.segment import segment_reduce
 from ndsparse._kernels.structure.sort import group_entries
@@ -103,7 +103,7 @@ def _sums_and_estimates(values: jax.Array, source: Any, slot: Any, *, nse: int) 
 
 def zero_unless(keep: jax.Array, data: jax.Array) -> jax.Array:
     """Mask `data (*batch, nse, *dense)` by `keep (*batch, nse)`."""
-    return jnp.where(along_entries(keep, data.ndim), data, jnp.zeros((), data.dtype))
+    return jnp.where(mask_for(keep, data.shape), data, jnp.zeros((), data.dtype))
 
 
 def along_entries(x: jax.Array, ndim: int) -> jax.Array:

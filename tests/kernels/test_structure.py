@@ -13,7 +13,7 @@ from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.compressed import merge_rows, pick_rows, transpose_rows
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.merge import merge_entries
-from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.search import count_preceding, row_pointers
 from ndsparse._kernels.structure.segment import segment_reduce
 from ndsparse._kernels.structure.sort import group_entries, sort_entries
 from ndsparse._kernels.structure.take import take_entries
@@ -223,6 +223,28 @@ def test_search(rng, batch, nse, extents, dtype):
     for queries in (rows, indices, np.sort(rows[..., :1], -2)):
         expected = per_element(reference, batch, indices, queries)
         check(kernel, [indices, queries], expected, portable=nse == 200)
+
+
+@pytest.mark.parametrize(
+    ("batch", "nse", "extents", "n_leading", "dtype"),
+    [
+        ((), 1, (3,), 1, np.int32),
+        ((30, 2), 7, (4, 3), 1, np.int32),
+        ((), 2 * LONG, (2, 200_000), 1, np.int32),
+        ((), 2 * LONG, (300, 250, 9), 2, np.int32),
+        ((3,), LONG, (9, 1, 700, 40), 3, np.int64),
+        ((), 200, (3, 4, 2, 5, 3, 2), 5, np.int32),
+    ],
+)
+def test_row_pointers(rng, batch, nse, extents, n_leading, dtype):
+    def reference(rows):
+        leading = extents[:n_leading]
+        numbers = np.ravel_multi_index(rows[inside(rows, extents), :n_leading].T, leading)
+        return [np.searchsorted(numbers, np.arange(np.prod(leading) + 1))]
+
+    indices = canonical(scattered(rng, batch, nse, extents, dtype), extents)
+    kernel = lambda indices: row_pointers(indices, extents, n_leading)
+    check(kernel, [indices], per_element(reference, batch, indices))
 
 
 @pytest.mark.parametrize(
@@ -469,6 +491,8 @@ def test_corrupt_input_gives_positions_in_range(rng, shape, extent):
             assert within(sources, nse)
     assert within(count_preceding(a, b, extents), nse)
     assert within(count_preceding(a, canonical(b, extents), extents), nse)
+    if extent < BIG:
+        assert within(row_pointers(a, extents, 2), nse)
     for junk in (a[..., 0], rng.integers(-2, nse + 2, shape, np.int32)):
         assert within(expand_indptr(junk, nse), nse - 1)
         indptr = np.concatenate([junk[..., :-1], np.full_like(junk[..., :1], nse)], -1)

@@ -143,3 +143,28 @@ def test_half_precision_gradients_sum_in_single_precision(function, dtype):
     a = nd.BCOO((np.ones(n, dtype), np.stack([np.zeros(n, int), np.arange(n)], 1)), shape=(2, n))
     loss = lambda s: function(a, s).astype(np.float32).sum()
     assert jax.grad(loss)(jnp.ones((2, 1), dtype)).tolist() == [[n], [0]]
+
+
+@pytest.mark.parametrize("channels", [(), (3,), (2, 4), (40,)])
+@pytest.mark.parametrize("spelling", ["ufunc", "map_values"])
+def test_nan_in_long_padding_reaches_no_value_or_gradient(channels, spelling, cls):
+    rng = np.random.default_rng(0)
+    mask = rng.random((2, 60, 50)) < np.reshape([0.5, 0.1], (2, 1, 1))
+    pattern = cls.fromdense(mask, n_batch=1, nse=2000)
+    is_entry = (np.arange(2000) < mask.sum((1, 2))[:, None]).reshape(2, 2000, *[1] * len(channels))
+    data = np.where(is_entry, rng.normal(size=(2, 2000, *channels)), np.nan).astype(np.float32)
+
+    def loss(data, scale):
+        a = pattern.with_data(data, n_dense=len(channels))
+        if spelling == "ufunc":
+            result = nd.tanh(a * scale)
+        else:
+            result = a.map_values(lambda values: jnp.tanh(values * scale))
+        return result.data.sum(), result.data
+
+    (by_data, by_scale), values = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(data, 0.5)
+    clean = np.nan_to_num(data).astype(np.float64)
+    slope = is_entry / np.cosh(clean / 2) ** 2
+    np.testing.assert_allclose(values, np.tanh(clean / 2), atol=1e-6)
+    np.testing.assert_allclose(by_data, slope / 2, atol=1e-6)
+    np.testing.assert_allclose(by_scale, (slope * clean).sum(), atol=1e-2)

@@ -1,4 +1,4 @@
-// Counting the entries that precede each query, and its inverse for row pointers.
+// Counting the entries that precede each query, and going between coordinates and row pointers.
 #include <algorithm>
 #include <vector>
 
@@ -70,6 +70,67 @@ void Search(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer queries
   });
 }
 
+// The row-major number of an entry's leading coordinates.
+template <typename Index, typename Extents, int kRank>
+uint64_t RowNumber(const Index* entry, const Extents& extents, Rank<kRank> rank) {
+  uint64_t row = 0;
+  for (int axis = 0; axis < rank; ++axis) row = row * extents[axis] + entry[axis];
+  return row;
+}
+
+// Writes the pointers of the rows [first, last), given the entries at which those can start. Each
+// row is marked with its first entry, and the marks are carried back over empty rows.
+template <typename Index, int kRank>
+void PointToShare(const Index* indices, const std::vector<Index>& extents, Rank<kRank> rank,
+                  Share entries, int64_t first, int64_t last, Index* indptr) {
+  const auto leading = PerAxis(extents, rank);
+  const int64_t stride = extents.size();
+  Index start = entries.end;
+  std::fill(indptr + first, indptr + last, start);
+  for (int64_t i = entries.end - 1; i >= entries.begin; --i) {
+    const uint64_t row = RowNumber(indices + i * stride, leading, rank);
+    if (row - first < uint64_t(last - first)) indptr[row] = i;
+  }
+  for (int64_t row = last - 1; row >= first; --row) {
+    indptr[row] = start = std::min(start, indptr[row]);
+  }
+}
+
+// indices: (*batch, nse, d). indptr: (*batch, rows + 1).
+void RowPointers(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::Result<ffi::AnyBuffer> indptr,
+                 int64_t n_batch, Integers extents, int64_t n_leading) {
+  const int64_t d = extents.size(), pointers = TrailingDim(*indptr, 1);
+  Require(TrailingDim(indices, 1) == d && n_leading <= d, "each coordinate needs an extent");
+  WithIndexType(indices, [&](auto zero) {
+    using Index = decltype(zero);
+    const int64_t nse = AsIndex<Index>(TrailingDim(indices, 2));
+    const std::vector<Index> limits = AsIndices<Index>(extents);
+    Index* out = OutputOf<Index>(indptr);
+    const auto point = [&](const Team& team, int64_t first, int64_t last) {
+      // A part owns the rows after that of the entry before its share.
+      std::vector<int64_t> cuts(team.parts() + 1, 0);
+      cuts.back() = pointers;
+      for (int64_t element = first; element < last; ++element) {
+        const Index* entries = DataOf<Index>(indices) + element * nse * d;
+        const int64_t count = CountEntries(entries, nse, limits);
+        for (int64_t part = 1; part < team.parts(); ++part) {
+          const int64_t begin = team.Boundary(count, part);
+          const Rank<0> rank{static_cast<int>(n_leading)};
+          const int64_t row = begin ? RowNumber(entries + (begin - 1) * d, limits, rank) + 1 : 0;
+          cuts[part] = std::clamp(row, cuts[part - 1], pointers);
+        }
+        team.Split(count, [&](Share share) {
+          WithRank<Index>(n_leading, [&](auto rank) {
+            PointToShare(entries, limits, rank, share, cuts[share.part], cuts[share.part + 1],
+                         out + element * pointers);
+          });
+        });
+      }
+    };
+    ForElements(pool, BatchSize(indices, n_batch), (nse + pointers) / 2, point);
+  });
+}
+
 // Marks where each row starts and carries the marks forward: no branch depends on a row's length.
 template <typename Index>
 void ExpandShare(const Index* row_ends, int64_t rows, Share share, Index* row_of) {
@@ -137,6 +198,8 @@ void FindCells(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indp
 
 NDSPARSE_HANDLER(find_cells, FindCells, (BindOnPool<3, 1>()));
 NDSPARSE_HANDLER(search, Search, (BindOnPool<2, 1>().Attr<Integers>("extents")));
+NDSPARSE_HANDLER(row_pointers, RowPointers,
+                 (BindOnPool<1, 1>().Attr<Integers>("extents").Attr<int64_t>("n_leading")));
 NDSPARSE_HANDLER(expand, Expand, (BindOnPool<1, 1>().Attr<int64_t>("nse")));
 
 }  // namespace

@@ -12,7 +12,7 @@ from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.merge import merge_entries, merged_capacity
 from ndsparse._kernels.structure.runs import Runs
-from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.search import row_pointers
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 
@@ -26,9 +26,7 @@ def decompress(indices: jax.Array, indptr: jax.Array, *, extents: Extents) -> ja
 
 def compress(coordinates: jax.Array, *, extents: Extents) -> tuple[jax.Array, jax.Array]:
     """Canonical coordinates as BCSR's `indices` and `indptr`."""
-    rows = jnp.arange(extents[0] + 1, dtype=coordinates.dtype)
-    queries = rows.reshape((1,) * (coordinates.ndim - 2) + (-1, 1))
-    return coordinates[..., 1], count_preceding(coordinates, queries, extents)
+    return coordinates[..., 1], row_pointers(coordinates, extents)
 
 
 def _transpose_by_coordinates(

@@ -1,5 +1,6 @@
 """Small pieces of coordinate arithmetic, shared by the portable rules and the operations."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ Extents = tuple[int, ...]
 
 # GPU handlers pass the extents to their kernels by value.
 _MAX_GPU_RANK = 16
+# LLVM unrolls the loop over an entry's values when there are at most this many.
+_UNROLLED_VALUES = 32
 
 
 def is_native_index(array: jax.Array) -> bool:
@@ -41,6 +44,27 @@ def in_range(indices: jax.Array, extents: Sequence[int]) -> jax.Array:
 
 def pad_unless(keep: jax.Array, indices: jax.Array, extents: Sequence[int]) -> jax.Array:
     return jnp.where(keep[..., None], indices, _as_row(extents, indices))
+
+
+def mask_for(keep: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """`keep (*batch, n)`, shaped to select among values of `shape`, `(*batch, n, *rest)`."""
+    rest = shape[keep.ndim :]
+    width = math.prod(rest)
+    if 1 < width <= _UNROLLED_VALUES and keep.shape[-1] < 2**31:
+        # On a CPU, one condition for a whole entry becomes a branch around scalar code, in which
+        # `exp` takes four times as long. A condition that seems to vary keeps the vector code.
+        along = lambda shape: jax.lax.broadcasted_iota(np.int32, shape, len(shape) - 1)
+        marks = jnp.where(keep, along(keep.shape), np.int32(-width))[..., None]
+        return (marks >= -along((1,) * keep.ndim + (width,))).reshape(*keep.shape, *rest)
+    return keep.reshape(keep.shape + (1,) * len(rest))
+
+
+def unravel_coordinates(position: jax.Array, extents: Sequence[int]) -> list[jax.Array]:
+    columns = []
+    for extent in reversed(extents[1:]):
+        position, last = jnp.divmod(position, max(extent, 1))
+        columns.append(last)
+    return [position, *reversed(columns)] if extents else []
 
 
 def precedes(left: jax.Array, right: jax.Array) -> jax.Array:

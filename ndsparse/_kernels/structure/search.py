@@ -1,11 +1,14 @@
 """Binary search among canonical entries."""
 
+import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Kernel, Spec
 from ndsparse._kernels.structure.coordinates import (
     Extents,
@@ -13,6 +16,7 @@ from ndsparse._kernels.structure.coordinates import (
     gather_or,
     in_range,
     precedes,
+    unravel_coordinates,
 )
 
 
@@ -47,6 +51,30 @@ def count_preceding(indices: jax.Array, queries: jax.Array, extents: Extents) ->
     and any values.
     """
     return _search(indices, queries, n_batch=indices.ndim - 2, extents=extents)[0]
+
+
+def _search_each_cell(
+    indices: jax.Array, *, extents: Extents, n_leading: int
+) -> Sequence[jax.Array]:
+    leading = extents[:n_leading]
+    count = math.prod(leading) + 1
+    numbers = jnp.arange(count, dtype=np.int64 if count > 2**31 else indices.dtype)
+    cells = jnp.stack(unravel_coordinates(numbers, leading), -1).astype(indices.dtype)
+    return (count_preceding(indices, cells[(None,) * (indices.ndim - 2)], extents),)
+
+
+def _pointer_types(indices: Spec, *, extents: Extents, n_leading: int) -> list[Spec]:
+    return [Spec((math.prod(extents[:n_leading]) + 1,), indices.dtype)]
+
+
+_pointers = DerivedKernel(
+    "row_pointers", _search_each_cell, _pointer_types, fits=fits_index_handler
+)
+
+
+def row_pointers(indices: jax.Array, extents: Extents, n_leading: int = 1) -> jax.Array:
+    """The `indptr` of canonical `indices (*batch, nse, d)`, with the leading axes as its rows."""
+    return _pointers(indices, n_batch=indices.ndim - 2, extents=extents, n_leading=n_leading)[0]
 
 
 def _bisect_rows(indices: jax.Array, indptr: jax.Array, cells: jax.Array) -> Sequence[jax.Array]:

@@ -15,7 +15,7 @@ from ndsparse._core.capacity import as_capacity
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.compact import compact_entries
-from ndsparse._kernels.structure.coordinates import pad_unless
+from ndsparse._kernels.structure.coordinates import pad_unless, unravel_coordinates
 from ndsparse._kernels.structure.segment import segment_reduce
 from ndsparse._ops.building.create import value_dtype
 from ndsparse._ops.common import entries
@@ -26,7 +26,7 @@ def _distinct_cells(key: jax.Array, extents: tuple[int, ...], nse: int, dtype: A
     cells = math.prod(extents)
     if cells <= 4 * nse:
         chosen = jnp.sort(jax.random.permutation(key, cells)[:nse]).astype(dtype)
-        return entries.pack(entries.unravel_coordinates(chosen, extents), chosen >= 0, extents)
+        return entries.pack(unravel_coordinates(chosen, extents), chosen >= 0, extents)
     # Axis by axis, so that the cells need not be numbered. At this density, so many draws all but
     # certainly hold `nse` distinct cells; the first `nse` to appear are a uniform sample.
     draws = nse + nse // 3 + 128

@@ -23,6 +23,7 @@ from ndsparse._core.storage import Buffers
 from ndsparse._kernels.dense_marker import mark_dense
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.compact import find_true
+from ndsparse._kernels.structure.coordinates import unravel_coordinates
 from ndsparse._kernels.structure.fused import lay_out_rows
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
@@ -82,7 +83,7 @@ def _gather_blocks(
     extents = x.shape[len(batch) : x.ndim - n_dense]
     source = find_true(depending_on(ok, nonzero), nse, validation.index_dtype_for([cells], dtype))
     data = take_entries(x.reshape(*batch, cells, *x.shape[x.ndim - n_dense :]), source)
-    indices = entries.pack(entries.unravel_coordinates(source, extents), source < cells, extents)
+    indices = entries.pack(unravel_coordinates(source, extents), source < cells, extents)
     return coo(data, indices.astype(dtype), extents)
 
 

@@ -27,6 +27,9 @@ from ndsparse._kernels.structure.take import take_entries
 
 Sparse = TypeVar("Sparse", bound=SparseArray)
 
+# Fewer indices are quicker to read than to search, which takes a kernel of its own.
+_FEWEST_TO_SEARCH = 2**10
+
 
 def is_sparse(x: Any) -> bool:
     return isinstance(x, SparseArray)
@@ -74,7 +77,7 @@ def stored_mask(a: SparseArray) -> jax.Array:
 
 def searched_mask(a: SparseArray) -> jax.Array:
     """`stored_mask` by a search for where the padding starts, which spares reading the indices."""
-    if isinstance(a, BCSR) or a.n_sparse == 0:
+    if isinstance(a, BCSR) or a.n_sparse == 0 or a.nse < _FEWEST_TO_SEARCH:
         return stored_mask(a)
     end = jnp.full((1,) * a.indices.ndim, a._sparse_shape[0], a.indices.dtype)
     return jnp.arange(a.nse, dtype=end.dtype) < count_preceding(a.indices, end, a._sparse_shape)
@@ -136,14 +139,6 @@ def ravel_coordinates(columns: Sequence[Any], extents: Sequence[int], zero: jax.
     for column, extent in zip(columns, extents, strict=True):
         position = position * extent + column
     return position
-
-
-def unravel_coordinates(position: jax.Array, extents: Sequence[int]) -> list[jax.Array]:
-    columns = []
-    for extent in reversed(extents[1:]):
-        position, last = jnp.divmod(position, max(extent, 1))
-        columns.append(last)
-    return [position, *reversed(columns)] if extents else []
 
 
 def rebuild(a: SparseArray, indices: jax.Array, source: jax.Array, extents: Sequence[int]) -> BCOO:

@@ -22,7 +22,7 @@ from ndsparse._core.checks import depending_on
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.structure.compressed import pick_rows
-from ndsparse._kernels.structure.coordinates import Extents, pad_unless
+from ndsparse._kernels.structure.coordinates import Extents, pad_unless, unravel_coordinates
 from ndsparse._kernels.structure.fused import pick_values
 from ndsparse._kernels.structure.runs import Runs
 from ndsparse._kernels.structure.search import count_preceding
@@ -81,7 +81,7 @@ def _copy_rows(
         remaining = [found] if depth == 1 else []
     else:
         remaining = list(jnp.unstack(found[..., depth:], axis=-1))
-    columns = [*entries.unravel_coordinates(slots.run, query_shape), *remaining]
+    columns = [*unravel_coordinates(slots.run, query_shape), *remaining]
     data = take_entries(a.data, slots.position)
     return entries.like(a, coo(data, entries.pack(columns, slots.used, extents), extents, a._fill))
 

@@ -20,7 +20,8 @@ from ndsparse._core.staging import staged
 from ndsparse._core.validation import check_split, index_dtype_for
 from ndsparse._eager.route import eagerly
 from ndsparse._kernels.kernel import map_batch
-from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.coordinates import unravel_coordinates
+from ndsparse._kernels.structure.search import row_pointers
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import fill_over_leading
@@ -49,7 +50,7 @@ def _unfold_dense_axes(a: BCOO, n_dense: int) -> BCOO:
     extents, nse = (*a._sparse_shape, *unfolded), a.nse * block
     dtype = index_dtype_for([nse, *extents], a.indices.dtype)
     columns = [column[..., None] for column in entries.coordinates(a, nse, *extents)]
-    inner = entries.unravel_coordinates(jnp.arange(block, dtype=dtype), unfolded)
+    inner = unravel_coordinates(jnp.arange(block, dtype=dtype), unfolded)
     indices = entries.pack([*columns, *inner], entries.stored_mask(a)[..., None], extents)
     indices = indices.reshape(*a.indices.shape[: a.n_batch], nse, len(extents))
     return coo(a.data.reshape(*a._batch_shape, nse, *kept), indices, extents, a._fill)
@@ -92,10 +93,7 @@ def with_index_dtype(a: SparseArray, dtype: Any) -> SparseArray:
 def _element_bounds(a: SparseArray, *, count: int) -> tuple[jax.Array, jax.Array]:
     """Where each element of the first `count` sparse axes starts, and its number of entries."""
     a, moved = entries.to_bcoo(a), a._sparse_shape[:count]
-    elements = math.prod(moved)
-    position = jnp.arange(elements + 1, dtype=index_dtype_for([elements], a.indices.dtype))
-    queries = jnp.stack(entries.unravel_coordinates(position, moved), -1).astype(a.indices.dtype)
-    bounds = count_preceding(a.indices, queries[(None,) * a.n_batch], a._sparse_shape)
+    bounds = row_pointers(a.indices, a._sparse_shape, count)
     shape = (*bounds.shape[:-1], *moved)
     return bounds[..., :-1].reshape(shape), jnp.diff(bounds).reshape(shape)
 

@@ -13,11 +13,12 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
-from ndsparse._core.canonical import along_entries, zero_unless
+from ndsparse._core.canonical import zero_unless
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._eager.route import eagerly
+from ndsparse._kernels.structure.coordinates import mask_for
 from ndsparse._kernels.structure.fused import (
     ARITHMETIC,
     ROW_ARITHMETIC,
@@ -80,8 +81,8 @@ _cached_maps_zero_to_zero = cache_by_constants(_maps_zero_to_zero)
 
 def _masked(function: Function, stored: jax.Array, values: Sequence[Any], ndim: int) -> jax.Array:
     # Masking the inputs as well keeps NaN in the padding out of the gradients.
-    keep = along_entries(stored, ndim)
-    result = function(*(jnp.where(keep, x, jnp.ones_like(x)) for x in values))
+    keep = lambda x: mask_for(stored, shape_of(x) or (1,) * ndim)
+    result = function(*(jnp.where(keep(x), x, jnp.ones_like(x)) for x in values))
     return zero_unless(stored, result)
 
 
@@ -116,7 +117,6 @@ def _evaluate(
     own: Any,
     shape: Any,
     fills: bool,
-    merged: bool,
     hide_nan: bool,
 ) -> tuple[jax.Array, Any]:
     """The data and fill of the result. The arguments at the positions `own` are just their data."""
@@ -129,8 +129,7 @@ def _evaluate(
         x[0] if i in own else align.sample(x, pattern) if shape_of(x) or is_sparse(x) else x
         for i, x in enumerate(args)
     ]
-    stored = entries.searched_mask(pattern) if merged else entries.stored_mask(pattern)
-    data = _masked(function, stored, values, len(batch) + 1 + len(dense))
+    data = _masked(function, entries.searched_mask(pattern), values, len(batch) + 1 + len(dense))
     data = jnp.broadcast_to(data, (*batch, pattern.nse, *dense))
     if not fills:
         return data, None
@@ -238,7 +237,6 @@ def apply(
         shape=shape,
         fills=fills,
         hide_nan=jax.debug_nans.value,
-        merged=not pattern._has_pattern_of(supporting[0]),
     )
     result = pattern._replace(data=data, fill=fill if fills else fill_of_lines)
     if not any(args[i]._shares_pattern for i in sparse):
@@ -311,14 +309,13 @@ def elemwise(function: Function, *args: Any, nse: int | None = None) -> Any:
 
 @staged
 def _ones_in_padding(a: SparseArray) -> jax.Array:
-    return jnp.where(
-        along_entries(entries.stored_mask(a), a.data.ndim), a.data, np.ones((), a.dtype)
-    )
+    keep = mask_for(entries.searched_mask(a), a.data.shape)
+    return jnp.where(keep, a.data, np.ones((), a.dtype))
 
 
 @staged
 def _zeros_in_padding(pattern: SparseArray, data: jax.Array) -> jax.Array:
-    return zero_unless(entries.stored_mask(pattern), data)
+    return zero_unless(entries.searched_mask(pattern), data)
 
 
 @takes_sparse

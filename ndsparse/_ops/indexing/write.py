@@ -15,7 +15,7 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
-from ndsparse._kernels.structure.coordinates import gather_clipped, gather_or
+from ndsparse._kernels.structure.coordinates import gather_clipped, gather_or, unravel_coordinates
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
@@ -87,7 +87,7 @@ def _selected_pattern(a: SparseArray, selection: Selection) -> SparseArray:
     dtype = index_dtype_for([math.prod(grid)], a.indices.dtype)
     columns = {axis: x[:, None] for axis, x in _queries(selection.arrays, dtype).items()}
     for axis, place in zip(
-        sliced, entries.unravel_coordinates(jnp.arange(grid[1], dtype=dtype), block), strict=True
+        sliced, unravel_coordinates(jnp.arange(grid[1], dtype=dtype), block), strict=True
     ):
         window = selection.windows[axis]
         columns[axis] = window.start + place * (window.step if len(window) > 1 else 1)

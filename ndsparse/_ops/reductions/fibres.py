@@ -12,10 +12,10 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries, zero_unless
-from ndsparse._kernels.structure.coordinates import in_range, pad_unless
+from ndsparse._kernels.structure.coordinates import in_range, pad_unless, unravel_coordinates
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.fused import sum_and_mark
-from ndsparse._kernels.structure.search import count_preceding
+from ndsparse._kernels.structure.search import row_pointers
 from ndsparse._kernels.structure.segment import (
     count_ids,
     row_reduce,
@@ -195,16 +195,15 @@ def fibres_to_reduce(
         return _listed(a, along, stored_only)
     extents = [a._sparse_shape[axis] for axis in kept]
     count = math.prod(extents)
-    numbers = jnp.arange(count + 1, dtype=a.indices.dtype)
-    cells = jnp.stack(entries.unravel_coordinates(numbers, extents), -1)[(None,) * a.n_batch]
-    listed = cells[..., :count, :]
+    numbers = jnp.arange(count, dtype=a.indices.dtype)
+    listed = jnp.stack(unravel_coordinates(numbers, extents), -1)[(None,) * a.n_batch]
     values = entries.clean_data(a)
     if are_leading:
         is_compressed = isinstance(a, BCSR) and len(kept) == 1
         indptr = (
             a._buffers.indptr
             if is_compressed
-            else count_preceding(entries.to_bcoo(a).indices, cells, a._sparse_shape)
+            else row_pointers(entries.to_bcoo(a).indices, a._sparse_shape, len(kept))
         )
         return _Rows(
             a, along, listed, None, expand_indptr(indptr, a.nse), values, stored_only, indptr

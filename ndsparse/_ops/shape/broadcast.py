@@ -12,6 +12,7 @@ from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_shape, index_dtype_for
 from ndsparse._eager.route import eagerly
+from ndsparse._kernels.structure.coordinates import unravel_coordinates
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.operands import takes_sparse
@@ -31,7 +32,7 @@ def _grow_sparse_axes(a: SparseArray, *, extents: Shape) -> SparseArray:
     nse = a.nse * copies
     dtype = index_dtype_for([nse, *extents], a.indices.dtype)
     columns = [column[..., None] for column in entries.coordinates(a, nse, *extents)]
-    copy = entries.unravel_coordinates(jnp.arange(copies, dtype=dtype), [extents[i] for i in grown])
+    copy = unravel_coordinates(jnp.arange(copies, dtype=dtype), [extents[i] for i in grown])
     for axis, column in zip(grown, copy, strict=True):
         columns[axis] = column
     indices = entries.pack(columns, entries.stored_mask(a)[..., None], extents)

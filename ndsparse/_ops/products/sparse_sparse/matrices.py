@@ -19,7 +19,7 @@ from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.spgemm.portable import TOO_MANY
 from ndsparse._kernels.spgemm.primitives import Csr
-from ndsparse._kernels.structure.coordinates import in_range
+from ndsparse._kernels.structure.coordinates import in_range, unravel_coordinates
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.sort import group_entries, sort_entries
 from ndsparse._kernels.structure.take import take_entries
@@ -297,7 +297,7 @@ def _to_structure(csr: Csr, tables: Tables, *, arrangement: Arrangement) -> tupl
         (roles.rows, roles.columns), (rows, indices), tables, strict=True
     ):
         if table is None:
-            columns = entries.unravel_coordinates(numbers, roles.shape_of(group))
+            columns = unravel_coordinates(numbers, roles.shape_of(group))
         else:
             columns = list(jnp.moveaxis(take_entries(table, numbers), -1, 0))
         coordinates.update(zip(group, columns, strict=True))
