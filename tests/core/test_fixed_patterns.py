@@ -98,7 +98,8 @@ def test_index_work_happens_while_tracing(cls):
 
     traced = jax.jit(lambda a, b: chain(nd, a, b)).trace(a, b)
     kernels = set(re.findall(r"ndsparse_(\w+)", str(traced.jaxpr)))
-    assert kernels <= {"take", "segment_reduce", "scatter_reduce", "spgemm"}
+    assert kernels <= {"take", "take_runs", "join", "segment_reduce", "scatter_reduce", "spgemm"}
+    assert set(re.findall(r":(\w+)\[[\d,]*\] = ndsparse_", str(traced.jaxpr))) == {"f32"}
     assert_same(traced.lower().compile()(a, b), chain(np, X, Y))
 
 

@@ -12,6 +12,7 @@ import ndsparse
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.compressed import merge_rows, pick_rows, transpose_rows
 from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.join import join_entries
 from ndsparse._kernels.structure.merge import merge_entries
 from ndsparse._kernels.structure.search import count_preceding, row_pointers
 from ndsparse._kernels.structure.segment import segment_reduce
@@ -462,6 +463,33 @@ def test_batch_axes_broadcast(rng):
     for kernel, operands in [(search, [a, b]), (take_entries, [values, ids])]:
         alone = lambda *element, kernel=kernel: [np.asarray(kernel(*element))]
         check(kernel, operands, per_element(alone, batch, *operands))
+
+
+@pytest.mark.parametrize(
+    ("batch", "sizes", "rest", "dtype"),
+    [
+        ((), (1,), (), np.float32),
+        ((), (9 * LONG, 5, 3 * LONG), (), np.float32),
+        ((3, 2), (7, 1, 12, 4), (2, 3), jnp.bfloat16),
+        ((2,), (LONG, LONG), (4,), np.int64),
+    ],
+)
+def test_join(rng, batch, sizes, rest, dtype):
+    counts = np.stack([rng.integers(0, n + 1, batch, np.int32) for n in sizes], -1)
+    starts = np.cumsum(counts, -1, np.int32) - counts
+    parts = []
+    for number, n in enumerate(sizes):
+        is_entry = np.arange(n) < counts[..., number, None]
+        values = rng.integers(1, 99, (*batch, n, *rest))
+        parts.append((values * is_entry.reshape(*batch, n, *[1] * len(rest))).astype(dtype))
+
+    def reference(counts, *parts):
+        kept = np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)])
+        return [padded(kept, sum(sizes), 0)]
+
+    check(join_entries, [parts, starts], per_element(reference, batch, counts, *parts))
+    for corrupt in (-starts, starts + BIG // 2, starts[..., ::-1]):
+        assert np.asarray(join_entries(parts, corrupt), np.float32).max() < 99
 
 
 def test_vmap_adds_a_batch_axis(rng):

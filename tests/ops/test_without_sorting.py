@@ -100,3 +100,14 @@ def test_a_long_list_is_checked_on_the_device():
         nd.from_coords((rows.at[77].set(300), columns), values, (300, 300))
     with pytest.raises(ValueError, match="-301"):
         nd.from_coords((rows.at[77].set(-301), columns), values, (300, 300))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_joins_and_windows_are_linear_in_the_values(axis):
+    dense = dense_values((6, 5), density=0.5)
+    a = nd.BCSR.fromdense(dense, nse=40)
+    function = lambda data: nd.concatenate([a.with_data(data)] * 2, axis)[1:5].todense()
+    weights = dense_values(function(a.data).shape, density=1)
+    (want,) = jax.vjp(lambda x: jnp.concatenate([x, x], axis)[1:5], dense)[1](weights)
+    for pull in (jax.linear_transpose(function, a.data), jax.vjp(function, a.data)[1]):
+        assert_same(a.with_data(*pull(weights)), want * (dense != 0))

@@ -40,13 +40,13 @@ def _result_types(values: Spec, *_: Spec, length: int) -> list[Spec]:
     return [Spec((length, *values.shape[1:]), values.dtype)]
 
 
-def _fits(platform: str, values: jax.Array, starts: jax.Array, *_: Any, **__: Any) -> bool:
+def fits_byte_copy(platform: str, values: jax.Array, starts: jax.Array, *_: Any, **__: Any) -> bool:
     has_whole_bytes = values.dtype.kind in "biufc" or values.dtype == jnp.bfloat16
     return has_whole_bytes and is_native_index(starts)
 
 
-_take = Kernel("take_runs", _portable_take, _result_types, fits=_fits)
-_renumber = Kernel("renumber_runs", _portable_renumber, _result_types, fits=_fits)
+_take = Kernel("take_runs", _portable_take, _result_types, fits=fits_byte_copy)
+_renumber = Kernel("renumber_runs", _portable_renumber, _result_types, fits=fits_byte_copy)
 
 
 @_take.define_jvp
@@ -68,10 +68,12 @@ def _transpose(
 
 
 def take_runs(values: jax.Array, runs: Runs, length: int) -> jax.Array:
-    """Runs of `values (n, *rest)` end to end, then zeros up to `length`."""
-    rows = values.reshape(len(values), math.prod(values.shape[1:]))
-    (taken,) = _take(rows, runs.starts, runs.offsets, n_batch=0, length=length)
-    return taken.reshape(length, *values.shape[1:])
+    """Runs of `values (*batch, n, *rest)` end to end, then zeros up to `length`."""
+    n_batch = runs.starts.ndim - 1
+    lead, rest = values.shape[: n_batch + 1], values.shape[n_batch + 1 :]
+    rows = values.reshape(*lead, math.prod(rest))
+    (taken,) = _take(rows, runs.starts, runs.offsets, n_batch=n_batch, length=length)
+    return taken.reshape(*taken.shape[:-1], *rest)
 
 
 def renumber_runs(

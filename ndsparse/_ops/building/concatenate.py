@@ -21,8 +21,8 @@ from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import as_buffer, as_shape, index_dtype_for
 from ndsparse._eager.route import eagerly
-from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.fused import pick_values
+from ndsparse._kernels.structure.join import join_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis, by_kind, data_axis
 from ndsparse._ops.common.convert import store_every_cell
@@ -131,24 +131,8 @@ def _in_order(data: Any, indices: Any, fill: Any, *, extents: Shape, n_keys: int
     return entries.reorder(coo(data, indices, extents, fill), indices, extents, n_keys)
 
 
-def _end_to_end(parts: Sequence[jax.Array], starts: Sequence[jax.Array], padding: Any) -> jax.Array:
-    """Each part `(*batch, nse, *rest)` from its start on, over the padding of the one before."""
-    n_batch = starts[0].ndim
-
-    def join(*operands: jax.Array) -> jax.Array:
-        first, *others = operands[: len(parts)]
-        joined = resize_axis(first, 0, sum(x.shape[n_batch] for x in parts), padding)
-        for part, start in zip(others, operands[len(parts) + 1 :], strict=True):
-            joined = jax.lax.dynamic_update_slice_in_dim(joined, part, start, 0)
-        return joined
-
-    return map_batch(join, n_batch)(*parts, *starts)
-
-
 @staged
-def _join_compressed(
-    arrays: Sequence[Any], fill: Any, *, axes: tuple[int, ...], are_full: bool
-) -> BCSR:
+def _join_compressed(arrays: Sequence[Any], fill: Any, *, axes: tuple[int, ...]) -> BCSR:
     heights, widths = zip(*(a._sparse_shape for a in arrays), strict=True)
     height, width = (sum(x) if i in axes else x[0] for i, x in enumerate((heights, widths)))
     nse, n_batch = sum(a.nse for a in arrays), arrays[0].n_batch
@@ -159,14 +143,8 @@ def _join_compressed(
     starts = list(itertools.accumulate(counts, initial=jnp.zeros(own, dtype)))
     origins = itertools.accumulate(widths if 1 in axes else [0] * len(arrays), initial=0)
     columns = [spread(a.indices) + origin for a, origin in zip(arrays, origins, strict=False)]
-    values = [a.data for a in arrays]
-    if are_full:
-        indices, data = jnp.concatenate(columns, n_batch), jnp.concatenate(values, n_batch)
-    else:
-        indices, data = (
-            _end_to_end(columns, starts[:-1], width),
-            _end_to_end(values, starts[:-1], 0),
-        )
+    firsts = jnp.stack(starts[:-1], -1)
+    indices, data = join_entries(columns, firsts), join_entries([a.data for a in arrays], firsts)
     pointers = [a.indptr[..., :-1] + x[..., None] for a, x in zip(arrays, starts, strict=False)]
     indptr = jnp.concatenate([*pointers, starts[-1][..., None]], -1)
     if 0 not in axes:
@@ -179,22 +157,12 @@ def _join_compressed(
     return BCSR._wrap(Buffers(data, indices, indptr, fill), (height, width))
 
 
-def _has_no_padding(a: SparseArray) -> bool:
-    return _compat.is_concrete(a._buffers.indptr) and bool(
-        (_compat.to_host(count_stored(a)) == a.nse).all()
-    )
-
-
-def _join_entries(arrays: Sequence[SparseArray], axes: Sequence[int], what: str) -> SparseArray:
+def _join_sparse_axes(arrays: Sequence[SparseArray], axes: Sequence[int], what: str) -> SparseArray:
     """Place each array after the one before it, along all the given sparse axes at once."""
     model, n_batch = arrays[0], arrays[0].n_batch
     is_plain = lambda a: isinstance(a, BCSR) and 0 < a.nse <= math.prod(a._sparse_shape)
     if len(arrays) <= _MANY_ARRAYS and all(map(is_plain, arrays)):
-        # On a GPU, waiting for the counts would cost more than knowing them saves.
-        are_full = jax.default_backend() == "cpu" and all(map(_has_no_padding, arrays[:-1]))
-        return _join_compressed(
-            arrays, common_fill(arrays, what), axes=tuple(axes), are_full=are_full
-        )
+        return _join_compressed(arrays, common_fill(arrays, what), axes=tuple(axes))
     arrays = [entries.to_bcoo(a) for a in arrays]
     steps = [[n if i in axes else 0 for i, n in enumerate(a._sparse_shape)] for a in arrays]
     origins = [[0] * model.n_sparse, *np.cumsum(np.array(steps, object), 0).tolist()]
@@ -240,7 +208,7 @@ def concatenate(
     if axis < model.n_batch:
         result = _join_batches(arrays, axis, model._sparse_shape, new=False)
     elif axis < model.n_batch + model.n_sparse:
-        result = _join_entries(arrays, [axis - model.n_batch], "concatenate")
+        result = _join_sparse_axes(arrays, [axis - model.n_batch], "concatenate")
     else:
         aligned = on_union(arrays)
         data = eagerly(jnp.concatenate)([a.data for a in aligned], axis=data_axis(model, axis))
@@ -315,7 +283,9 @@ def block_diag(*arrays: Any, nse: int | None = None) -> SparseArray:
     last_two = [as_axis(axis, blocks[0].ndim) for axis in (-2, -1)]
     _require_equal_shapes(blocks, last_two, "they may differ only along the last two axes")
     blocks = [make_sparse(a, last_two) for a in blocks]
-    joined = _join_entries(blocks, [axis - blocks[0].n_batch for axis in last_two], "block_diag")
+    joined = _join_sparse_axes(
+        blocks, [axis - blocks[0].n_batch for axis in last_two], "block_diag"
+    )
     return trim(joined, nse, "block_diag", floor=joined.nse)
 
 

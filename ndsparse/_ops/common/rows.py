@@ -27,6 +27,7 @@ from ndsparse._kernels.structure.fused import pick_values
 from ndsparse._kernels.structure.runs import Runs
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.take import take_entries
+from ndsparse._kernels.structure.take_runs import take_runs
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.common.runs import capacity_for_runs, checked_slots, find_runs
@@ -109,10 +110,10 @@ def _find_window(a: SparseArray, first: Any, *, rows: int) -> Runs:
 
 @staged
 def _copy_window(a: SparseArray, first: Any, runs: Runs, *, rows: int, nse: int) -> SparseArray:
-    slots, extents = runs.slots(nse), (rows, *a._sparse_shape[1:])
-    data, indices = take_entries(a.data, slots.position), take_entries(a.indices, slots.position)
+    extents = (rows, *a._sparse_shape[1:])
+    data, indices = take_runs(a.data, runs, nse), take_runs(a.indices, runs, nse)
     if not isinstance(a, BCSR):
-        indices = pad_unless(slots.used, indices.at[..., 0].add(-first), extents)
+        indices = pad_unless(runs.slots(nse).used, indices.at[..., 0].add(-first), extents)
         return coo(data, indices, extents, a._fill)
     indptr = jax.lax.dynamic_slice_in_dim(a.indptr, first, rows + 1, -1) - runs.starts
     return BCSR._wrap(Buffers(data, indices, indptr, a._fill), extents)
