@@ -12,6 +12,8 @@ namespace {
 
 using Buffer = ffi::AnyBuffer;
 
+static_assert(kMostWideFactors >= kMostFactors);
+
 struct Interval {
   int64_t begin, end;
 };
@@ -21,7 +23,15 @@ template <typename T, typename Index>
 class Terms {
  public:
   Terms(const EntryProduct& job, int64_t element)
-      : job_(job), element_(element), indices_(job.indices.At<const Index>(element)) {}
+      : job_(job), element_(element), indices_(job.indices.At<const Index>(element)) {
+    count_ = PartitionPoint<int64_t>(0, job.nse, [&](int64_t i) {
+      const Index* entry = indices_ + i * job.rank;
+      return std::equal(entry, entry + job.rank, job.extents, IsBelow<Index>);
+    });
+  }
+
+  // The entries before the padding.
+  int64_t count() const { return count_; }
 
   int64_t Coordinate(int64_t entry, int axis) const {
     return axis == kPerEntry ? entry : indices_[entry * job_.rank + axis];
@@ -29,43 +39,27 @@ class Terms {
 
   // Adds to `result` the terms of those `entries` that belong to the given rows.
   void AddTo(T* result, Interval entries, Interval rows) const {
-    const bool is_per_entry = job_.result.axis == kPerEntry;
-    const int64_t row_size = job_.result.is_wide ? job_.width : 1;
-    uint32_t picks[kTermBlock], targets[kTermBlock + kTermsAhead] = {};
-    uint32_t sources[kMostFactors][kTermBlock + kTermsAhead] = {};
-    T scales[kTermBlock];
-    const T* wide[kMostFactors];
+    const int axis = job_.result.axis;
+    const bool takes_all = axis == kPerEntry || rows.end - rows.begin == job_.extents[axis];
+    Lists lists{};
+    uint32_t picks[kTermBlock];
     for (int64_t begin = entries.begin; begin < entries.end; begin += kTermBlock) {
       const int64_t end = std::min(begin + kTermBlock, entries.end);
-      const int count = Pick({begin, end}, rows, picks);
-      if (is_per_entry && count < end - begin) {
-        std::fill(result + begin * row_size, result + end * row_size, T{});
-      }
-      List(picks, count, job_.result.axis, targets);
-      std::fill_n(scales, count, T{1});
-      int n_wide = 0;
-      for (int i = 0; i < job_.n_factors; ++i) {
-        const T* values = wide[n_wide] = job_.factors[i].template At<const T>(element_);
-        uint32_t* at = sources[n_wide];
-        List(picks, count, job_.factors[i].axis, at);
-        if (job_.factors[i].is_wide) {
-          ++n_wide;
-        } else {
-          for (int term = 0; term < count; ++term) scales[term] *= values[at[term]];
-        }
-      }
-      const EntryTerms<T> terms{count, n_wide, job_.width, wide, sources, targets, scales};
-      if (job_.result.is_wide) {
-        LoopsFor(T{}).write_terms(terms, !is_per_entry, result);
-      } else if (n_wide > 0) {
-        LoopsFor(T{}).sum_terms(terms, result);
+      if (takes_all) {
+        AddBlock(result, end - begin, [begin](int term) { return begin + term; }, lists);
       } else {
-        for (int term = 0; term < count; ++term) result[targets[term]] = scales[term];
+        const int count = Pick({begin, end}, rows, picks);
+        AddBlock(result, count, [&picks](int term) { return int64_t{picks[term]}; }, lists);
       }
     }
   }
 
  private:
+  // For each term of a block, its row in the result and in each wide factor.
+  struct Lists {
+    uint32_t targets[kTermBlock + kTermsAhead], sources[kMostFactors][kTermBlock + kTermsAhead];
+  };
+
   int Pick(Interval entries, Interval rows, uint32_t* picks) const {
     int count = 0;
     for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
@@ -73,33 +67,71 @@ class Terms {
       picks[count] = entry;
       count += (row >= rows.begin) & (row < rows.end);
     }
-    // Padding is rare, so look for it first.
-    const auto is_entry = [&](int64_t entry) {
-      bool inside = true;
-      for (int axis = 0; axis < job_.rank; ++axis) {
-        inside &= IsBelow(indices_[entry * job_.rank + axis], job_.extents[axis]);
-      }
-      return inside;
-    };
-    return std::remove_if(picks, picks + count, std::not_fn(is_entry)) - picks;
+    return count;
   }
 
-  void List(const uint32_t* picks, int count, int axis, uint32_t* coordinates) const {
-    for (int term = 0; term < count; ++term) coordinates[term] = Coordinate(picks[term], axis);
+  // Calls visit(term, its coordinate). A corrupt one becomes the last of its axis, which is not
+  // empty if there is an entry.
+  template <typename EntryOf, typename Visit>
+  void ForEachCoordinate(int count, EntryOf entry_of, int axis, Visit visit) const {
+    if (axis == kPerEntry) {
+      for (int term = 0; term < count; ++term) visit(term, entry_of(term));
+      return;
+    }
+    const Index* column = indices_ + axis;
+    const int64_t rank = job_.rank;
+    const uint32_t last = job_.extents[axis] - 1;
+    for (int term = 0; term < count; ++term) {
+      visit(term, std::min<uint32_t>(column[entry_of(term) * rank], last));
+    }
+  }
+
+  template <typename EntryOf>
+  void AddBlock(T* result, int count, EntryOf entry_of, Lists& lists) const {
+    const auto list = [&](int axis, uint32_t* rows) {
+      ForEachCoordinate(count, entry_of, axis, [=](int term, int64_t row) { rows[term] = row; });
+    };
+    T scales[kTermBlock];
+    std::fill_n(scales, count, T{1});
+    const T* wide[kMostFactors];
+    int n_wide = 0;
+    for (int i = 0; i < job_.n_factors; ++i) {
+      const EntryProduct::Array& factor = job_.factors[i];
+      const T* values = factor.At<const T>(element_);
+      if (factor.is_wide) {
+        wide[n_wide] = values;
+        list(factor.axis, lists.sources[n_wide++]);
+      } else {
+        const auto scale = [&](int term, int64_t row) { scales[term] *= values[row]; };
+        ForEachCoordinate(count, entry_of, factor.axis, scale);
+      }
+    }
+    if (n_wide == 0 && !job_.result.is_wide) {
+      for (int term = 0; term < count; ++term) result[entry_of(term)] = scales[term];
+      return;
+    }
+    list(job_.result.axis, lists.targets);
+    const EntryTerms<T> terms{count,         n_wide,        job_.width, wide,
+                              lists.sources, lists.targets, scales};
+    if (job_.result.is_wide) {
+      LoopsFor(T{}).write_terms(terms, job_.result.axis != kPerEntry, result);
+    } else {
+      LoopsFor(T{}).sum_terms(terms, result);
+    }
   }
 
   const EntryProduct& job_;
   const int64_t element_;
   const Index* indices_;
+  int64_t count_;
 };
 
 // Bands of rows that get about equally many terms, judging by a sample.
 template <typename Terms>
-std::vector<int64_t> CutIntoBands(const Terms& terms, int64_t nse, int axis, int64_t rows,
-                                  int64_t parts) {
+std::vector<int64_t> CutIntoBands(const Terms& terms, int axis, int64_t rows, int64_t parts) {
   std::vector<int64_t> sample, cuts(parts + 1, rows);
   for (int64_t i = 0, count = parts == 1 ? 0 : 64 * parts; i < count; ++i) {
-    const int64_t row = terms.Coordinate(nse * i / count, axis);
+    const int64_t row = terms.Coordinate(terms.count() * i / count, axis);
     if (IsBelow(row, rows)) sample.push_back(row);
   }
   std::sort(sample.begin(), sample.end());
@@ -115,14 +147,17 @@ void MultiplyElement(const Team& team, const EntryProduct& job, int64_t element)
   const Terms<T, Index> terms(job, element);
   T* result = job.result.At<T>(element);
   const int axis = job.result.axis;
+  const int64_t count = terms.count();
   if (axis == kPerEntry) {
+    const int64_t row_size = job.result.is_wide ? job.width : 1;
+    std::fill(result + count * row_size, result + job.nse * row_size, T{});
     return team.Split(
-        job.nse, [&](Share share) { terms.AddTo(result, {share.begin, share.end}, {0, job.nse}); });
+        count, [&](Share share) { terms.AddTo(result, {share.begin, share.end}, {0, count}); });
   }
   const int64_t rows = job.extents[axis], size = rows * job.width, parts = team.parts();
   if (parts > 1 && 8 * rows * parts <= job.nse) {
     const auto copies = Workspace<T>((parts - 1) * size);
-    team.Split(job.nse, [&](Share share) {
+    team.Split(count, [&](Share share) {
       T* own = share.part ? &copies[(share.part - 1) * size] : result;
       std::fill_n(own, size, T{});
       terms.AddTo(own, {share.begin, share.end}, {0, rows});
@@ -133,21 +168,17 @@ void MultiplyElement(const Team& team, const EntryProduct& job, int64_t element)
       }
     });
   }
-  const std::vector<int64_t> cuts = CutIntoBands(terms, job.nse, axis, rows, parts);
-  const Rank<0> rank{job.rank};
+  const std::vector<int64_t> cuts = CutIntoBands(terms, axis, rows, parts);
   const auto first_entry_of = [&](int64_t row) {
-    const Index* indices = job.indices.At<const Index>(element);
-    return PartitionPoint<int64_t>(0, job.nse, [&](int64_t i) {
-      const Index* entry = indices + i * rank;
-      return entry[0] < row && std::equal(entry, entry + rank, job.extents, IsBelow<Index>);
-    });
+    return PartitionPoint<int64_t>(0, count,
+                                   [&](int64_t i) { return terms.Coordinate(i, 0) < row; });
   };
   team.Split(parts, [&](Share share) {
     const Interval band{cuts[share.part], cuts[share.part + 1]};
     std::fill(result + band.begin * job.width, result + band.end * job.width, T{});
     const Interval entries = axis == 0
                                  ? Interval{first_entry_of(band.begin), first_entry_of(band.end)}
-                                 : Interval{0, job.nse};
+                                 : Interval{0, count};
     terms.AddTo(result, entries, band);
   });
 }

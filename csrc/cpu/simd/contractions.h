@@ -6,7 +6,7 @@
 
 namespace ndsparse::cpu {
 
-constexpr int kTermBlock = 256;
+constexpr int kTermBlock = 256, kMostWideFactors = 8;
 // Prefetches read this many terms past `count`.
 constexpr int kTermsAhead = 8;
 

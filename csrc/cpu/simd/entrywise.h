@@ -18,64 +18,78 @@ NDSPARSE_INLINE void ForEachTile(int64_t channel, int64_t width, Tile tile) {
   }
 }
 
-// Adds N vectors of one term to `sums`.
-template <int L, int N, typename T>
-NDSPARSE_INLINE void AddTerm(const EntryTerms<T>& terms, int term, int64_t channel,
-                             Vec<T, L> (&sums)[N]) {
-  Vec<T, L> product[N];
-  NDSPARSE_UNROLL
-  for (int i = 0; i < N; ++i) product[i] = Broadcast<L>(terms.scales[term]);
-  for (int factor = 0; factor < terms.n_factors; ++factor) {
-    const T* first = terms.factors[factor] + channel;
-    Prefetch(first + terms.rows[factor][term + kTermsAhead] * terms.width, N * L * sizeof(T));
-    const T* row = first + terms.rows[factor][term] * terms.width;
+// Calls visit(term, product) with N vectors of each term, from `channel` on. The compiler knows the
+// number of factors, unless kFactors is 0.
+template <int L, int N, int kFactors, typename T, typename Visit>
+NDSPARSE_INLINE void ForEachProduct(const EntryTerms<T>& terms, int64_t channel, Visit visit) {
+  const int n_factors = kFactors ? kFactors : terms.n_factors;
+  const T* firsts[kFactors ? kFactors : kMostWideFactors];
+  for (int factor = 0; factor < n_factors; ++factor)
+    firsts[factor] = terms.factors[factor] + channel;
+  for (int term = 0; term < terms.count; ++term) {
+    Vec<T, L> product[N];
     NDSPARSE_UNROLL
-    for (int i = 0; i < N; ++i) product[i] *= Read<Vec<T, L>>(row + i * L);
+    for (int i = 0; i < N; ++i) product[i] = Broadcast<L>(terms.scales[term]);
+    for (int factor = 0; factor < n_factors; ++factor) {
+      const uint32_t* rows = terms.rows[factor] + term;
+      Prefetch(firsts[factor] + rows[kTermsAhead] * terms.width, N * L * sizeof(T));
+      const T* row = firsts[factor] + *rows * terms.width;
+      NDSPARSE_UNROLL
+      for (int i = 0; i < N; ++i) product[i] *= Read<Vec<T, L>>(row + i * L);
+    }
+    visit(term, product);
   }
-  NDSPARSE_UNROLL
-  for (int i = 0; i < N; ++i) sums[i] += product[i];
 }
 
 // A run of terms with one target is summed in registers.
-template <typename T>
-void WriteTerms(const EntryTerms<T>& given, bool adds, T* result) {
+template <typename T, int kFactors>
+void WriteTiles(const EntryTerms<T>& given, bool adds, T* result) {
   const EntryTerms<T> terms = given;
-  for (int begin = 0, end; begin < terms.count; begin = end) {
-    const uint32_t target = terms.targets[begin];
-    for (end = begin + 1; end < terms.count && terms.targets[end] == target;) ++end;
-    T* row = result + target * terms.width;
-    const T* upcoming = result + terms.targets[begin + kTermsAhead] * terms.width;
-    const auto write = [&](auto lanes, auto vectors, int64_t at) __attribute__((always_inline)) {
-      constexpr int L = lanes, N = vectors;
-      Vec<T, L> sums[N] = {};
-      Prefetch(upcoming + at, N * L * sizeof(T));
-      for (int term = begin; term < end; ++term) AddTerm<L, N>(terms, term, at, sums);
+  ForEachTile<kLanes<T>, 4>(0, terms.width, [&](auto lanes, auto vectors, int64_t at) {
+    constexpr int L = lanes, N = vectors;
+    Vec<T, L> sums[N] = {};
+    const auto add = [&](int term, const Vec<T, L>* product) __attribute__((always_inline)) {
+      const uint32_t* targets = terms.targets + term;
+      NDSPARSE_UNROLL
+      for (int i = 0; i < N; ++i) sums[i] += product[i];
+      if (targets[1] == targets[0] && term + 1 < terms.count) return;
+      Prefetch(result + targets[kTermsAhead] * terms.width + at, N * L * sizeof(T));
+      T* row = result + *targets * terms.width + at;
       NDSPARSE_UNROLL
       for (int i = 0; i < N; ++i) {
-        if (adds) sums[i] += Read<Vec<T, L>>(row + at + i * L);
-        Write(row + at + i * L, sums[i]);
+        if (adds) sums[i] += Read<Vec<T, L>>(row + i * L);
+        Write(row + i * L, sums[i]);
+        sums[i] = Vec<T, L>{};
       }
     };
-    ForEachTile<kLanes<T>, 4>(0, terms.width, write);
-  }
+    ForEachProduct<L, N, kFactors>(terms, at, add);
+  });
+}
+
+template <typename T, int kFactors>
+void SumTiles(const EntryTerms<T>& given, T* result) {
+  const EntryTerms<T> terms = given;
+  T totals[kTermBlock] = {};
+  ForEachTile<kLanes<T>, 4>(0, terms.width, [&](auto lanes, auto vectors, int64_t at) {
+    constexpr int L = lanes, N = vectors;
+    const auto add = [&](int term, Vec<T, L>* product) __attribute__((always_inline)) {
+      NDSPARSE_UNROLL
+      for (int i = 1; i < N; ++i) product[0] += product[i];
+      totals[term] += SumTo<1>(product[0]);
+    };
+    ForEachProduct<L, N, kFactors>(terms, at, add);
+  });
+  for (int term = 0; term < terms.count; ++term) result[terms.targets[term]] = totals[term];
 }
 
 template <typename T>
-void SumTerms(const EntryTerms<T>& given, T* result) {
-  const EntryTerms<T> terms = given;
-  for (int term = 0; term < terms.count; ++term) {
-    T total = 0;
-    const auto sum = [&](auto lanes, auto vectors, int64_t at) __attribute__((always_inline)) {
-      constexpr int L = lanes, N = vectors;
-      Vec<T, L> sums[N] = {};
-      AddTerm<L, N>(terms, term, at, sums);
-      NDSPARSE_UNROLL
-      for (int i = 1; i < N; ++i) sums[0] += sums[i];
-      total += SumTo<1>(sums[0]);
-    };
-    ForEachTile<kLanes<T>, 4>(0, terms.width, sum);
-    result[terms.targets[term]] = total;
-  }
+void WriteTerms(const EntryTerms<T>& terms, bool adds, T* result) {
+  (terms.n_factors == 2 ? WriteTiles<T, 2> : WriteTiles<T, 0>)(terms, adds, result);
+}
+
+template <typename T>
+void SumTerms(const EntryTerms<T>& terms, T* result) {
+  (terms.n_factors == 3 ? SumTiles<T, 3> : SumTiles<T, 0>)(terms, result);
 }
 
 }  // namespace ndsparse::cpu::NDSPARSE_ISA
