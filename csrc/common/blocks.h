@@ -29,6 +29,15 @@ struct BlockTerms {
   }
 };
 
+enum class BlockKind {
+  // Term `t` takes left block `t`, and `offsets` gives each result its terms.
+  kRows,
+  // Each result is one term, whose ids choose both blocks.
+  kSampled,
+  // As kRows, but `left_ids` choose the left blocks, which are stored as depth x height.
+  kTransposed
+};
+
 // result[i] = the sum over its terms of left (height x depth) times right (depth x width).
 template <typename T>
 struct BlockSums {
@@ -36,26 +45,30 @@ struct BlockSums {
 
   BlockSums(const Buffer& left, const Buffer& right, const Buffer& left_ids,
             const Buffer& right_ids, const Buffer& offsets, const Buffer& sums, int64_t n_batch,
-            bool is_sampled)
+            BlockKind kind)
       : elements(BatchSize(sums, n_batch)),
         n_results(AsIndex<int32_t>(TrailingDim(sums, 3))),
         n_terms(AsIndex<int32_t>(TrailingDim(right_ids, 1))),
         n_left(AsIndex<int32_t>(TrailingDim(left, 3))),
         n_right(AsIndex<int32_t>(TrailingDim(right, 3))),
-        height(AsIndex<int32_t>(TrailingDim(left, 2))),
-        depth(AsIndex<int32_t>(TrailingDim(left, 1))),
+        height(AsIndex<int32_t>(TrailingDim(sums, 2))),
+        depth(AsIndex<int32_t>(TrailingDim(right, 2))),
         width(AsIndex<int32_t>(TrailingDim(right, 1))),
         result(sums, sums, n_batch, {n_results, height, width}),
-        is_sampled_(is_sampled),
-        left_(left, sums, n_batch, {n_left, height, depth}),
+        kind(kind),
+        left_(left, sums, n_batch,
+              {n_left, kind == BlockKind::kTransposed ? depth : height,
+               kind == BlockKind::kTransposed ? height : depth}),
         right_(right, sums, n_batch, {n_right, depth, width}),
         left_ids_(left_ids, sums, n_batch, {n_terms}),
         right_ids_(right_ids, sums, n_batch, {n_terms}),
-        offsets_(offsets, sums, n_batch, {is_sampled ? n_terms : int64_t{n_results} + 1}) {
+        offsets_(offsets, sums, n_batch,
+                 {kind == BlockKind::kSampled ? n_terms : int64_t{n_results} + 1}) {
     Require(
         left.element_type() == sums.element_type() && right.element_type() == sums.element_type(),
         "operands differ in dtype");
-    Require(n_terms == (is_sampled ? n_results : n_left), "each term needs a block");
+    Require(n_terms == (kind == BlockKind::kSampled ? n_results : n_left),
+            "each term needs a block");
     AsIndex<int32_t>(
         std::max({int64_t{height} * depth, int64_t{depth} * width, int64_t{height} * width}));
   }
@@ -63,9 +76,9 @@ struct BlockSums {
   NDSPARSE_HOST_DEVICE BlockTerms<T> operator[](int64_t element) const {
     return {left_[element],
             right_[element],
-            is_sampled_ ? left_ids_[element] : nullptr,
+            kind == BlockKind::kRows ? nullptr : left_ids_[element],
             right_ids_[element],
-            is_sampled_ ? nullptr : offsets_[element],
+            kind == BlockKind::kSampled ? nullptr : offsets_[element],
             n_terms,
             n_left,
             n_right};
@@ -74,9 +87,9 @@ struct BlockSums {
   int64_t elements;
   int32_t n_results, n_terms, n_left, n_right, height, depth, width;
   PerElement<T> result;
+  BlockKind kind;
 
  private:
-  bool is_sampled_;
   PerElement<const T> left_, right_;
   PerElement<const int32_t> left_ids_, right_ids_, offsets_;
 };

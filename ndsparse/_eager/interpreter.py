@@ -26,7 +26,16 @@ _HIGHEST_COST = 300_000
 
 # These promise the same bits on every call, so they must not depend on the route.
 _REPEATABLE_KERNELS = frozenset(
-    ["spmm", "addmm", "sddmm", "entry_product", "block_product", "block_sample", "convolve"]
+    [
+        "spmm",
+        "addmm",
+        "sddmm",
+        "entry_product",
+        "block_product",
+        "block_product_transposed",
+        "block_sample",
+        "convolve",
+    ]
 )
 # The arithmetic whose every bit NumPy and XLA agree on.
 _EXACT = frozenset("eq ne lt le gt ge neg abs max min real imag conj is_finite".split())  # noqa: SIM905

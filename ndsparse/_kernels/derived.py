@@ -17,11 +17,16 @@ class DerivedKernel(Kernel):
     The definition takes the place of the portable rule, but gets all batch axes at once, and the
     kernels in it stay native. A handler of this name, where there is one, does the same work in
     one pass. Derivatives are those of the definition, unless `define_jvp` gives a better rule.
+
+    With `is_linear`, the definition also takes its place where JAX separates the linear part of a
+    program, so that `linear_transpose` meets only kernels that have a rule for it.
     """
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: Any, is_linear: bool = False, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.define_jvp(self._jvp_of_definition)
+        if is_linear:
+            _compat.replace_in_partial_eval(self.primitive, self._without_handler)
 
     def _without_handler(self, *operands: Any, n_batch: int, **params: Any) -> Sequence[jax.Array]:
         chosen: Backend = params.pop("backend")

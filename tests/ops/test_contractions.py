@@ -121,7 +121,8 @@ def test_blocks_of_any_size(height, depth, width, dtype):
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
     [
-        ((3, 3, 1), np.float32),
+        *(((side, side, 1), np.float32) for side in range(2, 8)),
+        ((1, 5, 5), np.float32),
         ((32, 32, 1), np.float32),
         ((32, 32, 512), jnp.bfloat16),
         ((40, 24, 72), np.float16),
@@ -130,6 +131,17 @@ def test_blocks_of_any_size(height, depth, width, dtype):
 )
 def test_each_block_kernel(sizes, dtype):
     check_blocks(*sizes, dtype, rows=300)
+
+
+@pytest.mark.parametrize("subscripts", ["ijab,jb->ia", "ijab,iar->jbr"])
+def test_complex_blocks_and_their_gradients(subscripts, backend):
+    dense, (x,) = operands_of(subscripts, dtype=np.complex64)
+    a = sparse_from(dense, 0, 2)
+    ours = lambda data, x: nd.einsum(subscripts, a.with_data(data), x)
+    theirs = lambda data, x: jnp.einsum(subscripts, a.with_data(data).todense(), x)
+    got, want = (jax.jit(with_gradients, static_argnums=0)(f, a.data, x) for f in (ours, theirs))
+    assert_same(got[0], np.einsum(subscripts, dense, x), dense=True)
+    assert_same(got, want, dense=True)
 
 
 def check_blocks(height, depth, width, dtype, rows=9):
@@ -168,6 +180,15 @@ def test_second_derivatives_and_vmap(case):
     got = curvature(lambda a, x: nd.todense(nd.einsum(subscripts, a, x, *others)))
     want = curvature(lambda a, x: jnp.einsum(subscripts, a.todense(), x, *others))
     assert_same(got, want, 1e-3, dense=True)
+
+
+@pytest.mark.jax_facing
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_a_transposed_block_product_transposes_back(wrap):
+    dense, (y,) = operands_of("ijab,ia->jb")
+    a, x = sparse_from(dense, 0, 2, "bcsr"), dense_values((SIZES["j"], SIZES["b"]), density=1)
+    pull = jax.linear_transpose(wrap(lambda y: nd.einsum("ijab,ia->jb", a, y)), y)
+    assert_same(pull(x)[0], np.einsum("ijab,jb->ia", dense, x), dense=True)
 
 
 def test_absent_entries_absorb_nan(backend):

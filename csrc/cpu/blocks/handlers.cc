@@ -30,25 +30,37 @@ void SumBlocks(ffi::ThreadPool& pool, const BlockSums<T>& job, const Contraction
       ParallelFor(pool, stretches, [&](int64_t i) {
         loops.multiply_blocks({terms.left, terms.right, terms.left_ids, terms.right_ids,
                                terms.offsets, job.n_terms, job.n_left, job.n_right, job.height,
-                               job.depth, job.width, cuts[i], cuts[i + 1], job.result[element]});
+                               job.depth, job.width, cuts[i], cuts[i + 1], job.result[element],
+                               job.kind == BlockKind::kTransposed});
       });
     }
   };
   ForElements(pool, job.elements, job.n_terms * CeilDiv(vectors, 8) + job.n_results, sum);
 }
 
-void BlockSumsHandler(ffi::ThreadPool pool, Buffer left, Buffer right, Buffer left_ids,
-                      Buffer right_ids, Buffer offsets, ffi::Result<Buffer> sums, int64_t n_batch,
-                      bool is_sampled) {
+void SumOfKind(BlockKind kind, ffi::ThreadPool& pool, Buffer left, Buffer right, Buffer left_ids,
+               Buffer right_ids, Buffer offsets, ffi::Result<Buffer>& sums, int64_t n_batch) {
   OutputOf<char>(sums);
   WithFloatType(left, [&](auto zero) {
     using T = decltype(zero);
-    const BlockSums<T> job(left, right, left_ids, right_ids, offsets, *sums, n_batch, is_sampled);
+    const BlockSums<T> job(left, right, left_ids, right_ids, offsets, *sums, n_batch, kind);
     SumBlocks(pool, job, LoopsFor(zero));
   });
 }
 
-NDSPARSE_HANDLER(block_sums, BlockSumsHandler, (BindOnPool<5, 1>().Attr<bool>("is_sampled")));
+void Sums(ffi::ThreadPool pool, Buffer left, Buffer right, Buffer left_ids, Buffer right_ids,
+          Buffer offsets, ffi::Result<Buffer> sums, int64_t n_batch, bool is_sampled) {
+  const BlockKind kind = is_sampled ? BlockKind::kSampled : BlockKind::kRows;
+  SumOfKind(kind, pool, left, right, left_ids, right_ids, offsets, sums, n_batch);
+}
+
+void TransposedSums(ffi::ThreadPool pool, Buffer left, Buffer right, Buffer left_ids,
+                    Buffer right_ids, Buffer offsets, ffi::Result<Buffer> sums, int64_t n_batch) {
+  SumOfKind(BlockKind::kTransposed, pool, left, right, left_ids, right_ids, offsets, sums, n_batch);
+}
+
+NDSPARSE_HANDLER(block_sums, Sums, (BindOnPool<5, 1>().Attr<bool>("is_sampled")));
+NDSPARSE_HANDLER(block_product_transposed, TransposedSums, (BindOnPool<5, 1>()));
 
 }  // namespace
 }  // namespace ndsparse::cpu

@@ -7,7 +7,7 @@
 
 namespace ndsparse::cpu::NDSPARSE_ISA {
 
-constexpr int kTileRows = 4;
+constexpr int kTileRows = 4, kLargestTinySide = 6;
 // Beside kTileRows rows of sums, these fill the registers.
 constexpr int kWideTile = kVectorBytes == 64 ? 4 : 2;
 
@@ -24,13 +24,54 @@ NDSPARSE_INLINE void ForEachTerm(const BlockRows<T>& job, int64_t result, int64_
   }
 }
 
+// Blocks so small that loops over their sides would cost more than the arithmetic.
+template <typename T, int kHeight, int kDepth, int kWidth>
+void MultiplyTiny(const BlockRows<T>& given) {
+  const BlockRows<T> job = given;
+  for (int64_t result = job.begin; result < job.end; ++result) {
+    T sums[kHeight][kWidth] = {};
+    const auto add = [&](const T* left, const T* right) __attribute__((always_inline)) {
+      if constexpr (kWidth == 1) __builtin_prefetch(left + 2048 / sizeof(T));
+      NDSPARSE_UNROLL
+      for (int k = 0; k < kDepth; ++k) {
+        NDSPARSE_UNROLL
+        for (int p = 0; p < kHeight; ++p) {
+          NDSPARSE_UNROLL
+          for (int i = 0; i < kWidth; ++i)
+            sums[p][i] += left[p * kDepth + k] * right[k * kWidth + i];
+        }
+      }
+    };
+    ForEachTerm(job, result, kHeight * kDepth, kDepth * kWidth, add);
+    T* block = job.result + result * kHeight * kWidth;
+    NDSPARSE_UNROLL
+    for (int p = 0; p < kHeight; ++p) {
+      NDSPARSE_UNROLL
+      for (int i = 0; i < kWidth; ++i) block[p * kWidth + i] = sums[p][i];
+    }
+  }
+}
+
+// The loop for a square block times a vector, or for either of its derivatives; otherwise null.
+template <typename T, int kSide = kLargestTinySide>
+auto TinyLoopFor(const BlockRows<T>& job) -> void (*)(const BlockRows<T>&) {
+  const auto is = [&](int height, int depth, int width) {
+    return job.height == height && job.depth == depth && job.width == width;
+  };
+  if (is(kSide, kSide, 1)) return MultiplyTiny<T, kSide, kSide, 1>;
+  if (is(kSide, 1, kSide)) return MultiplyTiny<T, kSide, 1, kSide>;
+  if (is(1, kSide, kSide)) return MultiplyTiny<T, 1, kSide, kSide>;
+  if constexpr (kSide > 2) return TinyLoopFor<T, kSide - 1>(job);
+  return nullptr;
+}
+
 // Tiles of P rows by N vectors. The last tile of either axis overlaps the one before: no masks.
-// With kIsSquare, the blocks are P x P and the width is one.
-template <typename T, int P, int L, int N, bool kIsSquare = false>
+template <typename T, int P, int L, int N>
 void MultiplyTiles(const BlockRows<T>& given) {
   const BlockRows<T> job = given;
-  const int64_t height = kIsSquare ? P : job.height, depth = kIsSquare ? P : job.depth;
-  const int64_t width = L == 1 ? 1 : job.width;
+  const int64_t height = job.height, depth = job.depth, width = L == 1 ? 1 : job.width;
+  const int64_t row_step = job.is_transposed ? 1 : depth,
+                depth_step = job.is_transposed ? height : 1;
   // Columns go outermost, so that their share of the right blocks stays in the cache.
   for (int64_t next_column = 0; next_column < width; next_column += N * L) {
     const int64_t column = Min(next_column, width - N * L);
@@ -39,14 +80,13 @@ void MultiplyTiles(const BlockRows<T>& given) {
         const int64_t row = Min(next_row, height - P);
         Vec<T, L> sums[P][N] = {};
         const auto add = [&](const T* left, const T* right) __attribute__((always_inline)) {
-          if constexpr (kIsSquare) __builtin_prefetch(left + 2048 / sizeof(T));
-          left += row * depth, right += column;
-          for (int64_t k = 0; k < depth; ++k, ++left, right += width) {
+          left += row * row_step, right += column;
+          for (int64_t k = 0; k < depth; ++k, left += depth_step, right += width) {
             NDSPARSE_UNROLL
             for (int p = 0; p < P; ++p) {
               NDSPARSE_UNROLL
               for (int i = 0; i < N; ++i) {
-                sums[p][i] += left[p * depth] * Read<Vec<T, L>>(right + i * L);
+                sums[p][i] += left[p * row_step] * Read<Vec<T, L>>(right + i * L);
               }
             }
           }
@@ -95,19 +135,30 @@ void MultiplyByVector(const BlockRows<T>& given) {
 }
 
 template <typename T, int P = kTileRows>
-void MultiplyBlocks(const BlockRows<T>& job) {
+void MultiplyInTiles(const BlockRows<T>& job) {
   if constexpr (P > 1) {
-    if (job.height < P) return MultiplyBlocks<T, P - 1>(job);
+    if (job.height < P) return MultiplyInTiles<T, P - 1>(job);
   }
   constexpr int kDepthLanes = kLanes<T> < 8 ? kLanes<T> : 8;
-  if (job.width == 1 && job.height == P && job.depth == P) {
-    return MultiplyTiles<T, P, 1, 1, true>(job);
-  }
   if (job.width == 1 && P == kTileRows && job.depth >= kDepthLanes) {
     return MultiplyByVector<T, kDepthLanes>(job);
   }
   if (job.width >= kWideTile * kLanes<T>) return MultiplyTiles<T, P, kLanes<T>, kWideTile>(job);
   WithLanes<Plain<T>>(job.width, [&](auto lanes) { MultiplyTiles<T, P, lanes, 1>(job); });
+}
+
+template <typename T>
+void MultiplyBlocks(const BlockRows<T>& given) {
+  BlockRows<T> job = given;
+  if (job.is_transposed && job.width == 1) {
+    // The vector as a row, times the block as it is stored, gives the same values.
+    job.left = given.right, job.left_ids = given.right_ids, job.n_left = given.n_right;
+    job.right = given.left, job.right_ids = given.left_ids, job.n_right = given.n_left;
+    job.height = 1, job.width = given.height, job.is_transposed = false;
+  }
+  // With a height or a depth of one, a block and its transpose lie alike.
+  const auto tiny = TinyLoopFor(job);
+  (tiny ? tiny : MultiplyInTiles<T>)(job);
 }
 
 }  // namespace ndsparse::cpu::NDSPARSE_ISA

@@ -26,10 +26,13 @@ struct EntryTerms {
 template <typename T>
 struct BlockRows {
   const T *left, *right;
+  // As in BlockTerms.
   const int32_t *left_ids, *right_ids, *offsets;
   int64_t n_terms, n_left, n_right, height, depth, width;
   int64_t begin, end;
   T* result;
+  // The left blocks are stored as depth x height.
+  bool is_transposed;
 };
 
 template <typename T>

@@ -54,7 +54,8 @@ void SumBlocks(Stream stream, Buffer left, Buffer right, Buffer left_ids, Buffer
                Buffer offsets, ffi::Result<Buffer> sums, int64_t n_batch, bool is_sampled) {
   const auto with_type = [&](auto zero) {
     using T = decltype(zero);
-    const BlockSums<T> job(left, right, left_ids, right_ids, offsets, *sums, n_batch, is_sampled);
+    const BlockKind kind = is_sampled ? BlockKind::kSampled : BlockKind::kRows;
+    const BlockSums<T> job(left, right, left_ids, right_ids, offsets, *sums, n_batch, kind);
     if constexpr (sizeof(T) == 2) {
       const bool fits =
           job.height >= kPiece &&

@@ -12,6 +12,7 @@ from jax.interpreters import ad
 
 from ndsparse._kernels import native
 from ndsparse._kernels.chunks import scan_chunks
+from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import (
     Kernel,
     Spec,
@@ -26,7 +27,7 @@ from ndsparse._kernels.structure.coordinates import as_int32
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.take import take_entries
 
-_NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
 def _products(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -74,19 +75,38 @@ def _sample_types(left: Spec, right: Spec, indices: Spec, indptr: Spec) -> list[
     return [Spec((indices.shape[0], left.shape[1], right.shape[2]), left.dtype)]
 
 
-def _fits(
-    platform: str, left: Any, right: Any, indices: Any, indptr: Any, *_: Any, **__: Any
-) -> Any:
+def _fits(platform: str, left: Any, right: Any, *ids: Any, **_: Any) -> Any:
     (height, depth), width = left.shape[-2:], right.shape[-1]
-    counts = indices.shape[-1], indptr.shape[-1], right.shape[-3]
-    largest = max(*counts, height * depth, depth * width, height * width)
+    counts = *(x.shape[-1] for x in ids), right.shape[-3]
+    # A complex block becomes a real one of up to four times its size.
+    largest = max(*counts, 4 * height * depth, 4 * depth * width, 4 * height * width)
     return left.dtype.name in _NATIVE_DTYPES and largest < 2**31 - 1
 
 
+def _as_pairs(x: jax.Array) -> jax.Array:
+    """Real and imaginary parts in turn, along the last axis."""
+    return jnp.stack([x.real, x.imag], -1).reshape(*x.shape[:-1], -1)
+
+
 def _call_handler(platform: str, result: Spec, blocks: Any, ids: Any, **params: Any) -> Any:
+    if result.dtype.kind == "c":
+        left, right = blocks
+        # A real part on the left meets a row of `right`, and an imaginary part that row times i.
+        rotated = jax.lax.complex(-right.imag, right.real)
+        rows = jnp.stack([right, rotated], -2).reshape(*right.shape[:-2], -1, right.shape[-1])
+        reals = _as_pairs(left), _as_pairs(rows)
+        spec = Spec((*result.shape[:-1], 2 * result.shape[-1]), reals[0].dtype)
+        (pairs,) = _call_handler(platform, spec, reals, ids, **params)
+        return [jax.lax.complex(pairs[..., ::2], pairs[..., 1::2])]
+    return _call_on_reals("block_sums", platform, result, blocks, ids, **params)
+
+
+def _call_on_reals(
+    name: str, platform: str, result: Spec, blocks: Any, ids: Any, **params: Any
+) -> Any:
     dtype = accumulator_dtype(result.dtype) if platform == "cpu" else result.dtype
     operands = *(x.astype(dtype) for x in blocks), *map(as_int32, ids)
-    (sums,) = native.call("block_sums", [Spec(result.shape, dtype)], *operands, **params)
+    (sums,) = native.call(name, [Spec(result.shape, dtype)], *operands, **params)
     return [sums.astype(result.dtype)]
 
 
@@ -109,12 +129,40 @@ define_bilinear_jvp(_product)
 define_bilinear_jvp(_sample)
 
 
+def _take_then_multiply(data: Any, x: Any, source: Any, indices: Any, indptr: Any) -> Any:
+    return _product(take_entries(data, source).mT, x, indices, indptr, n_batch=source.ndim - 1)
+
+
+def _transposed_types(data: Spec, x: Spec, source: Spec, indices: Spec, indptr: Spec) -> list[Spec]:
+    return [Spec((indptr.shape[0] - 1, data.shape[2], x.shape[2]), x.dtype)]
+
+
+def _fits_transposed(platform: str, data: Any, *rest: Any, **_: Any) -> bool:
+    return data.dtype.kind != "c" and _fits(platform, data, *rest)
+
+
+def _native_transposed(platform: str, results: Any, *operands: Any, n_batch: int, **_: Any) -> Any:
+    blocks, ids = operands[:2], operands[2:]
+    return _call_on_reals(_transposed.name, platform, results[0], blocks, ids, n_batch=n_batch)
+
+
+# Its handler reads the blocks where they lie: copying them takes longer than the product.
+_transposed = DerivedKernel(
+    "block_product_transposed",
+    _take_then_multiply,
+    _transposed_types,
+    _native_transposed,
+    fits=_fits_transposed,
+    is_linear=True,
+)
+
+
 def _transposed_product(data: Any, x: Any, matrix: Matrix, columns: int, **params: Any) -> Any:
     if matrix.transpose is None:
         indices, indptr, source = transpose_rows(matrix.indices, matrix.indptr, columns)
     else:
         (indices, indptr, _), source = matrix.transpose
-    return _product(take_entries(data, source).mT, x, indices, indptr, **params)[0]
+    return _transposed(data, x, source, indices, indptr, **params)[0]
 
 
 @_product.define_transpose

@@ -50,9 +50,8 @@ class _Fusion(DerivedKernel):
             indices_fit = fits_index_handler(platform, *operands[:-n_values], **params)
             return indices_fit and fits(platform, *operands, **params)
 
-        super().__init__(name, definition, result_types, fits=all_fit)
+        super().__init__(name, definition, result_types, fits=all_fit, is_linear=True)
         self._n_values = n_values
-        _compat.replace_in_partial_eval(self.primitive, self._without_handler)
 
     def apply(self, *operands: Any, n_batch: int, **params: Any) -> Sequence[jax.Array]:
         """Fused for scalar floating-point values, each with a pattern of its own."""

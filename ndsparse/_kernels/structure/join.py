@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Spec, map_batch
 from ndsparse._kernels.structure.take_runs import fits_byte_copy
@@ -30,9 +29,7 @@ def _fits(platform: str, starts: jax.Array, *parts: jax.Array, **_: Any) -> bool
     return fits_byte_copy(platform, parts[0], starts)
 
 
-_join = DerivedKernel("join", _overwrite_padding, _result_types, fits=_fits)
-# So that `linear_transpose` meets only primitives that JAX can transpose.
-_compat.replace_in_partial_eval(_join.primitive, _join._without_handler)
+_join = DerivedKernel("join", _overwrite_padding, _result_types, fits=_fits, is_linear=True)
 
 
 def join_entries(parts: Sequence[jax.Array], starts: jax.Array) -> jax.Array:

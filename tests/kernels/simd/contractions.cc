@@ -59,16 +59,26 @@ void CheckBlocks(const Contractions<T>& loops, int height, int depth, int width)
     }
   }
   loops.multiply_blocks({left.data(), right.data(), nullptr, columns, offsets, 5, 5, 3, height,
-                         depth, width, 0, 3, got.data()});
+                         depth, width, 0, 3, got.data(), false});
   for (size_t i = 0; i < want.size(); ++i) Expect(got[i], want[i], "a sum of blocks");
+
+  const int32_t backwards[] = {4, 3, 2, 1, 0};
+  std::vector<T> transposes(left.size());
+  for (int at = 0, size = height * depth; at < 5 * size; ++at) {
+    transposes[backwards[at / size] * size + at % depth * height + at % size / depth] = left[at];
+  }
+  got.assign(got.size(), 7);
+  loops.multiply_blocks({transposes.data(), right.data(), backwards, columns, offsets, 5, 5, 3,
+                         height, depth, width, 0, 3, got.data(), true});
+  for (size_t i = 0; i < want.size(); ++i) Expect(got[i], want[i], "a sum of transposed blocks");
 }
 
 template <typename T>
 void CheckEverySize(const Contractions<T>& loops) {
   for (const int width : {1, 2, 3, 8, 37}) {
     CheckTerms(loops, width);
-    for (const int height : {1, 2, 3, 4, 9}) {
-      for (const int depth : {height, 11}) CheckBlocks(loops, height, depth, width);
+    for (const int height : {1, 2, 3, 4, 6, 9}) {
+      for (const int depth : {1, height, 11}) CheckBlocks(loops, height, depth, width);
     }
   }
 }
