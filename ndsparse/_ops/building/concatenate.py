@@ -21,6 +21,7 @@ from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import as_buffer, as_shape, index_dtype_for
 from ndsparse._eager.route import eagerly
+from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._kernels.structure.fused import pick_values
 from ndsparse._kernels.structure.join import join_entries
 from ndsparse._ops.common import entries
@@ -157,6 +158,24 @@ def _join_compressed(arrays: Sequence[Any], fill: Any, *, axes: tuple[int, ...])
     return BCSR._wrap(Buffers(data, indices, indptr, fill), (height, width))
 
 
+@staged
+def _join_along_first(
+    arrays: Sequence[SparseArray], fill: Any, *, origins: Any, extents: Shape
+) -> Any:
+    """For BCOO arrays that follow each other along the first sparse axis, and so stay in order."""
+    nse = sum(a.nse for a in arrays)
+    dtype = index_dtype_for([nse, *extents], jnp.result_type(*(a.indices for a in arrays)))
+    counts = jnp.broadcast_arrays(*(entries.count_by_search(a).astype(dtype) for a in arrays))
+    starts = list(itertools.accumulate(counts, initial=jnp.zeros_like(counts[0])))
+    firsts = jnp.concatenate(starts[:-1], -1)
+    indices = join_entries([a.indices.astype(dtype) for a in arrays], firsts)
+    slots = jnp.arange(nse, dtype=dtype)
+    for start, step in zip(starts[1:-1], np.diff(np.array(origins, dtype), axis=0), strict=False):
+        indices += jnp.where((slots >= start)[..., None], step, 0)
+    data = join_entries([a.data for a in arrays], firsts)
+    return coo(data, pad_unless(slots < starts[-1], indices, extents), extents, fill)
+
+
 def _join_sparse_axes(arrays: Sequence[SparseArray], axes: Sequence[int], what: str) -> SparseArray:
     """Place each array after the one before it, along all the given sparse axes at once."""
     model, n_batch = arrays[0], arrays[0].n_batch
@@ -167,6 +186,9 @@ def _join_sparse_axes(arrays: Sequence[SparseArray], axes: Sequence[int], what: 
     steps = [[n if i in axes else 0 for i, n in enumerate(a._sparse_shape)] for a in arrays]
     origins = [[0] * model.n_sparse, *np.cumsum(np.array(steps, object), 0).tolist()]
     extents = tuple(origins[-1][i] if i in axes else n for i, n in enumerate(model._sparse_shape))
+    if axes[0] == 0 and len(arrays) <= _MANY_ARRAYS:
+        fill, places = common_fill(arrays, what), tuple(map(tuple, origins))
+        return entries.like(model, _join_along_first(arrays, fill, origins=places, extents=extents))
     xp, parts = _namespace(arrays)
     own = np.broadcast_shapes(*{a.indices.shape[:n_batch] for a in arrays})
 

@@ -75,12 +75,17 @@ def stored_mask(a: SparseArray) -> jax.Array:
     return in_range(a.indices, a._sparse_shape)
 
 
+def count_by_search(a: SparseArray) -> jax.Array:
+    """`(*batch, 1)`: where the padding starts, in a BCOO that has a sparse axis."""
+    end = jnp.full((1,) * a.indices.ndim, a._sparse_shape[0], a.indices.dtype)
+    return count_preceding(a.indices, end, a._sparse_shape)
+
+
 def searched_mask(a: SparseArray) -> jax.Array:
     """`stored_mask` by a search for where the padding starts, which spares reading the indices."""
     if isinstance(a, BCSR) or a.n_sparse == 0 or a.nse < _FEWEST_TO_SEARCH:
         return stored_mask(a)
-    end = jnp.full((1,) * a.indices.ndim, a._sparse_shape[0], a.indices.dtype)
-    return jnp.arange(a.nse, dtype=end.dtype) < count_preceding(a.indices, end, a._sparse_shape)
+    return jnp.arange(a.nse, dtype=a.indices.dtype) < count_by_search(a)
 
 
 def clean_data(a: SparseArray) -> jax.Array:

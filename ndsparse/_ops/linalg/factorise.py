@@ -37,8 +37,11 @@ from ndsparse._ops.linalg.systems import (
 from ndsparse._ops.shape.diagonal import tril
 
 
-def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[np.ndarray, Structure]:
-    """The values and structure in NumPy. A matrix without factors gets a diagonal of NaN."""
+def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[Any, Any, Structure]:
+    """The values, those of the transpose and the structure, in NumPy.
+
+    A matrix without factors gets a diagonal of NaN.
+    """
     if factors is None or factors.lu is None:
         lu = scipy.sparse.eye_array(size, format="csr") * np.nan
         orders, scales = [np.arange(size)] * 2, [np.ones(size)] * 2
@@ -46,7 +49,11 @@ def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[np.ndar
         lu, order, _ = analysis.in_level_order(scipy.sparse.tril(factors.lu.L, -1) + factors.lu.U)
         orders = [x[order] for x in analysis.pivot_orders(factors.lu)]
         scales = [factors.by_row, factors.by_column]
-    return lu.data.astype(dtype), analysis.structure_of_factors(lu, orders, scales, dtype)
+    values, structure = (
+        lu.data.astype(dtype),
+        analysis.structure_of_factors(lu, orders, scales, dtype),
+    )
+    return values, values[structure.transposed[2]], structure
 
 
 def pivoted_factors(a: BCSR, values: Any) -> tuple[Factors, np.ndarray, float]:
@@ -64,8 +71,9 @@ def pivoted_factors(a: BCSR, values: Any) -> tuple[Factors, np.ndarray, float]:
         padded = np.stack([np.pad(x, (0, length - len(x))) for x in leaves])
         return to_device(padded[: len(singular)].reshape(*batch, length))
 
-    lu, structure = jax.tree.map(stack, *(parts or [_unpack(None, size, dtype)]))
-    return Factors(a, lu, structure, "pivoted"), np.array(singular, bool).reshape(batch), condition
+    lu, transposed, structure = jax.tree.map(stack, *(parts or [_unpack(None, size, dtype)]))
+    factors = Factors(a, lu, structure, "pivoted", transposed)
+    return factors, np.array(singular, bool).reshape(batch), condition
 
 
 @operation

@@ -55,11 +55,11 @@ def with_batch_rank(tree: Any, n_batch: int) -> Any:
 def _apply_inverse(
     values: jax.Array, structure: Structure, transpose: bool, b: jax.Array
 ) -> jax.Array:
+    """With `transpose`, `values` are in the order of the transposed factors."""
     first, last = (
         (structure.columns, structure.rows) if transpose else (structure.rows, structure.columns)
     )
     indices, indptr = structure.transposed[:2] if transpose else structure[:2]
-    values = take_entries(values, structure.transposed[2]) if transpose else values
     y = take_entries(b * first.scale[..., None], first.order)
     y = substitute(values, indices, indptr, y, lower=True, unit=not transpose)
     y = substitute(values, indices, indptr, y, lower=False, unit=transpose)
@@ -103,11 +103,16 @@ def solve_with(factors: "Factors", b: jax.Array, *, transpose: bool, raises: boo
     """The solution, and for each system whether fixed pivots failed."""
 
     def solve(a: BCSR, b: jax.Array) -> Any:
-        values, structure = with_batch_rank(
-            (factors._values.astype(b.dtype), factors._structure), a.n_batch
-        )
+        structure = with_batch_rank(factors._structure, a.n_batch)
+
+        def values(transpose: bool) -> jax.Array:
+            if transpose and factors._transposed_values is not None:
+                return with_batch_rank(factors._transposed_values.astype(b.dtype), a.n_batch)
+            own = with_batch_rank(factors._values.astype(b.dtype), a.n_batch)
+            return take_entries(own, structure.transposed[2]) if transpose else own
+
         if factors._kind == "incomplete":
-            x = _apply_inverse(values, structure, transpose, b)
+            x = _apply_inverse(values(transpose), structure, transpose, b)
             message = (
                 "an incomplete factorisation has no derivative for A: use lax.stop_gradient(A)"
             )
@@ -115,8 +120,8 @@ def solve_with(factors: "Factors", b: jax.Array, *, transpose: bool, raises: boo
 
         def solver(transpose: bool, _: Any, b: jax.Array) -> Any:
             if factors._kind == "pivoted":
-                return _apply_inverse(values, structure, transpose, b), False
-            x, failed = _refined(a, values, structure, transpose, b)
+                return _apply_inverse(values(transpose), structure, transpose, b), False
+            x, failed = _refined(a, values(transpose), structure, transpose, b)
             # In here the check covers derivatives too, and leaves the solve linear in `b`.
             return unless_failed(failed, x, _UNSOLVED) if raises else x, failed
 
@@ -147,6 +152,8 @@ class Factors:
     _kind: Literal["pivoted", "planned", "incomplete"] = dataclasses.field(
         metadata={"static": True}
     )
+    # Factors that are made once keep these, since gathering them takes longer than a solve.
+    _transposed_values: jax.Array | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
