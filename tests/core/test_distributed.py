@@ -75,6 +75,12 @@ def test_empty_rows_and_unused_operand_rows_spread_no_nan(exchange):
     assert_same((a / a.sum(1, keepdims=True)) @ x, m.any(1).astype(np.float32), dense=True)
 
 
+def test_row_sums_need_no_communication(exchange):
+    a, _ = distribute(dense_values((8, 12)), make_mesh(), exchange=exchange)
+    assert not collectives(compiled_text(lambda a: a.sum(1), a))
+    assert collectives(compiled_text(lambda a: a.sum(0), a)) == {"collective-permute"}
+
+
 def test_vmap_and_a_dense_left_operand(exchange):
     a, m = distribute(dense_values((8, 12)), make_mesh(), exchange=exchange)
     x = dense_values((3, 12), density=1)

@@ -155,7 +155,8 @@ def take_compressed_rows(a: SparseArray, rows: Any, nse: int | None) -> BCSR:
     else:
         # NumPy reads the buffer in place, sooner than a compiled program would start.
         pointers, chosen = _compat.to_host(indptr), _compat.to_host(rows)
-        lengths = pointers[..., 1:][..., chosen] - pointers[..., :-1][..., chosen]
+        chosen = chosen.astype(np.intp)
+        lengths = pointers[..., 1:].take(chosen, -1) - pointers[..., :-1].take(chosen, -1)
         total = lengths.sum(-1, np.int64)
     bound = _bound_for_rows(a, [rows], total, nse)
     nse, ok = _capacity_for_rows(total, nse, bound=bound, inputs=a.nse + len(rows))

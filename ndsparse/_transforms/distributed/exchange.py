@@ -21,6 +21,10 @@ def _add_to_rows(x: jax.Array, rows: jax.Array, terms: jax.Array) -> jax.Array:
     return add(terms, mode="drop")
 
 
+def _row_sums(block: SparseArray, dtype: Any) -> jax.Array:
+    return matmul(block, jnp.ones(block.shape[1], dtype))
+
+
 def _at_entries(vector: jax.Array, block: SparseArray, axis: int) -> jax.Array:
     """The element for each entry's row or column, and 1 in the padding."""
     picked = vector.at[entries.coordinate(block, axis)].get(mode="clip")
@@ -66,6 +70,9 @@ class Halo:
             total = _add_to_rows(total, request, line.fetch(leaving, -distance))
         return total
 
+    def row_sums(self, blocks: Any, dtype: Any) -> jax.Array:
+        return _add_to_rows(_row_sums(blocks[0], dtype), self.border, _row_sums(blocks[1], dtype))
+
     def at_rows(self, blocks: Any, vector: jax.Array) -> list[jax.Array]:
         at_border = gather_or(vector, self.border, 0)
         return [_at_entries(vector, blocks[0], 0), _at_entries(at_border, blocks[1], 0)]
@@ -101,6 +108,10 @@ class Ring:
 
         own = matmul(blocks[0].T, y)
         return own + jax.lax.scan(step, jnp.zeros_like(own), blocks[1], reverse=True)[0]
+
+    def row_sums(self, blocks: Any, dtype: Any) -> jax.Array:
+        step = lambda total, block: (total + _row_sums(block, dtype), None)
+        return jax.lax.scan(step, _row_sums(blocks[0], dtype), blocks[1])[0]
 
     def at_rows(self, blocks: Any, vector: jax.Array) -> list[jax.Array]:
         return [_at_entries(vector, block, 0) for block in blocks]

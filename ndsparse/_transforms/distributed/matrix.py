@@ -162,7 +162,11 @@ def _product(a: DistributedMatrix, x: jax.Array) -> jax.Array:
 @jax.jit
 def _row_sums(a: DistributedMatrix) -> jax.Array:
     dtype = jnp.zeros((), a.dtype).sum().dtype
-    return _product(a, jnp.ones(a.shape[1], dtype))
+    if a._is_transposed:
+        return _product(a, jnp.ones(a.shape[1], dtype))
+    # Each device holds whole rows, so nothing travels.
+    wide = accumulator_dtype(dtype)
+    return _on_devices(lambda blocks, exchange: exchange.row_sums(blocks, wide), a).astype(dtype)
 
 
 @jax.jit(static_argnums=(2, 3))
