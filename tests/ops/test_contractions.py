@@ -204,6 +204,15 @@ def test_absent_entries_absorb_nan(backend):
     assert_same(nd.einsum("ijab,jb->ia", sparse_from(dense, 0, 2), x), want, dense=True)
 
 
+@pytest.mark.parametrize("side", [3, 5, 6])
+def test_nan_beside_a_tiny_block_or_its_vector_stays_out(side):
+    pattern = nd.BCSR.fromdense(np.float32([[1, 0, 0], [0, 0, 1]]), nse=3)
+    data, x = dense_values((3, side, side), density=1), dense_values((3, side), density=1)
+    data[2], x[1] = np.nan, np.nan
+    got = nd.einsum("ijab,jb->ia", pattern.with_data(data, n_dense=2), x)
+    assert_same(got, np.stack([data[0] @ x[0], data[1] @ x[2]]), dense=True)
+
+
 def test_no_temporary_has_a_row_for_each_entry():
     t = large_tensor((300, 300, 300), 100_000)
     factors = [jnp.ones((300, 64))] * 3

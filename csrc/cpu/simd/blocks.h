@@ -52,13 +52,46 @@ void MultiplyTiny(const BlockRows<T>& given) {
   }
 }
 
+// A tiny square block times a vector. Each row is read as one vector, whose spare lanes are
+// ignored.
+template <typename T, int kSide>
+void MultiplyTinyByVector(const BlockRows<T>& given) {
+  constexpr int L = kSide <= 2 ? 2 : kSide <= 4 ? 4 : 8, kSize = kSide * kSide;
+  if constexpr (L > kLanes<T>) {
+    MultiplyTiny<T, kSide, kSide, 1>(given);
+  } else {
+    const BlockRows<T> job = given;
+    const T *last_left = job.left + (job.n_left - 1) * kSize,
+            *last_right = job.right + (job.n_right - 1) * kSide;
+    // Spare lanes would leave the buffers after their last blocks, so those are read from copies.
+    T left_copy[kSize + L] = {}, right_copy[L] = {};
+    __builtin_memcpy(left_copy, last_left, kSize * sizeof(T));
+    __builtin_memcpy(right_copy, last_right, kSide * sizeof(T));
+    for (int64_t result = job.begin; result < job.end; ++result) {
+      Vec<T, L> sums[kSide] = {};
+      const auto add = [&](const T* left, const T* right) __attribute__((always_inline)) {
+        __builtin_prefetch(left + 2048 / sizeof(T));
+        if (__builtin_expect(left == last_left, false)) left = left_copy;
+        if (__builtin_expect(right == last_right, false)) right = right_copy;
+        NDSPARSE_UNROLL
+        for (int p = 0; p < kSide; ++p)
+          sums[p] += Read<Vec<T, L>>(left + p * kSide) * Read<Vec<T, L>>(right);
+      };
+      ForEachTerm(job, result, kSize, kSide, add);
+      NDSPARSE_UNROLL
+      for (int p = 0; p < kSide; ++p)
+        job.result[result * kSide + p] = SumTo<1>(KeepFirst<T, L>(sums[p], kSide));
+    }
+  }
+}
+
 // The loop for a square block times a vector, or for either of its derivatives; otherwise null.
 template <typename T, int kSide = kLargestTinySide>
 auto TinyLoopFor(const BlockRows<T>& job) -> void (*)(const BlockRows<T>&) {
   const auto is = [&](int height, int depth, int width) {
     return job.height == height && job.depth == depth && job.width == width;
   };
-  if (is(kSide, kSide, 1)) return MultiplyTiny<T, kSide, kSide, 1>;
+  if (is(kSide, kSide, 1)) return MultiplyTinyByVector<T, kSide>;
   if (is(kSide, 1, kSide)) return MultiplyTiny<T, kSide, 1, kSide>;
   if (is(1, kSide, kSide)) return MultiplyTiny<T, 1, kSide, kSide>;
   if constexpr (kSide > 2) return TinyLoopFor<T, kSide - 1>(job);
