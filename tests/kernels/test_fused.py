@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 
 import ndsparse
 from ndsparse._kernels.structure.compressed import compress
@@ -14,13 +15,14 @@ from ndsparse._kernels.structure.fused import (
     keep_rows,
     lay_out_rows,
     pick_values,
+    sum_by_id,
     sum_groups,
     transpose_values,
 )
 from ndsparse._kernels.structure.sort import group_entries
 
 NAMES = ["add", "subtract", "multiply", "sum", "sum_in_order", "transpose", "keep", "pick", "dense"]
-NAMES += [f"rows {name}" for name in ROW_ARITHMETIC]
+NAMES += ["by id", *(f"rows {name}" for name in ROW_ARITHMETIC)]
 
 
 def case(name, batch, nse, extents, dtype=np.float32):
@@ -40,6 +42,8 @@ def case(name, batch, nse, extents, dtype=np.float32):
     rows_a, rows_b = (compress(jnp.asarray(x), extents=extents) for x in (a, b))
     if name == "transpose":
         return lambda data: transpose_values(*rows_a, data, extents[1]), data
+    if name == "by id":
+        return lambda data: sum_by_id(rows_a[0], rows_a[1][..., -1:], data, extents[1]), data
     if name == "dense":
         return lambda data: [lay_out_rows(*rows_a, data, extents[1])], data
     if name == "pick":
@@ -81,12 +85,47 @@ def test_fused_equals_composed(name, batch, nse, extents, dtype):
         assert_equal(jax.jit(function)(data), jax.jit(lambda x: unfused(function, x))(data))
 
 
-@pytest.mark.parametrize("name", ["add", "sum", "transpose"])
+@pytest.mark.parametrize("name", ["add", "sum", "transpose", "by id"])
 def test_portable_rule(name):
     function, data = case(name, (2,), 30, (6, 7))
     expected = function(data)
     with ndsparse.backend("portable"):
         assert_equal(function(data), expected)
+
+
+@pytest.mark.parametrize("backend", ["auto", "portable"])
+@pytest.mark.parametrize(("size", "segments"), [(40, 30), (400_000, 140_001)])
+def test_sum_by_id_lists_ids_whose_sum_is_zero(backend, size, segments):
+    rng = np.random.default_rng(0)
+    ids = rng.integers(-2, segments + 2, (3, size), np.int32)
+    values = rng.choice(np.float32([-1, -0.0, 0, 1]), (3, size))
+    used = np.int32([[size], [size // 3], [0]])
+    values[np.arange(size) >= used] = np.nan
+    with ndsparse.backend(backend):
+        results = sum_by_id(ids, used, values, segments)
+    for i, (found, sums) in enumerate(zip(*results, strict=True)):
+        counts = (np.arange(size) < used[i]) & (ids[i] >= 0) & (ids[i] < segments)
+        listed, place = np.unique(ids[i, counts], return_inverse=True)
+        padded = np.pad(listed, (0, segments - len(listed)), constant_values=segments)
+        totals = np.bincount(place, values[i, counts], segments).astype(np.float32)
+        assert_equal([found, sums], [padded, totals])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+@pytest.mark.parametrize("spare", [0, 5])
+def test_picked_rows_of_every_short_length(dtype, spare):
+    """The handler copies past the end of a short row, which must not show."""
+    rng = np.random.default_rng(0)
+    lengths = rng.permutation(60) % 50
+    matrix = scipy.sparse.csr_array(np.arange(50) < lengths[:, None], dtype=dtype)
+    matrix.data[:] = np.arange(1, matrix.nnz + 1)
+    picks = np.append(rng.integers(0, 60, 9_000), 59).astype(np.int32)
+    want = matrix[picks]
+    with jax.enable_x64(True):
+        buffers = matrix.indices, matrix.indptr, matrix.data
+        got = pick_values(buffers, picks, 50, want.nnz + spare)
+    indices = np.pad(want.indices, (0, spare), constant_values=50)
+    assert_equal(got, [indices, want.indptr, np.pad(want.data, (0, spare))])
 
 
 def test_sum_with_keys_longer_than_a_word():
@@ -96,7 +135,7 @@ def test_sum_with_keys_longer_than_a_word():
     assert_equal([unique[:3], sums[:4]], [cells[::-1], np.float32([60_000, 40_000, 20_000, 0])])
 
 
-@pytest.mark.parametrize("name", ["multiply", "sum", "transpose"])
+@pytest.mark.parametrize("name", ["multiply", "sum", "transpose", "by id"])
 def test_structure_does_not_depend_on_values(name):
     function, data = case(name, (), 30, (6, 7))
     data, jitted = np.nan_to_num(data), jax.jit(function)

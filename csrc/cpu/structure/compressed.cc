@@ -1,6 +1,7 @@
 // Transposing, picking, thinning and densifying compressed rows directly, without a detour through
 // coordinates.
 #include <algorithm>
+#include <cstring>
 #include <limits>
 #include <vector>
 
@@ -111,12 +112,32 @@ void TransposeValues(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffe
   });
 }
 
+// What a picked entry takes along: its position, or its value.
+struct Positions {
+  void Prefetch(int64_t) const {}
+  template <typename Index>
+  void Copy(int64_t from, int64_t count, Index* to) const {
+    for (int64_t i = 0; i < count; ++i) to[i] = from + i;
+  }
+};
+
+template <typename T>
+struct Values {
+  const T* values;
+
+  void Prefetch(int64_t at) const { __builtin_prefetch(values + at); }
+  void Copy(int64_t from, int64_t count, T* to) const {
+    std::memcpy(to, values + from, count * sizeof(T));
+  }
+};
+
 // The new indptr counts every entry, up to the limit of its type, even if `nse` cuts some off.
-// The entry at `i` takes item_at(i) along to `items`.
-template <typename Index, typename Item, typename ItemAt>
+template <typename Index, typename Item, typename Source>
 void PickElement(const Team& team, Rows<Index> matrix, const Index* picks, int64_t count,
-                 Index width, int64_t nse, Index* indices, Index* indptr, ItemAt item_at,
+                 Index width, int64_t nse, Index* indices, Index* indptr, Source source,
                  Item padding, Item* items) {
+  constexpr int64_t kRowsAhead = 8, kShortRow = 24;
+  const Values<Index> columns{matrix.columns};
   const auto row = [&](int64_t i) {
     return std::clamp<int64_t>(picks[i] + (picks[i] < 0 ? matrix.rows : 0), 0, matrix.rows - 1);
   };
@@ -132,10 +153,17 @@ void PickElement(const Team& team, Rows<Index> matrix, const Index* picks, int64
     int64_t i = std::upper_bound(indptr + 1, indptr + count + 1, at) - (indptr + 1);
     for (; i < count && at < share.end; ++i) {
       const int64_t length = std::min<int64_t>(indptr[i + 1], share.end) - at;
-      if (length == 0) continue;
+      if (i + kRowsAhead < count) {
+        const int64_t later = matrix.Start(row(i + kRowsAhead), 0, matrix.nse);
+        columns.Prefetch(later), source.Prefetch(later);
+      }
       const int64_t from = matrix.Start(row(i), 0, matrix.nse) + (at - indptr[i]);
-      std::copy_n(matrix.columns + from, length, indices + at);
-      for (int64_t k = 0; k < length; ++k) items[at + k] = item_at(from + k);
+      // A copy of fixed size has no branch to mispredict. Later rows overwrite its excess.
+      if (length <= kShortRow && from + kShortRow <= matrix.nse && at + kShortRow <= share.end) {
+        columns.Copy(from, kShortRow, indices + at), source.Copy(from, kShortRow, items + at);
+      } else {
+        columns.Copy(from, length, indices + at), source.Copy(from, length, items + at);
+      }
       at += length;
     }
     std::fill(indices + at, indices + share.end, width);
@@ -171,7 +199,7 @@ void PickRows(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer indpt
               int64_t n_batch, int64_t columns, int64_t) {
   WithIndexType(*source, [&](auto zero) {
     using Index = decltype(zero);
-    const auto positions = [](int64_t) { return [](int64_t i) { return i; }; };
+    const auto positions = [](int64_t) { return Positions{}; };
     PickBatch<Index>(pool, indices, indptr, picks, new_indices, new_indptr, n_batch, columns,
                      positions, AsIndex<Index>(TrailingDim(indices, 1)), OutputOf<Index>(source));
   });
@@ -185,9 +213,7 @@ void PickValues(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer ind
   WithFloatType(data, [&](auto zero) {
     using Value = decltype(zero);
     const PerElement<const Value> all(data, *new_data, n_batch, {TrailingDim(indices, 1)});
-    const auto values = [&](int64_t element) {
-      return [own = all[element]](int64_t i) { return own[i]; };
-    };
+    const auto values = [&](int64_t element) { return Values<Value>{all[element]}; };
     PickBatch<int32_t>(pool, indices, indptr, picks, new_indices, new_indptr, n_batch, columns,
                        values, zero, OutputOf<Value>(new_data));
   });

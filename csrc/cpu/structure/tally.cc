@@ -1,6 +1,8 @@
 // Reducing values by ids in any order, and by row pointers.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <vector>
 
 #include "common/per_element.h"
 #include "common/reduction.h"
@@ -69,38 +71,56 @@ void ScatterReduce(ffi::ThreadPool pool, Buffer values, Buffer ids, ffi::Result<
 
 // Sums start from minus zero, which no addition of plus zero or a non-zero value can leave. So one
 // table also tells which ids occur. No sum of floats is so small a double as to be flushed.
-void SumAndMarkElement(const Team& team, const float* values, const int32_t* ids, int64_t n,
-                       int64_t segments, double* tables, bool* occurs, float* sums) {
-  team.Split(n, [=](Share share) {
+void SumElementById(const Team& team, const float* values, const int32_t* ids, int64_t used,
+                    int64_t segments, double* tables, int32_t* found, float* sums) {
+  team.Split(used, [=](Share share) {
     double* table = tables + share.part * segments;
     std::fill_n(table, segments, -0.0);
     for (int64_t i = share.begin; i < share.end; ++i) {
       if (IsBelow(ids[i], segments)) table[ids[i]] += values[i] + 0.0;
     }
   });
-  team.AtMost(1 + segments / 16384).Split(segments, [=](Share share) {
-    for (int64_t i = share.begin; i < share.end; ++i) {
-      double total = tables[i];
-      for (int64_t part = 1; part < team.parts(); ++part) total += tables[part * segments + i];
-      occurs[i] = total != 0 || !std::signbit(total), sums[i] = total + 0.0;
+  // Each part lists its ids at the start of its own share of the results.
+  const Team listers = team.AtMost(1 + segments / 65536);
+  std::vector<int64_t> ends(listers.parts());
+  listers.Split(segments, [&](Share share) {
+    const int64_t parts = team.parts();
+    int64_t end = share.begin;
+    for (int64_t id = share.begin; id < share.end; ++id) {
+      double total = tables[id];
+      for (int64_t part = 1; part < parts; ++part) total += tables[part * segments + id];
+      found[end] = id, sums[end] = total;
+      end += (total != 0) | !std::signbit(total);
     }
+    ends[share.part] = end;
   });
+  int64_t count = ends[0];
+  for (int64_t part = 1; part < listers.parts(); ++part) {
+    const int64_t begin = listers.Boundary(segments, part), length = ends[part] - begin;
+    std::memmove(found + count, found + begin, length * sizeof *found);
+    std::memmove(sums + count, sums + begin, length * sizeof *sums);
+    count += length;
+  }
+  std::fill(found + count, found + segments, segments);
+  std::fill(sums + count, sums + segments, 0);
 }
 
-// ids, values: (*batch, n). occurs, sums: (*batch, segments).
-void SumAndMark(ffi::ThreadPool pool, Buffer ids, Buffer values, ffi::Result<Buffer> occurs,
-                ffi::Result<Buffer> sums, int64_t n_batch, int64_t segments) {
+// ids, values: (*batch, n). used: (*batch, 1). found, sums: (*batch, segments).
+void SumById(ffi::ThreadPool pool, Buffer ids, Buffer used, Buffer values,
+             ffi::Result<Buffer> found, ffi::Result<Buffer> sums, int64_t n_batch,
+             int64_t segments) {
   const int64_t n = TrailingDim(ids, 1);
   const PerElement<const int32_t> all_ids(ids, *sums, n_batch, {n});
+  const PerElement<const int32_t> all_used(used, *sums, n_batch, {1});
   const PerElement<const float> all_values(values, *sums, n_batch, {n});
-  const PerElement<bool> marks(*occurs, *sums, n_batch, {segments});
+  const PerElement<int32_t> all_found(*found, *sums, n_batch, {AsIndex<int32_t>(segments)});
   const PerElement<float> out(*sums, *sums, n_batch, {segments});
   const auto reduce = [&](const Team& whole, int64_t first, int64_t last) {
     const Team team = whole.AtMost(1 + n / (2 * segments));
     const auto tables = Workspace<double>(team.parts() * segments);
     for (int64_t i = first; i < last; ++i) {
-      SumAndMarkElement(team, all_values[i], all_ids[i], n, segments, tables.get(), marks[i],
-                        out[i]);
+      SumElementById(team, all_values[i], all_ids[i], std::clamp<int64_t>(*all_used[i], 0, n),
+                     segments, tables.get(), all_found[i], out[i]);
     }
   };
   ForElements(pool, BatchSize(*sums, n_batch), n + segments, reduce);
@@ -150,7 +170,7 @@ void RowReduce(ffi::ThreadPool pool, Buffer values, Buffer indptr, ffi::Result<B
 }
 
 NDSPARSE_HANDLER(scatter_reduce, ScatterReduce, (BindOnPool<2, 1>().Attr<std::string_view>("op")));
-NDSPARSE_HANDLER(sum_and_mark, SumAndMark, (BindOnPool<2, 2>().Attr<int64_t>("segments")));
+NDSPARSE_HANDLER(sum_by_id, SumById, (BindOnPool<3, 2>().Attr<int64_t>("segments")));
 NDSPARSE_HANDLER(row_reduce, RowReduce, (BindOnPool<2, 1>().Attr<std::string_view>("op")));
 
 }  // namespace

@@ -140,8 +140,25 @@ def _mark_types(ids: Spec, values: Spec, *, segments: int) -> list[Spec]:
 
 
 def _fits_marks(platform: str, ids: Any, values: Any, *, backend: Backend, **_: Any) -> bool:
-    may_use_atomics = platform == "cpu" or not backend.deterministic
-    return may_use_atomics and (ids.dtype, values.dtype) == ("int32", "float32")
+    # Only GPUs have this handler, and their atomic additions come in any order.
+    return not backend.deterministic and (ids.dtype, values.dtype) == ("int32", "float32")
+
+
+def _mark_then_compact(ids: Any, used: Any, values: Any, *, segments: int) -> Any:
+    is_used = jax.lax.broadcasted_iota(used.dtype, ids.shape, ids.ndim - 1) < used
+    ids = jnp.where(is_used, ids, segments)
+    occurs, sums = _mark.apply(ids, values, n_batch=ids.ndim - 1, segments=segments)
+    numbers = jax.lax.broadcasted_iota(ids.dtype, occurs.shape, occurs.ndim - 1)
+    found, source = compact_entries(jnp.where(occurs, numbers, segments)[..., None], (segments,))
+    return found[..., 0], take_entries(sums, source)
+
+
+def _found_types(ids: Spec, _: Spec, values: Spec, *, segments: int) -> list[Spec]:
+    return [Spec((segments,), ids.dtype), Spec((segments,), values.dtype)]
+
+
+def _fits_by_id(platform: str, ids: Any, used: Any, values: Any, **_: Any) -> bool:
+    return (ids.dtype, used.dtype, values.dtype) == ("int32", "int32", "float32")
 
 
 def _pick_then_take(indices: Any, indptr: Any, rows: Any, data: Any, **params: Any) -> Any:
@@ -174,6 +191,7 @@ def _is_int32(platform: str, indices: Any, *_: Any, **__: Any) -> bool:
 _pick = _Fusion("pick_values", _pick_then_take, _picked_types, 1, _is_int32)
 _lay_out = _Fusion("lay_out_rows", _scatter_rows, _dense_types, 1, _is_int32)
 _mark = _Fusion("sum_and_mark", _count_and_sum, _mark_types, 1, _fits_marks)
+_by_id = _Fusion("sum_by_id", _mark_then_compact, _found_types, 1, _fits_by_id)
 _combine_rows = _Fusion(
     "combine_rows",
     _merge_rows_then_take,
@@ -224,9 +242,15 @@ def keep_rows(
     return _keep.apply(indices, indptr, data, n_batch=indptr.ndim - 1, columns=columns)
 
 
-def sum_and_mark(ids: jax.Array, values: jax.Array, segments: int) -> Sequence[jax.Array]:
-    """Which of `0..segments-1` occur in `ids (*batch, n)`, and the sum of each one's values."""
-    return _mark.apply(ids, values, n_batch=ids.ndim - 1, segments=segments)
+def sum_by_id(
+    ids: jax.Array, used: jax.Array, values: jax.Array, segments: int
+) -> Sequence[jax.Array]:
+    """Those of `0..segments-1` that occur, in order, and the sum of each one's values.
+
+    Only the first `used (*batch, 1)` of `ids (*batch, n)` count. The results have the length
+    `segments`, and are padded with `segments` and with zero.
+    """
+    return _by_id.apply(ids, used, values, n_batch=ids.ndim - 1, segments=segments)
 
 
 def pick_values(

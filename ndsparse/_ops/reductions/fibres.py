@@ -14,7 +14,7 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._kernels.structure.coordinates import in_range, pad_unless, unravel_coordinates
 from ndsparse._kernels.structure.expand import expand_indptr
-from ndsparse._kernels.structure.fused import sum_and_mark
+from ndsparse._kernels.structure.fused import sum_by_id
 from ndsparse._kernels.structure.search import row_pointers
 from ndsparse._kernels.structure.segment import (
     count_ids,
@@ -113,16 +113,20 @@ class _Table(Fibres):
         return count_ids(self.slot, self.capacity)
 
     def result(self, per_fibre: jax.Array, fill: Any) -> SparseArray:
-        return self._where(self.counts() > 0, per_fibre, fill)
-
-    def sums(self) -> SparseArray:
-        is_used, sums = sum_and_mark(self.slot, self.array.data, self.capacity)
-        return self._where(is_used, sums, None)
-
-    def _where(self, is_used: jax.Array, per_fibre: jax.Array, fill: Any) -> SparseArray:
-        indices = pad_unless(is_used, self.indices, self.extents)
+        indices = pad_unless(self.counts() > 0, self.indices, self.extents)
         listed = coo(per_fibre, indices, self.extents, fill)
         return entries.keep_in_range(listed, indices, self.extents)
+
+    def sums(self) -> SparseArray:
+        a = self.array
+        if isinstance(a, BCSR):
+            # The fibres are the columns, which serve as they are stored.
+            ids, used = a.indices, a.indptr[..., -1:]
+        else:
+            ids, used = self.slot, jnp.full_like(self.slot[..., :1], a.nse)
+        found, sums = sum_by_id(ids, used, a.data, self.capacity)
+        indices = jnp.stack(unravel_coordinates(found, self.extents), -1)
+        return coo(sums, pad_unless(found < self.capacity, indices, self.extents), self.extents)
 
 
 @dataclasses.dataclass(frozen=True)
