@@ -123,6 +123,8 @@ def test_blocks_of_any_size(height, depth, width, dtype):
     [
         *(((side, side, 1), np.float32) for side in range(2, 8)),
         ((1, 5, 5), np.float32),
+        ((6, 3, 1), np.float32),
+        ((5, 13, 2), np.float32),
         ((32, 32, 1), np.float32),
         ((32, 32, 512), jnp.bfloat16),
         ((40, 24, 72), np.float16),
@@ -134,8 +136,11 @@ def test_each_block_kernel(sizes, dtype):
 
 
 @pytest.mark.parametrize("subscripts", ["ijab,jb->ia", "ijab,iar->jbr"])
-def test_complex_blocks_and_their_gradients(subscripts, backend):
-    dense, (x,) = operands_of(subscripts, dtype=np.complex64)
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), [({"b": 3}, np.complex64), ({"a": 5, "b": 7, "r": 2}, np.complex128)]
+)
+def test_complex_blocks_and_their_gradients(subscripts, sizes, dtype, backend, x64):
+    dense, (x,) = operands_of(subscripts, SIZES | sizes, dtype)
     a = sparse_from(dense, 0, 2)
     ours = lambda data, x: nd.einsum(subscripts, a.with_data(data), x)
     theirs = lambda data, x: jnp.einsum(subscripts, a.with_data(data).todense(), x)
@@ -204,13 +209,23 @@ def test_absent_entries_absorb_nan(backend):
     assert_same(nd.einsum("ijab,jb->ia", sparse_from(dense, 0, 2), x), want, dense=True)
 
 
-@pytest.mark.parametrize("side", [3, 5, 6])
-def test_nan_beside_a_tiny_block_or_its_vector_stays_out(side):
-    pattern = nd.BCSR.fromdense(np.float32([[1, 0, 0], [0, 0, 1]]), nse=3)
-    data, x = dense_values((3, side, side), density=1), dense_values((3, side), density=1)
-    data[2], x[1] = np.nan, np.nan
+@pytest.mark.parametrize("block", [(3, 3), (5, 5), (6, 6), (2, 3), (7, 9)])
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_nan_beside_a_small_block_or_its_vector_stays_out(block, dtype):
+    pattern = nd.BCSR.fromdense(np.float32([[1, 0, 0, 0], [0, 0, 1, 0]]), nse=3)
+    data, x = dense_values((3, *block), dtype, 1), dense_values((4, block[1]), dtype, 1)
+    data[2], x[1::2] = np.nan, np.nan
     got = nd.einsum("ijab,jb->ia", pattern.with_data(data, n_dense=2), x)
     assert_same(got, np.stack([data[0] @ x[0], data[1] @ x[2]]), dense=True)
+
+
+def test_complex_blocks_are_not_copied_on_a_cpu():
+    pattern = nd.BCSR.fromdense(np.ones((100, 100), np.float32))
+    with jax.default_device("cpu"):
+        a = pattern.with_data(np.ones((pattern.nse, 4, 4), np.complex64), n_dense=2)
+        product = jax.jit(lambda a, x: [nd.einsum(s, a, x) for s in ("ijab,jb->ia", "ijab,ia->jb")])
+        memory = product.lower(a, np.ones((100, 4), np.complex64)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < a.data.nbytes / 2
 
 
 def test_no_temporary_has_a_row_for_each_entry():

@@ -38,12 +38,38 @@ void SumBlocks(ffi::ThreadPool& pool, const BlockSums<T>& job, const Contraction
   ForElements(pool, job.elements, job.n_terms * CeilDiv(vectors, 8) + job.n_results, sum);
 }
 
+// Shows a complex buffer as real and imaginary parts in turn along its last axis, which XLA could
+// do only by a copy. Any other buffer shows as it is.
+class RealView {
+ public:
+  explicit RealView(const Buffer& given)
+      : shape_(given.dimensions().begin(), given.dimensions().end()) {
+    ffi::DataType type = given.element_type();
+    if ((type == ffi::C64 || type == ffi::C128) && !shape_.empty()) {
+      type = type == ffi::C64 ? ffi::F32 : ffi::F64;
+      shape_.back() *= 2;
+    }
+    view_ = {XLA_FFI_Buffer_STRUCT_SIZE,          nullptr,
+             static_cast<XLA_FFI_DataType>(type), given.untyped_data(),
+             static_cast<int64_t>(shape_.size()), shape_.data()};
+  }
+  RealView(const RealView&) = delete;
+
+  Buffer operator*() const { return Buffer(&view_); }
+
+ private:
+  std::vector<int64_t> shape_;
+  XLA_FFI_Buffer view_;
+};
+
 void SumOfKind(BlockKind kind, ffi::ThreadPool& pool, Buffer left, Buffer right, Buffer left_ids,
                Buffer right_ids, Buffer offsets, ffi::Result<Buffer>& sums, int64_t n_batch) {
   OutputOf<char>(sums);
-  WithFloatType(left, [&](auto zero) {
+  const RealView real_left(left), real_right(right), real_sums(*sums);
+  WithFloatType(*real_left, [&](auto zero) {
     using T = decltype(zero);
-    const BlockSums<T> job(left, right, left_ids, right_ids, offsets, *sums, n_batch, kind);
+    const BlockSums<T> job(*real_left, *real_right, left_ids, right_ids, offsets, *real_sums,
+                           n_batch, kind);
     SumBlocks(pool, job, LoopsFor(zero));
   });
 }

@@ -31,7 +31,6 @@ void MultiplyTiny(const BlockRows<T>& given) {
   for (int64_t result = job.begin; result < job.end; ++result) {
     T sums[kHeight][kWidth] = {};
     const auto add = [&](const T* left, const T* right) __attribute__((always_inline)) {
-      if constexpr (kWidth == 1) __builtin_prefetch(left + 2048 / sizeof(T));
       NDSPARSE_UNROLL
       for (int k = 0; k < kDepth; ++k) {
         NDSPARSE_UNROLL
@@ -50,52 +49,6 @@ void MultiplyTiny(const BlockRows<T>& given) {
       for (int i = 0; i < kWidth; ++i) block[p * kWidth + i] = sums[p][i];
     }
   }
-}
-
-// A tiny square block times a vector. Each row is read as one vector, whose spare lanes are
-// ignored.
-template <typename T, int kSide>
-void MultiplyTinyByVector(const BlockRows<T>& given) {
-  constexpr int L = kSide <= 2 ? 2 : kSide <= 4 ? 4 : 8, kSize = kSide * kSide;
-  if constexpr (L > kLanes<T>) {
-    MultiplyTiny<T, kSide, kSide, 1>(given);
-  } else {
-    const BlockRows<T> job = given;
-    const T *last_left = job.left + (job.n_left - 1) * kSize,
-            *last_right = job.right + (job.n_right - 1) * kSide;
-    // Spare lanes would leave the buffers after their last blocks, so those are read from copies.
-    T left_copy[kSize + L] = {}, right_copy[L] = {};
-    __builtin_memcpy(left_copy, last_left, kSize * sizeof(T));
-    __builtin_memcpy(right_copy, last_right, kSide * sizeof(T));
-    for (int64_t result = job.begin; result < job.end; ++result) {
-      Vec<T, L> sums[kSide] = {};
-      const auto add = [&](const T* left, const T* right) __attribute__((always_inline)) {
-        __builtin_prefetch(left + 2048 / sizeof(T));
-        if (__builtin_expect(left == last_left, false)) left = left_copy;
-        if (__builtin_expect(right == last_right, false)) right = right_copy;
-        NDSPARSE_UNROLL
-        for (int p = 0; p < kSide; ++p)
-          sums[p] += Read<Vec<T, L>>(left + p * kSide) * Read<Vec<T, L>>(right);
-      };
-      ForEachTerm(job, result, kSize, kSide, add);
-      NDSPARSE_UNROLL
-      for (int p = 0; p < kSide; ++p)
-        job.result[result * kSide + p] = SumTo<1>(KeepFirst<T, L>(sums[p], kSide));
-    }
-  }
-}
-
-// The loop for a square block times a vector, or for either of its derivatives; otherwise null.
-template <typename T, int kSide = kLargestTinySide>
-auto TinyLoopFor(const BlockRows<T>& job) -> void (*)(const BlockRows<T>&) {
-  const auto is = [&](int height, int depth, int width) {
-    return job.height == height && job.depth == depth && job.width == width;
-  };
-  if (is(kSide, kSide, 1)) return MultiplyTinyByVector<T, kSide>;
-  if (is(kSide, 1, kSide)) return MultiplyTiny<T, kSide, 1, kSide>;
-  if (is(1, kSide, kSide)) return MultiplyTiny<T, 1, kSide, kSide>;
-  if constexpr (kSide > 2) return TinyLoopFor<T, kSide - 1>(job);
-  return nullptr;
 }
 
 // Tiles of P rows by N vectors. The last tile of either axis overlaps the one before: no masks.
@@ -136,48 +89,137 @@ void MultiplyTiles(const BlockRows<T>& given) {
   }
 }
 
-// With one column, vectors run along the depth, which has at least L values.
-template <typename T, int L>
-void MultiplyByVector(const BlockRows<T>& given) {
+// One of the W columns of `right`, for as many of its rows as a vector has lanes.
+template <int W, int kColumn, typename T, int... I>
+NDSPARSE_INLINE auto ReadColumn(const T* right, std::integer_sequence<int, I...>) {
+  using V = Vec<T, sizeof...(I)>;
+  if constexpr (W == 1) {
+    return Read<V>(right);
+  } else {
+    return Shuffle<(kColumn + 2 * I)...>(Read<V>(right), Read<V>(right + sizeof...(I)));
+  }
+}
+
+// Adds the products of L values in each of P rows of `left` with as many rows of `right`.
+template <int L, typename T, typename V, int W, int P>
+NDSPARSE_INLINE void AddProducts(const T* left, int64_t depth, const T* right, V (&sums)[W][P]) {
+  constexpr std::make_integer_sequence<int, L> kLaneNumbers{};
+  NDSPARSE_UNROLL
+  for (int p = 0; p < P; ++p) {
+    const V row = Read<V>(left + p * depth);
+    sums[0][p] += row * ReadColumn<W, 0>(right, kLaneNumbers);
+    if constexpr (W == 2) sums[1][p] += row * ReadColumn<W, 1>(right, kLaneNumbers);
+  }
+}
+
+// With one column, or the two of a complex one, vectors run along the depth. Tiles have P rows.
+// Given kDepth, blocks are P x kDepth, and every loop but those over results and terms unrolls.
+template <typename T, int P, int L, int W, int kDepth = 0>
+void MultiplyAlongDepth(const BlockRows<T>& given) {
   const BlockRows<T> job = given;
-  const int64_t height = job.height, depth = job.depth, whole = depth / L * L;
+  const int64_t height = kDepth ? P : job.height, depth = kDepth ? kDepth : job.depth;
+  const int64_t whole = depth / L * L, rest = depth - whole;
+  const int64_t ahead = Max<int64_t>(2048 / sizeof(T), 8 * height * depth);
+  // Only the first of several passes over a row of blocks waits for memory.
+  const auto look_ahead = [=](const T* left) __attribute__((always_inline)) {
+    Prefetch(left + ahead, height * depth * sizeof(T));
+  };
+  // The rest of a row is read as a vector too, whose spare lanes are ignored. They would leave the
+  // buffers in the last blocks, so those take scalar code.
+  const auto first_unsafe = [](const T* blocks, int64_t count, int64_t size, int64_t spare) {
+    return blocks + Max<int64_t>(count * size - spare, 0) / size * size;
+  };
+  const T* unsafe_left = first_unsafe(job.left, job.n_left, height * depth, L - rest);
+  const T* unsafe_right = first_unsafe(job.right, job.n_right, depth * W, (L - rest) * W);
   for (int64_t result = job.begin; result < job.end; ++result) {
-    for (int64_t next_row = 0; next_row < height; next_row += kTileRows) {
-      const int64_t row = Min(next_row, height - kTileRows);
-      Vec<T, L> sums[kTileRows] = {};
-      T rest[kTileRows] = {}, totals[kTileRows];
-      const auto add = [&](const T* left, const T* right) __attribute__((always_inline)) {
-        left += row * depth;
-        for (int64_t k = 0; k < whole; k += L) {
-          NDSPARSE_UNROLL
-          for (int p = 0; p < kTileRows; ++p) {
-            sums[p] += Read<Vec<T, L>>(left + p * depth + k) * Read<Vec<T, L>>(right + k);
-          }
-        }
-        for (int64_t k = whole; k < depth; ++k) {
-          NDSPARSE_UNROLL
-          for (int p = 0; p < kTileRows; ++p) rest[p] += left[p * depth + k] * right[k];
+    for (int64_t next_row = 0; next_row < height; next_row += P) {
+      const int64_t row = Min(next_row, height - P);
+      Vec<T, L> sums[W][P] = {};
+      T scalar_sums[W][P] = {};
+      const auto add_rest = [&](const T* left, const T* right) __attribute__((always_inline)) {
+        if (row == 0) look_ahead(left);
+        const bool is_safe = left < unsafe_left && right < unsafe_right;
+        left += row * depth + whole, right += whole * W;
+        if (__builtin_expect(is_safe, true)) return AddProducts<L>(left, depth, right, sums);
+        for (int64_t i = 0; i < P * rest * W; ++i) {
+          const int64_t p = i % P, w = i / P % W, k = i / (P * W);
+          scalar_sums[w][p] += left[p * depth + k] * right[k * W + w];
         }
       };
-      ForEachTerm(job, result, height * depth, depth, add);
-      SumLanesOfFour<T, L>(sums, totals);
-      for (int p = 0; p < kTileRows; ++p)
-        job.result[result * height + row + p] = totals[p] + rest[p];
+      const auto add_whole = [&](const T* left, const T* right) __attribute__((always_inline)) {
+        if (row == 0 && rest == 0) look_ahead(left);
+        for (int64_t k = 0; k < whole; k += L) {
+          AddProducts<L>(left + row * depth + k, depth, right + k * W, sums);
+        }
+      };
+      if (rest) {
+        ForEachTerm(job, result, height * depth, depth * W, add_rest);
+        NDSPARSE_UNROLL
+        for (int i = 0; i < P * W; ++i) {
+          sums[i % W][i / W] = KeepFirst<T, L>(sums[i % W][i / W], rest);
+        }
+      }
+      if (whole) ForEachTerm(job, result, height * depth, depth * W, add_whole);
+      T* tile = job.result + (result * height + row) * W;
+      NDSPARSE_UNROLL
+      for (int i = 0; i < P * W; ++i) {
+        tile[i] = SumTo<1>(sums[i % W][i / W]) + scalar_sums[i % W][i / W];
+      }
     }
   }
+}
+
+template <typename T>
+constexpr int LanesForDepth(int depth) {
+  const int lanes = depth <= 2 ? 2 : depth <= 4 ? 4 : 8;
+  return lanes < kLanes<T> ? lanes : kLanes<T>;
+}
+
+template <typename T, int kHeight, int kDepth, int W>
+constexpr auto kTinyAlongDepth =
+    MultiplyAlongDepth<T, kHeight, LanesForDepth<T>(kDepth), W, kDepth>;
+
+template <typename T, int P, int W>
+void MultiplyNarrow(const BlockRows<T>& job) {
+  if (job.depth <= 4) return MultiplyAlongDepth<T, P, LanesForDepth<T>(4), W>(job);
+  MultiplyAlongDepth<T, P, LanesForDepth<T>(8), W>(job);
 }
 
 template <typename T, int P = kTileRows>
 void MultiplyInTiles(const BlockRows<T>& job) {
   if constexpr (P > 1) {
-    if (job.height < P) return MultiplyInTiles<T, P - 1>(job);
+    // Smaller tiles overlap less, so they are better if there are no more of them.
+    const auto tiles_of = [&](int64_t rows) { return (job.height + rows - 1) / rows; };
+    if (tiles_of(P - 1) == tiles_of(P)) return MultiplyInTiles<T, P - 1>(job);
   }
-  constexpr int kDepthLanes = kLanes<T> < 8 ? kLanes<T> : 8;
-  if (job.width == 1 && P == kTileRows && job.depth >= kDepthLanes) {
-    return MultiplyByVector<T, kDepthLanes>(job);
-  }
+  if (job.width == 1 && !job.is_transposed) return MultiplyNarrow<T, P, 1>(job);
+  if (job.width == 2 && job.depth > 1 && !job.is_transposed) return MultiplyNarrow<T, P, 2>(job);
   if (job.width >= kWideTile * kLanes<T>) return MultiplyTiles<T, P, kLanes<T>, kWideTile>(job);
   WithLanes<Plain<T>>(job.width, [&](auto lanes) { MultiplyTiles<T, P, lanes, 1>(job); });
+}
+
+// The loop for a tiny block times a vector, or for either derivative if it is square; else null.
+template <typename T, int kSide = kLargestTinySide>
+auto TinyLoopFor(const BlockRows<T>& job) -> void (*)(const BlockRows<T>&) {
+  const auto is = [&](int height, int depth, int width) {
+    // With a height or a depth of one, a block and its transpose lie alike.
+    const bool lies_by_rows = !job.is_transposed || height == 1 || depth == 1;
+    return lies_by_rows && job.height == height && job.depth == depth && job.width == width;
+  };
+  if (is(kSide, kSide, 1)) return kTinyAlongDepth<T, kSide, kSide, 1>;
+  if (is(kSide, 1, kSide)) return MultiplyTiny<T, kSide, 1, kSide>;
+  if (is(1, kSide, kSide)) return MultiplyTiny<T, 1, kSide, kSide>;
+  if constexpr (kSide <= 3) {
+    // Complex blocks, as pairs.
+    if (is(kSide, 2 * kSide, 2)) return kTinyAlongDepth<T, kSide, 2 * kSide, 2>;
+    // Oblong ones: of the sides 2 and 3, kOther is the one that kSide is not.
+    constexpr int kOther = 5 - kSide;
+    if (is(kSide, kOther, 1)) return kTinyAlongDepth<T, kSide, kOther, 1>;
+    if (is(1, kSide, 1)) return kTinyAlongDepth<T, 1, kSide, 1>;
+    if (is(kSide, 1, 1)) return MultiplyTiny<T, kSide, 1, 1>;
+  }
+  if constexpr (kSide > 2) return TinyLoopFor<T, kSide - 1>(job);
+  return nullptr;
 }
 
 template <typename T>
@@ -189,7 +231,6 @@ void MultiplyBlocks(const BlockRows<T>& given) {
     job.right = given.left, job.right_ids = given.left_ids, job.n_right = given.n_left;
     job.height = 1, job.width = given.height, job.is_transposed = false;
   }
-  // With a height or a depth of one, a block and its transpose lie alike.
   const auto tiny = TinyLoopFor(job);
   (tiny ? tiny : MultiplyInTiles<T>)(job);
 }

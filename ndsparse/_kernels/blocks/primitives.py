@@ -94,6 +94,9 @@ def _call_handler(platform: str, result: Spec, blocks: Any, ids: Any, **params: 
         # A real part on the left meets a row of `right`, and an imaginary part that row times i.
         rotated = jax.lax.complex(-right.imag, right.real)
         rows = jnp.stack([right, rotated], -2).reshape(*right.shape[:-2], -1, right.shape[-1])
+        if platform == "cpu":
+            # This handler reads and writes complex buffers as pairs by itself.
+            return _call_on_reals("block_sums", platform, result, (left, rows), ids, **params)
         reals = _as_pairs(left), _as_pairs(rows)
         spec = Spec((*result.shape[:-1], 2 * result.shape[-1]), reals[0].dtype)
         (pairs,) = _call_handler(platform, spec, reals, ids, **params)
@@ -138,12 +141,19 @@ def _transposed_types(data: Spec, x: Spec, source: Spec, indices: Spec, indptr: 
 
 
 def _fits_transposed(platform: str, data: Any, *rest: Any, **_: Any) -> bool:
-    return data.dtype.kind != "c" and _fits(platform, data, *rest)
+    return (platform == "cpu" or data.dtype.kind != "c") and _fits(platform, data, *rest)
 
 
 def _native_transposed(platform: str, results: Any, *operands: Any, n_batch: int, **_: Any) -> Any:
-    blocks, ids = operands[:2], operands[2:]
-    return _call_on_reals(_transposed.name, platform, results[0], blocks, ids, n_batch=n_batch)
+    (result,), blocks, ids = results, operands[:2], operands[2:]
+    if result.dtype.kind != "c":
+        return _call_on_reals(_transposed.name, platform, result, blocks, ids, n_batch=n_batch)
+    # Read as pairs, the operands give each product of a real or imaginary part with another.
+    *lead, height, width = result.shape
+    spec = Spec((*lead, 2 * height, 2 * width), jnp.finfo(result.dtype).dtype)
+    (parts,) = native.call(_transposed.name, [spec], *blocks, *map(as_int32, ids), n_batch=n_batch)
+    real = parts[..., ::2, ::2] - parts[..., 1::2, 1::2]
+    return [jax.lax.complex(real, parts[..., ::2, 1::2] + parts[..., 1::2, ::2])]
 
 
 # Its handler reads the blocks where they lie: copying them takes longer than the product.
