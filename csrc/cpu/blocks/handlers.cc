@@ -9,14 +9,11 @@ namespace {
 
 using Buffer = ffi::AnyBuffer;
 
-// Spare stretches even out threads that start late.
-constexpr int64_t kStretchesPerThread = 8;
-
 template <typename T>
 void SumBlocks(ffi::ThreadPool& pool, const BlockSums<T>& job, const Contractions<T>& loops) {
   const int64_t vectors = int64_t{job.height} * job.depth * CeilDiv(job.width, 16);
   const auto sum = [&](const Team& team, int64_t first, int64_t last) {
-    const int64_t stretches = team.parts() == 1 ? 1 : team.parts() * kStretchesPerThread;
+    const int64_t stretches = team.WithSpareParts().parts();
     std::vector<int64_t> cuts(stretches + 1, 0);
     cuts.back() = job.n_results;
     for (int64_t element = first; element < last; ++element) {

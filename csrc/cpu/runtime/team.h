@@ -25,6 +25,8 @@ class Team {
 
   int64_t parts() const { return parts_; }
   Team AtMost(int64_t parts) const { return Team(pool_, std::min(parts, parts_)); }
+  // Several parts for each thread, which even out threads that start late.
+  Team WithSpareParts() const { return Team(pool_, parts_ == 1 ? 1 : parts_ * kPartsPerThread); }
   int64_t Boundary(int64_t count, int64_t part) const { return count * part / parts_; }
 
   // Calls body(Share) for each part of [0, count), and waits for all.
@@ -35,6 +37,8 @@ class Team {
   }
 
  private:
+  static constexpr int64_t kPartsPerThread = 8;
+
   void SplitOverThreads(int64_t count, const std::function<void(Share)>& body) const;
 
   ffi::ThreadPool& pool_;

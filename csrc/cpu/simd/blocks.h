@@ -89,26 +89,20 @@ void MultiplyTiles(const BlockRows<T>& given) {
   }
 }
 
-// One of the W columns of `right`, for as many of its rows as a vector has lanes.
-template <int W, int kColumn, typename T, int... I>
-NDSPARSE_INLINE auto ReadColumn(const T* right, std::integer_sequence<int, I...>) {
-  using V = Vec<T, sizeof...(I)>;
-  if constexpr (W == 1) {
-    return Read<V>(right);
-  } else {
-    return Shuffle<(kColumn + 2 * I)...>(Read<V>(right), Read<V>(right + sizeof...(I)));
-  }
-}
-
 // Adds the products of L values in each of P rows of `left` with as many rows of `right`.
 template <int L, typename T, typename V, int W, int P>
 NDSPARSE_INLINE void AddProducts(const T* left, int64_t depth, const T* right, V (&sums)[W][P]) {
-  constexpr std::make_integer_sequence<int, L> kLaneNumbers{};
+  V columns[W] = {Read<V>(right)};
+  if constexpr (W == 2) {
+    const V first = columns[0], second = Read<V>(right + L);
+    columns[0] = EveryOther<0>(first, second, LaneNumbers<L>{});
+    columns[1] = EveryOther<1>(first, second, LaneNumbers<L>{});
+  }
   NDSPARSE_UNROLL
   for (int p = 0; p < P; ++p) {
     const V row = Read<V>(left + p * depth);
-    sums[0][p] += row * ReadColumn<W, 0>(right, kLaneNumbers);
-    if constexpr (W == 2) sums[1][p] += row * ReadColumn<W, 1>(right, kLaneNumbers);
+    NDSPARSE_UNROLL
+    for (int w = 0; w < W; ++w) sums[w][p] += row * columns[w];
   }
 }
 

@@ -137,13 +137,14 @@ NDSPARSE_INLINE Vec<T, L> KeepFirst(Vec<T, L> v, int64_t count) {
 template <int kFirst, typename V, int... I>
 NDSPARSE_INLINE V EveryOther(V a, V b, std::integer_sequence<int, I...>) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  // Half the cost of the general permutations that GCC would choose.
-  const __m256 mixed =
-      _mm256_shuffle_ps(BitCast<__m256>(a), BitCast<__m256>(b), kFirst ? 0xdd : 0x88);
-  return BitCast<V>(_mm256_permute4x64_pd(_mm256_castps_pd(mixed), 0xd8));
-#else
-  return Shuffle<(kFirst + 2 * I)...>(a, b);
+  if constexpr (sizeof(V) == 32 && sizeof...(I) == 8) {
+    // Half the cost of the general permutations that GCC would choose.
+    const __m256 mixed =
+        _mm256_shuffle_ps(BitCast<__m256>(a), BitCast<__m256>(b), kFirst ? 0xdd : 0x88);
+    return BitCast<V>(_mm256_permute4x64_pd(_mm256_castps_pd(mixed), 0xd8));
+  }
 #endif
+  return Shuffle<(kFirst + 2 * I)...>(a, b);
 }
 
 // Combines the halves of a vector until it has `kTarget` lanes.

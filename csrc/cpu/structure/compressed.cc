@@ -184,8 +184,7 @@ void PickBatch(ffi::ThreadPool& pool, ffi::AnyBuffer indices, ffi::AnyBuffer ind
   const Matrices<Index> matrices(indices, indptr, *new_indices, n_batch);
   Index *all_indices = OutputOf<Index>(new_indices), *all_indptr = OutputOf<Index>(new_indptr);
   const auto pick_run = [&](const Team& threads, int64_t first, int64_t last) {
-    // The work is short, so spare shares matter: they even out threads that start late.
-    const Team team(pool, threads.parts() == 1 ? 1 : 8 * threads.parts());
+    const Team team = threads.WithSpareParts();
     for (int64_t i = first; i < last; ++i) {
       PickElement(team, matrices[i], all_picks[i], count, AsIndex<Index>(columns), nse,
                   all_indices + i * nse, all_indptr + i * (count + 1), items_of(i), padding,
