@@ -137,7 +137,8 @@ def test_each_block_kernel(sizes, dtype):
 
 @pytest.mark.parametrize("subscripts", ["ijab,jb->ia", "ijab,iar->jbr"])
 @pytest.mark.parametrize(
-    ("sizes", "dtype"), [({"b": 3}, np.complex64), ({"a": 5, "b": 7, "r": 2}, np.complex128)]
+    ("sizes", "dtype"),
+    [({}, np.complex64), ({"b": 3}, np.complex64), ({"a": 5, "b": 7, "r": 2}, np.complex128)],
 )
 def test_complex_blocks_and_their_gradients(subscripts, sizes, dtype, backend, x64):
     dense, (x,) = operands_of(subscripts, SIZES | sizes, dtype)

@@ -78,7 +78,7 @@ void CheckEverySize(const Contractions<T>& loops) {
   for (const int width : {1, 2, 3, 8, 37}) {
     CheckTerms(loops, width);
     for (const int height : {1, 2, 3, 4, 5, 6, 9}) {
-      for (const int depth : {1, 2, 3, height, 2 * height, 7, 16})
+      for (const int depth : {1, 2, 3, height, 2 * height, 7, 11, 16})
         CheckBlocks(loops, height, depth, width);
     }
   }
