@@ -150,6 +150,33 @@ def test_complex_blocks_and_their_gradients(subscripts, sizes, dtype, backend, x
     assert_same(got, want, dense=True)
 
 
+@pytest.mark.parametrize(("side", "width"), [(3, 1), (8, 1), (4, 8)])
+def test_transposed_blocks_that_outgrow_the_cache(side, width):
+    """From 24 MiB on, a CPU takes a few rows at a time. Some here are empty, and one is long."""
+    rng, n = np.random.default_rng(0), 50_000
+    count = 7_000_000 // side**2
+    rows, columns = rng.integers(n, size=(2, count))
+    columns[:1000], columns[columns % 7 == 3] = 5, n - 1
+    pattern = scipy.sparse.csr_array((np.ones(count, np.float32), (rows, columns)), (n, n))
+    data = rng.integers(-3, 4, (pattern.nnz, side, side)).astype(np.float32)
+    assert data.nbytes > 24 << 20
+    y = rng.integers(-3, 4, (n, side, width)).astype(np.float32)
+    a = nd.BCSR.from_scipy_sparse(pattern).with_data(data, n_dense=2)
+    matrix = scipy.sparse.bsr_array((data, pattern.indices, pattern.indptr), (n * side,) * 2)
+    want = (matrix.T @ y.reshape(-1, width)).reshape(y.shape)
+    np.testing.assert_array_equal(nd.einsum("ijab,iak->jbk", a, y), want)
+
+
+def test_column_sums_of_channels_that_outgrow_the_cache():
+    rng, n = np.random.default_rng(0), 20_000
+    pattern = scipy.sparse.random_array((500, n), density=0.01, format="csr", rng=rng, dtype="f")
+    data = rng.integers(-3, 4, (pattern.nnz, 11)).astype(np.float32)
+    want = np.zeros((n, 11), np.float32)
+    np.add.at(want, pattern.indices, data)
+    a = nd.BCSR.from_scipy_sparse(pattern).with_data(data, n_dense=1)
+    np.testing.assert_array_equal(to_numpy(a.sum(0)), want)
+
+
 def check_blocks(height, depth, width, dtype, rows=9):
     stored = dense_values((rows, 50), density=0.3) != 0
     stored[1] = False

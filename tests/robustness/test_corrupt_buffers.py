@@ -46,6 +46,10 @@ FAMILIES = {
     families.dense_products: (LAYOUTS, ["auto", "vendor", "deterministic"]),
     families.rearrangements: (LAYOUTS, ["auto"]),
     families.contractions: (LAYOUTS[::3] + LAYOUTS[4:5], ["auto"]),
+    families.prefetched_contractions: (
+        [Layout("bcsr", "int32", 2, 3000, 20_000, 110_000)],
+        ["auto"],
+    ),
     families.mini_batches: (LAYOUTS[:3:2], ["auto"]),
     families.long_keys: (LAYOUTS[1:4:2], ["auto"]),
     families.sparse_products: (LAYOUTS[:1] + LAYOUTS[3:5], ["auto", "deterministic"]),

@@ -124,6 +124,17 @@ def contractions(rng, layout):
     return function, (layout.array(rng, nse=layout.nse // 2), *dense)
 
 
+def prefetched_contractions(rng, layout):
+    """A CPU reads indices ahead of their turn once the operands outgrow its caches."""
+
+    def function(a, y):
+        blocks = a.with_data(jnp.tile(a.data[:, None, None], (1, 8, 8)), n_dense=2)
+        edges = a.with_data(blocks.data[:, 0], n_dense=1)
+        return nd.einsum("ijab,ia->jb", blocks, y), edges.sum(0)
+
+    return function, (layout.array(rng).prepare(), layout.dense(rng, layout.rows, 8))
+
+
 def mini_batches(rng, layout):
     def take(batch, ids, x):
         chosen, h = batch.take(ids, x, rows=layout.rows, nse=layout.nse)

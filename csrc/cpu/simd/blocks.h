@@ -216,6 +216,39 @@ auto TinyLoopFor(const BlockRows<T>& job) -> void (*)(const BlockRows<T>&) {
   return nullptr;
 }
 
+// A transposed product meets its blocks out of order, so the hardware cannot predict them. That
+// costs little if they are large, or if all of them fit a typical L3 cache.
+template <typename T>
+bool NeedsPrefetch(const BlockRows<T>& job) {
+  const int64_t left = job.height * job.depth * sizeof(T);
+  const int64_t right = job.depth * job.width * sizeof(T);
+  return job.offsets && job.left_ids && Max(left, right) <= 4 * kCacheLine &&
+         job.n_left * left + job.n_right * right > (24 << 20);
+}
+
+// Multiplies a few results at a time, while the blocks of the next few are being fetched.
+template <typename T>
+void MultiplyWithPrefetch(const BlockRows<T>& job, void (*multiply)(const BlockRows<T>&)) {
+  constexpr int64_t kTermsAtOnce = 32;
+  const auto fetch = [](const T* blocks, int64_t count, int64_t size, uint32_t id) {
+    if (id >= count) return;
+    Prefetch(blocks + id * size, size * sizeof(T));
+    __builtin_prefetch(blocks + (id + int64_t{1}) * size - 1);
+  };
+  BlockRows<T> few = job;
+  for (; few.begin < job.end; few.begin = few.end) {
+    const int64_t first = Max(job.offsets[few.begin], 0);
+    few.end = few.begin + 1;
+    while (few.end < job.end && job.offsets[few.end + 1] <= first + kTermsAtOnce) ++few.end;
+    const int64_t end = Min<int64_t>(job.offsets[few.end] + kTermsAtOnce, job.n_terms);
+    for (int64_t term = first + kTermsAtOnce; term < end; ++term) {
+      fetch(job.left, job.n_left, job.height * job.depth, job.left_ids[term]);
+      fetch(job.right, job.n_right, job.depth * job.width, job.right_ids[term]);
+    }
+    multiply(few);
+  }
+}
+
 template <typename T>
 void MultiplyBlocks(const BlockRows<T>& given) {
   BlockRows<T> job = given;
@@ -226,7 +259,9 @@ void MultiplyBlocks(const BlockRows<T>& given) {
     job.height = 1, job.width = given.height, job.is_transposed = false;
   }
   const auto tiny = TinyLoopFor(job);
-  (tiny ? tiny : MultiplyInTiles<T>)(job);
+  const auto multiply = tiny ? tiny : MultiplyInTiles<T>;
+  if (NeedsPrefetch(job)) return MultiplyWithPrefetch(job, multiply);
+  multiply(job);
 }
 
 }  // namespace ndsparse::cpu::NDSPARSE_ISA

@@ -14,6 +14,27 @@ namespace {
 
 using Buffer = ffi::AnyBuffer;
 
+// Combines a row of values into the table's row of each id.
+template <typename Op>
+void ScatterRows(const typename Op::Value* __restrict values, int64_t step, const int32_t* ids,
+                 Share share, int64_t segments, int64_t width,
+                 typename Op::Total* __restrict table) {
+  constexpr int64_t kRowsAhead = 16, kPerLine = 64 / sizeof *table;
+  const int64_t fetched = std::min(width, 8 * kPerLine);
+  // A table that fits a typical L2 cache needs no prefetching.
+  const int64_t prefetch_end = segments * width * sizeof *table > (512 << 10) ? share.end : 0;
+  for (int64_t i = share.begin; i < share.end; ++i) {
+    if (i + kRowsAhead < prefetch_end && IsBelow(ids[i + kRowsAhead], segments)) {
+      const auto* later = table + ids[i + kRowsAhead] * width;
+      for (int64_t c = 0; c < fetched; c += kPerLine) __builtin_prefetch(later + c);
+      __builtin_prefetch(later + fetched - 1);
+    }
+    if (!IsBelow(ids[i], segments)) continue;
+    auto* row = table + ids[i] * width;
+    for (int64_t c = 0; c < width; ++c) row[c] = Op::Combine(row[c], values[i * step + c]);
+  }
+}
+
 // Each part reduces its share of the values into a table of its own.
 template <typename Op>
 void ScatterElement(const Team& team, const typename Op::Value* values, int64_t step,
@@ -29,11 +50,7 @@ void ScatterElement(const Team& team, const typename Op::Value* values, int64_t 
       }
       return;
     }
-    for (int64_t i = share.begin; i < share.end; ++i) {
-      if (!IsBelow(ids[i], segments)) continue;
-      auto* row = table + ids[i] * width;
-      for (int64_t c = 0; c < width; ++c) row[c] = Op::Combine(row[c], values[i * step + c]);
-    }
+    ScatterRows<Op>(values, step, ids, share, segments, width, table);
   });
   team.AtMost(1 + size / 16384).Split(size, [=](Share share) {
     for (int64_t i = share.begin; i < share.end; ++i) {
