@@ -36,9 +36,29 @@ class MallocInfo(ctypes.Structure):
     )
 
 
+def in_quiet_process(test):
+    """Reruns a test alone, where nothing else moves the heap.
+
+    What earlier tests free late would hide a leak. Blocks in glibc's per-thread caches count as in
+    use, so those would look like one while they fill.
+    """
+    no_caches = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    if no_caches.items() <= os.environ.items():
+        return test
+
+    def rerun():
+        command = [sys.executable, "-m", "pytest", f"{__file__}::{test.__name__}"]
+        run = subprocess.run(
+            command, env=os.environ | no_caches, capture_output=True, text=True, timeout=600
+        )
+        assert run.returncode == 0 and "1 passed" in run.stdout, run.stdout + run.stderr
+
+    return rerun
+
+
 @pytest.fixture(autouse=True)
 def quick_collections():
-    """Collections skip all that earlier tests have left."""
+    """Collections skip all that the imports have left."""
     gc.freeze()
     yield
     gc.unfreeze()
@@ -76,6 +96,7 @@ def compiled(family, backend_name="auto"):
 
 
 @needs_glibc
+@in_quiet_process
 def test_a_small_leak_would_be_seen():
     kept, size = [], 40 if ON_CPU else 10_000
     assert set(leaks([lambda: LIBC.malloc(size), *[tuple] * 6])) == {"malloc bytes"}
@@ -83,6 +104,7 @@ def test_a_small_leak_would_be_seen():
 
 
 @needs_glibc
+@in_quiet_process
 def test_compiled_calls_leak_nothing():
     programs = [
         compiled(families.dense_products),
@@ -97,6 +119,7 @@ def test_compiled_calls_leak_nothing():
 
 
 @needs_glibc
+@in_quiet_process
 def test_eager_threaded_and_failing_calls_leak_nothing():
     rng = np.random.default_rng(0)
     a, b, large = SMALL.array(rng), SMALL.array(rng).to_bcoo(), THREADED.array(rng)
