@@ -223,7 +223,7 @@ bool NeedsPrefetch(const BlockRows<T>& job) {
   const int64_t left = job.height * job.depth * sizeof(T);
   const int64_t right = job.depth * job.width * sizeof(T);
   return job.offsets && job.left_ids && Max(left, right) <= 4 * kCacheLine &&
-         job.n_left * left + job.n_right * right > (24 << 20);
+         job.n_left * left + job.n_right * right > kTypicalL3Bytes;
 }
 
 // Multiplies a few results at a time, while the blocks of the next few are being fetched.

@@ -14,7 +14,7 @@ NDSPARSE_INLINE void PrefetchStream(Stream stream, int64_t entry) {
 
 // Below the size of a typical L2 cache, prefetches only take up load slots.
 NDSPARSE_INLINE bool OutgrowsCache(Range rows, int64_t row_bytes) {
-  return (rows.end - rows.begin) * row_bytes > (512 << 10);
+  return (rows.end - rows.begin) * row_bytes > kTypicalL2Bytes;
 }
 
 // Whether a row can end on a line that whole steps from its start would miss.

@@ -5,6 +5,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "cpu/simd/cache.h"
+
 #if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -25,7 +27,6 @@ constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
 #endif
-constexpr int kCacheLine = 64;
 
 template <typename T>
 constexpr int kLanes = kVectorBytes / sizeof(T);

@@ -8,6 +8,7 @@
 #include "common/reduction.h"
 #include "cpu/runtime/binding.h"
 #include "cpu/runtime/team.h"
+#include "cpu/simd/cache.h"
 
 namespace ndsparse::cpu {
 namespace {
@@ -19,10 +20,10 @@ template <typename Op>
 void ScatterRows(const typename Op::Value* __restrict values, int64_t step, const int32_t* ids,
                  Share share, int64_t segments, int64_t width,
                  typename Op::Total* __restrict table) {
-  constexpr int64_t kRowsAhead = 16, kPerLine = 64 / sizeof *table;
+  constexpr int64_t kRowsAhead = 16, kPerLine = kCacheLine / sizeof *table;
   const int64_t fetched = std::min(width, 8 * kPerLine);
   // A table that fits a typical L2 cache needs no prefetching.
-  const int64_t prefetch_end = segments * width * sizeof *table > (512 << 10) ? share.end : 0;
+  const int64_t prefetch_end = segments * width * sizeof *table > kTypicalL2Bytes ? share.end : 0;
   for (int64_t i = share.begin; i < share.end; ++i) {
     if (i + kRowsAhead < prefetch_end && IsBelow(ids[i + kRowsAhead], segments)) {
       const auto* later = table + ids[i + kRowsAhead] * width;
