@@ -1,14 +1,11 @@
 """The native products against SciPy and the portable rules, on the default device."""
 
 import functools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from child_process import run_in_child
 from product_oracle import (
     FORMATS,
     Structure,
@@ -229,19 +226,6 @@ def test_corrupt_structure_stays_in_its_own_element(form, index):
                 assert_same(np.asarray(got)[::2], expected[name][::2], name)
 
 
-def run_in_child(selection, **environment):
-    root = Path(ndsparse.__file__).parents[1]
-    path = os.pathsep.join([str(root), *sys.path])
-    code = (
-        "import sys, ndsparse, pytest; ndsparse.show_config(); sys.exit(pytest.main(sys.argv[1:]))"
-    )
-    command = [sys.executable, "-Pc", code, __file__, "-qx", "-pno:cacheprovider", "-k", selection]
-    environment = {**os.environ, "PYTHONPATH": path, **environment}
-    child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert child.returncode == 0, child.stdout + child.stderr
-    return child.stdout
-
-
 @pytest.mark.skipif(not ON_CPU, reason="tests the CPU module")
 @pytest.mark.parametrize("isa", ["baseline", "avx2"])
 def test_narrower_instruction_set(isa):
@@ -249,9 +233,9 @@ def test_narrower_instruction_set(isa):
     if isa not in narrower.get(native.modules["cpu"].extension.build_info()["simd"], []):
         pytest.skip("no narrower than the set that the other tests use")
     selection = "every_ or absorb or infinit or dropped or scattered"
-    assert f"simd {isa}" in run_in_child(selection, NDSPARSE_CPU_ISA=isa)
+    assert f"simd {isa}" in run_in_child(__file__, selection, NDSPARSE_CPU_ISA=isa)
 
 
 @pytest.mark.skipif(not ON_CPU, reason="tests the CPU module")
 def test_large_thread_pool():
-    run_in_child("uneven or repeat", PJRT_NPROC="13")
+    run_in_child(__file__, "uneven or repeat", PJRT_NPROC="13")

@@ -12,6 +12,7 @@ import jax
 import kernel_families as families
 import numpy as np
 import pytest
+from child_process import run_in_child
 from kernel_families import Layout
 
 import ndsparse as nd
@@ -47,11 +48,7 @@ def in_quiet_process(test):
         return test
 
     def rerun():
-        command = [sys.executable, "-m", "pytest", f"{__file__}::{test.__name__}"]
-        run = subprocess.run(
-            command, env=os.environ | no_caches, capture_output=True, text=True, timeout=600
-        )
-        assert run.returncode == 0 and "1 passed" in run.stdout, run.stdout + run.stderr
+        assert "1 passed" in run_in_child(__file__, test.__name__, **no_caches)
 
     return rerun
 
