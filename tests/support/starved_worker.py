@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+import time
 from pathlib import Path
 
 import jax
@@ -48,6 +49,9 @@ def check_with_enough_room():
 
 
 def error_with(room):
+    # XLA frees a call's buffers just after its result is ready. If they still counted as in use,
+    # they would add to the room.
+    time.sleep(1)
     with (room_on_host if ON_CPU else room_on_device)(room):
         try:
             sort(operands).block_until_ready()
