@@ -44,9 +44,9 @@ LAYOUTS = [
 
 FAMILIES = {
     families.dense_products: (LAYOUTS, ["auto", "vendor", "deterministic"]),
-    families.pruned_layers: (LAYOUTS[:2], ["auto"]),
+    families.pruned_layers: ([x._replace(nse=90_000) for x in LAYOUTS[:2]], ["auto"]),
     families.rearrangements: (LAYOUTS, ["auto"]),
-    families.contractions: (LAYOUTS[::3] + LAYOUTS[4:5], ["auto"]),
+    families.contractions: (LAYOUTS[::3] + LAYOUTS[4:5], ["auto", "vendor"]),
     families.prefetched_contractions: (
         [Layout("bcsr", "int32", 2, 3000, 20_000, 110_000)],
         ["auto"],
@@ -110,7 +110,9 @@ def specified_parts(results, elements):
 def assert_unharmed(got, want, elements, label):
     for x, y in zip(specified_parts(got, elements), specified_parts(want, elements), strict=True):
         if not np.array_equal(x, y):
-            np.testing.assert_allclose(x, y, 1e-3, 1e-3, equal_nan=False, err_msg=label)
+            # A GPU may add in another order, which can change the last bit of a bfloat16.
+            rtol = 2**-7 if x.dtype.name == "bfloat16" else 1e-3
+            np.testing.assert_allclose(x, y, rtol, 1e-3, equal_nan=False, err_msg=label)
 
 
 def run_unless_refused(run, operands):

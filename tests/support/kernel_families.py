@@ -9,6 +9,7 @@ import numpy as np
 
 import ndsparse as nd
 from ndsparse._kernels.solvers.primitives import label_rows
+from ndsparse._kernels.spmm.launch import panels_pay
 
 
 def small_integers(rng, *shape):
@@ -83,7 +84,9 @@ def pruned_layers(rng, layout):
         return a @ x, a.T @ y, nd.addmm(y, a, x, alpha=2, beta=3)
 
     dense = layout.dense(rng, layout.columns, 580), layout.dense(rng, layout.rows, 580)
-    return function, (layout.array(rng), *dense)
+    a = layout.array(rng)
+    assert panels_pay(a.nse, a.shape[-2:], layout.batch, 580, a.dtype)
+    return function, (a, *dense)
 
 
 def rearrangements(rng, layout):

@@ -3,6 +3,7 @@
 Both are sums of products of two blocks, so one handler serves them. Matrices are compressed rows.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from ndsparse._kernels import native
+from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.chunks import scan_chunks
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import (
@@ -21,6 +23,7 @@ from ndsparse._kernels.kernel import (
     sum_to_operand,
 )
 from ndsparse._kernels.matrix import Matrix, PreparedTranspose
+from ndsparse._kernels.spmm import vendor
 from ndsparse._kernels.spmm.portable import rows_and_columns
 from ndsparse._kernels.structure.compressed import compress, transpose_rows
 from ndsparse._kernels.structure.coordinates import as_int32
@@ -102,16 +105,34 @@ def _call_widened(
     return [sums.astype(result.dtype)]
 
 
-def _native_product(platform: str, results: Any, *operands: Any, n_batch: int, **_: Any) -> Any:
+def _asks_for_vendor(platform: str, backend: Backend) -> bool:
+    is_asked_for = backend.name == "vendor" and not backend.deterministic
+    return is_asked_for and native.has_handler(platform, "vendor_block_spmm")
+
+
+def _native_product(
+    platform: str, results: Any, *operands: Any, n_batch: int, backend: Backend
+) -> Any:
     data, x, indices, indptr = operands[:4]
+    (result,), shape = results, (indptr.shape[-1] - 1, x.shape[-3])
+    sizes = shape, math.prod(result.shape[:n_batch]), x.shape[-1]
+    if _asks_for_vendor(platform, backend) and vendor.takes_blocks(data, *sizes):
+        return [vendor.block_spmm(result, data, x, Matrix(indices, indptr))]
     ids = indices, indices, indptr  # The first is not read.
-    return _call_handler(platform, results[0], (data, x), ids, n_batch=n_batch, is_sampled=False)
+    return _call_handler(platform, result, (data, x), ids, n_batch=n_batch, is_sampled=False)
 
 
-def _native_sample(platform: str, results: Any, *operands: Any, n_batch: int, **_: Any) -> Any:
+def _native_sample(
+    platform: str, results: Any, *operands: Any, n_batch: int, backend: Backend
+) -> Any:
     left, right, indices, indptr = operands
+    (result,), shape = results, (left.shape[-3], right.shape[-3])
+    sizes = shape, math.prod(result.shape[:n_batch]), left.shape[-1]
+    suits_vendor = vendor.takes_blocks(result, *sizes) and vendor.samples_blocks(result)
+    if _asks_for_vendor(platform, backend) and suits_vendor:
+        return [vendor.block_sddmm(result, left, right.mT, Matrix(indices, indptr))]
     ids = expand_indptr(indptr, indices.shape[-1]), indices, indices  # The last is not read.
-    return _call_handler(platform, results[0], (left, right), ids, n_batch=n_batch, is_sampled=True)
+    return _call_handler(platform, result, (left, right), ids, n_batch=n_batch, is_sampled=True)
 
 
 _options: dict[str, Any] = {"fits": _fits, "handlers": ("block_sums",)}
@@ -129,10 +150,11 @@ def _transposed_types(data: Spec, x: Spec, source: Spec, indices: Spec, indptr: 
     return [Spec((indptr.shape[0] - 1, data.shape[2], x.shape[2]), x.dtype)]
 
 
-def _fits_transposed(platform: str, data: Any, *rest: Any, **_: Any) -> bool:
-    # Tensor cores need the blocks copied.
+def _fits_transposed(platform: str, data: Any, *rest: Any, backend: Backend, **_: Any) -> bool:
+    # Tensor cores and cuSPARSE need the blocks copied.
     is_large_half = data.dtype.itemsize == 2 and min(data.shape[-2:]) >= 8
-    return (platform == "cpu" or not is_large_half) and _fits(platform, data, *rest)
+    needs_copy = (platform != "cpu" and is_large_half) or _asks_for_vendor(platform, backend)
+    return not needs_copy and _fits(platform, data, *rest)
 
 
 def _native_transposed(platform: str, results: Any, *operands: Any, n_batch: int, **_: Any) -> Any:

@@ -4,7 +4,7 @@ Both libraries trust their indices and know nothing of padding, so every matrix 
 as valid CSR whose padding lies, as zeros, in spare rows. That is plain JAX, which ROCm runs too.
 
 A strided batch of CSR matrices must share its row pointers, or cuSPARSE silently gives wrong
-results. Other batches go as one block-diagonal matrix.
+results. Other batches, and all batches of blocks, go as one block-diagonal matrix.
 """
 
 import functools
@@ -164,3 +164,50 @@ def sddmm(
         x, y, csr = _stacked(batch, x), _stacked(batch, y), _block_diagonal(batch, safe, extents)
     (samples,) = native.call("vendor_sddmm", [Spec(csr[0].shape, x.dtype)], x, y, *csr)
     return jnp.where(safe.is_entry, samples.reshape(*batch, -1)[..., :nse], 0).astype(result.dtype)
+
+
+def takes_blocks(blocks: Spec | jax.Array, shape: tuple[int, int], batch: int, width: int) -> bool:
+    """Whether `blocks (..., nse, p, q)` are square, and within the limits of cuSPARSE's BSR."""
+    nse, height, side = blocks.shape[-3:]
+    rows, columns = (batch * n for n in safe_shape(shape, nse))
+    sizes = batch * _aligned(nse) * side**2, max(rows, columns) * side * (width + side)
+    fits_grid = rows <= (524_272 if side <= 8 else 65_534) and width <= 262_136
+    return height == side > 1 and fits_grid and max(sizes) < 2**31
+
+
+def samples_blocks(blocks: Spec) -> bool:
+    return blocks.dtype.kind != "c" and blocks.shape[-1] in (2, 4, 8, 16, 32, 64, 128)
+
+
+def _stacked_blocks(batch: tuple[int, ...], x: jax.Array, count: int) -> jax.Array:
+    """From `(*batch, n, side, width)` to `(1, batch * count, side, width)`, padded with zeros."""
+    padded = _pad(x.astype(accumulator_dtype(x.dtype)), -3, count)
+    return _stacked(batch, *_one_batch_axis(batch, padded))
+
+
+def block_spmm(result: Spec, data: jax.Array, x: jax.Array, matrix: Matrix) -> jax.Array:
+    """For `data (*batch, nse, side, side)` and `x (*batch, n, side, width)`."""
+    batch, (n_rows, side, width) = result.shape[:-3], result.shape[-3:]
+    shape = n_rows, x.shape[-3]
+    safe, extents = _safe_batch(matrix, shape), safe_shape(shape, matrix.nse)
+    data = jnp.where(safe.is_entry[..., None, None], data, 0)
+    data = _stacked_blocks(batch, data, safe.columns.shape[-1])
+    x = _stacked_blocks(batch, x, extents[1]).reshape(1, -1, width)
+    spec = Spec((1, math.prod(batch) * extents[0] * side, width), x.dtype)
+    (y,) = native.call("vendor_block_spmm", [spec], data, x, *_block_diagonal(batch, safe, extents))
+    return y.reshape(*batch, -1, side, width)[..., :n_rows, :, :].astype(result.dtype)
+
+
+def block_sddmm(result: Spec, x: jax.Array, y: jax.Array, matrix: Matrix) -> jax.Array:
+    """For `x (*batch, m, side, width)` and `y (*batch, n, side, width)`."""
+    batch, (nse, side, _) = result.shape[:-3], result.shape[-3:]
+    # cuSPARSE sums over whole blocks only.
+    shape, width = (x.shape[-3], y.shape[-3]), -(-x.shape[-1] // side) * side
+    safe, extents = _safe_batch(matrix, shape), safe_shape(shape, nse)
+    x = _stacked_blocks(batch, _pad(x, -1, width), extents[0]).reshape(1, -1, width)
+    y = _stacked_blocks(batch, _pad(y, -1, width), extents[1]).reshape(1, -1, width)
+    csr = _block_diagonal(batch, safe, extents)
+    spec = Spec((*csr[0].shape, side, side), x.dtype)
+    (blocks,) = native.call("vendor_block_sddmm", [spec], x, y, *csr)
+    blocks = blocks.reshape(*batch, -1, side, side)[..., :nse, :, :]
+    return jnp.where(safe.is_entry[..., None, None], blocks, 0).astype(result.dtype)

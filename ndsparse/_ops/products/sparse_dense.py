@@ -80,6 +80,14 @@ def _prefers_one_pass(a: SparseArray, x: jax.Array, spelling: Spelling) -> bool:
     return bool(is_worthwhile) and fits_one_pass(a, [x], spelling, keeps_entries=False)
 
 
+def _has_square_blocks(a: SparseArray, labels: tuple[Labels, Labels, Labels]) -> bool:
+    own, theirs, out = labels
+    dense = dict(zip(by_kind(a, own)[2], a._dense_shape, strict=True))
+    height = math.prod(size for label, size in dense.items() if label not in theirs)
+    depth = math.prod(size for label, size in dense.items() if label in theirs and label not in out)
+    return height == depth > 1
+
+
 @staged
 def _contract(
     a: SparseArray, x: jax.Array, *, labels: tuple[Labels, Labels, Labels], dtype: Any
@@ -88,11 +96,12 @@ def _contract(
     x = jnp.asarray(x)
     dtype = dtype or jnp.result_type(a.dtype, x)
     wide = product_dtype(jnp.promote_types(jnp.result_type(a.dtype, x), dtype))
-    # The vendors' kernels know only matrices of scalars.
-    keeps_blocks = current_backend().name != "vendor"
+    is_vendor = current_backend().name == "vendor"
+    # The vendors' kernels know only scalars and square blocks.
+    keeps_blocks = not is_vendor or _has_square_blocks(a, labels)
     summed = [i for i, label in enumerate(own) if label in theirs and label not in out]
     a = make_sparse(a, [i for i in summed if i < a.n_batch or not keeps_blocks])
-    if keeps_blocks and _prefers_one_pass(a, x, spelling := Spelling(own, (theirs,), out)):
+    if not is_vendor and _prefers_one_pass(a, x, spelling := Spelling(own, (theirs,), out)):
         return contract_over_entries(a, [x], spelling=spelling, keeps_entries=False, dtype=dtype)
     batch, sparse, dense = by_kind(a, own)
     out_axes = [i for i, label in enumerate(sparse) if label in out or label not in theirs]
