@@ -42,8 +42,6 @@ void RequireWholeVectors(const Neighbours<T>& job) {
   AsIndex<int32_t>(std::max(job.channels, job.out_channels) * sizeof(T));
 }
 
-inline int MostSharedBytes() { return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
-
 struct Grid {
   int64_t blocks;
   int threads;

@@ -2,6 +2,8 @@
 // gpu/vendor/sparse.h does the same for the sparse library.
 #pragma once
 
+#include <algorithm>
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -35,10 +37,23 @@ inline int DeviceAttribute(cudaDeviceAttr attribute) {
   ThrowIfFailed(cudaDeviceGetAttribute(&value, attribute, device));
   return value;
 }
+
+// The most shared memory that a block can ask for.
+inline int MostSharedBytes() { return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
 #endif
 
 // The start of every GPU binding: the handler's first parameter is XLA's stream.
 inline auto BindStream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Stream>>(); }
+
+inline auto BindStreamAndScratch() { return BindStream().Ctx<ffi::ScratchAllocator>(); }
+
+// Uninitialised memory from XLA, good for the work that this handler puts on its stream.
+template <typename T>
+T* Workspace(ffi::ScratchAllocator& scratch, int64_t count) {
+  const auto memory = scratch.Allocate(std::max<int64_t>(count, 1) * sizeof(T), 16);
+  if (!memory) throw std::bad_alloc();
+  return static_cast<T*>(*memory);
+}
 
 // For handlers that only enqueue work, the same on every call, on their operands and results.
 inline constexpr ffi::Traits kGraphCompatible = ffi::Traits::kCmdBufferCompatible;

@@ -6,6 +6,7 @@
 // A row much longer than its neighbours would hold them all up, so the block shares it afterwards.
 #include <cuda_pipeline.h>
 
+#include "gpu/runtime/api.h"
 #include "gpu/spmm/tile.cuh"
 
 namespace ndsparse::gpu::products {
@@ -243,7 +244,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void MultiplyByPanels(const Launch& launch, const Pattern& pattern, const Values& values,
                       const Operand& x, const Output& output) {
-  const int most_bytes = SharedBytesPerBlock();
+  const int most_bytes = MostSharedBytes();
   const int tallest = (most_bytes / kSliceBytes - 1) / 2;
   const unsigned height = CeilDiv(pattern.n_columns, CeilDiv(pattern.n_columns, tallest));
   WithValueType(launch.type, [&](auto value) {

@@ -13,14 +13,6 @@ struct SharedArray {
   }
 };
 
-// The most that a kernel can ask for on this GPU.
-inline int SharedBytesPerBlock() {
-  int device = 0, bytes = 0;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-  return bytes;
-}
-
 // Hands out consecutive arrays.
 class SharedArrays {
  public:

@@ -6,6 +6,7 @@
 // fetched is still in L2 when the others need it.
 #include <cub/warp/warp_scan.cuh>
 
+#include "gpu/runtime/api.h"
 #include "gpu/spmm/tile.cuh"
 
 namespace ndsparse::gpu::products {
@@ -264,8 +265,7 @@ const int* TrySweep(const Launch& launch, const Pattern& pattern, const Values& 
     using T = decltype(value);
     if constexpr (sizeof(T) == 4 || sizeof(T) == 8) {
       Require(launch.width % (kLanes * kPerVector<T>) == 0, "a bad width for the sweep");
-      if (SharedBytesPerBlock() < kSharedBytes ||
-          !RowsAreAligned<T>(launch.width, x.data, output.data))
+      if (MostSharedBytes() < kSharedBytes || !RowsAreAligned<T>(launch.width, x.data, output.data))
         return;
       Run<T>(launch, pattern, values, x, output, sweep);
       is_swept = sweep.is_swept;

@@ -251,12 +251,9 @@ BlockSort<Index> ChooseBlockSort(int64_t nse) {
   if (nse <= 128 * 8) return BlockSortOf<Index, 128, 8>();
   if (nse <= 256 * 16) return BlockSortOf<Index, 256, 16>();
   if (nse > 1024 * 16) return {};
-  int device, room;
-  ThrowIfFailed(cudaGetDevice(&device));
-  ThrowIfFailed(cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   constexpr int kStaticSharedBytes = 4096;
   const auto largest = BlockSortOf<Index, 1024, 16>();
-  if (largest.shared_bytes + kStaticSharedBytes > room) return {};
+  if (largest.shared_bytes + kStaticSharedBytes > MostSharedBytes()) return {};
   ThrowIfFailed(cudaFuncSetAttribute(largest.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                      largest.shared_bytes));
   return largest;

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <cub/warp/warp_scan.cuh>
 #include <limits>
-#include <new>
 #include <vector>
 
 #include "common/coordinates.h"
@@ -31,14 +30,6 @@ struct PerAxis {
   int rank;
   T values[kMaxRank] = {};
 };
-
-// Uninitialised memory from XLA, good for the work that this handler puts on its stream.
-template <typename T>
-T* Workspace(ffi::ScratchAllocator& scratch, int64_t count) {
-  const auto memory = scratch.Allocate(std::max<int64_t>(count, 1) * sizeof(T), 16);
-  if (!memory) throw std::bad_alloc();
-  return static_cast<T*>(*memory);
-}
 
 struct Tile {
   int64_t element, number, begin;
@@ -223,7 +214,5 @@ void WithBlockSize(int64_t length, Body body) {
   if (length <= kWarpSize * kItems) return body(std::integral_constant<int, kWarpSize>{});
   body(std::integral_constant<int, 256>{});
 }
-
-inline auto BindStreamAndScratch() { return BindStream().Ctx<ffi::ScratchAllocator>(); }
 
 }  // namespace ndsparse::gpu
