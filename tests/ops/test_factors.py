@@ -145,6 +145,22 @@ def test_a_plan_at_the_sizes_of_each_kernel(side, count):
             assert backward_error(own, x[i], b[i]) < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("dtype", "count"),
+    [("float32", 2203), ("float64", 301), ("complex64", 301), ("complex128", 301)],
+)
+def test_a_large_batch_with_long_rows_needs_no_refinement(dtype, count, x64):
+    pattern = scipy.sparse.random_array((70, 70), density=0.08, rng=0) + scipy.sparse.eye_array(70)
+    a = nd.asarray(pattern.tocsr())
+    on_diagonal = np.asarray(a.indices) == np.repeat(np.arange(70), np.diff(a.indptr))
+    values = dense_values((count, a.nse), np.dtype(dtype).type, 1) + 40 * on_diagonal
+    family, b = a.with_data(values.astype(dtype)), dense_values((70, 1), np.dtype(dtype).type, 1)
+    factors = SolvePlan(family)(family)
+    unrefined = nd.linalg.Factors(factors._matrix, factors._values, factors._structure, "pivoted")
+    residuals = np.asarray(family.todense()) @ np.asarray(unrefined.solve(b)) - b
+    assert abs(residuals).max() < 30 * np.finfo(dtype).eps * abs(b).max()
+
+
 def test_a_plan_from_a_pattern_takes_values_in_the_callers_order():
     plan = SolvePlan(nd.Pattern([[1, 0], [0, 1], [1, 0], [1, 1]], (2, 2)))
     assert plan(jnp.array([1.0, 4, 1, 2])).solve(jnp.array([4.0, 6])).tolist() == [2, 1]
@@ -181,8 +197,15 @@ def test_corrupt_factors_and_plans_stay_within_bounds(extreme):
     a, rng = nd.asarray(grid(20)), np.random.default_rng(0)
     spoil = lambda x: jnp.where(rng.random(x.shape) < 0.1, extreme, x) if x.dtype.kind == "i" else x
     plan, factors = jax.tree.map(spoil, (SolvePlan(a), factor(a)))
-    run = jax.jit(lambda p, f, b: (p(a.data).solve(b, check=False), f.solve(b, transpose=True)))
-    assert [np.asarray(x).shape for x in run(plan, factors, jnp.ones(400))] == [(400,)] * 2
+    run = jax.jit(lambda p, f, v, b: (p(v).solve(b, check=False), f.solve(b, transpose=True)))
+    # A GPU has other kernels for many matrices, and for many right-hand sides.
+    for batch, b in [
+        ((), jnp.ones(400)),
+        ((300,), jnp.ones((400, 4))),
+        ((), jnp.ones((400, 1024))),
+    ]:
+        results = run(plan, factors, jnp.broadcast_to(a.data, (*batch, a.nse)), b)
+        assert [np.asarray(x).shape for x in results] == [batch + b.shape, b.shape]
     assert backward_error(grid(20), factor(a).solve(np.ones(400)), np.ones(400)) < 1e-6
 
 

@@ -1,4 +1,4 @@
-// Triangular solves. A system is one matrix with one right-hand side, and a warp takes one row.
+// Triangular solves. A system is one matrix with one right-hand side.
 #include <cuda/atomic>
 
 #include "common/binding.h"
@@ -27,14 +27,20 @@ struct Systems {
   bool lower, unit;
 };
 
-// What a lane can load of a row before any unknown is solved.
+// Rows and columns go by their step: their number in the order of substitution.
+constexpr unsigned kNoStep = ~0u;
+
+template <typename T>
+struct Entry {
+  unsigned step;
+  T value;
+};
+
 template <typename T>
 struct Row {
-  int number, begin, length;
+  unsigned step;
+  int begin, length;
   T side;
-  // Of the lane's first entry, if the row is long enough.
-  int column;
-  T value;
 };
 
 template <typename T>
@@ -46,34 +52,26 @@ struct System {
         b(all.sides[number / all.width] + number % all.width),
         x(all.solutions[number / all.width] + number % all.width) {}
 
-  __device__ Row<T> Load(int step) const {
-    const int number = all.lower ? step : matrix.size - 1 - step, begin = matrix.Start(number);
-    Row<T> row{number, begin, matrix.Start(number + 1) - begin, b[number * all.width]};
-    LoadEntry(row, Lane());
-    return row;
+  // From a step to its row or column, and back.
+  __device__ unsigned Mirror(unsigned i) const { return all.lower ? i : matrix.size - 1 - i; }
+  __device__ T& Unknown(unsigned step) const { return x[Mirror(step) * all.width]; }
+
+  __device__ Row<T> LoadRow(unsigned step) const {
+    const int number = Mirror(step), begin = matrix.Start(number);
+    return {step, begin, matrix.Start(number + 1) - begin, b[number * all.width]};
   }
 
-  __device__ void LoadEntry(Row<T>& row, int64_t i) const {
-    if (i >= row.length) return;
+  // Entries come in the order in which their unknowns are solved.
+  __device__ Entry<T> LoadEntry(const Row<T>& row, int64_t i) const {
+    if (i >= row.length) return {kNoStep, T{}};
     const int at = row.begin + (all.lower ? i : row.length - 1 - i);
-    row.column = __ldg(matrix.columns + at), row.value = data[at];
+    return {Mirror(__ldg(matrix.columns + at)), data[at]};
   }
 
-  // Calls read(column) for each unknown that the row needs. Those come nearer the diagonal, and so
-  // are solved later, as the lanes go on. One lane calls write(solution).
-  template <typename Read, typename Write>
-  __device__ void Solve(Row<T> row, Read read, Write write) const {
-    T sum = {};
-    bool has_diagonal = false;
-    for (int64_t i = Lane(); i < row.length; LoadEntry(row, i += kWarpSize)) {
-      has_diagonal = row.column == row.number;
-      if (all.lower ? row.column >= row.number : row.column <= row.number) break;
-      if (IsBelow(row.column, matrix.size)) sum += row.value * read(row.column);
-    }
-    const unsigned holders = __ballot_sync(kWholeWarp, has_diagonal);
-    sum = row.side - SumOverLanes(sum, kWarpSize);
-    if (Lane() != max(__ffs(holders) - 1, 0)) return;
-    write(all.unit ? sum : sum / (has_diagonal ? row.value : T{}));
+  // `last` is the diagonal, if the row has one.
+  __device__ T Solution(const Row<T>& row, T sum, const Entry<T>& last) const {
+    return all.unit ? row.side - sum
+                    : (row.side - sum) / (last.step == row.step ? last.value : T{});
   }
 
   const Systems<T>& all;
@@ -82,38 +80,58 @@ struct System {
   T* x;
 };
 
-// Each row waits for the one before, so memory must not add to that wait: rows are loaded several
-// at a time, and with `kIsSmall` the unknowns are read back from shared memory.
+// A warp takes a system in runs of 32 rows, one for each lane, so independent rows finish together.
+// With `kIsSmall` the unknowns are read back from shared memory.
 template <typename T, bool kIsSmall>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     SolveInTurn(const __grid_constant__ Systems<T> all) {
-  constexpr int kRowsAhead = sizeof(T) == 4 ? 8 : 4;
+  constexpr int kInFlight = sizeof(T) == 4 ? 8 : 4;
   extern __shared__ uint4 memory[];
-  const int size = all.matrices.size, warp = threadIdx.x / kWarpSize;
+  const unsigned size = all.matrices.size, warp = threadIdx.x / kWarpSize;
   const int64_t number = int64_t{blockIdx.x} * kWarps + warp;
   if (number >= all.count) return;
   const System<T> system(all, number);
-  const auto unknown = [&](int row) -> T& {
-    return kIsSmall ? reinterpret_cast<T*>(memory)[warp * size + row] : system.x[row * all.width];
+  const auto unknown = [&](unsigned step) -> T& {
+    return kIsSmall ? reinterpret_cast<T*>(memory)[warp * size + step] : system.Unknown(step);
   };
-  for (int64_t first = 0; first < size; first += kRowsAhead) {
-    Row<T> rows[kRowsAhead];
+  for (unsigned first = 0; first < size; first += kWarpSize) {
+    bool is_open = first + Lane() < size;
+    const Row<T> row = is_open ? system.LoadRow(first + Lane()) : Row<T>{};
+    T sum = {};
+    int64_t used = 0;
+    // The unknowns of earlier runs.
+    for (bool has_more = true; has_more;) {
+      Entry<T> entries[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kRowsAhead; ++i) rows[i] = system.Load(min(first + i, size - int64_t{1}));
+      for (int i = 0; i < kInFlight; ++i) entries[i] = system.LoadEntry(row, used + i);
 #pragma unroll
-    for (int i = 0; i < kRowsAhead; ++i) {
-      if (first + i >= size) break;
-      system.Solve(rows[i], unknown, [&](T solution) { unknown(rows[i].number) = solution; });
-      __syncwarp();
+      for (const Entry<T>& entry : entries) {
+        has_more &= entry.step < first;
+        if (has_more) sum += entry.value * unknown(entry.step), ++used;
+      }
+    }
+    // Those of this run, as they appear. The first open row never waits, whatever the indices.
+    Entry<T> next = system.LoadEntry(row, used), after = system.LoadEntry(row, used + 1);
+    for (unsigned open; (open = __ballot_sync(kWholeWarp, is_open)); __syncwarp()) {
+      const bool is_needed = is_open && next.step < row.step;
+      if (is_needed && (next.step < first || !(open >> (next.step - first) & 1))) {
+        sum += next.value * unknown(next.step);
+        next = after, after = system.LoadEntry(row, ++used + 1);
+      }
+      if (is_open && next.step >= row.step) {
+        unknown(row.step) = system.Solution(row, sum, next);
+        is_open = false;
+      }
     }
   }
-  for (int row = Lane(); kIsSmall && row < size; row += kWarpSize) {
-    system.x[row * all.width] = unknown(row);
+  for (unsigned step = Lane(); kIsSmall && step < size; step += kWarpSize) {
+    system.Unknown(step) = unknown(step);
   }
 }
 
-// Blocks draw rows in the order of substitution as they start. A row waits only for earlier ones,
-// which are running or done, so no indices can cause a deadlock. The last flag is the counter.
+// A warp takes one row. Blocks draw rows in the order of substitution as they start. A row waits
+// only for earlier ones, which are running or done, so no indices can cause a deadlock. The last
+// flag is the counter.
 template <typename T>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     SolveWhenReady(const __grid_constant__ Systems<T> all, int* flags) {
@@ -125,16 +143,19 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const int64_t number = task % all.count, step = task / all.count;
   if (step >= size) return;
   const System<T> system(all, number);
-  const Row<T> row = system.Load(step);
+  const Row<T> row = system.LoadRow(step);
   int* is_solved = flags + number * size;
-  const auto read = [&](int column) {
-    while (!Flag(is_solved[column]).load(cuda::memory_order_acquire)) __nanosleep(32);
-    return system.x[column * all.width];
-  };
-  system.Solve(row, read, [&](T solution) {
-    system.x[row.number * all.width] = solution;
-    Flag(is_solved[row.number]).store(1, cuda::memory_order_release);
-  });
+  T sum = {};
+  Entry<T> entry;
+  for (int64_t i = Lane(); (entry = system.LoadEntry(row, i)).step < row.step; i += kWarpSize) {
+    while (!Flag(is_solved[entry.step]).load(cuda::memory_order_acquire)) __nanosleep(32);
+    sum += entry.value * system.Unknown(entry.step);
+  }
+  const unsigned holders = __ballot_sync(kWholeWarp, entry.step == row.step);
+  sum = SumOverLanes(sum, kWarpSize);
+  if (Lane() != max(__ffs(holders) - 1, 0)) return;
+  system.Unknown(step) = system.Solution(row, sum, entry);
+  Flag(is_solved[step]).store(1, cuda::memory_order_release);
 }
 
 // data: (*batch, nse). b, x: (*batch, size, width). flags: one for each unknown, and one more.
