@@ -22,21 +22,22 @@ auto CellKernel(int depth) {
 
 template <typename T>
 void LaunchCells(Stream stream, const BlockSums<T>& job) {
-  constexpr int kEnoughWarps = 1 << 14, kMostTurns = 8;
+  constexpr int kEnoughWarps = 1 << 14, kMostTurns = 8, kTermsPerLane = 3 * kTermsInFlight;
   const int size = job.height * job.width;
   LaneGrid grid;
   // Lanes along a long depth read whole lines of the left blocks.
   grid.depth_lanes = job.depth >= 16 && job.width < 8 && job.kind != BlockKind::kTransposed ? 8 : 1;
   grid.cells = std::min(size, kWarpSize / grid.depth_lanes);
   const int slots = kWarpSize / (grid.depth_lanes * grid.cells);
-  grid.term_lanes = std::clamp(job.n_terms / job.n_results / kTermsInFlight, 1, slots);
+  const int mean_terms = job.n_terms / job.n_results;
+  grid.term_lanes = std::clamp(mean_terms / kTermsPerLane, 1, slots);
   grid.results_per_turn = slots / grid.term_lanes;
   grid.term_lanes = slots / grid.results_per_turn;
   grid.warps_per_result = CeilDiv(size, grid.cells);
   const int64_t all_turns = CeilDiv(job.n_results, grid.results_per_turn);
   grid.turns = std::clamp<int64_t>(
       std::min(all_turns, job.elements * all_turns * grid.warps_per_result / kEnoughWarps), 1,
-      kMostTurns);
+      CeilDiv(kMostTurns, std::max(mean_terms, 1)));
   grid.warps_per_element = AsIndex<int32_t>(CeilDiv(all_turns, grid.turns) * grid.warps_per_result);
   const auto kernel = job.kind == BlockKind::kRows ? CellKernel<T, false>(job.depth)
                                                    : CellKernel<T, true>(job.depth);

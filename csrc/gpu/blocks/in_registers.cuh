@@ -17,13 +17,23 @@ __device__ int2 LeftStrides(const BlockSums<T>& job) {
 }
 
 // Small results. A lane is one cell of a result, and takes a share of its terms and of their depth.
-// A warp takes several turns, since finding its place costs as much as a short row.
+// With short rows a warp takes several turns, since finding its place costs as much as one of them.
 struct LaneGrid {
   int depth_lanes, cells, term_lanes, results_per_turn, turns, warps_per_result;
   unsigned warps_per_element;
 };
 
 constexpr int kTermsInFlight = 4;
+
+// The warp asks for the start of a range at once. Its lanes alone keep too few bytes in flight.
+template <typename T>
+__device__ void PrefetchToL2(const T* data, int64_t begin, int64_t end) {
+  constexpr int kPerLine = 128 / sizeof(T), kMostLines = 256;
+  end = std::min(end, begin + kMostLines * kPerLine);
+  for (int64_t i = begin + Lane() * kPerLine; i < end; i += kWarpSize * kPerLine) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(data + i));
+  }
+}
 
 // Without `kHasLeftIds`, the loads of the left blocks need not wait for any id.
 template <typename T, int kDepth, bool kHasLeftIds>
@@ -47,9 +57,16 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 2 : 4)
     if (!has_cell || result >= job.n_results) return uint2{0, 0};
     return uint2{unsigned(terms.Start(result)), unsigned(terms.Start(result + 1))};
   };
-  unsigned result =
-      own / grid.warps_per_result * grid.turns * grid.results_per_turn + Lane() / per_result;
+  const unsigned count = grid.turns * grid.results_per_turn;
+  const unsigned first_result = own / grid.warps_per_result * count;
+  unsigned result = first_result + Lane() / per_result;
   uint2 upcoming = terms_of(result);
+  if constexpr (!kHasLeftIds) {
+    const int64_t begin = terms.Start(first_result);
+    const int64_t end = terms.Start(min(first_result + count, unsigned(job.n_results)));
+    PrefetchToL2(terms.right_ids, begin, end);
+    PrefetchToL2(terms.left, begin * left_size, end * left_size);
+  }
   for (int turn = 0; turn < grid.turns; ++turn, result += grid.results_per_turn) {
     const unsigned begin = upcoming.x, end = upcoming.y;
     upcoming = terms_of(result + grid.results_per_turn);
