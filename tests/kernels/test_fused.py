@@ -94,10 +94,11 @@ def test_portable_rule(name):
 
 
 @pytest.mark.parametrize("backend", ["auto", "portable"])
-@pytest.mark.parametrize(("size", "segments"), [(40, 30), (400_000, 140_001)])
-def test_sum_by_id_lists_ids_whose_sum_is_zero(backend, size, segments):
+@pytest.mark.parametrize("skew", [1, 8])
+@pytest.mark.parametrize(("size", "segments"), [(40, 30), (50_000, 4096), (3_000_000, 140_001)])
+def test_sum_by_id_lists_ids_whose_sum_is_zero(backend, size, segments, skew):
     rng = np.random.default_rng(0)
-    ids = rng.integers(-2, segments + 2, (3, size), np.int32)
+    ids = (rng.random((3, size)) ** skew * (segments + 4)).astype(np.int32) - 2
     values = rng.choice(np.float32([-1, -0.0, 0, 1]), (3, size))
     used = np.int32([[size], [size // 3], [0]])
     values[np.arange(size) >= used] = np.nan

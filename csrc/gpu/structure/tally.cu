@@ -11,8 +11,9 @@ namespace {
 using Buffer = ffi::AnyBuffer;
 
 constexpr int kThreads = 256;
-// A table this small is first reduced in shared memory, or all blocks would queue for its cells.
-constexpr int kSharedCells = 4096;
+// A block first reduces so many cells in shared memory, or all blocks would queue for those that
+// are named most often. A slot goes to the first cell that asks for it, which favours those.
+constexpr int kFewestSlotBits = 8, kMostSlotBits = 12;
 
 // Sums start from minus zero, which no addition of plus zero or a non-zero value can leave. So one
 // table also tells which ids occur.
@@ -22,10 +23,14 @@ struct MarkingSum {
   static constexpr Total kIdentity = -0.0;
 };
 
+template <typename Op>
+constexpr bool kIsSum =
+    std::is_same_v<Op, MarkingSum> || std::is_same_v<Op, Sum<typename Op::Value>>;
+
 template <typename Op, typename Total = typename Op::Total>
 __device__ void CombineAtomically(Total* cell, Total value) {
   using Word = std::conditional_t<sizeof(Total) == 4, unsigned, unsigned long long>;
-  if constexpr (std::is_same_v<Op, MarkingSum> || std::is_same_v<Op, Sum<typename Op::Value>>) {
+  if constexpr (kIsSum<Op>) {
     using Added = std::conditional_t<std::is_integral_v<Total>, Word, Total>;
     atomicAdd(reinterpret_cast<Added*>(cell), static_cast<Added>(value));
   } else {
@@ -89,53 +94,98 @@ struct Sizes {
 };
 
 template <typename Op>
-__global__ void Scatter(Tiling tiling, PerElement<const typename Op::Value> all_values,
-                        PerElement<const int32_t> all_ids, Sizes sizes,
-                        typename Op::Total* tables) {
+class SharedSlots {
+ public:
   using Total = typename Op::Total;
-  extern __shared__ uint64_t shared[];
+  static size_t Bytes(int bits) { return (sizeof(Total) + sizeof(int)) << bits; }
+
+  __device__ SharedSlots(Total* table, int bits) : table_(table), bits_(bits) {
+    extern __shared__ uint64_t shared[];
+    totals_ = reinterpret_cast<Total*>(shared);
+    owners_ = reinterpret_cast<int*>(totals_ + (1 << bits));
+    for (int i = threadIdx.x; i < 1 << bits; i += kThreads) {
+      totals_[i] = Op::kIdentity, owners_[i] = kNoCell;
+    }
+    __syncthreads();
+  }
+
+  __device__ void Combine(int64_t cell, Total value) const {
+    // The cells of a table that fits never compete.
+    const unsigned slot =
+        (cell + (unsigned(cell >> bits_) * 2654435761u >> 16)) & ((1 << bits_) - 1);
+    int owner = static_cast<volatile int*>(owners_)[slot];
+    if (owner == kNoCell && cell <= INT32_MAX) {
+      owner = atomicCAS(owners_ + slot, kNoCell, int(cell));
+      if (owner == kNoCell) owner = cell;
+    }
+    if (owner == cell) return CombineAtomically<Op>(totals_ + slot, value);
+    CombineAtomically<Op>(table_ + cell, value);
+  }
+
+  __device__ void MoveToTable() const {
+    __syncthreads();
+    for (int i = threadIdx.x; i < 1 << bits_; i += kThreads) {
+      if (owners_[i] != kNoCell) CombineAtomically<Op>(table_ + owners_[i], totals_[i]);
+    }
+  }
+
+ private:
+  static constexpr int kNoCell = -1;
+  Total *table_, *totals_;
+  int* owners_;
+  int bits_;
+};
+
+template <typename Op>
+__global__ void Scatter(Tiling tiling, PerElement<const typename Op::Value> all_values,
+                        PerElement<const int32_t> all_ids, Sizes sizes, int slot_bits,
+                        typename Op::Total* tables) {
+  constexpr int kInFlight = 4;
   const Tile tile = tiling[blockIdx.x];
-  const int64_t size = sizes.segments * sizes.width;
-  Total* const table = tables + tile.element * size;
   const auto* values = all_values[tile.element];
   const int32_t* ids = all_ids[tile.element] + tile.begin / sizes.width;
   const unsigned skipped = tile.begin % sizes.width;
   const int64_t used = sizes.used ? sizes.used[tile.element] : sizes.cells;
   const int count = std::clamp<int64_t>(std::min(used, sizes.cells) - tile.begin, 0, tiling.size);
-  const auto scatter_into = [&](Total* cells) {
-#pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += kThreads) {
+  const SharedSlots<Op> slots(tables + tile.element * sizes.segments * sizes.width, slot_bits);
+  for (int first = threadIdx.x; first < count; first += kInFlight * kThreads) {
+    int64_t cells[kInFlight];
+    typename Op::Total totals[kInFlight];
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      const int wanted = first + k * kThreads, i = min(wanted, count - 1);
       const unsigned row = sizes.width == 1 ? i : (skipped + i) / sizes.width;
       const unsigned column = skipped + i - row * sizes.width;
       const int64_t id = __ldg(ids + row);
-      Total value = __ldg(values + (sizes.has_one_row ? column : tile.begin + i));
-      if constexpr (std::is_same_v<Op, MarkingSum>) value += 0.0;
-      if (IsBelow(id, sizes.segments)) {
-        CombineAtomically<Op>(cells + id * sizes.width + column, value);
-      }
+      cells[k] = wanted < count && IsBelow(id, sizes.segments) ? id * sizes.width + column : -1;
+      totals[k] = __ldg(values + (sizes.has_one_row ? column : tile.begin + i));
+      if constexpr (std::is_same_v<Op, MarkingSum>) totals[k] += 0.0;
     }
-  };
-  if (size > kSharedCells) return scatter_into(table);
-  Total* own = reinterpret_cast<Total*>(shared);
-  for (int i = threadIdx.x; i < size; i += kThreads) own[i] = Op::kIdentity;
-  __syncthreads();
-  scatter_into(own);
-  __syncthreads();
-  for (int i = threadIdx.x; i < size; i += kThreads) CombineAtomically<Op>(table + i, own[i]);
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (cells[k] >= 0) slots.Combine(cells[k], totals[k]);
+    }
+  }
+  slots.MoveToTable();
 }
 
 // Returns the number of blocks that cover the tables.
 template <typename Op>
 unsigned FillTables(Stream stream, int64_t elements, PerElement<const typename Op::Value> values,
                     PerElement<const int32_t> ids, Sizes sizes, typename Op::Total* tables) {
+  constexpr int kValuesPerSlot = 8, kBlocksToFill = 512;
   const int64_t size = sizes.segments * sizes.width;
-  const bool is_small = size <= kSharedCells;
-  const Tiling tiling(elements, sizes.cells,
-                      std::max<int64_t>(8 * kThreads, is_small ? 8 * size : 0));
+  const int64_t per_block = std::min(sizes.cells, elements * sizes.cells / kBlocksToFill);
+  // Other reductions wait for each atomic, so they gain more from many small blocks than from
+  // slots.
+  const int64_t in_large_table = kIsSum<Op> ? per_block / kValuesPerSlot : 1;
+  const int64_t slots = size <= 1 << kMostSlotBits ? size : in_large_table;
+  const int bits = std::clamp(BitsFor(std::max<int64_t>(slots, 1)), kFewestSlotBits, kMostSlotBits);
+  const Tiling tiling(elements, sizes.cells, kValuesPerSlot << bits);
   const unsigned blocks = AsIndex<int32_t>(CeilDiv(elements * size, kThreads));
   ClearTables<Op><<<blocks, kThreads, 0, stream>>>(tables, elements * size);
-  Scatter<Op><<<tiling.count, kThreads, is_small ? size * sizeof *tables : 0, stream>>>(
-      tiling, values, ids, sizes, tables);
+  Scatter<Op><<<tiling.count, kThreads, SharedSlots<Op>::Bytes(bits), stream>>>(
+      tiling, values, ids, sizes, bits, tables);
   return blocks;
 }
 
