@@ -58,14 +58,6 @@ def sorted_transpose(matrix: Matrix, shape: tuple[int, int]) -> PreparedTranspos
     return PreparedTranspose(Matrix.from_pairs(pairs), source)
 
 
-def _compressed_rows(data: jax.Array, matrix: Matrix, shape: Any, transpose: bool) -> Any:
-    """The values, and the `indices` and `indptr`, of the matrix or of its transpose."""
-    if transpose:
-        matrix, source = sorted_transpose(matrix, shape)
-        data, shape = take_entries(data, source), shape[::-1]
-    return data, compress(matrix.indices, extents=shape) if matrix.is_coo else matrix[:2]
-
-
 def _multiply(
     platform: str,
     result: Spec,
@@ -83,9 +75,11 @@ def _multiply(
 ) -> jax.Array:
     batch = math.prod(result.shape[:n_batch])
     uses_own = not _uses_vendor(platform, backend)
-    sizes = matrix.nse, (result.shape[-2], x.shape[-2]), batch, x.shape[-1], x.dtype
-    if uses_own and cuda.fits_panels(matrix.nse, x) and launch.panels_pay(*sizes):
-        data, csr = _compressed_rows(data, matrix, shape, transpose)
+    sizes = matrix.nse, shape, batch, x.shape[-1], x.dtype
+    # Sorting a transpose into compressed rows costs more than panels save.
+    may_use_panels = uses_own and not transpose and cuda.fits_panels(matrix.nse, x)
+    if may_use_panels and launch.panels_pay(*sizes):
+        csr = compress(matrix.indices, extents=shape) if matrix.is_coo else matrix[:2]
         return cuda.multiply_by_panels(result, c, data, x, csr, alpha=alpha, beta=beta)
     encoded = EncodedMatrix.of(matrix, shape)
     if transpose and uses_own and cuda.can_order_by_column(encoded):

@@ -17,7 +17,7 @@ _ROWS_PER_STRIP = 24
 # On an H100.
 _ROWS_PER_SWEEP = 200_000
 _COLUMNS_IN_L2 = 500_000
-_ROWS_PER_PANEL_BLOCK, _PANEL_BLOCKS_TO_FILL, _FEWEST_USES = 512, 100, 4
+_ROWS_PER_PANEL_BLOCK, _PANEL_BLOCKS_TO_FILL = 512, 100
 
 
 class Launch(NamedTuple):
@@ -90,10 +90,11 @@ def sweeping_pays(nse: int, shape: tuple[int, int], slices: int) -> bool:
 def panels_pay(nse: int, shape: tuple[int, int], batch: int, width: int, dtype: np.dtype) -> bool:
     """Whether csrc/gpu/spmm/panels.cu uses each dense row that it loads, and fills the GPU."""
     row_bytes, row_blocks = width * dtype.itemsize, _ceil_div(shape[0], _ROWS_PER_PANEL_BLOCK)
-    # With fewer columns, the usual kernel finds the dense rows in L1.
+    # The fewer the columns, the more of the dense rows the usual kernel finds in L1.
+    fewest_uses = 4 if shape[1] >= 4096 else 16
     is_large = shape[0] >= _ROWS_PER_PANEL_BLOCK and shape[1] >= 1024 and row_bytes >= 128
     fills = batch * row_blocks * _ceil_div(row_bytes, 128) >= _PANEL_BLOCKS_TO_FILL
-    return is_large and fills and nse >= _FEWEST_USES * row_blocks * shape[1]
+    return is_large and fills and nse >= fewest_uses * row_blocks * shape[1]
 
 
 def for_samples(nse: int, n_pointers: int, batch: int, width: int, dtype: np.dtype) -> Launch:

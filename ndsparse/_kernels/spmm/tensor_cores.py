@@ -16,8 +16,8 @@ from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.structure.coordinates import in_range
 from ndsparse._kernels.structure.expand import coordinate_pairs
 
-# An H100 breaks even near 100. The margin is for GPUs with slower tensor cores.
-_MOST_CELLS_PER_ENTRY = 40
+# Hopper breaks even near 60. The margin is for GPUs with slower tensor cores.
+_MOST_CELLS_PER_ENTRY = 50
 # Smaller products take less time than the check of their operands.
 _FEWEST_TERMS, _NARROWEST = 2**29, 128
 
