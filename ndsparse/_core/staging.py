@@ -2,7 +2,11 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any, cast
+
+import jax
+import numpy as np
 
 from ndsparse import _compat
 from ndsparse._core.explicit_mesh import call_with_inferred_shardings
@@ -12,7 +16,7 @@ from ndsparse._core.operation import Function
 from ndsparse._eager.route import jit_when_worthwhile
 
 
-def staged(function: Function) -> Function:
+def staged(function: Function, **jit_options: Any) -> Function:
     """jit `function`, with its keyword-only parameters static.
 
     Inside a trace, what depends on concrete indices alone runs at once, and so stays concrete.
@@ -26,7 +30,7 @@ def staged(function: Function) -> Function:
         call = functools.partial(function, **options)
         return checked_if_debugging(call_with_inferred_shardings(call, *checked_if_debugging(args)))
 
-    routed = jit_when_worthwhile(traced, static)
+    routed = jit_when_worthwhile(traced, static, **jit_options)
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
@@ -35,3 +39,30 @@ def staged(function: Function) -> Function:
         return routed(*args, **options)
 
     return cast(Function, call)
+
+
+def _only_gpu(args: Any) -> Any:
+    """The sharding of the operands, if they all lie on one GPU and no mesh is in use."""
+    places = {x.sharding for x in jax.tree.leaves(args) if isinstance(x, jax.Array)}
+    if len(places) != 1 or not isinstance(place := places.pop(), jax.sharding.SingleDeviceSharding):
+        return None
+    is_gpu = next(iter(place.device_set)).platform == "gpu"
+    return place if is_gpu and jax.sharding.get_abstract_mesh().empty else None
+
+
+def staged_for_host(function: Callable[..., jax.Array]) -> Callable[..., np.ndarray]:
+    """`staged`, for concrete operands and a small result, which comes back in NumPy.
+
+    A GPU program writes it to the host's memory itself, in a fraction of the time of a later read.
+    """
+
+    @functools.cache
+    def program(gpu: Any) -> Any:
+        options = {"out_shardings": gpu.with_memory_kind("pinned_host")} if gpu else {}
+        return staged(function, **options)
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> np.ndarray:
+        return _compat.to_host(_compat.at_trace_time(program(_only_gpu(args)), *args, **options))
+
+    return call

@@ -126,12 +126,14 @@ def _on_host_or(
     return otherwise(*args, **options)
 
 
-def jit_when_worthwhile(function: Callable[..., Any], static: Sequence[str] = ()) -> Any:
+def jit_when_worthwhile(
+    function: Callable[..., Any], static: Sequence[str] = (), **jit_options: Any
+) -> Any:
     """Like `jax.jit`, for a function whose keyword arguments are all static.
 
     The result's `jitted` is the plain jitted function.
     """
-    jitted = jax.jit(function, static_argnames=static, inline=True)
+    jitted = jax.jit(function, static_argnames=static, inline=True, **jit_options)
     call: Any = lambda *args, **options: _on_host_or(jitted, function, function, args, options)
     call.jitted = jitted
     return call

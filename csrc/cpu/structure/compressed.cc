@@ -155,7 +155,9 @@ void PickElement(const Team& team, Rows<Index> matrix, const Index* picks, int64
       const int64_t length = std::min<int64_t>(indptr[i + 1], share.end) - at;
       if (i + kRowsAhead < count) {
         const int64_t later = matrix.Start(row(i + kRowsAhead), 0, matrix.nse);
-        columns.Prefetch(later), source.Prefetch(later);
+        for (const int64_t entry : {later, std::min(later + kShortRow - 1, matrix.nse)}) {
+          columns.Prefetch(entry), source.Prefetch(entry);
+        }
       }
       const int64_t from = matrix.Start(row(i), 0, matrix.nse) + (at - indptr[i]);
       // A copy of fixed size has no branch to mispredict. Later rows overwrite its excess.

@@ -29,7 +29,7 @@ from ndsparse._ops.common.axes import as_axis, by_kind, data_axis
 from ndsparse._ops.common.convert import store_every_cell
 from ndsparse._ops.common.fill import common_fill, without_fill
 from ndsparse._ops.common.operands import array_operand, takes_sparse
-from ndsparse._ops.common.resize import count_stored, resize_axis, trim
+from ndsparse._ops.common.resize import most_stored, resize_axis, trim
 from ndsparse._ops.common.split import common_split, make_sparse
 from ndsparse._ops.elementwise.align import on_union
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel
@@ -239,7 +239,7 @@ def concatenate(
         # On equal sites, as in a skip connection, the union is no larger than each operand.
         room = max(a.nse for a in arrays)
         if nse is None and result.nse > room and _compat.is_concrete(result.indices):
-            nse = room if _compat.to_host(count_stored(result)).max(initial=0) <= room else None
+            nse = room if most_stored(result) <= room else None
     return trim(result, nse, "concatenate", floor=result.nse)
 
 

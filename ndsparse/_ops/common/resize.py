@@ -11,17 +11,19 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.checks import depending_on
-from ndsparse._core.staging import staged
+from ndsparse._core.staging import staged, staged_for_host
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._ops.common.entries import fill_like_data, keep_where, stored_mask
 
 
-@staged
 def _count(a: SparseArray) -> jax.Array:
     counts = a.indptr[..., -1] if isinstance(a, BCSR) else stored_mask(a).sum(-1, a.indices.dtype)
     return jnp.broadcast_to(counts, a._batch_shape)
+
+
+_count_on_device, _count_for_host = staged(_count), staged_for_host(_count)
 
 
 def structure_of(a: SparseArray) -> Any:
@@ -32,10 +34,18 @@ def structure_of(a: SparseArray) -> Any:
 
 
 def count_stored(a: SparseArray) -> jax.Array:
-    counts = _compat.at_trace_time(_count, structure_of(a))
+    counts = _compat.at_trace_time(_count_on_device, structure_of(a))
     if counts.shape == a._batch_shape:
         return counts
     return _compat.at_trace_time(eagerly(jnp.broadcast_to), counts, shape=a._batch_shape)
+
+
+def most_stored(a: SparseArray) -> Any:
+    """The entries of the fullest batch element: a NumPy number, unless the indices are traced."""
+    structure = structure_of(a)
+    if not _compat.is_concrete(structure):
+        return count_stored(a).max(initial=0)
+    return _count_for_host(structure).max(initial=0) if all(a._batch_shape) else np.int32(0)
 
 
 def resize_axis(x: Any, axis: int, size: int, padding: Any = 0, xp: Any = jnp) -> Any:
@@ -65,7 +75,7 @@ def fit(a: SparseArray, nse: int | None, what: str) -> SparseArray:
     """Give `a` the capacity `nse`; if that is None, the exact count of concrete indices."""
     if a.n_sparse == 0 or nse == a.nse:
         return a
-    nse, ok = choose_capacity(count_stored(a), nse, bound=a.nse, what=what)
+    nse, ok = choose_capacity(most_stored(a), nse, bound=a.nse, what=what)
     return a if nse == a.nse else resize(a, ok, nse=nse)
 
 
@@ -80,7 +90,7 @@ def trim(a: Any, nse: int | None = None, what: str = "", floor: int = 0) -> Any:
         return fit(a, nse, what)
     if a.nse <= floor or not _compat.is_concrete(a.indices):
         return a
-    count = int(_compat.to_host(count_stored(a)).max(initial=0))
+    count = int(most_stored(a))
     return resize(a, True, nse=max(count, floor)) if count <= max(floor, a.nse // 2) else a
 
 

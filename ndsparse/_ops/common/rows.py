@@ -19,7 +19,7 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.checks import depending_on
-from ndsparse._core.staging import staged
+from ndsparse._core.staging import staged, staged_for_host
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.structure.compressed import pick_rows
 from ndsparse._kernels.structure.coordinates import Extents, pad_unless, unravel_coordinates
@@ -52,7 +52,6 @@ def require_in_range(index: np.ndarray, axis: int, size: int) -> None:
             raise IndexError(f"index {extreme} is out of range for axis {axis} of size {size}")
 
 
-@staged
 def extremes(index: jax.Array) -> jax.Array:
     """All that `require_in_range` needs of an index array."""
     return jnp.stack([index.min(initial=0), index.max(initial=0)])
@@ -154,7 +153,7 @@ def _count_picked(indices: jax.Array, indptr: jax.Array, rows: jax.Array) -> jax
     return pick_rows(indices, indptr, rows, columns=0, nse=1)[1][..., -1]
 
 
-@staged
+@staged_for_host
 def _count_with_extremes(indices: jax.Array, indptr: jax.Array, rows: jax.Array) -> jax.Array:
     """In one array, so that the host waits only once."""
     return jnp.concatenate([extremes(rows), _count_picked(indices, indptr, rows).ravel()])
@@ -167,7 +166,7 @@ def _checked_count(indices: Any, indptr: Any, rows: Any) -> Any:
     axis, height = indptr.ndim - 1, indptr.shape[-1] - 1
     is_traced, is_cpu = isinstance(indptr, jax.core.Tracer), jax.default_backend() == "cpu"
     if isinstance(rows, jax.Array) and not (is_traced or is_cpu):
-        both = _compat.to_host(_compat.at_trace_time(_count_with_extremes, indices, indptr, rows))
+        both = _count_with_extremes(indices, indptr, rows)
         require_in_range(both[:2], axis, height)
         return both[2:].astype(indptr.dtype).reshape(indptr.shape[:-1])
     chosen = _compat.to_host(rows)
@@ -188,8 +187,11 @@ def take_compressed_rows(a: SparseArray, rows: Any, nse: int | None) -> BCSR:
     data, indices, indptr, fill, _ = a._buffers
     columns = a._sparse_shape[1]
     total = _checked_count(indices, indptr, rows)
-    bound = _bound_for_rows(a, [rows], total, nse)
-    nse, ok = _capacity_for_rows(total, nse, bound=bound, inputs=a.nse + len(rows))
+    if nse is None and isinstance(total, np.ndarray | np.integer):
+        nse, ok = int(total.max(initial=0)), True
+    else:
+        bound = _bound_for_rows(a, [rows], total, nse)
+        nse, ok = _capacity_for_rows(total, nse, bound=bound, inputs=a.nse + len(rows))
     if (nse + 1).bit_length() >= 8 * indices.dtype.itemsize:
         raise ValueError(f"this selection has more entries than {indices.dtype} indices can count")
     taken = _pick_rows(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
-from ndsparse._core.staging import staged
+from ndsparse._core.staging import staged, staged_for_host
 from ndsparse._core.validation import as_buffer, as_signed, index_dtype_for
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.rows import extremes, require_in_range
@@ -105,6 +105,9 @@ def _window(item: slice, size: int) -> range:
     return range(size)[slice(*bounds)]
 
 
+_read_extremes = staged_for_host(extremes)
+
+
 @staged
 def _wrapped(index: jax.Array, *, size: int) -> jax.Array:
     """For indices that are known to be in range."""
@@ -125,7 +128,7 @@ def _from_start(index: Any, axis: int, size: int, beside: jax.Array | None) -> A
         index = as_signed(index, size)
         return jnp.where(index < 0, index + size, jnp.minimum(index, size)).clip(-1).astype(dtype)
     if _stays_on_device(index, beside):
-        ends = _compat.to_host(extremes(index))
+        ends = _read_extremes(index)
         require_in_range(ends, axis, size)
         return index if ends[0] >= 0 and index.dtype == dtype else _wrapped(index, size=size)
     index = _compat.to_host(index)

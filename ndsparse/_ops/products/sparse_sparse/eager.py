@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.invariants import checked_if_debugging
-from ndsparse._core.staging import staged
+from ndsparse._core.staging import staged, staged_for_host
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.spgemm.primitives import (
     CORRUPT,
@@ -50,18 +50,15 @@ def _list_columns_and_values(
     return structure._replace(data=values)
 
 
-@jax.jit
+@staged_for_host
 def _to_host(counts: jax.Array) -> jax.Array:
-    """A copy in the device's own queue, which takes a fraction of the time of an ordinary read.
-
-    It is a program of its own because it would commit the other results to their device.
-    """
-    return jax.device_put(counts, jax.memory.Space.Host)
+    """A program of its own, as it would commit the other results to their device."""
+    return counts
 
 
 def _read_size(counts: jax.Array) -> int:
     on_cpu = counts.devices().pop().platform == "cpu"
-    host = _compat.to_host(counts if on_cpu else _to_host(counts))
+    host = _compat.to_host(counts) if on_cpu else _to_host(counts)
     least, most = (host.min(initial=0), host.max(initial=0)) if host.ndim else (host.item(),) * 2
     if least == CORRUPT:
         raise ValueError(CORRUPT_ROWS)
