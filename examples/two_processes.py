@@ -2,11 +2,12 @@
 
 The graph is a square grid. Each process makes only its own rows of the adjacency matrix.
 
-    python examples/two_processes.py                                 starts both on this machine
+    python examples/two_processes.py                                 starts both on the local CPU
     python examples/two_processes.py --address HOST:PORT --rank 0    and rank 1 on another one
 """
 
 import argparse
+import os
 import socket
 import subprocess
 import sys
@@ -100,8 +101,11 @@ def start_both(side):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, __file__, "--address", address, "--side", str(side), "--rank"]
-    start = lambda rank: subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE, text=True)
-    workers = [start(rank) for rank in range(PROCESSES)]
+    # Two processes cannot share a GPU.
+    options = {"env": {**os.environ, "JAX_PLATFORMS": "cpu"}, "stdout": subprocess.PIPE}
+    workers = [
+        subprocess.Popen([*command, str(rank)], text=True, **options) for rank in range(PROCESSES)
+    ]
     for worker in workers:
         print(worker.communicate()[0], end="")
     if any(codes := [worker.returncode for worker in workers]):
