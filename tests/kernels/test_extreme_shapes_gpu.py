@@ -34,7 +34,9 @@ def small_integers(seed, shape, dtype=np.float32):
 
 
 def assert_close(got, want):
-    close = jax.jit(lambda x, y: jnp.isclose(x, y, 1e-3, 1e-3).all())
+    # Half precision may round a sum either way.
+    tolerance = lambda x: max(1e-3, 2 * float(jnp.finfo(x.dtype).eps))
+    close = jax.jit(lambda x, y: jnp.isclose(x, y, tolerance(x), tolerance(x)).all())
     pairs = zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True)
     for (path, x), y in pairs:
         assert x.shape == y.shape and x.dtype == y.dtype

@@ -45,9 +45,9 @@ def test_a_sharded_batch_gives_what_one_device_gives(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sharded_programs_lower_for_cuda(family, monkeypatch):
     """Lowering needs neither the module nor a GPU."""
-    monkeypatch.setattr(native, "has_handler", lambda platform, target: True)
     function, operands = family(np.random.default_rng(0), LAYOUT._replace(rows=130, nse=500))
     sharded = nd.shard_batch(operands, jax.sharding.Mesh(jax.devices("cpu")[:2], ("d",)), "d")
+    monkeypatch.setattr(native, "has_handler", lambda platform, target: True)
     lowered = jax.jit(jax.vmap(function)).trace(*sharded).lower(lowering_platforms=("cuda",))
     assert "CustomSPMDPartitioning" in lowered.as_text()
 

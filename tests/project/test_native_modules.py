@@ -44,7 +44,9 @@ def machine(monkeypatch):
 
 def lower_products_for_cuda():
     """Whether two different programs call a handler, and the warnings that they give."""
-    a = ndsparse.BCSR.fromdense(np.eye(3, dtype=np.float32))
+    # Making the array on a GPU would use up the one warning.
+    with jax.default_device("cpu"):
+        a = ndsparse.BCSR.fromdense(np.eye(3, dtype=np.float32))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         traces = [jax.jit(ndsparse.matmul).trace(a, np.ones((3, width))) for width in (2, 4)]

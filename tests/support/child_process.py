@@ -11,8 +11,10 @@ import ndsparse
 def run_in_child(test_file, selection, **environment):
     root = Path(ndsparse.__file__).parents[1]
     path = os.pathsep.join([str(root), *sys.path])
+    # show_config can start JAX's back ends, which conftest.py must first configure.
     code = (
-        "import sys, ndsparse, pytest; ndsparse.show_config(); sys.exit(pytest.main(sys.argv[1:]))"
+        "import sys, ndsparse, pytest; status = pytest.main(sys.argv[1:]); "
+        "ndsparse.show_config(); sys.exit(status)"
     )
     # Not -q: with another in PYTEST_ADDOPTS, it would hide the count of passed tests.
     options = ["--verbosity=-1", "-x", "-pno:cacheprovider", "-k", selection]
