@@ -73,7 +73,7 @@ def _suits_symmetric_order(by_rows: Any, by_columns: Any) -> bool:
 def splu(by_columns: Any, order: str, diagonal_share: float = 1) -> Any:
     """The LU factors, or None if a pivot is exactly zero."""
     # Panels narrower than the default's 20 columns stay in the cache.
-    options = {"SymmetricMode": diagonal_share < 1, "PanelSize": 8}
+    options = {"SymmetricMode": diagonal_share < 1, "PanelSize": 6}
     try:
         return scipy.sparse.linalg.splu(by_columns, order, diagonal_share, options=options)
     except RuntimeError as error:
