@@ -47,8 +47,10 @@ def test_sharded_programs_lower_for_cuda(family, monkeypatch):
     """Lowering needs neither the module nor a GPU."""
     function, operands = family(np.random.default_rng(0), LAYOUT._replace(rows=130, nse=500))
     sharded = nd.shard_batch(operands, jax.sharding.Mesh(jax.devices("cpu")[:2], ("d",)), "d")
+    traced = jax.jit(jax.vmap(function)).trace(*sharded)
+    # Only now, since tracing runs kernels on concrete indices.
     monkeypatch.setattr(native, "has_handler", lambda platform, target: True)
-    lowered = jax.jit(jax.vmap(function)).trace(*sharded).lower(lowering_platforms=("cuda",))
+    lowered = traced.lower(lowering_platforms=("cuda",))
     assert "CustomSPMDPartitioning" in lowered.as_text()
 
 
