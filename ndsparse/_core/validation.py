@@ -24,9 +24,12 @@ def as_shape(shape: Any) -> tuple[int, ...]:
 
 def index_dtype_for(sizes: Iterable[int], at_least: Any = np.int32) -> np.dtype:
     """int32 or int64: wide enough for `at_least`, and for padding equal to each size."""
+    largest = max(sizes, default=0)
+    # Every new array asks, so the usual answer comes first.
+    if largest < 2**31 and at_least == np.int32:
+        return np.dtype(np.int32)
     if not jnp.issubdtype(at_least, jnp.integer):
         raise TypeError(f"indices must be integers, got {np.dtype(at_least)}: cast them to int32")
-    largest = max(sizes, default=0)
     widest = np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
     if largest > np.iinfo(widest).max:
         remedy = _ENABLE_X64 if largest < 2**63 else "split it over several axes"

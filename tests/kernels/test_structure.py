@@ -10,7 +10,12 @@ from jax.test_util import check_grads
 
 import ndsparse
 from ndsparse._kernels.structure.compact import compact_entries
-from ndsparse._kernels.structure.compressed import merge_rows, pick_rows, transpose_rows
+from ndsparse._kernels.structure.compressed import (
+    count_picked,
+    merge_rows,
+    pick_rows,
+    transpose_rows,
+)
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.join import join_entries
 from ndsparse._kernels.structure.merge import merge_entries
@@ -340,6 +345,14 @@ def test_picked_rows_never_wrap_their_count():
     totals = np.minimum(np.arange(LONG + 1) * LONG, BIG)
     kernel = lambda: pick_rows(indices, indptr, np.zeros(LONG, np.int32), LONG, 5)
     check(kernel, [], [indices[:5], totals, indices[:5]])
+
+
+@pytest.mark.parametrize("repeats", [0, 3, 7, 8, 15, 16, 17, 100])
+def test_the_count_of_picked_rows_stops_at_its_limit(repeats):
+    indptr = np.int32([[0, 5, 5 + 2**28], [0, 2, 3]])
+    rows = np.int32([-2, -9] + [1] * repeats)
+    want = [min(10 + repeats * 2**28, 2**31 - 1), 4 + repeats]
+    assert jax.jit(count_picked)(indptr, rows).tolist() == want
 
 
 def random_values(rng, shape, dtype):

@@ -46,11 +46,15 @@ def _merge_by_coordinates(
     return *compress(pairs, extents=extents), source_a, source_b
 
 
+def _within_matrix(rows: jax.Array, indptr: jax.Array) -> jax.Array:
+    height = indptr.shape[-1] - 1
+    return jnp.where(rows < 0, rows + height, rows).clip(0, height - 1)
+
+
 def _pick_by_gathers(
     indices: jax.Array, indptr: jax.Array, rows: jax.Array, *, columns: int, nse: int
 ) -> Sequence[jax.Array]:
-    height = indptr.shape[-1] - 1
-    rows = jnp.where(rows < 0, rows + height, rows).clip(0, height - 1)
+    rows = _within_matrix(rows, indptr)
     starts = take_entries(indptr, rows)
     runs = Runs.of(starts, take_entries(indptr, rows + 1) - starts)
     position = runs.slots(nse).position
@@ -107,3 +111,13 @@ def pick_rows(
         dtype, so the caller must check that it ends within `nse`.
     """
     return _pick(indices, indptr, rows, n_batch=rows.ndim - 1, columns=columns, nse=nse)
+
+
+def count_picked(indptr: jax.Array, rows: jax.Array) -> jax.Array:
+    """Where the `indptr` of `pick_rows` ends, for one vector of `rows`."""
+    rows = _within_matrix(rows, indptr)
+    lengths = jnp.maximum(indptr[..., rows + 1] - indptr[..., rows], 0)
+    total, limit = lengths.sum(-1, lengths.dtype), jnp.iinfo(lengths.dtype).max
+    # A total that wrapped round is negative, or lies far below its estimate.
+    is_beyond = (total < 0) | (lengths.astype(jnp.float32).sum(-1) > 1.5 * limit)
+    return jnp.where(is_beyond, limit, total)

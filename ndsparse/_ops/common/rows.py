@@ -21,7 +21,7 @@ from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.checks import depending_on
 from ndsparse._core.staging import staged, staged_for_host
 from ndsparse._core.storage import Buffers
-from ndsparse._kernels.structure.compressed import pick_rows
+from ndsparse._kernels.structure.compressed import count_picked
 from ndsparse._kernels.structure.coordinates import Extents, pad_unless, unravel_coordinates
 from ndsparse._kernels.structure.fused import pick_values
 from ndsparse._kernels.structure.runs import Runs
@@ -47,7 +47,7 @@ def clamped(indices: Sequence[Any], sizes: Sequence[int]) -> list[jax.Array]:
 
 
 def require_in_range(index: np.ndarray, axis: int, size: int) -> None:
-    for extreme in (index.min(), index.max()) if index.size else ():
+    for extreme in (index.min(), index.max()) if index.size > 2 else index.flat:
         if not -size <= int(extreme) < size:
             raise IndexError(f"index {extreme} is out of range for axis {axis} of size {size}")
 
@@ -140,39 +140,36 @@ def take_row_window(a: SparseArray, window: range) -> SparseArray:
 
 
 @staged
-def _pick_rows(buffers: Buffers, rows: jax.Array, *, columns: int, nse: int) -> Buffers:
-    rows = rows.astype(buffers.indices.dtype)[(None,) * (buffers.indptr.ndim - 1)]
-    matrix = buffers.indices, buffers.indptr, buffers.data
-    indices, indptr, data = pick_values(matrix, rows, columns, nse)
-    return Buffers(data, indices, indptr)
+def _pick_rows(indices: Any, indptr: Any, data: Any, rows: Any, *, columns: int, nse: int) -> Any:
+    rows = rows.astype(indices.dtype)[(None,) * (indptr.ndim - 1)]
+    return pick_values((indices, indptr, data), rows, columns, nse)
 
 
 @staged
-def _count_picked(indices: jax.Array, indptr: jax.Array, rows: jax.Array) -> jax.Array:
-    rows = rows.astype(indices.dtype)[(None,) * (indptr.ndim - 1)]
-    return pick_rows(indices, indptr, rows, columns=0, nse=1)[1][..., -1]
+def _count_picked(indptr: jax.Array, rows: jax.Array) -> jax.Array:
+    return count_picked(indptr, rows.astype(indptr.dtype))
 
 
 @staged_for_host
-def _count_with_extremes(indices: jax.Array, indptr: jax.Array, rows: jax.Array) -> jax.Array:
+def _count_with_extremes(indptr: jax.Array, rows: jax.Array) -> jax.Array:
     """In one array, so that the host waits only once."""
-    return jnp.concatenate([extremes(rows), _count_picked(indices, indptr, rows).ravel()])
+    return jnp.concatenate([extremes(rows), _count_picked(indptr, rows).ravel()])
 
 
-def _checked_count(indices: Any, indptr: Any, rows: Any) -> Any:
+def _checked_count(indptr: Any, rows: Any) -> Any:
     """The entries in `rows`, for each batch element. Concrete rows must be in range."""
     if isinstance(rows, jax.core.Tracer):
-        return _count_picked(indices, indptr, rows)
+        return _count_picked(indptr, rows)
     axis, height = indptr.ndim - 1, indptr.shape[-1] - 1
     is_traced, is_cpu = isinstance(indptr, jax.core.Tracer), jax.default_backend() == "cpu"
     if isinstance(rows, jax.Array) and not (is_traced or is_cpu):
-        both = _count_with_extremes(indices, indptr, rows)
+        both = _count_with_extremes(indptr, rows)
         require_in_range(both[:2], axis, height)
         return both[2:].astype(indptr.dtype).reshape(indptr.shape[:-1])
     chosen = _compat.to_host(rows)
     require_in_range(chosen, axis, height)
     if is_traced or not is_cpu:
-        return _compat.at_trace_time(_count_picked, indices, indptr, rows)
+        return _compat.at_trace_time(_count_picked, indptr, rows)
     # NumPy reads the buffer in place, sooner than a compiled program would start.
     pointers, chosen = _compat.to_host(indptr), chosen.astype(np.intp)
     lengths = pointers[..., 1:].take(chosen, -1) - pointers[..., :-1].take(chosen, -1)
@@ -186,7 +183,7 @@ def take_compressed_rows(a: SparseArray, rows: Any, nse: int | None) -> BCSR:
     """
     data, indices, indptr, fill, _ = a._buffers
     columns = a._sparse_shape[1]
-    total = _checked_count(indices, indptr, rows)
+    total = _checked_count(indptr, rows)
     if nse is None and isinstance(total, np.ndarray | np.integer):
         nse, ok = int(total.max(initial=0)), True
     else:
@@ -194,7 +191,6 @@ def take_compressed_rows(a: SparseArray, rows: Any, nse: int | None) -> BCSR:
         nse, ok = _capacity_for_rows(total, nse, bound=bound, inputs=a.nse + len(rows))
     if (nse + 1).bit_length() >= 8 * indices.dtype.itemsize:
         raise ValueError(f"this selection has more entries than {indices.dtype} indices can count")
-    taken = _pick_rows(
-        Buffers(data, indices, indptr), depending_on(ok, rows), columns=columns, nse=nse
-    )
-    return BCSR._wrap(taken._replace(fill=fill), (len(rows), columns))
+    rows = depending_on(ok, rows)
+    indices, indptr, data = _pick_rows(indices, indptr, data, rows, columns=columns, nse=nse)
+    return BCSR._wrap(Buffers(data, indices, indptr, fill), (len(rows), columns))
