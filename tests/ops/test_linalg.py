@@ -1,5 +1,10 @@
 """Direct solves, eigenpairs, and sparse arrays as the operators of other libraries' solvers."""
 
+import contextlib
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +15,7 @@ from helpers import assert_same, dense_values, sparse_from
 from real_data import samples
 
 import ndsparse as nd
+from ndsparse._kernels.solvers import host_batch
 from ndsparse.linalg import lobpcg_standard, solve, spsolve
 
 
@@ -102,7 +108,7 @@ def test_one_factorisation_serves_all_right_hand_sides(monkeypatch):
     assert_same(
         nested(sparse_from(x, 1), b), np.linalg.solve(x, b[:, None, :, None])[..., 0], dense=True
     )
-    assert len(calls) == 2
+    assert sum(matrix.shape[0] for matrix in calls) == 2 * 4
 
 
 def test_solve_under_shard_map_sums_the_gradient_of_a_shared_b():
@@ -139,6 +145,77 @@ def test_a_singular_batch_element_is_reported_under_transformations():
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="singular"):
             jax.jit(transformed)(a, b).block_until_ready()
     assert_same(solve(a, b, check=False), np.array([[1, 1], [np.nan, np.nan]]), dense=True)
+
+
+@pytest.fixture(params=[1, 150, 10**6], ids=["singly", "in groups", "in one group"])
+def grouping(request, monkeypatch):
+    monkeypatch.setattr(host_batch, "_SLOTS_PER_GROUP", request.param)
+    monkeypatch.setattr(host_batch.os, "cpu_count", lambda: 3)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_a_batch_on_the_host_has_the_values_and_gradients_of_numpy(x64, grouping, dtype):
+    x = invertible((5, 1, 3, 6, 6), dtype) * np.logspace(-40, 40, 5)[:, None, None, None, None]
+    b = dense_values((5, 2, 1, 6, 2), dtype, 1)
+    a, want = sparse_from(x, 3, format="bcsr"), np.linalg.solve(x, b)
+    got, pull_back = jax.vjp(lambda b: jax.jit(solve)(a, b), b)
+    np.testing.assert_allclose(got, want, 1e-11)
+    for_b = np.linalg.solve(x.mT, want).sum(2, keepdims=True)
+    np.testing.assert_allclose(pull_back(got)[0], for_b, 1e-9)
+
+
+@pytest.mark.parametrize("name", [*list(SINGULAR)[:4], "nan", "infinite side"])
+def test_a_bad_system_spoils_no_other_of_its_batch(x64, grouping, name):
+    x, b = invertible((30, 3, 3), float), np.ones((30, 3, 1))
+    want, is_good = np.linalg.solve(x, b), np.arange(30) != 17
+    if name == "infinite side":
+        b[17] = np.inf
+    else:
+        x[17] = SINGULAR.get(name, np.nan)
+    a = nd.BCSR.fromdense(x, n_batch=1)
+    got = jax.jit(lambda a: solve(a, b, check=name not in SINGULAR))(a)
+    np.testing.assert_allclose(got[is_good], want[is_good], 1e-12)
+    if name in SINGULAR:
+        with pytest.raises(np.linalg.LinAlgError, match=r"batch index \(17,\)"):
+            solve(a, b)
+    else:
+        assert not np.isfinite(got[17]).any()
+
+
+@pytest.mark.parametrize(
+    ("buffer", "place", "value"), [(1, 0, 3), (1, 2, -1), (2, 0, 1), (2, 1, 3), (2, 3, 4)]
+)
+def test_corrupt_indices_never_join_the_matrices_of_a_batch(grouping, buffer, place, value):
+    csr = [np.tile(x, (50, 1)) for x in (np.ones(3), np.arange(3), np.arange(4))]
+    csr[buffer][30, place] = value
+    with (
+        contextlib.closing(host_batch.HostBatch(csr)) as batch,
+        pytest.raises(ValueError, match=r"indices|indptr"),
+    ):
+        batch.solve(np.ones((50, 3, 1)), False, keep_factors=False)
+
+
+def test_factors_are_freed_by_the_thread_that_made_them(grouping, monkeypatch):
+    """SciPy leaks them otherwise."""
+    made, freed, splu = [], queue.SimpleQueue(), scipy.sparse.linalg.splu
+
+    class Watched:
+        def __init__(self, *args, **options):
+            self.solve, self.maker = splu(*args, **options).solve, threading.get_ident()
+            made.append(self.maker)
+
+        def __del__(self):
+            freed.put(self.maker == threading.get_ident())
+
+    monkeypatch.setattr(scipy.sparse.linalg, "splu", Watched)
+    csr = [np.tile(x, (50, 1)) for x in (np.full(3, 2.0), np.arange(3), np.arange(4))]
+    batch, b = host_batch.HostBatch(csr), np.ones((50, 3, 1))
+    batch.solve(b, False, keep_factors=True)
+    with ThreadPoolExecutor(1) as other:
+        assert (other.submit(batch.solve, b, True, keep_factors=False).result()[0] == 0.5).all()
+        other.submit(batch.close).result()
+    host_batch.HostBatch(csr).close()
+    assert made and all(freed.get(timeout=60) for _ in made)
 
 
 def test_bad_scaling_is_not_singularity(x64):

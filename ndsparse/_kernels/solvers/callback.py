@@ -1,6 +1,7 @@
 """Solving with SuperLU from inside a compiled program, through a callback to the host."""
 
 import collections
+import contextlib
 import functools
 import hashlib
 import math
@@ -16,36 +17,52 @@ from jax.interpreters import ad
 
 from ndsparse._kernels.kernel import Kernel, Spec, sum_to_operand, zero_tangent
 from ndsparse._kernels.matrix import Matrix
-from ndsparse._kernels.solvers.superlu import as_scipy, factorise_on_host
+from ndsparse._kernels.solvers.host_batch import HostBatch
 from ndsparse._kernels.spmm.primitives import spmm
 
 # A program cannot hold factors whose size it does not know. So a solve that is being differentiated
 # leaves them here, by a hash of the matrices, and the solve for its derivative takes them away.
-_for_derivatives: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
+_for_derivatives: collections.OrderedDict[bytes, HostBatch] = collections.OrderedDict()
 _lock = threading.Lock()
 _MOST_KEPT = 4
 
 
-def _all_factors(csr: Sequence[np.ndarray], batch: tuple[int, ...], role: str) -> Any:
-    buffers = [np.broadcast_to(x, batch + x.shape[-1:]) for x in csr]
-    matrices = (as_scipy([x[element] for x in buffers]) for element in np.ndindex(batch))
-    in_turn = map(factorise_on_host, matrices)
-    if role == "alone":
-        return in_turn
+def _hash_of(csr: Sequence[np.ndarray]) -> bytes:
     # Axes that vmap adds for a Jacobian have size 1 here, so they must not change the hash.
-    layout = [(x.dtype, [size for size in x.shape if size != 1]) for x in csr], math.prod(batch)
+    places = [i for i in range(csr[0].ndim - 1) if any(x.shape[i] != 1 for x in csr)]
+    layout = [(x.dtype, [x.shape[i] for i in [*places, -1]]) for x in csr]
     digest = hashlib.blake2b(repr(layout).encode())
     for x in csr:
         digest.update(x.tobytes())
+    return digest.digest()
+
+
+def _keep(key: bytes, batch: HostBatch) -> None:
     with _lock:
-        kept = _for_derivatives.pop(digest.digest(), None)
-    factors = kept or list(in_turn)
-    if role == "primal":
-        with _lock:
-            _for_derivatives[digest.digest()] = factors
-            if len(_for_derivatives) > _MOST_KEPT:
-                _for_derivatives.popitem(last=False)
-    return factors
+        # Another device may have solved the same matrices meanwhile.
+        if key in _for_derivatives:
+            _for_derivatives.pop(key).close()
+        _for_derivatives[key] = batch
+        if len(_for_derivatives) > _MOST_KEPT:
+            _for_derivatives.popitem(last=False)[1].close()
+
+
+def _solve_each(csr: Sequence[np.ndarray], b: np.ndarray, transpose: bool, role: str) -> Any:
+    """`b` is `(count, n, width)`, with one element for each of the matrices."""
+    key = b"" if role == "alone" else _hash_of(csr)
+    with _lock:
+        batch = _for_derivatives.pop(key, None)
+    if batch is None:
+        shape = np.broadcast_shapes(*(x.shape[:-1] for x in csr))
+        whole = (np.broadcast_to(x, shape + x.shape[-1:]) for x in csr)
+        batch = HostBatch([x.reshape(len(b), x.shape[-1]) for x in whole])
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(batch.close)
+        results = batch.solve(b, transpose, keep_factors=role == "primal")
+        if role == "primal":
+            cleanup.pop_all()
+            _keep(key, batch)
+    return results
 
 
 def _solve_batch(*words: Any, dtypes: Sequence[Any], transpose: bool, role: str) -> Any:
@@ -53,20 +70,16 @@ def _solve_batch(*words: Any, dtypes: Sequence[Any], transpose: bool, role: str)
     *csr, b = (np.ascontiguousarray(x).view(dtype) for x, dtype in zip(words, dtypes, strict=True))
     matrices = np.broadcast_shapes(*(x.shape[:-1] for x in csr))
     b = np.broadcast_to(b, np.broadcast_shapes(matrices, b.shape[:-2]) + b.shape[-2:])
-    x, singular = np.full(b.shape, np.nan, b.dtype), np.zeros(b.shape[:-2], bool)
-    for element, factors in zip(
-        np.ndindex(matrices), _all_factors(csr, matrices, role), strict=True
-    ):
-        if factors is None:
-            continue
-        sharing = tuple(
-            slice(None) if n == 1 else i for i, n in zip(element, matrices, strict=True)
-        )
-        columns, singular[sharing] = np.moveaxis(b[sharing], -2, 0), factors.is_singular
-        with np.errstate(all="ignore"):
-            solved = factors.solve(columns.reshape(len(columns), -1), transpose)
-            np.moveaxis(x[sharing], -2, 0).flat[:] = solved
-    return x.view(np.uint32), singular
+    if b.size == 0:
+        return b.copy().view(np.uint32), np.zeros(b.shape[:-2], bool)
+    # The batch axes that share a matrix become more columns.
+    shared = [axis for axis, size in enumerate(matrices) if size == 1]
+    last = range(-len(shared), 0)
+    columns = np.moveaxis(b, shared, last)
+    sides = columns.reshape(math.prod(matrices), b.shape[-2], -1)
+    x, singular = _solve_each(csr, sides, transpose, role)
+    x = np.ascontiguousarray(np.moveaxis(x.reshape(columns.shape), last, shared))
+    return x.view(np.uint32), np.broadcast_to(singular.reshape(matrices), b.shape[:-2])
 
 
 def _to_words(x: jax.Array) -> jax.Array:

@@ -1,4 +1,7 @@
-"""Ordering, pivoting and factorising one SciPy matrix with SuperLU, in double precision."""
+"""Ordering, pivoting and factorising one SciPy matrix with SuperLU, in double precision.
+
+It may hold several matrices of one size as the blocks of its diagonal.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,11 +25,12 @@ class HostFactors(NamedTuple):
     lu: Any
     by_row: np.ndarray
     by_column: np.ndarray
-    condition: float
+    # For each block.
+    condition: np.ndarray
 
     @property
-    def is_singular(self) -> bool:
-        return not self.condition < _SINGULAR_CONDITION
+    def is_singular(self) -> np.ndarray:
+        return ~(self.condition < _SINGULAR_CONDITION)
 
     def solve(self, b: np.ndarray, transpose: bool) -> Any:
         if self.lu is None:
@@ -38,13 +42,20 @@ class HostFactors(NamedTuple):
 
 
 def as_scipy(csr: Sequence[np.ndarray]) -> Any:
-    """A copy in double precision of one matrix's data, indices and indptr."""
-    data, indices, indptr = csr
-    size, used, wide = len(indptr) - 1, indptr[-1], np.promote_types(data.dtype, np.float64)
-    buffers = data[:used].astype(wide), indices[:used].copy(), indptr.copy()
-    matrix = scipy.sparse.csr_array(buffers, (size, size))
+    """A copy in double precision of data, indices and indptr. A leading axis gives blocks."""
+    data, indices, indptr = np.atleast_2d(*csr)
+    blocks, size, counts = len(indptr), indptr.shape[1] - 1, indptr[:, -1]
     # Indices that were promised to be canonical have not been checked yet.
+    if indptr[:, 0].any() or not ((counts >= 0) & (counts <= data.shape[1])).all():
+        raise ValueError(f"indptr must run from 0 to at most the capacity, {data.shape[1]}")
+    is_used = np.arange(data.shape[1]) < counts[:, None]
+    pointers = np.zeros(blocks * size + 1, indptr.dtype)
+    np.cumsum(np.diff(indptr), out=pointers[1:])
+    values = data[is_used].astype(np.promote_types(data.dtype, np.float64))
+    matrix = scipy.sparse.csr_array((values, indices[is_used], pointers), (blocks * size, size))
     matrix.check_format(full_check=True)
+    matrix.resize(blocks * size, blocks * size)
+    matrix.indices += np.repeat(size * np.arange(blocks, dtype=matrix.indices.dtype), counts)
     return matrix
 
 
@@ -82,18 +93,26 @@ def splu(by_columns: Any, order: str, diagonal_share: float = 1) -> Any:
         return None
 
 
-def _probe(matrix: Any, lu: Any) -> tuple[float, float]:
-    """The condition number, by one step of inverse iteration, and the backward error of a solve."""
+def _probe(matrix: Any, lu: Any, blocks: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each block, the condition number and the backward error of a solve.
+
+    The first comes from one step of inverse iteration.
+    """
     if lu is None:
-        return np.inf, np.inf
-    side = np.random.default_rng(0).normal(size=matrix.shape[0])
+        return np.full(blocks, np.inf), np.full(blocks, np.inf)
+    size = matrix.shape[0]
+    largest = lambda x: abs(x).reshape(blocks, -1).max(1)
+    length = lambda x: np.sqrt((abs(x) ** 2).reshape(blocks, -1).sum(1))
+    side = np.tile(np.random.default_rng(0).normal(size=size // blocks), blocks)
     x = lu.solve(side)
-    norm = np.bincount(matrix.indices, abs(matrix.data)).max()
-    condition = norm * np.linalg.norm(lu.solve(x / np.linalg.norm(x), "H"))
-    return condition, abs(matrix @ x - side).max() / (norm * abs(x).max())
+    norm = largest(np.bincount(matrix.indices, abs(matrix.data), size))
+    # Dividing by the largest element first keeps the squares from overflowing.
+    unit = x / np.repeat(largest(x), size // blocks)
+    condition = norm * length(lu.solve(unit, "H")) / length(unit)
+    return condition, largest(matrix @ x - side) / (norm * largest(x))
 
 
-def factorise_on_host(matrix: Any, dtype: Any = np.float64) -> HostFactors | None:
+def factorise_on_host(matrix: Any, dtype: Any = np.float64, blocks: int = 1) -> HostFactors | None:
     """For a matrix from `as_scipy`, which it overwrites; None if that holds NaN or infinity.
 
     The scales fit `dtype`.
@@ -105,11 +124,11 @@ def factorise_on_host(matrix: Any, dtype: Any = np.float64) -> HostFactors | Non
     with np.errstate(all="ignore"):
         if _suits_symmetric_order(matrix, by_columns):
             lu = splu(by_columns, "MMD_AT_PLUS_A", _DIAGONAL_SHARE)
-            condition, error = _probe(matrix, lu)
-            if error <= _LARGEST_BACKWARD_ERROR:
+            condition, error = _probe(matrix, lu, blocks)
+            if (error <= _LARGEST_BACKWARD_ERROR).all():
                 return HostFactors(lu, *scales, condition)
         # SuperLU is not safe on a matrix whose pattern alone makes it singular.
         elif (scipy.sparse.csgraph.maximum_bipartite_matching(matrix) < 0).any():
-            return HostFactors(None, *scales, np.inf)
+            return HostFactors(None, *scales, np.full(blocks, np.inf))
         lu = splu(by_columns, "COLAMD")
-        return HostFactors(lu, *scales, _probe(matrix, lu)[0])
+        return HostFactors(lu, *scales, _probe(matrix, lu, blocks)[0])

@@ -63,8 +63,8 @@ def pivoted_factors(a: BCSR, values: Any) -> tuple[Factors, np.ndarray, float]:
     for matrix in analysis.host_matrices(a, values):
         found = factorise_on_host(matrix, dtype) if size else None
         parts.append(_unpack(found, size, dtype))
-        singular.append(found is not None and found.is_singular)
-        condition = max(condition, np.inf if found is None else found.condition)
+        singular.append(found is not None and found.is_singular.item())
+        condition = max(condition, np.inf if found is None else found.condition.item())
 
     def stack(*leaves: np.ndarray) -> jax.Array:
         length = max(map(len, leaves))
