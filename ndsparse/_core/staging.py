@@ -44,9 +44,9 @@ def staged(function: Function, **jit_options: Any) -> Function:
 def _only_gpu(args: Any) -> Any:
     """The sharding of the operands, if they all lie on one GPU and no mesh is in use."""
     places = {x.sharding for x in jax.tree.leaves(args) if isinstance(x, jax.Array)}
-    if len(places) != 1 or not isinstance(place := places.pop(), jax.sharding.SingleDeviceSharding):
+    if len(places) != 1 or isinstance(place := places.pop(), jax.NamedSharding):
         return None
-    is_gpu = next(iter(place.device_set)).platform == "gpu"
+    is_gpu = [device.platform for device in place.device_set] == ["gpu"]
     return place if is_gpu and jax.sharding.get_abstract_mesh().empty else None
 
 

@@ -7,11 +7,17 @@
 namespace ndsparse::cpu {
 namespace {
 
+// All ones if 0 <= position < count, else zero. Negating a comparison would compile to `sbb`, which
+// on Intel's processors waits for the register's last value, and so puts the loads in single file.
+int64_t MaskIfBelow(uint64_t position, uint64_t count) {
+  return static_cast<int64_t>((position - count) & ~position) >> 63;
+}
+
 // Absent positions are common and unpredictable after a merge, so they are masked, not branched on.
 template <typename Word, typename Index>
 void TakeWords(const char* values, int64_t count, const Index* source, Share share, char* taken) {
   for (int64_t i = share.begin; i < share.end; ++i) {
-    const int64_t mask = -int64_t{IsBelow(source[i], count)};
+    const int64_t mask = MaskIfBelow(source[i], count);
     Word word;
     std::memcpy(&word, values + (source[i] & mask) * sizeof(Word), sizeof(Word));
     word &= mask;
