@@ -434,6 +434,7 @@ def check_segments(values, ids, segments, op, portable=False):
         ((3,), LONG, (), LONG, np.int32),
         ((), LONG, (3,), 40, np.int32),
         ((2,), 3000, (70,), 50, np.int32),
+        *[((), 900, (width,), 200, np.int32) for width in (2, 7, 8, 9)],
     ],
 )
 def test_segment_reduce(rng, batch, n, rest, segments, index_type, op):

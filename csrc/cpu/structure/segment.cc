@@ -18,6 +18,28 @@ struct Stretch {
   int64_t begin, end, after, through;
 };
 
+// The totals of rows up to this wide are kept in registers.
+constexpr int kNarrow = 8;
+
+// Reduces narrow rows from `column` on, in passes of halving width.
+template <typename Op, int kColumns = kNarrow>
+void ReduceNarrowRows(const typename Op::Value* values, int64_t rows, int64_t width,
+                      typename Op::Value* out, int64_t column = 0) {
+  if (column + kColumns <= width) {
+    typename Op::Total totals[kColumns];
+    std::fill_n(totals, kColumns, Op::kIdentity);
+    for (int64_t row = 0; row < rows; ++row) {
+      const auto* own = values + row * width + column;
+      // Unrolling first would leave the loop scalar.
+#pragma GCC unroll 1
+      for (int c = 0; c < kColumns; ++c) totals[c] = Op::Combine(totals[c], own[c]);
+    }
+    std::copy_n(totals, kColumns, out + column);
+    column += kColumns;
+  }
+  if constexpr (kColumns > 1) ReduceNarrowRows<Op, kColumns / 2>(values, rows, width, out, column);
+}
+
 template <typename Op, typename Index>
 void ReduceStretch(const void* untyped_values, const Index* ids, int64_t width, Stretch stretch,
                    void* untyped_totals, void* untyped_out) {
@@ -36,9 +58,15 @@ void ReduceStretch(const void* untyped_values, const Index* ids, int64_t width, 
   if (width > 1) {
     reduce_run(stretch.after, carry);
     while (i < stretch.end) {
-      const int64_t id = ids[i];
-      reduce_run(id, totals);
-      if (is_owned(id)) std::copy_n(totals, width, out + id * width);
+      const int64_t id = ids[i], begin = i;
+      if (width > kNarrow) {
+        reduce_run(id, totals);
+        if (is_owned(id)) std::copy_n(totals, width, out + id * width);
+      } else {
+        while (i < stretch.end && ids[i] == id) ++i;
+        if (!is_owned(id)) continue;
+        ReduceNarrowRows<Op>(values + begin * width, i - begin, width, out + id * width);
+      }
     }
     return;
   }
