@@ -122,6 +122,26 @@ def test_softmax_of_extreme_values(backend):
     )
 
 
+def test_log_softmax_has_second_derivatives_beside_masked_entries(backend):
+    dense = np.float32([[1, 2, -np.inf], [0, 0, 0], [3, 0, -1]])
+    a, finite = padded(BCSR, dense), (dense != 0) & np.isfinite(dense)
+    total = lambda logs: (jnp.where(finite, logs, 0) ** 2).sum()
+    ours = lambda data: total(ndsparse.log_softmax(a.with_data(data)).todense())
+
+    def oracle(data):
+        return total(jax.nn.log_softmax(jnp.where(finite, a.with_data(data).todense(), -1e4)))
+
+    got, want = (jax.jit(jax.hessian(f))(a.data) for f in (ours, oracle))
+    np.testing.assert_allclose(got, want, atol=1e-4, equal_nan=False)
+
+
+@pytest.mark.parametrize("function", [ndsparse.softmax, ndsparse.log_softmax])
+@pytest.mark.parametrize(("shape", "nse"), [((0, 3), 4), ((3, 0), 4), ((3, 3), 0)])
+def test_softmax_without_entries(function, shape, nse):
+    result = jax.jit(function)(BCOO.fromdense(np.zeros(shape, np.float32), nse=nse))
+    assert result.shape == shape and not result.data.any()
+
+
 def test_softmax_follows_the_entries_of_a_huge_shared_pattern():
     a = BCOO((np.ones(3), [[7, 0, 1], [7, 0, 2**30], [2**30, 5, 0]]), shape=(2**30 + 1,) * 3)
     values = normal(2, 3)

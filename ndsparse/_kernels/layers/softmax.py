@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import sum_to_operand
@@ -17,12 +16,8 @@ from ndsparse._kernels.structure.segment import segment_reduce
 from ndsparse._kernels.structure.take import take_entries
 
 
-def _spread(values: jax.Array, ids: jax.Array, segments: int, op: str = "sum") -> jax.Array:
-    return take_entries(segment_reduce(values, ids, segments, op), ids)
-
-
 def _totals(values: jax.Array, ids: jax.Array, *, segments: int) -> Sequence[jax.Array]:
-    return (_spread(values, ids, segments),)
+    return (take_entries(segment_reduce(values, ids, segments), ids),)
 
 
 # Its own transpose, whereas transposing the gather inside it would take a scatter.
@@ -48,12 +43,17 @@ def _is_entry(ids: jax.Array, segments: int) -> jax.Array:
     return ((ids >= 0) & (ids < segments))[..., None]
 
 
+def _spread(per_run: jax.Array, ids: jax.Array) -> jax.Array:
+    """The padding gets any run's row. On a CPU, a mask here would make `exp` a scalar loop."""
+    return jnp.take_along_axis(per_run, ids[..., None], -2, mode="clip")
+
+
 def _shifted(values: jax.Array, ids: jax.Array, segments: int) -> tuple[jax.Array, jax.Array]:
-    """Values less the maximum of their run, and the sum of the exponentials of those."""
-    largest = _spread(lax.stop_gradient(values), ids, segments, "max")
-    shifted = values - jnp.maximum(largest, jnp.finfo(values.dtype).min)
-    shifted = jnp.where(_is_entry(ids, segments), shifted, -jnp.inf)
-    total = run_totals(jnp.exp(shifted), ids, segments)
+    """Values less the maximum of their run, and for each run the sum of their exponentials."""
+    runs = max(segments, 1)
+    largest = jnp.maximum(segment_reduce(values, ids, runs, "max"), jnp.finfo(values.dtype).min)
+    shifted = values - _spread(largest, ids)
+    total = segment_reduce(jnp.exp(shifted), ids, runs)
     # The total is at least 1, unless nothing in the run is above -inf.
     return shifted, jnp.where(total == 0, 1, total)
 
@@ -62,7 +62,7 @@ def _shifted(values: jax.Array, ids: jax.Array, segments: int) -> tuple[jax.Arra
 def run_softmax(values: jax.Array, ids: jax.Array, segments: int) -> jax.Array:
     """Zero in the padding, and in runs that hold only -inf."""
     shifted, total = _shifted(values, ids, segments)
-    return jnp.exp(shifted) / total
+    return jnp.where(_is_entry(ids, segments), jnp.exp(shifted) / _spread(total, ids), 0)
 
 
 @run_softmax.defjvp
@@ -73,7 +73,16 @@ def _softmax_jvp(segments: int, primals: Any, tangents: Any) -> Any:
     return weights, jnp.where(is_entry, weighted - weights * run_totals(weighted, ids, segments), 0)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def run_log_softmax(values: jax.Array, ids: jax.Array, segments: int) -> jax.Array:
     """Zero in the padding."""
     shifted, total = _shifted(values, ids, segments)
-    return jnp.where(_is_entry(ids, segments), shifted - jnp.log(total), 0)
+    return jnp.where(_is_entry(ids, segments), shifted - _spread(jnp.log(total), ids), 0)
+
+
+@run_log_softmax.defjvp
+def _log_softmax_jvp(segments: int, primals: Any, tangents: Any) -> Any:
+    ids = primals[1]
+    logs = run_log_softmax(*primals, segments)
+    tangent = jnp.where(_is_entry(ids, segments), tangents[0], 0)
+    return logs, tangent - run_totals(jnp.exp(logs) * tangent, ids, segments)
