@@ -43,7 +43,7 @@ def staged(function: Function, **jit_options: Any) -> Function:
 
 def _only_gpu(args: Any) -> Any:
     """The sharding of the operands, if they all lie on one GPU and no mesh is in use."""
-    places = {x.sharding for x in jax.tree.leaves(args) if isinstance(x, jax.Array)}
+    places: set[Any] = {x.sharding for x in jax.tree.leaves(args) if isinstance(x, jax.Array)}
     if len(places) != 1 or isinstance(place := places.pop(), jax.NamedSharding):
         return None
     is_gpu = [device.platform for device in place.device_set] == ["gpu"]

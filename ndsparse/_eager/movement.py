@@ -130,7 +130,7 @@ def _scatter(
     window_axes, inserted, indexed, own_batch, their_batch = dimension_numbers
     n_queries = indices.ndim - 1
     updates = np.moveaxis(updates, window_axes, range(n_queries, updates.ndim))
-    updates = np.expand_dims(updates, [n_queries + axis for axis in (*inserted, *own_batch)])
+    updates = np.expand_dims(updates, tuple(n_queries + axis for axis in (*inserted, *own_batch)))
     batch_axes = zip(own_batch, their_batch, strict=True)
     order, key, fits = _locate(x.shape, updates.shape[n_queries:], indices, indexed, batch_axes)
     updates = updates.transpose(*range(n_queries), *(n_queries + axis for axis in order))

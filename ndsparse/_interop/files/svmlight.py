@@ -47,6 +47,6 @@ def read(
         raise ValueError(
             "it holds column 0, but svmlight counts from 1: pass index_base=0 for this file"
         )
-    shape = shape or (len(rows), column.max(initial=-1) + 1)
+    shape = shape or (len(rows), int(column.max(initial=-1)) + 1)
     data = np.fromiter(itertools.chain(*values), np.float64)
     return host.from_entries([row, column], data, shape, base=index_base).to_bcsr()

@@ -114,8 +114,9 @@ class DeviceLine:
         # One distance at a time, so that no device holds more than its longest message.
         for distance in np.unique((senders - receivers) % self.size).tolist():
             lengths = np.roll(counts, -distance, 0).diagonal()
+            longest = int(lengths.max())
             sent = {rank: outgoing.pop((rank, (rank - distance) % self.size), []) for rank in own}
-            as_bytes = {rank: _padded_bytes(x, lengths.max(), dtype) for rank, x in sent.items()}
+            as_bytes = {rank: _padded_bytes(x, longest, dtype) for rank, x in sent.items()}
             received = _pass_on(self.stack(as_bytes), self, distance)
             for rank, content in self.own_parts(received).items():
                 arrived[rank].append(content.reshape(-1).view(dtype)[: lengths[rank]])
