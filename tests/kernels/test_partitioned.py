@@ -38,7 +38,7 @@ def test_a_sharded_batch_gives_what_one_device_gives(family):
         for results in (compiled(*sharded), function(*operands))
     )
     for x, y in zip(got, want, strict=True):
-        x, y = (to_numpy(v).astype(np.float64) for v in (x, y))
+        x, y = (to_numpy(v).astype(np.complex128) for v in (x, y))
         np.testing.assert_allclose(x, y, 1e-4, 1e-4)
 
 

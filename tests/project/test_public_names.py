@@ -49,4 +49,5 @@ def overloads_in(module):
 
 def test_numpy_overloads_are_the_intended_ones():
     found = overloads_in(np) | {f"linalg.{name}" for name in overloads_in(np.linalg)}
-    assert found == set(OVERLOADED.split())
+    since_numpy_2_6 = {"top_k"} & set(np.__all__)
+    assert found == set(OVERLOADED.split()) | since_numpy_2_6
