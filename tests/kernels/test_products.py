@@ -51,6 +51,18 @@ def test_every_width(dtype, backend):
     check(structure, operand_sets, [structure.buffers("csr")])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("spacing", [1, 40])
+def test_every_row_length_with_a_vector(spacing, dtype, backend):
+    """The mean length of nearby rows picks the loop, so empty rows between them change it."""
+    lengths = np.zeros(43 * spacing, int)
+    lengths[::spacing] = np.arange(43)
+    cells = np.flatnonzero(np.arange(50) < lengths[:, None])
+    structure = Structure.from_cells([cells], (len(lengths), 50), padding=0)
+    operands = make_operands(np.random.default_rng(12), structure, dtype, 1)
+    check(structure, [operands], every_form(structure))
+
+
 @pytest.mark.parametrize("dtype", [*DTYPES, "uint32", "uint64"])
 def test_every_format_and_index_type(dtype, backend):
     rng = np.random.default_rng(1)

@@ -70,17 +70,21 @@ template <typename T, int L, int N>
 void SumRows(const RowBlock& block, const T* terms, T* sums) {
   const auto sum_row = [&](int row) __attribute__((always_inline)) {
     const T* first = terms + block.bounds[row];
-    const int64_t length = Max<int64_t>(int64_t{block.bounds[row + 1]} - block.bounds[row], 0);
-    const int64_t head = Min<int64_t>(length, N * L);
-    auto total = KeepFirst<T, L>(Read<Vec<T, L>>(first), head);
+    const int64_t length = int64_t{block.bounds[row + 1]} - block.bounds[row];
+    // One test finds both a long row and the negative length that corrupt bounds give.
+    if (__builtin_expect(uint64_t(length) > N * L, false)) {
+      if (length < 0) return Vec<T, L>{};
+      auto total = Read<Vec<T, L>>(first);
+      int64_t i = L;
+      NDSPARSE_UNROLL
+      for (; i < N * L; i += L) total += Read<Vec<T, L>>(first + i);
+      for (; i + L < length; i += L) total += Read<Vec<T, L>>(first + i);
+      return total + KeepFirst<T, L>(Read<Vec<T, L>>(first + i), length - i);
+    }
+    auto total = KeepFirst<T, L>(Read<Vec<T, L>>(first), length);
     NDSPARSE_UNROLL
     for (int i = L; i < N * L; i += L)
-      total += KeepFirst<T, L>(Read<Vec<T, L>>(first + i), head - i);
-    if (__builtin_expect(length > N * L, false)) {
-      int64_t i = N * L;
-      for (; i + L < length; i += L) total += Read<Vec<T, L>>(first + i);
       total += KeepFirst<T, L>(Read<Vec<T, L>>(first + i), length - i);
-    }
     return total;
   };
   const int n_rows = block.n_rows;
