@@ -1,6 +1,9 @@
 """Checks on the buffers and arguments that users hand in."""
 
+import inspect
 import operator
+import os
+import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +16,7 @@ import scipy.sparse
 from ndsparse import _compat
 
 _ENABLE_X64 = "turn on 64-bit mode with jax.config.update('jax_enable_x64', True)"
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:
@@ -75,39 +79,70 @@ def as_buffer(x: Any) -> Any:
     return np.asarray(x) if _compat.is_concrete(x) else jnp.asarray(x)
 
 
-def as_values(data: Any) -> Any:
+def requested_dtype(dtype: Any) -> np.dtype:
+    """The dtype that JAX gives for a `dtype=` argument, with its warning if that is narrower."""
+    given = jax.dtypes.canonicalize_dtype(dtype)
+    is_default = any(dtype is kind for kind in (int, float, complex))
+    if not is_default and given != np.dtype(dtype):
+        stack = enumerate(traceback.walk_stack(inspect.currentframe()))
+        outside = (
+            i for i, (frame, _) in stack if not frame.f_code.co_filename.startswith(_PACKAGE)
+        )
+        warnings.warn(
+            f"the requested dtype {np.dtype(dtype)} is not available, and is truncated to {given}: "
+            + _ENABLE_X64,
+            stacklevel=next(outside, 0) + 1,
+        )
+    return given
+
+
+def as_values(data: Any, *, may_underflow: bool = False) -> Any:
+    """Values in a dtype that JAX has. Those that narrowing would spoil raise."""
     data = as_buffer(data)
     if not (jnp.issubdtype(data.dtype, jnp.number) or data.dtype == bool):
         raise TypeError(f"values must be numbers or booleans, got dtype {data.dtype}")
     if data.dtype.char in "gG":
         raise TypeError(f"JAX has no {data.dtype}: cast the values to float64 or complex128")
     native = data.dtype if data.dtype.isnative else data.dtype.newbyteorder()
-    dtype = jax.dtypes.canonicalize_dtype(native)
-    return checked_cast(data, dtype)
+    return checked_cast(data, jax.dtypes.canonicalize_dtype(native), may_underflow=may_underflow)
 
 
-def checked_cast(data: Any, dtype: np.dtype) -> Any:
-    """`data` in `dtype`. A concrete integer that does not fit raises, and a lost float warns."""
+def checked_cast(data: Any, dtype: np.dtype, *, may_underflow: bool = False) -> Any:
+    """`data` in `dtype`. A concrete value that would wrap, or become infinite or zero, raises.
+
+    With `may_underflow`, for a dtype that the user named, zero counts as a rounding like any other.
+    """
     if data.dtype == dtype or not _compat.is_concrete(data):
         return data if data.dtype == dtype else data.astype(dtype)
     host = _compat.to_host(data)
-    if host.dtype.kind in "iu" and dtype.kind in "iu":
+    if host.dtype.kind in "iuf" and dtype.kind in "iu":
         _require_fit(host, dtype, "value")
-    # NumPy warns of values that become infinite.
-    cast = host.astype(dtype)
-    if jnp.issubdtype(dtype, jnp.inexact) and not np.can_cast(host.dtype, dtype):
-        # XLA reads subnormal numbers as zero, except in float16.
-        smallest = (
-            jnp.finfo(dtype).smallest_subnormal if dtype == np.float16 else jnp.finfo(dtype).tiny
-        )
-        if (lost := (abs(cast) < smallest) & (host != 0)).any():
-            warnings.warn(
-                f"{lost.sum()} of the values, first {host[lost][0]}, underflow to zero in {dtype}: "
-                f"scale them, or keep a wider dtype (for 64 bits, {_ENABLE_X64})",
-                RuntimeWarning,
-                stacklevel=2,
+    with np.errstate(over="ignore", under="ignore"):
+        cast = host.astype(dtype)
+    if not jnp.issubdtype(dtype, jnp.inexact) or np.can_cast(host.dtype, dtype):
+        return cast
+    for part in (np.real, np.imag) if dtype.kind == "c" else (np.real,):
+        is_finite = np.isfinite(part(cast))
+        if not is_finite.all() and (lost := ~is_finite & np.isfinite(part(host))).any():
+            raise ValueError(
+                f"value {host[lost][0]} does not fit {dtype}, and would become infinite: scale the "
+                f"values, or {_wider(dtype)}"
             )
+    # XLA reads subnormal numbers as zero, except in float16.
+    limits = jnp.finfo(dtype)
+    smallest = limits.smallest_subnormal if dtype == np.float16 else limits.tiny
+    if not may_underflow and (lost := (abs(cast) < smallest) & (host != 0)).any():
+        raise ValueError(
+            f"value {host[lost][0]} does not fit {dtype}, and would underflow to zero: scale the "
+            f"values, or {_wider(dtype)}; if zero will do, pass dtype='{dtype}' to asarray or "
+            "load, or cast the values yourself"
+        )
     return cast
+
+
+def _wider(dtype: np.dtype) -> str:
+    is_widest = dtype.name in ("int32", "uint32", "float32", "complex64")
+    return _ENABLE_X64 if is_widest and not jax.enable_x64.value else "use a wider dtype"
 
 
 def as_indices(indices: Any, dtype: np.dtype, name: str = "index") -> Any:
@@ -131,10 +166,9 @@ def as_signed(index: Any, size: int) -> Any:
 def _require_fit(values: np.ndarray, dtype: Any, name: str) -> None:
     limits = np.iinfo(dtype)
     for extreme in (values.min(initial=0), values.max(initial=0)):
-        if not limits.min <= int(extreme) <= limits.max:
-            is_widest = np.dtype(dtype).itemsize == 4 and not jax.enable_x64.value
-            remedy = _ENABLE_X64 if is_widest else "use a wider dtype"
-            raise ValueError(f"{name} {extreme} does not fit {np.dtype(dtype)}: {remedy}")
+        if not (np.isfinite(extreme) and limits.min <= int(extreme) <= limits.max):
+            dtype = np.dtype(dtype)
+            raise ValueError(f"{name} {extreme} does not fit {dtype}: {_wider(dtype)}")
 
 
 def check_split(ndim: int, n_batch: int, n_dense: int) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
@@ -83,7 +82,7 @@ def random_bcoo(
     key: jax.Array,
     shape: Sequence[int],
     *,
-    dtype: Any = jnp.float_,
+    dtype: Any = float,
     indices_dtype: Any = None,
     nse: float = 0.2,
     n_batch: int = 0,

@@ -1,6 +1,7 @@
 """No way in wraps an integer round, or loses a float, without a word."""
 
 import pickle
+import warnings
 
 import jax
 import numpy as np
@@ -89,12 +90,67 @@ def test_a_file_of_counts_that_overflow(tmp_path):
         nd.asarray,
         lambda x: nd.asarray(scipy.sparse.csr_array(x)),
         lambda x: nd.eye(2).with_data(x[0]),
-        lambda x: nd.asarray(np.float32([[1e-20, 1]]), np.float16),
+        lambda x: nd.BCOO((x[0], [[0], [1]]), shape=(2,)),
+        lambda x: nd.asarray(x.tolist()),
+        lambda x: nd.asarray(1j * x),
+        lambda x: nd.diags(x[0]),
+        lambda x: nd.full((2,), x[0, 0].item()),
+        lambda x: nd.todense(scipy.sparse.csr_array(x)),
     ],
 )
-def test_a_value_that_becomes_zero_warns(build):
-    with pytest.warns(RuntimeWarning, match="underflow to zero"):
-        build(np.array([[1e-60, 1.0]]))
+@pytest.mark.parametrize(("value", "fate"), [(1e-60, "underflow to zero"), (-1e60, "infinite")])
+def test_a_value_that_narrowing_spoils_raises(build, value, fate):
+    with pytest.raises(ValueError, match=fate):
+        build(np.array([[value, 1.0]]))
+
+
+@pytest.mark.parametrize("wrap", [np.array, scipy.sparse.csr_array, list])
+def test_a_named_dtype_rounds_but_never_overflows(wrap):
+    assert nd.asnumpy(nd.asarray(wrap([[1e-60, 1.0]]), np.float32)).tolist() == [[0, 1]]
+    assert nd.asnumpy(nd.asarray(wrap([[1e-20, np.inf]]), np.float16)).tolist() == [[0, np.inf]]
+    assert nd.asnumpy(nd.asarray(wrap([[2.0**24 + 1]]), np.int32)).tolist() == [[2**24 + 1]]
+    for value, dtype in [(1e60, np.float32), (1e6, np.float16), (10**6, np.float16), (1e10, int)]:
+        with pytest.raises(ValueError, match="does not fit"):
+            nd.asarray(wrap([[value]]), dtype)
+
+
+def test_a_dense_operand_must_stay_finite():
+    assert (nd.eye(2) @ np.array([1e-60, 1])).tolist() == [0, 1]
+    with pytest.raises(ValueError, match="infinite"):
+        nd.eye(2) @ np.array([1e60, 1])
+
+
+ASKING = {
+    "asarray": lambda a, t: nd.asarray(a, t),
+    "astype": lambda a, t: a.astype(t),
+    "zeros": lambda a, t: nd.zeros(2, t),
+    "full_like": lambda a, t: nd.full_like(a, 2, t),
+    "eye": lambda a, t: nd.eye(2, dtype=t),
+    "random": lambda a, t: nd.random(jax.random.key(0), (2,), nse=1, dtype=t),
+    "stack": lambda a, t: nd.stack([a, a], dtype=t),
+    "block": lambda a, t: nd.block([a, a], dtype=t),
+    "einsum": lambda a, t: nd.einsum("ij->i", a, dtype=t),
+    "ufunc": lambda a, t: np.add(a, a, dtype=t),
+    **{
+        name: lambda a, t, name=name: getattr(nd, name)(a, dtype=t)
+        for name in ("sum", "prod", "mean", "var", "nanmean", "cumsum", "cumprod", "trace")
+    },
+}
+
+
+@pytest.mark.parametrize("ask", ASKING)
+def test_asking_for_64_bits_warns_as_jax_does(ask):
+    with pytest.warns(UserWarning, match="float64 is not available") as caught:
+        assert ASKING[ask](nd.eye(2), "float64").dtype == np.float32
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        ASKING[ask](nd.eye(2), float)
+
+
+def test_issparse_reads_no_values():
+    counts = np.array([[2**40]])
+    assert nd.issparse(scipy.sparse.csr_array(counts)) and not nd.issparse(counts)
+    assert nd.issparse(old.eye(2)) and nd.issparse(nd.eye(2, format="csr"))
 
 
 def test_counts_fit_or_raise():

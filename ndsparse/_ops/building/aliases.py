@@ -4,9 +4,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._core.base import JAXSparse
 from ndsparse._core.operation import operation
 from ndsparse._core.validation import as_values
 from ndsparse._ops.building.asarray import asarray
@@ -15,7 +17,7 @@ from ndsparse._ops.building.create import zeros_like
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import agree
-from ndsparse._ops.common.operands import as_operand
+from ndsparse._ops.common.operands import RECOGNISERS
 from ndsparse._ops.elementwise.align import sample
 from ndsparse._ops.shape.transpose import transpose
 
@@ -51,7 +53,9 @@ def asformat(a: SparseArray, format: Any) -> SparseArray:
 
 def issparse(x: Any) -> bool:
     """Whether `x` is a sparse array: ours, or another library's that operations take."""
-    return not isinstance(x, list | tuple) and is_sparse(as_operand(x))
+    if isinstance(x, JAXSparse) or scipy.sparse.issparse(x):
+        return True
+    return any(recognises(x) for recognises in RECOGNISERS)
 
 
 @operation

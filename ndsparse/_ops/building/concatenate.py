@@ -19,7 +19,7 @@ from ndsparse._core.canonical import to_device
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
-from ndsparse._core.validation import as_buffer, as_shape, index_dtype_for
+from ndsparse._core.validation import as_buffer, as_shape, index_dtype_for, requested_dtype
 from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._kernels.structure.fused import pick_values
@@ -49,7 +49,9 @@ def _unify(arrays: Sequence[Any], what: str, dtype: Any = None) -> list[SparseAr
         raise ValueError(
             f"{what} needs arrays of one rank, got {model.ndim} and {ranks.pop()} axes"
         )
-    dtype = jnp.result_type(*{x.dtype for x in arrays} if dtype is None else [dtype])
+    dtype = jnp.result_type(
+        *{x.dtype for x in arrays} if dtype is None else [requested_dtype(dtype)]
+    )
 
     filled = next((x for x in arrays if getattr(x, "_fill", None) is not None), None)
 

@@ -24,7 +24,7 @@ from ndsparse._ops.common.split import update_layout
 
 
 def value_dtype(dtype: Any) -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
+    return validation.requested_dtype(float if dtype is None else dtype)
 
 
 @takes_placement
@@ -82,6 +82,8 @@ def full(
         nse=nse,
         index_dtype=index_dtype,
     )
+    if isinstance(fill_value, float | np.generic | np.ndarray):
+        validation.checked_cast(np.asarray(fill_value), result.dtype)
     if result.n_sparse == 0:
         return result._replace(data=jnp.full_like(result.data, fill_value))
     is_zero = isinstance(fill_value, int | float | complex) and fill_value == 0
@@ -139,7 +141,7 @@ def full_like(
     return full(
         a.shape if shape is None else shape,
         fill_value,
-        a.dtype if dtype is None else dtype,
+        jax.dtypes.canonicalize_dtype(a.dtype) if dtype is None else dtype,
         **layout,
     )
 
@@ -248,7 +250,9 @@ def diags(
     """
     if np.ndim(offsets) == 0:
         diagonals, offsets = [diagonals], [offsets]
-    offsets, diagonals = np.asarray(offsets).tolist(), [validation.as_values(x) for x in diagonals]
+    offsets = np.asarray(offsets).tolist()
+    is_named = dtype is not None and np.dtype(dtype) == jax.dtypes.canonicalize_dtype(dtype)
+    diagonals = [validation.as_values(x, may_underflow=is_named) for x in diagonals]
     if not offsets or len(offsets) != len(diagonals) or len(set(offsets)) != len(offsets):
         raise ValueError(f"{len(diagonals)} diagonals need as many distinct offsets, got {offsets}")
     rows, columns = (
@@ -260,7 +264,7 @@ def diags(
         if values.shape not in ((), (1,), (length := len(_rows_of(offset, rows, columns)),)):
             raise ValueError(f"diagonal {offset} has {length} cells, but got shape {values.shape}")
         xp = np if _compat.is_concrete(values) and not isinstance(values, jax.Array) else jnp
-        by_offset[offset] = validation.checked_cast(xp.asarray(values), dtype)
+        by_offset[offset] = validation.checked_cast(xp.asarray(values), dtype, may_underflow=True)
     static = {"offsets": tuple(sorted(offsets)), "shape": (rows, columns)}
     nse = sum(len(_rows_of(offset, rows, columns)) for offset in offsets)
     index_dtype = validation.index_dtype_for((rows, columns, nse), index_dtype)

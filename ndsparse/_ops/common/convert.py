@@ -59,7 +59,10 @@ def todense(arr: Any) -> jax.Array:
     [0, 1, 2]
     """
     if not isinstance(arr, SparseArray):
-        arr = arr.toarray() if scipy.sparse.issparse(arr) else arr
+        if scipy.sparse.issparse(arr):
+            arr = validation.as_values(arr.toarray())
+        elif type(arr) is np.ndarray and arr.dtype.kind in "iufc":
+            arr = validation.as_values(arr, may_underflow=True)
         return arr.todense() if isinstance(arr, JAXSparse) else mark_dense(jnp.asarray(arr))
     if arr._base is not arr:
         return todense(arr._base).transpose(arr._base_axes)

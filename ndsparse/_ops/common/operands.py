@@ -1,6 +1,7 @@
 """What may stand beside a sparse array in an expression."""
 
 import functools
+import inspect
 import numbers
 from collections.abc import Callable
 from typing import Any, cast
@@ -19,9 +20,12 @@ from ndsparse._core.validation import as_values, overrides_numpy
 from ndsparse._ops.common.convert import from_scipy
 
 _READY = (SparseArray, np.ndarray, jax.Array, np.generic, numbers.Number)
+_WIDE_DTYPES = frozenset(map(np.dtype, (np.int64, np.uint64, np.float64, np.complex128)))
 
 # For the arrays of optional libraries. Each returns NotImplemented for what it does not know.
 CONVERTERS: list[Callable[[Any], Any]] = []
+# Each tells whether an object is a sparse array of such a library, without reading it.
+RECOGNISERS: list[Callable[[Any], bool]] = []
 
 
 def as_operand(x: Any) -> Any:
@@ -29,9 +33,9 @@ def as_operand(x: Any) -> Any:
     if isinstance(x, np.ndarray | np.generic):
         if overrides_numpy(x):
             return NotImplemented
-        if x.dtype.kind in "iu" and x.dtype.itemsize == 8:
-            # JAX would wrap values that do not fit 32 bits round.
-            as_values(x)
+        if x.dtype in _WIDE_DTYPES:
+            # JAX would wrap round, or make infinite, the values that do not fit 32 bits.
+            as_values(x, may_underflow=True)
     if isinstance(x, _READY):
         return x
     if scipy.sparse.issparse(x):
@@ -53,9 +57,13 @@ def operand(x: Any) -> Any:
 
 def takes_sparse(function: Function) -> Function:
     """Convert a first argument that is another library's sparse array; refuse a dense one."""
+    first = next(iter(inspect.signature(function).parameters))
 
     @functools.wraps(function)
-    def checked(a: Any, *args: Any, **options: Any) -> Any:
+    def checked(*args: Any, **options: Any) -> Any:
+        if not args and first not in options:
+            return function(**options)
+        a, args = (args[0], args[1:]) if args else (options.pop(first), ())
         if not isinstance(sparse := as_operand(a), SparseArray):
             raise TypeError(
                 f"{function.__name__} takes a sparse array, not {type(a).__name__}: convert it "

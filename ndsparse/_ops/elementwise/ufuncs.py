@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from ndsparse._core.operation import operation, promoting_operation
+from ndsparse._core.validation import requested_dtype
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse, like
 from ndsparse._ops.common.fill import without_fill
@@ -165,7 +165,7 @@ def clip(a: Any, /, min: Any = None, max: Any = None) -> Any:
 @operation
 def astype(a: Any, dtype: Any, /, *, copy: bool = False) -> Any:
     """Convert the values. Arrays are immutable, so `copy` changes nothing."""
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    dtype = requested_dtype(dtype)
     return a if a.dtype == dtype else combine(_with_constants(jnp.astype, dtype), a)
 
 

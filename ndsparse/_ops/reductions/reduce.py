@@ -15,6 +15,7 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.checks import depending_on, require_unwrapped
 from ndsparse._core.staging import staged
+from ndsparse._core.validation import requested_dtype
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.structure.fused import sum_groups
 from ndsparse._ops.common import entries
@@ -191,7 +192,7 @@ def _reduction(
         # The result has the kept axes in ascending order, and `a` shows them in this one.
         kept = [i for i in a._base_axes if keepdims or i not in axes]
         return transpose(result, [sorted(kept).index(i) for i in kept]) if kept else result
-    dtype = jax.dtypes.canonicalize_dtype(dtype) if dtype else result_dtype(_DENSE[op], a.dtype)
+    dtype = requested_dtype(dtype) if dtype else result_dtype(_DENSE[op], a.dtype)
     if stored_only and op == "sum":
         a, stored_only = a.with_fill(None), False
     return reduce_with(

@@ -11,6 +11,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
+from ndsparse._core.validation import requested_dtype
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes
@@ -87,7 +88,7 @@ def _statistic(
     stored_only: bool = False,
 ) -> Any:
     natural = result_dtype(jnp.var if central else jnp.mean, a.dtype)
-    dtype = jax.dtypes.canonicalize_dtype(dtype or natural)
+    dtype = requested_dtype(dtype or natural)
     static = {"central": central, "ddof": ddof, "skip_nan": skip_nan, "dtype": dtype}
     return reduce_with(_moment, a, axis, keepdims, stored_only=stored_only, **static)
 
@@ -104,7 +105,7 @@ def mean(
     """The mean over axes."""
     if stored_only:
         return _statistic(a, axis, dtype, keepdims, central=False, stored_only=True)
-    dtype = jax.dtypes.canonicalize_dtype(dtype or result_dtype(jnp.mean, a.dtype))
+    dtype = requested_dtype(dtype or result_dtype(jnp.mean, a.dtype))
     total = reduce.sum(a, axis, accumulator_dtype(dtype), keepdims=keepdims)
     cells = math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
     return ufuncs.astype(combine(jnp.true_divide, total, float(cells)), dtype)
