@@ -24,7 +24,6 @@ NDSPARSE_DEFINE_MODULE(NDSPARSE_MODULE, module) {
   module.def("call_directly", &ndsparse::cpu::CallDirectly,
              nb::call_guard<nb::gil_scoped_release>());
   module.def("parse_table", &ndsparse::cpu::ParseTable, nb::call_guard<nb::gil_scoped_release>());
-  module.def("flush_subnormals", &ndsparse::cpu::FlushSubnormals);
 #endif
   module.def("build_info", &ndsparse::BuildInfo);
   module.def("handlers", [] {

@@ -58,10 +58,6 @@ def _integer_power(x: Any, *, y: int) -> Any:
     return 1 / result if y < 0 else result
 
 
-def _power(x: Any, y: Any) -> Any:
-    return np.power(x, y.astype(x.dtype))
-
-
 def _round(x: Any, *, rounding_method: Any) -> Any:
     if rounding_method.name == "TO_NEAREST_EVEN":
         return np.rint(x)
@@ -69,7 +65,7 @@ def _round(x: Any, *, rounding_method: Any) -> Any:
     return np.where(abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-def convert(x: Any, *, new_dtype: Any, **_: Any) -> Any:
+def _convert(x: Any, *, new_dtype: Any, **_: Any) -> Any:
     if x.dtype.kind == "c" and new_dtype.kind != "c":
         x = x.real
     if new_dtype.kind not in "iu" or not jnp.issubdtype(x.dtype, jnp.floating):
@@ -81,11 +77,6 @@ def convert(x: Any, *, new_dtype: Any, **_: Any) -> Any:
     return np.where(x >= limits.max, most, np.where(x <= limits.min, least, inside))
 
 
-def wide_dtype(x: Any) -> Any:
-    """NumPy adds one term after another, which is accurate enough only in double precision."""
-    return np.result_type(x.dtype, np.float64) if x.dtype.kind in "fc" else x.dtype
-
-
 def _extreme(dtype: np.dtype, is_top: bool) -> Any:
     if dtype.kind in "iu":
         return np.iinfo(dtype).max if is_top else np.iinfo(dtype).min
@@ -95,18 +86,16 @@ def _extreme(dtype: np.dtype, is_top: bool) -> Any:
 def _reduce(ufunc: np.ufunc, x: Any, *, axes: Any, **_: Any) -> Any:
     if ufunc in (np.maximum, np.minimum):
         return ufunc.reduce(x, tuple(axes), initial=_extreme(x.dtype, ufunc is np.minimum))
-    return ufunc.reduce(x, tuple(axes), wide_dtype(x))
+    return ufunc.reduce(x, tuple(axes), x.dtype)
 
 
 def _accumulate(ufunc: np.ufunc, x: Any, *, axis: int, reverse: bool) -> Any:
     turn = functools.partial(np.flip, axis=axis) if reverse else np.asarray
-    return turn(ufunc.accumulate(turn(x), axis, wide_dtype(x)))
+    return turn(ufunc.accumulate(turn(x), axis, x.dtype))
 
 
-_UNARY = "ceil cos cosh exp exp2 expm1 floor log log1p sin sinh sqrt square tan tanh"
-_INVERTIBLE = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _FOR_REAL_NUMBERS: dict[str, Rule] = {
-    **{name: getattr(np, name) for name in _UNARY.split()},
+    **{name: getattr(np, name) for name in ("ceil", "floor", "sqrt", "square")},
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
@@ -121,12 +110,8 @@ _FOR_REAL_NUMBERS: dict[str, Rule] = {
     "min": _extremum(np.minimum, np.bitwise_or),
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "sign": lambda x: np.where(x == 0, x, np.sign(x)),
+    "abs": np.abs,
     "is_finite": np.isfinite,
-    "pow": _power,
-    "atan2": np.arctan2,
-    **{f"a{name}": getattr(np, f"arc{name}") for name in _INVERTIBLE},
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "shift_left": _shift(np.left_shift, "u"),
     "shift_right_logical": _shift(np.right_shift, "u"),
     "shift_right_arithmetic": _shift(np.right_shift, "i"),
@@ -142,13 +127,13 @@ _FOR_ALL_NUMBERS: dict[str, Rule] = {
     "real": np.real,
     "imag": np.imag,
     "conj": np.conjugate,
-    "abs": np.abs,
 }
 _REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
-# Complex division, powers and order differ between NumPy and XLA at the edges.
+# Complex division, moduli, powers and order differ between NumPy and XLA at the edges.
 COMPLEX_RULES: dict[str, Rule] = {
     **{name: _without_parameters(function) for name, function in _FOR_ALL_NUMBERS.items()},
+    "convert_element_type": _convert,
     "reduce_sum": functools.partial(_reduce, np.add),
 }
 REAL_RULES: dict[str, Rule] = {

@@ -22,7 +22,7 @@ DTYPES = frozenset(_TYPE_NUMBERS)
 
 @functools.cache
 def pool_size() -> int:
-    """The threads that XLA gives a handler. A product's last bits can depend on their number."""
+    """The threads that XLA gives a handler. A sum's rounding can depend on their number."""
     count = lambda: native.call("thread_count", [jax.ShapeDtypeStruct((), np.int32)])[0]
     with jax.core.eval_context(), jax.disable_jit(False), jax.default_device("cpu"):
         return int(jax.jit(count)())
@@ -39,19 +39,25 @@ def _as_array(attribute: Any) -> np.ndarray:
     return np.asarray(getattr(attribute, "val", attribute), order="C")
 
 
-def call_handler(operands: Sequence[np.ndarray], params: Any, threads: int) -> list[np.ndarray]:
+def target_of(params: Any) -> str:
+    return params["target_name"].removeprefix("ndsparse_")
+
+
+def call_handler(
+    operands: Sequence[np.ndarray], params: Any, threads: int, flush_subnormals: bool
+) -> list[np.ndarray]:
     """Evaluate JAX's `ffi_call` primitive, for one of our targets."""
-    target = params["target_name"].removeprefix("ndsparse_")
     operands = [np.require(x, requirements=["C", "A"]) for x in operands]
     results = [np.empty(aval.shape, aval.dtype) for aval in params["result_avals"]]
     for operand, result in params["input_output_aliases"]:
         results[result] = operands[operand] = operands[operand].copy()
     values = [(name, isinstance(x, str), _as_array(x)) for name, x in params["attributes"]]
     native.modules["cpu"].extension.call_directly(
-        target,
+        target_of(params),
         list(map(_describe, operands)),
         list(map(_describe, results)),
         [(name, is_text, _describe(x)) for name, is_text, x in values],
         threads,
+        flush_subnormals,
     )
     return results

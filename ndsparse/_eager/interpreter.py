@@ -1,7 +1,7 @@
 """Running a JAX function on the host: each primitive in NumPy, each kernel by its CPU handler.
 
 The function sees tracers, as it would under `jit`, so it takes the same decisions. It is given up
-with `NeedsCompiler` as soon as it does something that would be slow or inexact here.
+with `NeedsCompiler` as soon as it does something that would be slow here, or round otherwise.
 """
 
 import functools
@@ -10,40 +10,17 @@ from types import EllipsisType, NoneType
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import set_current_trace
 
 from ndsparse import _compat
-from ndsparse._eager import arithmetic, handlers, movement
-from ndsparse._kernels import native
+from ndsparse._eager import agreement, arithmetic, handlers, library, movement
+from ndsparse._eager.agreement import NeedsCompiler, Rounding, is_half, is_inexact
 from ndsparse._kernels.kernel import Kernel
 
-# Costs are estimates in microseconds. A clock would make the route, and with it the last bits of a
-# result, differ between two runs of one script.
+# Costs are estimates in microseconds. A clock would make the route differ between two runs.
 _PRIMITIVE_COST, _ELEMENT_COST = 100, 0.002
 _HIGHEST_COST = 300_000
-
-# These promise the same bits on every call, so they must not depend on the route.
-_REPEATABLE_KERNELS = frozenset(
-    [
-        "spmm",
-        "addmm",
-        "sddmm",
-        "entry_product",
-        "block_product",
-        "block_product_transposed",
-        "block_sample",
-        "convolve",
-    ]
-)
-# The arithmetic whose every bit NumPy and XLA agree on.
-_EXACT = frozenset("eq ne lt le gt ge neg abs max min real imag conj is_finite".split())  # noqa: SIM905
-
-
-class NeedsCompiler(Exception):
-    pass
-
 
 _type_of = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
 # The dtype and weakness of a primitive's result, by those of its operands and by its parameters.
@@ -51,7 +28,7 @@ _result_kinds: dict[Any, tuple[np.dtype, bool]] = {}
 
 
 class _HostTracer(jax.core.Tracer):
-    __slots__ = ("original", "value")
+    __slots__ = ("is_constant", "is_uniform", "original", "rounding", "value")
     aval: Any
 
     def __init__(self, trace: Any, value: np.ndarray, is_weak: bool) -> None:
@@ -59,18 +36,26 @@ class _HostTracer(jax.core.Tracer):
         self.value = value
         # The JAX array that this stands for, if it came from one.
         self.original: jax.Array | None = None
+        self.rounding = Rounding.NONE
+        self.is_constant = self.is_uniform = False
+
+    def _moved(self, value: np.ndarray) -> "_HostTracer":
+        moved = _HostTracer(self._trace, value, self.aval.weak_type)
+        moved.rounding = self.rounding
+        moved.is_constant, moved.is_uniform = self.is_constant, self.is_uniform
+        return moved
 
     # JAX's own forms of these two spend most of an operation's time on what NumPy does alike.
-    def reshape(self, *shape: Any, **options: Any) -> Any:
+    def reshape(self, *shape: Any, out_sharding: Any = None, **options: Any) -> Any:
         value = self.value.reshape(*shape, **options)
         is_same = value.shape == self.value.shape
-        return self if is_same else _HostTracer(self._trace, value, self.aval.weak_type)
+        return self if is_same else self._moved(value)
 
     def __getitem__(self, key: Any) -> Any:
         items = key if isinstance(key, tuple) else (key,)
         if not all(type(item) in (int, slice, EllipsisType, NoneType) for item in items):
             return self.aval._getitem(self, key)
-        return _HostTracer(self._trace, np.asarray(self.value[key]), self.aval.weak_type)
+        return self._moved(np.asarray(self.value[key]))
 
 
 def _result_kind(primitive: Any, operands: Sequence[_HostTracer], params: Any) -> Any:
@@ -83,8 +68,15 @@ def _result_kind(primitive: Any, operands: Sequence[_HostTracer], params: Any) -
     return kind
 
 
-def _is_half(x: np.ndarray) -> bool:
-    return x.dtype in (np.float16, jnp.bfloat16)
+def _only_moves(name: str) -> bool:
+    return name in movement.RULES and not name.startswith("scatter-")
+
+
+def _is_uniform(name: str, args: Sequence[_HostTracer], result: np.ndarray) -> bool:
+    if name == "select_n" and args[0].is_constant:
+        return any(x.is_uniform for x in args[1:])
+    is_broadcast = name == "broadcast_in_dim" and args[0].value.size < result.size
+    return is_broadcast or all(x.is_uniform or x.value.shape == () != result.shape for x in args)
 
 
 class HostTrace(_compat.Trace):
@@ -95,15 +87,12 @@ class HostTrace(_compat.Trace):
         self.cost = 0.0
         self._device = device
         self._is_for_cpu = device.platform == "cpu"
-        self._has_repeatable_kernel = self._has_rounded = False
 
     def run(self, function: Callable[..., Any], args: Any) -> Any:
         """The leaves of `function(*args)` as tracers, and their tree."""
         try:
             with set_current_trace(self), _compat.through_jit(), np.errstate(all="ignore"):
-                results = function(*jax.tree.map(self.stage_value, args))
-            if self._has_repeatable_kernel and self._has_rounded:
-                raise NeedsCompiler("the result must be repeatable")
+                results = function(*jax.tree.map(self._stage_argument, args))
             leaves, tree = jax.tree.flatten(results)
             return list(map(self.stage_value, leaves)), tree
         finally:
@@ -112,11 +101,17 @@ class HostTrace(_compat.Trace):
     def stage_value(self, x: Any) -> Any:
         if isinstance(x, _HostTracer) and x._trace is self:
             return x
+        tracer = self._stage_argument(x)
+        tracer.is_constant = tracer.is_uniform = True
+        return tracer
+
+    def _stage_argument(self, x: Any) -> _HostTracer:
         if isinstance(x, jax.Array) and x.devices() != {self._device}:
             raise NeedsCompiler("an array lives elsewhere")
         aval = jax.typeof(x)
         self._spend(aval.size * _ELEMENT_COST)
         tracer = self._wrap(_compat.to_host(x), aval.dtype, aval.weak_type)
+        agreement.refuse_subnormals(tracer.value)
         tracer.original = x if isinstance(x, jax.Array) else None
         return tracer
 
@@ -139,24 +134,17 @@ class HostTrace(_compat.Trace):
             kinds = [(aval.dtype, aval.weak_type) for aval in avals]
         else:
             kinds = [_result_kind(primitive, args, params)]
-        flush = native.modules["cpu"].extension.flush_subnormals
-        earlier = flush(self._is_for_cpu)
-        try:
-            values = self._evaluate(primitive.name, [x.value for x in args], params)
-            values = values if primitive.multiple_results else [values]
-            self._spend(_PRIMITIVE_COST + _ELEMENT_COST * sum(map(np.size, values)))
-            results = [self._wrap(x, *kind) for x, kind in zip(values, kinds, strict=True)]
-        finally:
-            flush(earlier)
+        values = self._evaluate(primitive, args, params)
+        values = values if primitive.multiple_results else [values]
+        self._spend(_PRIMITIVE_COST + _ELEMENT_COST * sum(map(np.size, values)))
+        results = [self._wrap(x, *kind) for x, kind in zip(values, kinds, strict=True)]
+        for result in results:
+            self._describe(result, primitive.name, args, params)
         return results if primitive.multiple_results else results[0]
 
     def _expand(self, primitive: Any, args: Any, params: Any) -> Sequence[Any] | None:
         """The results of a primitive that stands for other primitives."""
         if (kernel := Kernel.of_primitive.get(primitive)) is not None:
-            if kernel.name in _REPEATABLE_KERNELS:
-                self._has_repeatable_kernel = True
-                if not self._is_for_cpu:
-                    raise NeedsCompiler("the CPU's kernel rounds in another order")
             specs = kernel.result_specs(*(x.value for x in args), **params)
             if _ELEMENT_COST * sum(spec.size for spec in specs) > _HIGHEST_COST:
                 raise NeedsCompiler("the result is large")
@@ -172,21 +160,45 @@ class HostTrace(_compat.Trace):
         with set_current_trace(self):
             return jax.core.eval_jaxpr(*_compat.open_jaxpr(program), *args)
 
-    def _evaluate(self, name: str, operands: list[np.ndarray], params: Any) -> Any:
+    def _evaluate(self, primitive: Any, args: list[_HostTracer], params: Any) -> Any:
+        name, operands = primitive.name, [x.value for x in args]
         if name == "ffi_call":
-            threads = handlers.pool_size() if self._has_repeatable_kernel else 1
-            return handlers.call_handler(operands, params, threads)
-        is_inexact = any(x.dtype.kind in "fcV" for x in operands)
-        if name in movement.RULES and not name.startswith("scatter-"):
+            target, op = handlers.target_of(params), dict(params["attributes"]).get("op", "sum")
+            is_divided = agreement.needs_pool_size(
+                target, args, params["result_avals"], op, self._is_for_cpu
+            )
+            threads = handlers.pool_size() if is_divided else 1
+            return handlers.call_handler(operands, params, threads, self._is_for_cpu)
+        if _only_moves(name):
             return movement.RULES[name](*operands, **params)
         is_complex = any(x.dtype.kind == "c" for x in operands)
+        if name in library.NAMES and not is_complex:
+            return library.evaluate(primitive, operands, params, self._device)
         rules = arithmetic.COMPLEX_RULES if is_complex else arithmetic.REAL_RULES
         if (rule := rules.get(name) or movement.RULES.get(name)) is None:
             raise NeedsCompiler(f"there is no rule for {name}")
-        if is_inexact:
-            self._has_rounded |= name not in _EXACT
-            operands = [x.astype(np.float32) if _is_half(x) else x for x in operands]
-        return rule(*operands, **params)
+        return rule(*(x.astype(np.float32) if is_half(x) else x for x in operands), **params)
+
+    def _describe(
+        self, result: _HostTracer, name: str, args: list[_HostTracer], params: Any
+    ) -> None:
+        """Note what the compiler would know of `result`, or give up if it might find another."""
+        value = result.value
+        if name == "ffi_call":
+            if not self._is_for_cpu:
+                agreement.refuse_subnormals(value)
+            return
+        result.is_constant = all(x.is_constant for x in args)
+        result.is_uniform = result.is_constant or _is_uniform(name, args, value)
+        if not (is_inexact(value) or any(is_inexact(x.value) for x in args)):
+            return
+        if _only_moves(name) and name not in ("sort", "bitcast_convert_type"):
+            result.rounding = max((x.rounding for x in args), default=Rounding.NONE)
+            return
+        if name == "bitcast_convert_type":
+            agreement.refuse_subnormals(value)
+        hits = lambda: movement.count_terms(*(x.value for x in args), **params)
+        result.rounding = agreement.of_arithmetic(name, args, value, params, self._is_for_cpu, hits)
 
     def process_custom_jvp_call(self, _: Any, fun: Any, jvp: Any, args: Any, /, **__: Any) -> Any:
         with set_current_trace(self):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ndsparse._eager.arithmetic import Rule, convert, wide_dtype
+from ndsparse._eager.arithmetic import Rule
 
 
 def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
@@ -68,6 +68,8 @@ def _bitcast(x: Any, *, new_dtype: Any) -> Any:
 
 
 def _sort(*operands: Any, dimension: int, num_keys: int, **_: Any) -> Any:
+    if any(x.dtype.kind == "c" for x in operands[:num_keys]):
+        raise NotImplementedError("NumPy orders complex numbers in its own way")
     keys = [x.astype(np.float32) if x.dtype.kind == "V" else x for x in operands[:num_keys]]
     order = np.lexsort(keys[::-1], dimension)
     return [np.take_along_axis(x, order, dimension) for x in operands]
@@ -136,7 +138,7 @@ def _scatter(
     updates = updates.transpose(*range(n_queries), *(n_queries + axis for axis in order))
     if fits is not None and mode != lax.GatherScatterMode.CLIP:
         key, updates = tuple(k if isinstance(k, slice) else k[fits] for k in key), updates[fits]
-    result = x.astype(wide_dtype(x) if combine is np.add else x.dtype)
+    result = x.copy()
     target = result.transpose(order)
     if combine is None:
         target[key] = updates
@@ -151,6 +153,12 @@ def _scatter(
     return result
 
 
+def count_terms(x: Any, indices: Any, updates: Any, **params: Any) -> Any:
+    """How many numbers other than zero a scatter adds up in each cell."""
+    start, terms = ((y != 0).astype(np.int32) for y in (x, updates))
+    return _scatter(np.add, start, indices, terms, **params)
+
+
 def _unchanged(x: Any, **_: Any) -> Any:
     return x
 
@@ -158,7 +166,6 @@ def _unchanged(x: Any, **_: Any) -> Any:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["copy", "stop_gradient", "stage", "ndsparse_todense"], _unchanged),
     "optimization_barrier": lambda *operands: operands,
-    "convert_element_type": convert,
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,

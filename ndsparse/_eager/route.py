@@ -15,7 +15,9 @@ import jax
 import numpy as np
 
 from ndsparse import _compat
-from ndsparse._eager.interpreter import HostTrace, NeedsCompiler
+from ndsparse._eager.agreement import NeedsCompiler
+from ndsparse._eager.interpreter import HostTrace
+from ndsparse._eager.interrupts import call_safely
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend, current_backend
 
@@ -106,6 +108,13 @@ def _run_on_host(function: Any, args: Any, history: _History, keeps_operands: bo
     return tree.unflatten([next(new) if is_new else x.original for x, is_new in pairs])
 
 
+def _with_own_memory(leaves: list[Any], tree: Any, args: Any) -> Any:
+    """JAX reads a NumPy operand after the call has returned, when the user may have changed it."""
+    if np.ndarray not in map(type, leaves):
+        return args
+    return tree.unflatten([x.copy() if type(x) is np.ndarray else x for x in leaves])
+
+
 def _on_host_or(
     otherwise: Callable[..., Any], function: Callable[..., Any], key: Any, args: Any, options: Any
 ) -> Any:
@@ -115,15 +124,16 @@ def _on_host_or(
     leaves, tree = jax.tree.flatten(args)
     types = [(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves]
     history = _history_of(hash((key, tree, *types, *options.items())))
-    if (forced.value or not history.is_compiled) and _host_may_serve():
-        history.count_call(max((getattr(x, "size", 1) for x in leaves), default=0))
-        if forced.value or not history.is_compiled:
-            # Whatever goes wrong, the compiled program gives the result or the right error.
-            with contextlib.suppress(Exception):
-                bound = functools.partial(function, **options)
-                return _run_on_host(bound, args, history, keeps_operands=otherwise is function)
-            history.is_compiled = True
-    return otherwise(*args, **options)
+    if (history.is_compiled and not forced.value) or not _host_may_serve():
+        return otherwise(*_with_own_memory(leaves, tree, args), **options)
+    history.count_call(max((getattr(x, "size", 1) for x in leaves), default=0))
+    if forced.value or not history.is_compiled:
+        bound = functools.partial(function, **options)
+        # Whatever goes wrong, the compiled program gives the result or the right error.
+        with contextlib.suppress(Exception):
+            return call_safely(_run_on_host, bound, args, history, otherwise is function)
+        history.is_compiled = True
+    return call_safely(otherwise, *_with_own_memory(leaves, tree, args), **options)
 
 
 def jit_when_worthwhile(

@@ -2,20 +2,27 @@
 
 import contextlib
 import functools
+import gc
+import itertools
+import sys
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from jax import lax
 
 import ndsparse as nd
-from ndsparse._eager import arithmetic, route
+from ndsparse import _compat
+from ndsparse._eager import library, route
+from ndsparse._eager.agreement import NeedsCompiler
 from ndsparse._eager.interpreter import HostTrace
+from ndsparse._kernels.structure.segment import segment_reduce
 
 CPU = jax.devices("cpu")[0]
 FLOATS = [0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -7, 3e9, -3e9, np.inf, -np.inf, np.nan]
@@ -29,14 +36,18 @@ def by_history():
         yield
 
 
-def assert_like_xla(function, *args, rtol=0):
+def bits(x):
+    """All that tells two results apart, but for the payload of a NaN."""
+    x = np.asarray(x.todense() if nd.issparse(x) else x).astype(complex)
+    return np.where(np.isnan(x), np.nan, x).tobytes()
+
+
+def assert_like_xla(function, *args):
     leaves, _ = HostTrace(CPU).run(function, args)
     wanted = jax.tree.leaves(jax.jit(function)(*jax.device_put(args, CPU)))
     for got, want in zip(leaves, wanted, strict=True):
         assert jax.typeof(got).update(sharding=None) == jax.typeof(want).update(sharding=None)
-        np.testing.assert_allclose(
-            got.value.astype(complex), np.asarray(want, complex), rtol, 1e-37
-        )
+        assert bits(got.value) == bits(want), (got.value, want)
 
 
 def edge_values(dtype):
@@ -58,22 +69,16 @@ def edge_values(dtype):
 def test_functions_of_two_operands_at_the_edges(dtype, names):
     x, y = np.meshgrid(*[edge_values(jnp.dtype(dtype))] * 2)
     function = lambda x, y: [getattr(lax, name)(x, y) for name in names.split()]
-    assert_like_xla(function, x, y, rtol=1e-6 * (dtype == "float32"))
+    assert_like_xla(function, x, y)
 
 
 def test_functions_of_one_operand_at_the_edges():
-    names = [*arithmetic._UNARY.split(), "sign", "rsqrt", "logistic", "is_finite", "round", "neg"]
-    names += ["abs", *(f"a{name}" for name in arithmetic._INVERTIBLE)]
-    others = [
-        jnp.round,
-        lambda x: x**3,
-        lambda x: x**1.5,
-        lambda x: 2**x,
-        lambda x: x**-2,
-        lambda x: lax.clamp(-1.0, x, 2.0),
-    ]
-    functions = [*(getattr(lax, name) for name in names), *others]
-    assert_like_xla(lambda x: [f(x) for f in functions], edge_values(np.float32), rtol=1e-5)
+    names = [*(library.NAMES - {"pow", "atan2"}), "sign", "is_finite", "round", "neg", "abs"]
+    names += ["ceil", "floor", "sqrt", "square"]
+    functions = [*(getattr(lax, name) for name in names), jnp.round, lambda x: x**3]
+    functions += [lambda x: x**-2, lambda x: abs(x) ** x, lambda x: lax.clamp(-1.0, abs(x), 2.0)]
+    x = np.append(edge_values(np.float32), np.random.default_rng(0).normal(size=99).astype("f"))
+    assert_like_xla(lambda x: [f(x) for f in functions], x)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32", "bfloat16"])
@@ -86,14 +91,82 @@ def test_conversions_saturate(dtype):
 @pytest.mark.parametrize("dtype", ["float32", "int8", "bool"])
 @pytest.mark.parametrize("shape", [(3, 4), (0, 2)])
 def test_reductions(dtype, shape):
-    x = np.random.default_rng(0).integers(-3, 4, shape).astype(dtype)
+    # The host multiplies only such floats as no order can round.
+    low, high = (0, 2) if dtype == "float32" else (-3, 4)
+    x = np.random.default_rng(0).integers(low, high, shape).astype(dtype)
     reductions = [jnp.sum, jnp.prod, jnp.max, jnp.min, jnp.any, jnp.all, jnp.argmax, jnp.argmin]
     running = [jnp.cumsum, jnp.cumprod, lambda x, i: lax.cummax(x * 1, i, reverse=True), jnp.sort]
     assert_like_xla(lambda x: [*(f(x, 1) for f in reductions + running), x.sum(0), x.all(0)], x)
 
 
-def test_subnormal_numbers_count_as_zeros_on_a_cpu():
-    assert_like_xla(lambda x: (x != 0, x * 1e20), np.float32([1e-40, -1e-40, 1e-30]))
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (jnp.sign, [1e-40]),
+        (jnp.square, [1e-20]),
+        (jnp.max, [0.0, -0.0]),
+        (lambda x: x + 0, [-0.0]),
+        (jnp.sum, [1e8, 1, -1e8]),
+        (jnp.cumsum, [3e38, 3e38, -3e38]),
+        (jnp.prod, [1e30, 1e30, 1e-30]),
+        (lambda x: x.at[np.zeros(2, int)].add(x[1:]), [1e8, 1, -1e8]),
+        (lambda x: x * x - x[::-1], [0.1, 0.01]),
+        (lambda x: x / 49, [49]),
+        (lambda x: jnp.log(jnp.exp(x)), [100]),
+        (lambda x: x.astype(jnp.bfloat16).astype("f"), [0.1]),
+        (lambda x: jnp.sort(x.astype("F")), [np.nan, 1]),
+    ],
+)
+def test_the_host_gives_up_where_xla_may_round_otherwise(function, values):
+    with pytest.raises((NeedsCompiler, NotImplementedError)):
+        HostTrace(CPU).run(function, [np.float32(values)])
+
+
+CALLS = {
+    "sum": lambda a: a.sum(),
+    "sum of rows": lambda a: a.sum(-1),
+    "mean of columns": lambda a: a.mean(0),
+    "prod": lambda a: a.prod(-1),
+    "var": lambda a: a.var(-1),
+    "exp2": nd.exp2,
+    "log2": lambda a: nd.floor(nd.log2(abs(a))),
+    "there and back": lambda a: nd.expm1(nd.log1p(abs(a))),
+    "scale": lambda a: (a / 49 + 0.3) * a,
+    "cube": lambda a: a**3,
+    "square": lambda a: a @ a.mT,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@settings(max_examples=3)
+@given(
+    seed=st.integers(0, 99),
+    dtype=st.sampled_from(["float32", "bfloat16"]),
+    split=st.sampled_from([{"format": "bcsr"}, {"n_batch": 1}, {"n_dense": 1}]),
+)
+def test_a_call_has_the_same_bits_on_either_route(name, seed, dtype, split):
+    rng = np.random.default_rng(seed)
+    values = rng.choice([0, 0, 0.1, 1, -1, 20, 49, 8192, 1e8, -1e8, 1e-30], (4, 6))
+    a, results = nd.asarray(values.astype(jnp.dtype(dtype)), **split), set()
+    for way in ("host", "compiled"):
+        with route.forced(way):
+            results.add(bits(CALLS[name](a)))
+    assert len(results) == 1
+
+
+def test_a_long_sum_is_divided_as_among_threads():
+    values = np.ones(2**17, "f")
+    values[[0, -1]] = 1e12, -1e12
+    a = nd.asarray(values)
+    assert len({bits(a.sum()) for _ in range(5)}) == 1
+
+
+@pytest.mark.parametrize(("values", "agrees"), [([1e8, 1, -1e8], True), ([1e30, 1, -1e30], False)])
+def test_a_sum_for_a_gpu_stays_on_the_host_only_if_exact(values, agrees):
+    trace = HostTrace(types.SimpleNamespace(platform="gpu"))
+    total = lambda x: segment_reduce(x, np.zeros(3, "i"), 1)
+    with contextlib.nullcontext() if agrees else pytest.raises(NeedsCompiler):
+        assert trace.run(total, [np.float32(values)])[0][0].value == 1
 
 
 def test_moving_values():
@@ -225,3 +298,64 @@ def test_a_function_of_the_values_sees_concrete_arrays_once():
     seen = []
     nd.asarray(matrix(9)).map_values(lambda values: seen.append(np.asarray(values)) or values)
     assert len(seen) == 1
+
+
+def test_a_function_compiles_once_for_all_shapes():
+    nd.log1p(nd.asarray(matrix(71)))
+    with compilations() as seen:
+        nd.log1p(nd.asarray(matrix(73)))
+    assert not seen
+
+
+def test_a_compiled_call_keeps_no_numpy_operand():
+    memory = np.ones(64 + 16, "f")
+    # JAX keeps a NumPy buffer that starts on a 64-byte boundary.
+    x = memory[-memory.ctypes.data % 64 // 4 :][:64]
+    with route.forced("compiled"):
+        result = route.eagerly(jax.device_put)(x).block_until_ready()
+    x[:] = 0
+    assert result.tolist() == [1] * 64
+
+
+def interrupted(call, step):
+    """The error if `call` is interrupted at that step within a context's entry or exit, if any."""
+    steps = itertools.count()
+
+    def interrupt(frame, event, _):
+        if frame.f_code.co_name not in ("__enter__", "__exit__"):
+            return None
+        if next(steps) == step:
+            raise KeyboardInterrupt
+        return interrupt
+
+    earlier = sys.gettrace()
+    sys.settrace(interrupt)
+    try:
+        call()
+    except KeyboardInterrupt as error:
+        return error
+    finally:
+        sys.settrace(earlier)
+    return None
+
+
+def test_ctrl_c_leaves_the_settings_as_they_were():
+    double = route.jit_when_worthwhile(lambda x: x * _compat.at_trace_time(np.float32, 2))
+    settings_now = lambda: (
+        _compat.is_tracing(),
+        _compat._sees_through_jit.get(),
+        jax.config.jax_disable_jit,
+        jax.numpy_rank_promotion.value,
+        np.geterr(),
+        (np.float32([1e-40]) * 2).tobytes(),
+    )
+    before, x = settings_now(), jnp.ones(3)
+    with route.forced("host"):
+        for step in itertools.count():
+            if (error := interrupted(lambda: double(x), step)) is None:
+                break
+            assert settings_now() == before
+            del error
+            gc.collect(0)
+            assert settings_now() == before
+    assert step > 50

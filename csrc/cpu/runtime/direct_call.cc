@@ -87,6 +87,33 @@ struct AttributeList {
   std::deque<XLA_FFI_Array> vectors;
 };
 
+// Sets whether this thread treats subnormal numbers as zeros. Returns the earlier setting.
+bool FlushSubnormals(bool flush) {
+#if defined(__x86_64__)
+  constexpr unsigned kInputsAndResults = 0x8040;
+  const unsigned state = _mm_getcsr();
+  _mm_setcsr(flush ? state | kInputsAndResults : state & ~kInputsAndResults);
+  return state & kInputsAndResults;
+#elif defined(__aarch64__)
+  constexpr uint64_t kFlushToZero = 1 << 24;
+  uint64_t state;
+  asm volatile("mrs %0, fpcr" : "=r"(state));
+  asm volatile("msr fpcr, %0" ::"r"(flush ? state | kFlushToZero : state & ~kFlushToZero));
+  return state & kFlushToZero;
+#else
+  return false;
+#endif
+}
+
+class SubnormalMode {
+ public:
+  explicit SubnormalMode(bool flush) : earlier_(FlushSubnormals(flush)) {}
+  ~SubnormalMode() { FlushSubnormals(earlier_); }
+
+ private:
+  const bool earlier_;
+};
+
 void CountThreads(ffi::ThreadPool pool, ffi::ResultBufferR0<ffi::S32> count) {
   *count->typed_data() = ThreadCount(pool);
 }
@@ -98,7 +125,8 @@ NDSPARSE_HANDLER(thread_count, CountThreads,
 
 void CallDirectly(const std::string& handler, std::vector<HostArray> operands,
                   std::vector<HostArray> results, std::vector<HostAttribute> attributes,
-                  int64_t threads) {
+                  int64_t threads, bool flush_subnormals) {
+  const SubnormalMode mode(flush_subnormals);
   static const XLA_FFI_Api api = MakeApi();
   Pool pool{threads, {}};
   BufferList in(operands, XLA_FFI_ArgType_BUFFER);
@@ -121,23 +149,6 @@ void CallDirectly(const std::string& handler, std::vector<HostArray> operands,
   // A loop's caller has done its helpers' work, so these only free themselves.
   for (const auto& [task, data] : pool.helpers) task(data);
   if (error) throw std::runtime_error(error->message);
-}
-
-bool FlushSubnormals(bool flush) {
-#if defined(__x86_64__)
-  constexpr unsigned kInputsAndResults = 0x8040;
-  const unsigned state = _mm_getcsr();
-  _mm_setcsr(flush ? state | kInputsAndResults : state & ~kInputsAndResults);
-  return state & kInputsAndResults;
-#elif defined(__aarch64__)
-  constexpr uint64_t kFlushToZero = 1 << 24;
-  uint64_t state;
-  asm volatile("mrs %0, fpcr" : "=r"(state));
-  asm volatile("msr fpcr, %0" ::"r"(flush ? state | kFlushToZero : state & ~kFlushToZero));
-  return state & kFlushToZero;
-#else
-  return false;
-#endif
 }
 
 }  // namespace ndsparse::cpu

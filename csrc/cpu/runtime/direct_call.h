@@ -15,11 +15,9 @@ using HostAttribute = std::tuple<std::string, bool, HostArray>;
 
 // Runs on the calling thread, with the work divided as for `threads`, so that sums round as they do
 // on a pool of that size. Attributes are sorted by name. Throws if the handler fails.
+// XLA's threads flush subnormal numbers to zero; this one does so only until the call returns.
 void CallDirectly(const std::string& handler, std::vector<HostArray> operands,
                   std::vector<HostArray> results, std::vector<HostAttribute> attributes,
-                  int64_t threads);
-
-// Whether this thread treats subnormal numbers as zeros, as XLA's do. Returns the earlier setting.
-bool FlushSubnormals(bool flush);
+                  int64_t threads, bool flush_subnormals);
 
 }  // namespace ndsparse::cpu

@@ -1,0 +1,67 @@
+"""Leaving the thread's settings as they were, wherever Ctrl-C strikes.
+
+A `with` block is not enough: the interrupt can come in `__enter__` or `__exit__`, ours or JAX's.
+"""
+
+import contextlib
+import contextvars
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import find_top_trace, set_current_trace
+
+# JAX has no public list of its settings.
+_SETTINGS = [x for x in jax.config._value_holders.values() if hasattr(x, "get_local")]
+
+
+class _Snapshot:
+    def __init__(self) -> None:
+        self._trace = find_top_trace(())
+        self._mesh = jax.sharding.get_abstract_mesh()
+        self._locals = [setting.get_local() for setting in _SETTINGS]
+
+    def restore(self) -> None:
+        """May be cut short and run again."""
+        set_current_trace(self._trace).__enter__()
+        if jax.sharding.get_abstract_mesh() != self._mesh:
+            jax.sharding.use_abstract_mesh(self._mesh).__enter__()
+        for setting, local in zip(_SETTINGS, self._locals, strict=True):
+            setting.set_local(local)
+            if tell_runtime := getattr(setting, "_update_thread_local_hook", None):
+                tell_runtime(local if local is setting.value else None)
+
+
+def _close_abandoned_contexts(error: BaseException | None) -> None:
+    """A traceback can hold a context's generator, which would restore stale settings when freed."""
+    while error is not None:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        # A signal handler's frame also holds the one that it interrupted.
+        for frame in [*frames, *(frame.f_back for frame in frames)]:
+            if frame is not None and frame.f_globals is vars(contextlib):
+                with contextlib.suppress(RuntimeError):  # The frame is still running.
+                    frame.clear()
+                    # Before Python 3.13, this is what drops the frame's copy of its variables.
+                    _ = frame.f_locals
+        error = error.__context__
+
+
+def _restoring_on_error(function: Callable[..., Any], args: Any, options: Any) -> Any:
+    snapshot = _Snapshot()
+    try:
+        return function(*args, **options)
+    except BaseException as error:
+        while True:
+            try:
+                _close_abandoned_contexts(error)
+                snapshot.restore()
+                break
+            except KeyboardInterrupt as another:
+                error = another
+        raise error
+
+
+def call_safely(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Call `function`. However it ends, JAX's settings and context variables are as before."""
+    return contextvars.copy_context().run(_restoring_on_error, function, args, options)
