@@ -39,7 +39,7 @@ def from_gcxs(
 
 
 @operation
-def to_pydata(a: SparseArray, copy: bool = False) -> Any:
+def to_pydata(a: SparseArray, copy: bool = True) -> Any:
     sparse = import_optional("sparse", "pydata", "to_pydata")
     host.require_concrete(a, "to_pydata")
     options = {"shape": a.shape, "fill_value": host.single_fill(a, "a pydata array")}

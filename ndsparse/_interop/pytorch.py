@@ -25,7 +25,8 @@ def _values_from(tensor: Any) -> Any:
         # DLPack would narrow integers without checking that they fit.
         return validation.as_values(tensor.cpu().numpy())
     if _PLATFORMS.get(tensor.device.type) == jax.default_backend():
-        return jax.dlpack.from_dlpack(tensor)
+        # torch has no read-only tensors, so JAX gets one that nobody else holds.
+        return jax.dlpack.from_dlpack(tensor.clone())
     return canonical.to_device(np.asarray(jax.dlpack.from_dlpack(tensor.cpu())))
 
 
@@ -54,7 +55,6 @@ def _from_compressed(x: Any, by_column: bool) -> SparseArray:
     result = _as_stored(x, by_column)
     if result.ndim > x.ndim:
         result = reshape(swapaxes(result, result.n_batch + 1, result.n_batch + 2), tuple(x.shape))
-    # A lazy transpose would read the tensor's memory at some later time.
     return result._replace()
 
 
@@ -73,7 +73,7 @@ def from_torch(x: Any) -> Any:
 
 
 @operation
-def to_torch(a: SparseArray, copy: bool = False) -> Any:
+def to_torch(a: SparseArray, copy: bool = True) -> Any:
     torch = import_optional("torch", "torch", "to_torch")
     host.require_concrete(a, "to_torch")
     host.require_zero_fill(a, "a torch tensor")

@@ -11,7 +11,7 @@ from ndsparse._interop import host
 
 
 @operation
-def to_scipy(a: SparseArray, copy: bool = False) -> Any:
+def to_scipy(a: SparseArray, copy: bool = True) -> Any:
     host.require_concrete(a, "to_scipy")
     host.require_zero_fill(a, "a SciPy array")
     if a.dtype.isbuiltin != 1 or a.dtype == np.float16:
@@ -25,6 +25,6 @@ def to_scipy(a: SparseArray, copy: bool = False) -> Any:
         # SciPy's compiled routines expect contiguous coordinates.
         columns = tuple(np.array(column) for column in coords)
         result = scipy.sparse.coo_array((values, columns), shape=a.shape, copy=copy)
-    # Or SciPy would try to sort the read-only buffers in place.
+    # Or SciPy would try to sort read-only views in place.
     result.has_canonical_format = True
     return result

@@ -76,7 +76,7 @@ def test_a_shared_pattern_is_spread(cls):
 @on_cpu
 def test_scipy_gets_read_only_views_or_a_copy(cls):
     a = sparse_from(MATRIX, format=cls.format)
-    view, copy = a.to_scipy(), a.to_scipy(copy=True)
+    view, copy = a.to_scipy(copy=False), a.to_scipy()
     assert view.format == cls.format[1:]
     assert view.data.ctypes.data == a.data.unsafe_buffer_pointer()
     with pytest.raises(ValueError, match="read-only"):
@@ -205,13 +205,21 @@ def test_unchecked_torch_tensors(torch):
 
 
 @on_cpu
-def test_torch_shares_values_unless_told_to_copy(torch, cls):
+def test_torch_shares_values_only_on_request(torch, cls):
     a = sparse_from(MATRIX, format=cls.format)
-    address, tensor = a.data.unsafe_buffer_pointer(), a.to_torch()
-    assert tensor.values().data_ptr() == address
-    assert nd.asarray(tensor).data.unsafe_buffer_pointer() == address
-    assert nd.asarray(tensor, copy=True).data.unsafe_buffer_pointer() != address
-    assert a.to_torch(copy=True).values().data_ptr() != address
+    assert a.to_torch(copy=False).values().data_ptr() == a.data.unsafe_buffer_pointer()
+    a.to_torch().values().zero_()
+    assert_same(a, MATRIX)
+
+
+@pytest.mark.parametrize("layout", ["strided", "sparse_coo", "sparse_csr", "sparse_csc"])
+def test_writing_to_a_tensor_leaves_what_was_made_of_it(torch, layout):
+    tensor = torch.tensor(MATRIX)
+    if layout != "strided":
+        tensor = tensor.to_sparse(layout=getattr(torch, layout))
+    a = nd.asarray(tensor)
+    (tensor if layout == "strided" else tensor.values()).zero_()
+    assert_same(a, MATRIX)
 
 
 def test_from_jax_experimental_sparse():

@@ -143,8 +143,8 @@ class PackedBatch:
         ends = _compat.to_host(self.row_starts)[1:]
         if not _compat.is_concrete(h):
             return jnp.split(h, ends)[:-1]
-        # On the host, since a slice of each new size would compile.
-        return jax.device_put(np.split(_compat.to_host(h), ends)[:-1])
+        # On the host, since a slice of each new size would compile. The parts may keep the copy.
+        return jax.device_put(np.split(_compat.to_host(h).copy(), ends)[:-1])
 
     @operation
     def to_batched(self, *, shape: Sequence[int] | None = None, nse: int | None = None) -> BCSR:
