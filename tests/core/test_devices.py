@@ -172,6 +172,13 @@ def test_a_failed_check_on_a_sharded_batch_raises(backend, axis_type):
         assert total(a, 0.0) == 3
 
 
+def test_a_failed_check_raises_without_the_compiled_modules():
+    worker = Path(__file__).parents[1] / "support/pure_python_worker.py"
+    options = {"env": os.environ | {"JAX_PLATFORMS": "cpu"}, "capture_output": True, "text": True}
+    child = subprocess.run([sys.executable, worker], timeout=240, **options)
+    assert child.returncode == 0 and "every check raised" in child.stdout, child.stderr[-3000:]
+
+
 def test_a_shard_map_that_tracks_no_variance_raises_on_all(mesh):
     x = np.zeros((4, 3), np.float32)
     x[2] = 1
