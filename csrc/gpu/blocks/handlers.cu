@@ -61,6 +61,14 @@ void LaunchOnTensorCores(Stream stream, const BlockSums<T>& job) {
       <<<blocks, kWarpCount * kWarpSize, 0, stream>>>(job, rows, columns);
 }
 
+// What counts is the GPU that the code was compiled for, which can be older than this one.
+template <typename T>
+bool HasTensorCoreCode() {
+  cudaFuncAttributes attributes;
+  ThrowIfFailed(cudaFuncGetAttributes(&attributes, SumOnTensorCores<T, 1>));
+  return attributes.ptxVersion >= 80;
+}
+
 void SumOfKind(BlockKind kind, Stream stream, Buffer left, Buffer right, Buffer left_ids,
                Buffer right_ids, Buffer offsets, Buffer sums, int64_t n_batch) {
   const RealView real_left(left), real_right(right), real_sums(sums);
@@ -73,7 +81,7 @@ void SumOfKind(BlockKind kind, Stream stream, Buffer left, Buffer right, Buffer 
           kind != BlockKind::kTransposed && job.height >= kPiece &&
           products::RowsAreAligned<T>(job.depth, left.untyped_data(), nullptr) &&
           products::RowsAreAligned<T>(job.width, right.untyped_data(), sums.untyped_data());
-      if (fits && DeviceAttribute(cudaDevAttrComputeCapabilityMajor) >= 8) {
+      if (fits && HasTensorCoreCode<T>()) {
         const bool is_wide = job.width > 2 * kColumnsPerWarp;
         return (is_wide ? LaunchOnTensorCores<T, 4> : LaunchOnTensorCores<T, 1>)(stream, job);
       }
