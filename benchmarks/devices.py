@@ -58,8 +58,8 @@ def stencil(side):
 
 def distributed(name, matrix, size):
     mesh = make_mesh(size)
-    a = nd.distribute(matrix, mesh, "d")
-    x = nd.shard_rows(np.ones((matrix.shape[0], WIDTH), np.float32), mesh, "d")
+    a = nd.distribute(matrix, mesh, "d", pad=True)
+    x = nd.shard_rows(np.ones((matrix.shape[0], WIDTH), np.float32), mesh, "d", pad=True)
     products = {"A @ X": lambda a, x: a @ x, "A.T @ X": lambda a, x: a.T @ x}
     for spelling, product in products.items():
         program = jax.jit(product).lower(a, x).compile()

@@ -63,9 +63,9 @@ def normalised(adjacency):
 def train_step(weights, graph, features, labels):
     def loss(weights):
         scores = graph @ (jax.nn.relu((graph @ features) @ weights[0]) @ weights[1])
-        # Rows of padding have the label 0, and so never count as right.
-        accuracy = (scores * labels > 0).sum() / abs(labels).sum()
-        return jax.nn.softplus(-scores * labels).mean(), accuracy
+        # Rows of padding have the label 0, and are left out of the means.
+        mean = lambda x: x.mean(where=labels != 0)
+        return mean(jax.nn.softplus(-scores * labels)), mean(scores * labels > 0)
 
     gradient, accuracy = jax.grad(loss, has_aux=True)(weights)
     return jax.tree.map(lambda w, g: w - 0.5 * g, weights, gradient), accuracy
@@ -84,9 +84,10 @@ def work(address, rank, side):
 
     n = side**2
     start, stop = n * rank // PROCESSES, n * (rank + 1) // PROCESSES
-    adjacency = nd.distribute(grid_rows(side, start, stop), mesh, "nodes", first_row=start)
-    labels = nd.shard_rows(lambda *rows: labels_of(side, *rows), mesh, "nodes", length=n)
-    features = nd.shard_rows(lambda *rows: features_of(side, *rows), mesh, "nodes", length=n)
+    layout = {"mesh": mesh, "axis_name": "nodes", "pad": True}
+    adjacency = nd.distribute(grid_rows(side, start, stop), first_row=start, **layout)
+    labels = nd.shard_rows(lambda *rows: labels_of(side, *rows), length=n, **layout)
+    features = nd.shard_rows(lambda *rows: features_of(side, *rows), length=n, **layout)
     report(f"{adjacency}: each device receives {adjacency.rows_received} rows in a product")
     report(f"CG: relative residual {float(diffuse(adjacency, labels)):.1e}")
 

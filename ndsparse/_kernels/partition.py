@@ -91,6 +91,16 @@ def _lead_with(devices: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     return moved.reshape(*moved.shape[: len(axes)], -1)
 
 
+def can_call_on_parts() -> bool:
+    """Such a call holds an address, which differs between processes.
+
+    Those that share a compiled program wait for it under its cache key, so that must leave it out.
+    """
+    config: Any = jax.config
+    shares_programs = config.jax_share_binary_between_hosts and jax.process_count() > 1
+    return not shares_programs or config.jax_remove_custom_partitioning_ptr_from_cache_key
+
+
 def call_on_parts(
     function: Callable[..., Sequence[jax.Array]],
     labels: Sequence[Labels],

@@ -15,6 +15,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers
+from ndsparse._core.validation import as_values
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import operand
@@ -33,12 +34,17 @@ def _with_splittable_indices(tree: Any) -> Any:
     )
 
 
+def _owned(leaf: Any) -> Any:
+    """JAX would go on reading a NumPy array, and narrow its values without a check."""
+    return np.array(as_values(leaf)) if isinstance(leaf, np.ndarray) else leaf
+
+
 def shard_batch(tree: Any, mesh: jax.sharding.Mesh, axis_name: str) -> Any:
     """Split the first axis of every array, sparse or dense, over one axis of a mesh.
 
     A shared pattern is copied to each device. With several processes, each passes the whole value.
     """
-    place = lambda leaf, spec: jax.device_put(leaf, jax.NamedSharding(mesh, spec))
+    place = lambda leaf, spec: jax.device_put(_owned(leaf), jax.NamedSharding(mesh, spec))
     return jax.tree.map(place, tree, _specs(tree, jax.P(axis_name)))
 
 
@@ -69,6 +75,7 @@ def map_shards(
     def mapped(*args: Any) -> Any:
         if any(not -len(args) <= i < len(args) for i in positions):
             raise TypeError(f"replicated={replicated}, but the call has {len(args)} arguments")
+        args = jax.tree.map(_owned, args, is_leaf=is_sparse)
         split, whole = jax.P(axis_name), {i % len(args) for i in positions}
         args = tuple(x if i in whole else _with_splittable_indices(x) for i, x in enumerate(args))
         specs = tuple(jax.P() if i in whole else _specs(x, split) for i, x in enumerate(args))
@@ -100,7 +107,7 @@ class RowBlocks:
 
     def __matmul__(self, x: jax.Array) -> jax.Array:
         """The product with a vector or matrix. Both it and the result are whole on every device."""
-        x = jnp.asarray(x)
+        x = jnp.asarray(_owned(x))
         if x.ndim not in (1, 2) or x.shape[0] != self.shape[1]:
             raise ValueError(f"cannot multiply shapes {self.shape} and {x.shape}")
         return _multiply(self, x)

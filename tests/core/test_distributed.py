@@ -21,7 +21,7 @@ def make_mesh(size=4, kind="Auto"):
 
 def distribute(m, mesh, **options):
     """The distributed matrix, and `m` in its rounded shape."""
-    a = nd.distribute(scipy.sparse.coo_array(m), mesh, "d", **options)
+    a = nd.distribute(scipy.sparse.coo_array(m), mesh, "d", pad=True, **options)
     return a, np.pad(m, [(0, n) for n in np.subtract(a.shape, m.shape)])
 
 
@@ -150,9 +150,11 @@ def test_bad_parts_are_refused(parts, options, message):
 
 def test_operands_must_have_the_rounded_size():
     a, _ = distribute(dense_values((6, 6)), make_mesh())
-    with pytest.raises(ValueError, match="shard_rows pads"):
+    with pytest.raises(ValueError, match="pad=True"):
         a @ np.ones(6)
-    x = nd.shard_rows(lambda start, stop: np.arange(start, stop), make_mesh(), "d", length=5)
+    x = nd.shard_rows(
+        lambda start, stop: np.arange(start, stop), make_mesh(), "d", length=5, pad=True
+    )
     assert x.tolist() == [0, 1, 2, 3, 4, 0, 0, 0]
 
 
@@ -171,3 +173,29 @@ def test_half_precision_is_rounded_once(exchange):
     m[0] = m[:, 0] = [256, 1, 1, -256]
     a = nd.distribute(nd.BCSR.fromdense(m), make_mesh(), "d", exchange=exchange)
     assert np.asarray(a.sum(0))[0] == np.asarray(a.sum(1))[0] == 2
+
+
+@pytest.mark.parametrize("shape", [(10, 8), (8, 10), (0, 4)])
+def test_the_shape_changes_only_on_request(shape):
+    uneven = next(n for n in shape if n % 4 or not n)
+    with pytest.raises(ValueError, match=f"{uneven} (rows|columns).*pad=True"):
+        nd.distribute(nd.eye(*shape), make_mesh(), "d")
+    with pytest.raises(ValueError, match=f"{uneven} rows.*pad=True"):
+        nd.shard_rows(np.ones(uneven), make_mesh(), "d")
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_an_integer_sum_does_not_wrap(axis):
+    m = np.eye(4, dtype=np.int32) if axis is None else np.ones((4, 4), np.int32)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="does not fit int32"):
+        nd.distribute(nd.asarray(m * 10**9), make_mesh(), "d").sum(axis).block_until_ready()
+
+
+@pytest.mark.parametrize("shard", [nd.shard_rows, nd.shard_batch])
+def test_sharded_arrays_own_their_memory(shard):
+    memory = np.ones(128 + 16, np.float32)
+    # JAX keeps a NumPy buffer that starts on a 64-byte boundary.
+    x = memory[-memory.ctypes.data % 64 // 4 :][:128]
+    sharded = shard(x, make_mesh(), "d").block_until_ready()
+    x[:] = 0
+    assert sharded.tolist() == [1] * 128

@@ -36,7 +36,7 @@ own = slice(5 * rank, 5 * rank + 5)
 by_rows = {"parts": nd.BCSR.fromdense(np.split(whole, [2])[rank]), "first_row": 2 * rank}
 by_columns = {"parts": nd.BCOO.fromdense(whole * (np.arange(9) % 2 == rank))}
 for given, exchange in ((by_rows, "halo"), (by_columns, "ring")):
-    a = nd.distribute(mesh=mesh, axis_name="d", exchange=exchange, **given)
+    a = nd.distribute(mesh=mesh, axis_name="d", exchange=exchange, pad=True, **given)
     np.testing.assert_array_equal(a.own_entries().toarray()[own], padded[own])
     twice = jax.jit(lambda a, y: a.T @ (a @ y))(a, nd.shard_rows(y, mesh, "d"))
     np.testing.assert_allclose(twice.addressable_data(0), (padded.T @ padded @ y)[own], rtol=1e-4)

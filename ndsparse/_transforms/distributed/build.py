@@ -181,6 +181,16 @@ def _agreed_dtype(line: DeviceLine, parts: Iterable[np.ndarray]) -> np.dtype:
     return np.dtype(given[0])
 
 
+def _share(line: DeviceLine, length: int, unit: str, pad: bool) -> int:
+    share = line.share(length)
+    if share * line.size != length and not pad:
+        raise ValueError(
+            f"{length} {unit} do not give {line.size} devices equal shares: pass pad=True to add "
+            f"zeros up to {share * line.size} {unit}, and leave those out of means and extrema"
+        )
+    return share
+
+
 def distribute(
     parts: Any,
     mesh: jax.sharding.Mesh,
@@ -188,6 +198,7 @@ def distribute(
     *,
     first_row: int = 0,
     shape: tuple[int, int] | None = None,
+    pad: bool = False,
     sum_duplicates: bool = False,
     exchange: str = "auto",
 ) -> DistributedMatrix:
@@ -203,6 +214,8 @@ def distribute(
         axis_name: the mesh axis along which they all lie.
         first_row: where row 0 of this process's parts lies in the whole matrix.
         shape: of the whole matrix; by default, the least that holds every part.
+        pad: add empty rows and columns, up to multiples of the number of devices. Other shapes are
+            otherwise an error.
         sum_duplicates: add up a cell that several parts hold, which is otherwise an error.
         exchange: `"halo"` sends each device the rows of a dense operand that it needs. `"ring"`
             passes all rows round, one device's at a time. `"auto"` takes the ring if a device
@@ -223,7 +236,10 @@ def distribute(
     with _compat.lenient_modes():
         read = line.together(read_parts)
         extents = line.largest(np.max([shape or (0, 0), *(extent for _, extent in read)], 0))
-        shares = line.share(int(extents[0])), line.share(int(extents[1]))
+        shares = (
+            _share(line, int(extents[0]), "rows", pad),
+            _share(line, int(extents[1]), "columns", pad),
+        )
         if max(shares) * line.size > _LARGEST_INDEX:
             raise ValueError(f"the shape {tuple(extents.tolist())} does not fit int32")
         dtype = _entry_dtype(_agreed_dtype(line, (records for records, _ in read)))
@@ -249,9 +265,14 @@ def _plan(line: DeviceLine, own: Records, shares: tuple[int, int], exchange: str
 
 
 def shard_rows(
-    rows: Any, mesh: jax.sharding.Mesh, axis_name: str, *, length: int | None = None
+    rows: Any,
+    mesh: jax.sharding.Mesh,
+    axis_name: str,
+    *,
+    length: int | None = None,
+    pad: bool = False,
 ) -> jax.Array:
-    """A dense operand for a distributed matrix: split by rows, and padded with zeros as that is.
+    """A dense operand for a distributed matrix: split by rows, as that is.
 
     Args:
         rows: the whole array, of which only this process's rows are read, so that a memory-mapped
@@ -259,20 +280,22 @@ def shard_rows(
         mesh: the devices.
         axis_name: the mesh axis along which they all lie.
         length: the number of rows, if `rows` is a function.
+        pad: add rows of zeros, up to a multiple of the number of devices, as in `distribute`.
     """
     line = DeviceLine(mesh, axis_name)
     if callable(rows) == (length is None):
         raise TypeError("shard_rows takes either an array, or a function and length=")
     read: Callable[..., Any] = rows if callable(rows) else lambda start, stop: rows[start:stop]
     total = len(rows) if length is None else length
-    share = line.share(total)
 
     def part(rank: int) -> np.ndarray:
+        share = _share(line, total, "rows", pad)
         start, stop = min(rank * share, total), min((rank + 1) * share, total)
         x = _compat.to_host(as_values(read(start, stop)))
         if len(x) != stop - start:
             raise ValueError(f"asked for rows {start} to {stop}, but got {len(x)} rows")
-        return _padded(x, share)
+        # A device may keep this memory, which the caller could write to.
+        return np.array(_padded(x, share))
 
     with _compat.lenient_modes():
         return line.concatenate(line.together(lambda: {i: part(i) for i in line.own_ranks}))

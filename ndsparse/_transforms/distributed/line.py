@@ -76,11 +76,20 @@ class DeviceLine:
         numbers = np.asarray(numbers, np.int64)
         if len(self.own_ranks) == self.size:
             return numbers
+        return (
+            self.gather(dict.fromkeys(self.own_ranks, numbers.ravel()))
+            .max(0)
+            .reshape(numbers.shape)
+        )
+
+    def gather(self, rows: Mapping[int, np.ndarray]) -> np.ndarray:
+        """The table with a row for every rank, from a vector of int64 for each own rank."""
+        if len(rows) == self.size:
+            return np.stack([rows[rank] for rank in range(self.size)])
         # JAX would narrow 64-bit integers.
-        words = self.stack(dict.fromkeys(self.own_ranks, numbers.reshape(-1).view(np.uint32)))
+        words = self.stack({rank: row.view(np.uint32) for rank, row in rows.items()})
         everywhere = jax.NamedSharding(self.mesh, jax.P())
-        gathered = _compat.to_host(jax.jit(_unchanged, out_shardings=everywhere)(words))
-        return gathered.view(np.int64).max(0).reshape(numbers.shape)
+        return _compat.to_host(jax.jit(_unchanged, out_shardings=everywhere)(words)).view(np.int64)
 
     def together(self, work: Callable[[], Any]) -> Any:
         """`work()`. If it raises in any process it raises in all, so that none is left waiting."""
@@ -106,10 +115,10 @@ class DeviceLine:
             else:
                 sender = own[rank % len(own)]
                 outgoing.setdefault((sender, rank), []).append(records)
-        counts = np.zeros((self.size, self.size), np.int64)
-        for pair, pieces in outgoing.items():
-            counts[pair] = sum(map(len, pieces))
-        counts = self.largest(counts)
+        own_counts = {rank: np.zeros(self.size, np.int64) for rank in own}
+        for (sender, rank), pieces in outgoing.items():
+            own_counts[sender][rank] = sum(map(len, pieces))
+        counts = self.gather(own_counts)
         senders, receivers = np.nonzero(counts)
         # One distance at a time, so that no device holds more than its longest message.
         for distance in np.unique((senders - receivers) % self.size).tolist():

@@ -12,6 +12,9 @@ import scipy.sparse
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._core.canonical import to_device
+from ndsparse._core.checks import depending_on, require_unwrapped
+from ndsparse._core.validation import as_values
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common import entries
 from ndsparse._transforms.distributed.exchange import Halo, Ring
@@ -39,7 +42,7 @@ class DistributedMatrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Rounded up to multiples of the number of devices, with empty rows and columns."""
+        """It includes the empty rows and columns that `pad=True` added."""
         rows, columns = (share * self._line.size for share in self._shares)
         return (columns, rows) if self._is_transposed else (rows, columns)
 
@@ -80,7 +83,7 @@ class DistributedMatrix:
     def __matmul__(self, x: Any) -> jax.Array:
         x = _dense(x)
         if x.ndim not in (1, 2) or x.shape[0] != self.shape[1]:
-            raise ValueError(f"cannot multiply shapes {self.shape} and {x.shape}{_ROUNDING}")
+            raise ValueError(f"cannot multiply shapes {self.shape} and {x.shape}{_PADDING}")
         return _product(self, x)
 
     def __rmatmul__(self, x: Any) -> jax.Array:
@@ -89,9 +92,9 @@ class DistributedMatrix:
     def sum(self, axis: int | None = None, *, keepdims: bool = False) -> jax.Array:
         """Row or column sums as a sharded dense vector, or the sum of all entries."""
         if axis is None:
-            return self.sum(1, keepdims=keepdims).sum(keepdims=keepdims)
+            return _total(self.sum(1, keepdims=keepdims), keepdims)
         axis = np.lib.array_utils.normalize_axis_index(axis, 2)
-        sums = _row_sums(self if axis == 1 else self.T)
+        sums = _checked_row_sums(self if axis == 1 else self.T)
         return jnp.expand_dims(sums, axis) if keepdims else sums
 
     def _scaled(self, combine: Callable[..., Any], factor: Any) -> "DistributedMatrix":
@@ -99,7 +102,7 @@ class DistributedMatrix:
         if factor.size == 1 and factor.ndim <= 2:
             return self.with_data([combine(x, factor.reshape(())) for x in self.data])
         if factor.shape not in ((rows, 1), (1, columns), (columns,)):
-            raise ValueError(f"cannot scale shape {self.shape} by shape {factor.shape}{_ROUNDING}")
+            raise ValueError(f"cannot scale shape {self.shape} by shape {factor.shape}{_PADDING}")
         by_rows = (factor.shape == (rows, 1)) != self._is_transposed
         return self.with_data(_scaled_data(self, factor.reshape(-1), combine, by_rows))
 
@@ -125,13 +128,13 @@ class DistributedMatrix:
         return scipy.sparse.coo_array((data, coordinates), self.shape)
 
 
-_ROUNDING = "; ndsparse.shard_rows pads an array to the rounded size of a distributed matrix"
+_PADDING = "; ndsparse.shard_rows(..., pad=True) pads an array to the size of a padded matrix"
 
 
 def _dense(x: Any) -> jax.Array:
     if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex | list):
         raise TypeError(f"a distributed matrix takes dense operands, not {type(x).__name__}")
-    return jnp.asarray(x)
+    return to_device(as_values(x)) if isinstance(x, np.ndarray | list) else jnp.asarray(x)
 
 
 def _on_devices(function: Callable[..., Any], a: DistributedMatrix, *dense: jax.Array) -> Any:
@@ -159,9 +162,31 @@ def _product(a: DistributedMatrix, x: jax.Array) -> jax.Array:
     return _on_devices(on_device, a, x)
 
 
+def _can_wrap(dtype: np.dtype) -> bool:
+    """Whether NumPy would sum in a wider dtype than this one."""
+    return dtype.kind in "iu" and dtype.itemsize < 8
+
+
+@jax.jit(static_argnums=1)
+def _total(sums: jax.Array, keepdims: bool) -> jax.Array:
+    total = sums.sum(keepdims=keepdims)
+    if not _can_wrap(total.dtype):
+        return total
+    estimate = sums.sum(dtype=np.float32, keepdims=keepdims)
+    return depending_on(require_unwrapped(total, estimate, "this sum"), total)
+
+
 @jax.jit
-def _row_sums(a: DistributedMatrix) -> jax.Array:
-    dtype = jnp.zeros((), a.dtype).sum().dtype
+def _checked_row_sums(a: DistributedMatrix) -> jax.Array:
+    sums = _row_sums(a, jnp.zeros((), a.dtype).sum().dtype)
+    # A row has fewer than 2^31 cells, so a count fits.
+    if a.dtype == bool or not _can_wrap(sums.dtype):
+        return sums
+    estimates = _row_sums(a, np.dtype(np.float32))
+    return depending_on(require_unwrapped(sums, estimates, "a sum"), sums)
+
+
+def _row_sums(a: DistributedMatrix, dtype: np.dtype) -> jax.Array:
     if a._is_transposed:
         return _product(a, jnp.ones(a.shape[1], dtype))
     # Each device holds whole rows, so nothing travels.
