@@ -6,6 +6,7 @@ import gc
 import itertools
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -349,13 +350,18 @@ def test_ctrl_c_leaves_the_settings_as_they_were():
         np.geterr(),
         (np.float32([1e-40]) * 2).tobytes(),
     )
-    before, x = settings_now(), jnp.ones(3)
-    with route.forced("host"):
-        for step in itertools.count():
-            if (error := interrupted(lambda: double(x), step)) is None:
-                break
-            assert settings_now() == before
-            del error
-            gc.collect(0)
-            assert settings_now() == before
-    assert step > 50
+
+    def try_each_step():
+        before, x = settings_now(), jnp.ones(3)
+        with route.forced("host"):
+            for step in itertools.count():
+                if (error := interrupted(lambda: double(x), step)) is None:
+                    return step
+                assert settings_now() == before
+                del error
+                gc.collect(0)
+                assert settings_now() == before
+
+    # An error from a trace function can leave its thread believing that it handles an exception.
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(try_each_step).result() > 50
