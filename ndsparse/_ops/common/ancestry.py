@@ -15,7 +15,9 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import affordable
 from ndsparse._core.errors import SparseEfficiencyWarning
+from ndsparse._core.index_leaves import checking
 from ndsparse._core.storage import Buffers
+from ndsparse._ops.common.resize import fit, resize
 
 _MOST_COVERS = 4
 
@@ -90,6 +92,11 @@ def within(parent: SparseArray, result: SparseArray) -> SparseArray:
     if is_alike and (ancestry := of_merge([parent], intersect=True)):
         record(result, ancestry)
     return result
+
+
+def shrink(result: SparseArray, bound: int, what: str) -> SparseArray:
+    """`result` in the capacity that its ancestry allows. `debug_checks` verifies that it fits."""
+    return fit(result, bound, what) if checking.value else resize(result, True, nse=bound)
 
 
 def warn_if_ballooning(result: SparseArray, entries: int, what: str) -> None:

@@ -30,9 +30,11 @@ from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.operands import operand, takes_sparse
-from ndsparse._ops.common.resize import resize, structure_of, trim
+from ndsparse._ops.common.resize import trim
 from ndsparse._ops.common.split import common_split
-from ndsparse._ops.elementwise import align, lines
+from ndsparse._ops.elementwise import align, lines, padding
+from ndsparse._ops.elementwise.stored_values import mapped_data
+from ndsparse._ops.elementwise.tracing import program_of
 from ndsparse._ops.shape.broadcast import broadcast_shapes, with_sparse_shape
 from ndsparse._ops.shape.reshape import with_rank
 
@@ -86,7 +88,35 @@ def _masked(function: Function, stored: jax.Array, values: Sequence[Any], ndim: 
     return zero_unless(stored, result)
 
 
-def _fill_of(function: Function, args: Sequence[Any], pattern: SparseArray, hide_nan: bool) -> Any:
+def _on_cells(function: Function, stored: jax.Array, *values: jax.Array) -> jax.Array:
+    """A user's `function`, which may close over what is differentiated, and may not be cellwise."""
+    program = probe = program_of(function, *values)
+    shape = jnp.broadcast_shapes(*map(jnp.shape, values))
+    if stored.shape[-1] == 1:
+        shape = (*shape[: stored.ndim - 1], 2, *shape[stored.ndim :])
+        probe = program_of(function, *(jax.ShapeDtypeStruct(shape, x.dtype) for x in values))
+    if primitive := padding.what_mixes(probe, shape):
+        raise ValueError(
+            f"elemwise needs a function of one cell at a time, but this one may mix cells (by "
+            f"{primitive}): compute statistics outside it, or use map_values or with_data"
+        )
+    return padding.run_beside_padding(program, values, stored)[0]
+
+
+def _require_no_table(function: Function, args: Sequence[Any], n_dense: int) -> None:
+    """An array that `function` closes over would meet the slots, not the cells."""
+    scalars = [jax.ShapeDtypeStruct((), x.dtype) if hasattr(x, "dtype") else x for x in args]
+    shape = jax.eval_shape(lambda *scalars: function(*scalars), *scalars).shape
+    if math.prod(shape[: max(0, len(shape) - n_dense)]) != 1:
+        raise ValueError(
+            f"elemwise needs a function of one cell at a time, but for scalars this one gives "
+            f"shape {shape}: pass the arrays that it closes over as arguments"
+        )
+
+
+def _fill_of(
+    function: Function, args: Sequence[Any], pattern: SparseArray, hide_nan: bool, is_users: bool
+) -> Any:
     """`function` of the absent cells.
 
     Where every cell is stored, nothing reads the result, and it may well be 1 / 0. It must then
@@ -103,7 +133,14 @@ def _fill_of(function: Function, args: Sequence[Any], pattern: SparseArray, hide
         return jnp.where(is_read, x, jax.lax.stop_gradient(x))
 
     with jax.debug_nans(False):
-        fill = function(*map(constant_unless_read, args))
+        args = [*map(constant_unless_read, args)]
+        if is_users:
+            args = [
+                jnp.broadcast_to(x, jnp.broadcast_shapes(np.shape(x), is_read.shape)) for x in args
+            ]
+            fill = padding.run_beside_padding(program_of(function, *args), args, is_read)[0]
+        else:
+            fill = function(*args)
         if hide_nan:
             fill = jnp.where(~is_read & (fill != fill), jnp.zeros_like(fill), fill)
     return constant_unless_read(fill)
@@ -118,6 +155,7 @@ def _evaluate(
     shape: Any,
     fills: bool,
     hide_nan: bool,
+    is_users: bool,
 ) -> tuple[jax.Array, Any]:
     """The data and fill of the result. The arguments at the positions `own` are just their data."""
     batch, _, dense = by_kind(pattern, shape)
@@ -129,7 +167,9 @@ def _evaluate(
         x[0] if i in own else align.sample(x, pattern) if shape_of(x) or is_sparse(x) else x
         for i, x in enumerate(args)
     ]
-    data = _masked(function, entries.searched_mask(pattern), values, len(batch) + 1 + len(dense))
+    stored = entries.searched_mask(pattern)
+    on_values = functools.partial(_on_cells, function, stored) if is_users else function
+    data = _masked(on_values, stored, values, len(batch) + 1 + len(dense))
     data = jnp.broadcast_to(data, (*batch, pattern.nse, *dense))
     if not fills:
         return data, None
@@ -137,7 +177,7 @@ def _evaluate(
         x[1] if i in own else x.reshape(x.shape[: len(batch)]) if shape_of(x) else x
         for i, x in enumerate(args)
     ]
-    return data, jnp.broadcast_to(_fill_of(function, absent, pattern, hide_nan), batch)
+    return data, jnp.broadcast_to(_fill_of(function, absent, pattern, hide_nan, is_users), batch)
 
 
 _staged_evaluate = staged(_evaluate)
@@ -203,6 +243,8 @@ def apply(
     if len(own) == len(args) and _is_plain_arithmetic(function, supporting, intersect):
         return sized(_arithmetic(*supporting, op=name))
 
+    if not stage:
+        _require_no_table(function, args, supporting[0].n_dense)
     keeps_zero: Any = _cached_maps_zero_to_zero if stage else _maps_zero_to_zero
     fills = (
         support is None
@@ -237,6 +279,7 @@ def apply(
         shape=shape,
         fills=fills,
         hide_nan=jax.debug_nans.value,
+        is_users=not stage,
     )
     result = pattern._replace(data=data, fill=fill if fills else fill_of_lines)
     if not any(args[i]._shares_pattern for i in sparse):
@@ -269,7 +312,7 @@ def _sized(
         result = trim(result, nse, name)
     else:
         if origin and max(origin.bound, floor) < result.nse:
-            result = resize(result, True, nse=max(origin.bound, floor))
+            result = ancestry.shrink(result, max(origin.bound, floor), name)
         if not intersect:
             entries_in = origin.original_entries if origin else sum(x.nse for x in operands)
             ancestry.warn_if_ballooning(result, entries_in, name)
@@ -298,7 +341,7 @@ def combine(function: Function, *args: Any, nse: int | None = None, stage: bool 
 def elemwise(function: Function, *args: Any, nse: int | None = None) -> Any:
     """Apply any elementwise JAX function to every cell; absent ones go through the fill value.
 
-    The result is dense if an argument is a dense array.
+    The result is dense if an argument is a dense array. A function that mixes cells raises.
 
     >>> import ndsparse
     >>> elemwise(jax.nn.sigmoid, ndsparse.eye(2)).fill_value.item()
@@ -307,28 +350,17 @@ def elemwise(function: Function, *args: Any, nse: int | None = None) -> Any:
     return combine(function, *args, nse=nse, stage=False)
 
 
-@staged
-def _ones_in_padding(a: SparseArray) -> jax.Array:
-    keep = mask_for(entries.searched_mask(a), a.data.shape)
-    return jnp.where(keep, a.data, np.ones((), a.dtype))
-
-
-@staged
-def _zeros_in_padding(pattern: SparseArray, data: jax.Array) -> jax.Array:
-    return zero_unless(entries.searched_mask(pattern), data)
-
-
 @takes_sparse
 def map_values(a: SparseArray, function: Function) -> SparseArray:
     """Apply a function to the stored values alone. Absent entries keep their value.
 
     `function` takes the data `(*batch, nse, *dense)`, and may change its dtype and dense shape, as
-    the linear map `lambda v: v @ weights` does. It also sees the padding, as ones, and its results
-    there are discarded: a statistic over entries needs `where=a.stored_mask()`.
+    the linear map `lambda v: v @ weights` does. Padding changes no result and no gradient: give a
+    statistic over entries `where=a.stored_mask()`, or it may raise if there is padding.
 
     >>> import ndsparse
     >>> map_values(ndsparse.eye(2), lambda v: v + 1).todense().tolist()
     [[2.0, 0.0], [0.0, 2.0]]
     """
-    data = _zeros_in_padding(structure_of(a), function(_ones_in_padding(a)))
+    data = mapped_data(a, function)
     return a.with_data(data, n_dense=data.ndim - a.n_batch - 1)
