@@ -13,7 +13,7 @@ import jax
 from jax.extend.core import find_top_trace, set_current_trace
 
 # JAX has no public list of its settings.
-_SETTINGS = [x for x in jax.config._value_holders.values() if hasattr(x, "get_local")]
+_SETTINGS: list[Any] = [x for x in jax.config._value_holders.values() if hasattr(x, "get_local")]
 
 
 class _Snapshot:

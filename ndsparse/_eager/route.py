@@ -18,6 +18,7 @@ from ndsparse import _compat
 from ndsparse._eager.agreement import NeedsCompiler
 from ndsparse._eager.interpreter import HostTrace
 from ndsparse._eager.interrupts import call_safely
+from ndsparse._eager.ownership import with_own_memory
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend, current_backend
 
@@ -109,10 +110,8 @@ def _run_on_host(function: Any, args: Any, history: _History, keeps_operands: bo
 
 
 def _with_own_memory(leaves: list[Any], tree: Any, args: Any) -> Any:
-    """JAX reads a NumPy operand after the call has returned, when the user may have changed it."""
-    if np.ndarray not in map(type, leaves):
-        return args
-    return tree.unflatten([x.copy() if type(x) is np.ndarray else x for x in leaves])
+    owned = with_own_memory(leaves)
+    return args if owned is leaves else tree.unflatten(owned)
 
 
 def _on_host_or(
