@@ -5,12 +5,17 @@ A `with` block is not enough: the interrupt can come in `__enter__` or `__exit__
 
 import contextlib
 import contextvars
+import functools
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 from jax.extend.core import find_top_trace, set_current_trace
+
+from ndsparse import _compat
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # JAX has no public list of its settings.
 _SETTINGS: list[Any] = [x for x in jax.config._value_holders.values() if hasattr(x, "get_local")]
@@ -65,3 +70,16 @@ def _restoring_on_error(function: Callable[..., Any], args: Any, options: Any) -
 def call_safely(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Call `function`. However it ends, JAX's settings and context variables are as before."""
     return contextvars.copy_context().run(_restoring_on_error, function, args, options)
+
+
+def lenient(function: Function) -> Function:
+    """`function` under `lenient_modes`, which it cannot leave switched on."""
+    eased = _compat.lenient_modes()(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        if _compat.has_strict_modes():
+            return call_safely(eased, *args, **options)
+        return function(*args, **options)
+
+    return cast(Function, call)

@@ -219,6 +219,8 @@ def test_writing_to_a_tensor_leaves_what_was_made_of_it(torch, layout):
         tensor = tensor.to_sparse(layout=getattr(torch, layout))
     a = nd.asarray(tensor)
     (tensor if layout == "strided" else tensor.values()).zero_()
+    if layout == "sparse_csr":
+        tensor.col_indices().zero_(), tensor.crow_indices().zero_()
     assert_same(a, MATRIX)
 
 

@@ -14,6 +14,7 @@ from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import as_values
+from ndsparse._eager.interrupts import lenient
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.resize import resize_axis
@@ -191,6 +192,7 @@ def _share(line: DeviceLine, length: int, unit: str, pad: bool) -> int:
     return share
 
 
+@lenient
 def distribute(
     parts: Any,
     mesh: jax.sharding.Mesh,
@@ -233,23 +235,22 @@ def distribute(
                 raise ValueError(f"a part reaches to {extent}, which lies outside shape {shape}")
         return read
 
-    with _compat.lenient_modes():
-        read = line.together(read_parts)
-        extents = line.largest(np.max([shape or (0, 0), *(extent for _, extent in read)], 0))
-        shares = (
-            _share(line, int(extents[0]), "rows", pad),
-            _share(line, int(extents[1]), "columns", pad),
-        )
-        if max(shares) * line.size > _LARGEST_INDEX:
-            raise ValueError(f"the shape {tuple(extents.tolist())} does not fit int32")
-        dtype = _entry_dtype(_agreed_dtype(line, (records for records, _ in read)))
-        messages = (cut for x, _ in read for cut in _by_owner(x, x["row"], shares[0], line.size))
-        arrived = line.deliver(messages, dtype)
-        read.clear()
-        own = line.together(
-            lambda: {rank: _in_order(arrived.pop(rank), sum_duplicates) for rank in line.own_ranks}
-        )
-        blocks, plan = _plan(line, own, shares, exchange)
+    read = line.together(read_parts)
+    extents = line.largest(np.max([shape or (0, 0), *(extent for _, extent in read)], 0))
+    shares = (
+        _share(line, int(extents[0]), "rows", pad),
+        _share(line, int(extents[1]), "columns", pad),
+    )
+    if max(shares) * line.size > _LARGEST_INDEX:
+        raise ValueError(f"the shape {tuple(extents.tolist())} does not fit int32")
+    dtype = _entry_dtype(_agreed_dtype(line, (records for records, _ in read)))
+    messages = (cut for x, _ in read for cut in _by_owner(x, x["row"], shares[0], line.size))
+    arrived = line.deliver(messages, dtype)
+    read.clear()
+    own = line.together(
+        lambda: {rank: _in_order(arrived.pop(rank), sum_duplicates) for rank in line.own_ranks}
+    )
+    blocks, plan = _plan(line, own, shares, exchange)
     return DistributedMatrix(blocks, plan, line, shares, False)
 
 
@@ -264,6 +265,7 @@ def _plan(line: DeviceLine, own: Records, shares: tuple[int, int], exchange: str
     return _ring(line, own, shares)
 
 
+@lenient
 def shard_rows(
     rows: Any,
     mesh: jax.sharding.Mesh,
@@ -297,5 +299,4 @@ def shard_rows(
         # A device may keep this memory, which the caller could write to.
         return np.array(_padded(x, share))
 
-    with _compat.lenient_modes():
-        return line.concatenate(line.together(lambda: {i: part(i) for i in line.own_ranks}))
+    return line.concatenate(line.together(lambda: {i: part(i) for i in line.own_ranks}))
