@@ -47,9 +47,9 @@ def _on_every_device(function: Any, ctx: Any) -> Any:
 
 
 class _Check(Kernel):
-    def _lower_partitioned(
-        self, platform: str | None, ctx: Any, *values: Any, **params: Any
-    ) -> Any:
+    def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
+        if not _compat.is_partitioned(ctx):
+            return super()._lower(platform, ctx, *values, **params)
         # Every device must raise, or the others would wait for it until XLA aborts the process.
         # A handler does run on all of them, and a callback only inside a `shard_map`.
         if self._is_native(platform, ctx.avals_out, ctx.avals_in, params):
