@@ -51,3 +51,24 @@ def test_a_pattern_that_does_not_fit_is_refused():
         nd.jacfwd(jnp.sin, pattern=nd.eye(3))(jnp.ones(4))
     with pytest.raises(ValueError, match="concrete indices"):
         jax.jit(lambda a: nd.jacrev(jnp.sin, pattern=a)(jnp.ones(3)))(nd.eye(3))
+
+
+@MODES
+@given(seed=st.integers(0, 1000), scale=st.sampled_from([1e-15, 1.0, 1e15]))
+def test_any_missing_derivative_is_noticed(jacobian, seed, scale):
+    rng = np.random.default_rng(seed)
+    held = (rng.random((9, 7)) < 0.25) | np.eye(9, 7, dtype=bool)
+    weights = (scale * rng.uniform(0.5, 2, held.shape) * held).astype("f")
+    held.flat[rng.choice(np.flatnonzero(held))] = False
+    with pytest.raises(ValueError, match="derivative outside pattern"):
+        jacobian(lambda x: weights @ x, pattern=nd.asarray(held).compact(40))(jnp.ones(7))
+
+
+@MODES
+def test_a_missing_corner_is_noticed_under_jit_and_vmap(jacobian):
+    band = nd.diags([1.0, 1.0], [0, -1], (7, 7))
+    of = lambda corner: jacobian(lambda u: u**2 + jnp.roll(u, 1).at[0].mul(corner), pattern=band)
+    run = jax.jit(jax.vmap(lambda corner: of(corner)(jnp.ones(7)).data.sum()))
+    assert run(jnp.zeros(2)).tolist() == [20, 20]
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="outside pattern"):
+        run(jnp.array([0, 0.1])).block_until_ready()
