@@ -128,7 +128,9 @@ def test_a_plan_covers_all_fill_in(seed, size, zeros):
     b = rng.normal(size=(size, 1)).astype("f")
     factors = plan(family)
     unrefined = nd.linalg.Factors(factors._matrix, factors._values, factors._structure, "pivoted")
-    np.testing.assert_allclose(unrefined.solve(b), np.linalg.solve(family.todense(), b), 1e-3, 1e-6)
+    np.testing.assert_allclose(
+        unrefined.solve(b, check=False), np.linalg.solve(family.todense(), b), 1e-3, 1e-6
+    )
 
 
 @pytest.mark.parametrize(("side", "count"), [(5, 1100), (20, 3), (130, 1)])
@@ -157,7 +159,7 @@ def test_a_large_batch_with_long_rows_needs_no_refinement(dtype, count, x64):
     family, b = a.with_data(values.astype(dtype)), dense_values((70, 1), np.dtype(dtype).type, 1)
     factors = SolvePlan(family)(family)
     unrefined = nd.linalg.Factors(factors._matrix, factors._values, factors._structure, "pivoted")
-    residuals = np.asarray(family.todense()) @ np.asarray(unrefined.solve(b)) - b
+    residuals = np.asarray(family.todense()) @ np.asarray(unrefined.solve(b, check=False)) - b
     assert abs(residuals).max() < 30 * np.finfo(dtype).eps * abs(b).max()
 
 
@@ -179,6 +181,48 @@ def test_poor_pivots_are_refined_or_refused(transform):
             run(np.float32(values)).block_until_ready()
     assert np.isnan(run(np.float32([np.nan, 1, 1, 4]))).all()
     assert not np.isfinite(plan(np.float32([0, 1, 1, 0])).solve(b, check=False)).all()
+
+
+def beam(size, dtype):
+    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(size, size))
+    return scipy.sparse.csr_array(line @ line).toarray().astype(dtype)
+
+
+@pytest.mark.parametrize("make", [factor, planned])
+@pytest.mark.parametrize(("dtype", "transpose"), [(np.float32, False), (np.complex64, True)])
+def test_ill_conditioned_systems_are_refined_or_refused(make, dtype, transpose):
+    rng, size = np.random.default_rng(0), 400
+    run = jax.jit(lambda factors, b: factors.solve(b, transpose=transpose))
+    for span, scale in [(10, 1), (40, 1e-15), (80, 1e15), (200, 1), (400, 1)]:
+        x = beam(size, dtype) * rng.uniform(1, 2, (size, 1)).astype("f") * np.float32(scale)
+        x[np.arange(0, size, span), np.arange(0, size, span)] *= 2  # supports
+        x = x * dtype(1 + 1j) if transpose else x
+        exact = (x.T if transpose else x).astype(complex)
+        b = (exact @ rng.normal(size=size)).astype(complex).real.astype("f")
+        want = np.linalg.solve(exact, b)
+        try:
+            got = np.asarray(run(make(nd.asarray(x)), b))
+        except FAILURES as error:
+            assert span > 80 and "too ill-conditioned" in str(error)
+        else:
+            assert abs(got - want).max() < 2e-4 * abs(want).max()
+
+
+@pytest.mark.parametrize("make", [factor, planned])
+def test_a_small_residual_does_not_pass_for_a_small_error(make):
+    x, want = beam(2000, np.float32), np.random.default_rng(0).integers(-5, 5, 2000).astype("f")
+    factors = make(nd.asarray(x))
+    assert abs(factors.solve(x @ want, check=False) - want).max() > 1
+    try:
+        np.testing.assert_allclose(factors.solve(x @ want), want, atol=1e-3)
+    except np.linalg.LinAlgError as error:
+        assert "too ill-conditioned" in str(error)
+
+
+def test_more_entries_than_superlu_takes(monkeypatch):
+    monkeypatch.setattr("ndsparse._kernels.solvers.superlu._MOST_ENTRIES", 30)
+    with pytest.raises(ValueError, match=r"at most 30 entries.* has 33"):
+        factor(nd.asarray(grid(3)))
 
 
 def test_singular_matrices_are_refused():

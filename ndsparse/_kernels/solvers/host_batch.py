@@ -81,6 +81,10 @@ def _free_closed_shares() -> None:
         own.pop().kept.clear()
 
 
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class HostBatch:
     """Square matrices, given as CSR buffers with one leading axis. The first `solve` reads them."""
 
@@ -89,7 +93,7 @@ class HostBatch:
         count, slots = len(csr[0]), csr[0].shape[1] + csr[2].shape[1]
         step = max(_SLOTS_PER_GROUP // slots, 1)
         groups = [slice(first, min(first + step, count)) for first in range(0, count, step)]
-        threads = min(len(groups), os.cpu_count() or 1, max(_MOST_SLOTS_AT_ONCE // slots, 1))
+        threads = min(len(groups), _usable_cores(), max(_MOST_SLOTS_AT_ONCE // slots, 1))
         # The caller takes a share too, so that a small job waits for no other thread.
         self._own, *others = (_Share(csr, groups[i::threads]) for i in range(threads))
         self._owner = threading.get_ident()

@@ -16,6 +16,8 @@ _SINGULAR_CONDITION = 0.25 / np.finfo(np.float64).eps
 # A diagonal entry is a good enough pivot at this share of its column's largest.
 _DIAGONAL_SHARE = 0.01
 _LARGEST_BACKWARD_ERROR = 1e-14
+# SuperLU reserves 30 times the entries, and counts that in an int32.
+_MOST_ENTRIES = (2**31 - 1) // 30
 
 
 class HostFactors(NamedTuple):
@@ -81,8 +83,17 @@ def _suits_symmetric_order(by_rows: Any, by_columns: Any) -> bool:
     return is_symmetric and bool((abs(by_rows.diagonal()) >= _DIAGONAL_SHARE).all())
 
 
+def _check_size(matrix: Any) -> None:
+    if matrix.nnz > _MOST_ENTRIES:
+        raise ValueError(
+            f"SuperLU takes at most {_MOST_ENTRIES:,} entries, whatever the memory, and this "
+            f"matrix has {matrix.nnz:,}: use an iterative solver, as in jax.scipy.sparse.linalg"
+        )
+
+
 def splu(by_columns: Any, order: str, diagonal_share: float = 1) -> Any:
     """The LU factors, or None if a pivot is exactly zero."""
+    _check_size(by_columns)
     # Panels narrower than the default's 20 columns stay in the cache.
     options = {"SymmetricMode": diagonal_share < 1, "PanelSize": 6}
     try:
@@ -120,6 +131,7 @@ def factorise_on_host(matrix: Any, dtype: Any = np.float64, blocks: int = 1) -> 
     if not np.isfinite(matrix.data).all():
         return None
     matrix.eliminate_zeros()
+    _check_size(matrix)
     scales, by_columns = _equilibrate(matrix, np.finfo(dtype).maxexp - 4), matrix.tocsc()
     with np.errstate(all="ignore"):
         if _suits_symmetric_order(matrix, by_columns):

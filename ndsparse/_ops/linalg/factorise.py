@@ -36,6 +36,9 @@ from ndsparse._ops.linalg.systems import (
 )
 from ndsparse._ops.shape.diagonal import tril
 
+# On the condition number times epsilon. The error itself is some ten times smaller, or more.
+_TOLERATED_BOUND = 1e-3
+
 
 def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[Any, Any, Structure]:
     """The values, those of the transpose and the structure, in NumPy.
@@ -48,7 +51,8 @@ def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[Any, An
     else:
         lu, order, _ = analysis.in_level_order(scipy.sparse.tril(factors.lu.L, -1) + factors.lu.U)
         orders = [x[order] for x in analysis.pivot_orders(factors.lu)]
-        scales = [factors.by_row, factors.by_column]
+        is_accurate = factors.condition.item() * np.finfo(dtype).eps <= _TOLERATED_BOUND
+        scales = [-x if is_accurate else x for x in (factors.by_row, factors.by_column)]
     values, structure = (
         lu.data.astype(dtype),
         analysis.structure_of_factors(lu, orders, scales, dtype),
@@ -81,11 +85,12 @@ def factor(A: SparseArray, *, check: bool = True) -> Factors:
     """LU factors with which the device solves any number of systems, under jit and in loops too.
 
     SuperLU factorises each matrix on the host, in double precision; the factors then take the dtype
-    of `A`. Under jit, traced values on concrete indices go through a `SolvePlan` instead.
+    of `A`. Where that would cost accuracy, each solve refines its solution, or raises. Under jit,
+    traced values on concrete indices go through a `SolvePlan` instead.
 
     Args:
         A: a sparse array `(..., n, n)`.
-        check: if false, a singular matrix raises nothing, and gives NaN or meaningless numbers.
+        check: if false, a singular matrix raises nothing here.
 
     Raises:
         numpy.linalg.LinAlgError: if a matrix is singular to double precision.

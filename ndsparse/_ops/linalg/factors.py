@@ -15,14 +15,13 @@ from ndsparse._core.staging import staged
 from ndsparse._kernels.solvers.primitives import substitute
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._kernels.vanishing import unless_differentiated
+from ndsparse._ops.linalg.refinement import System
 from ndsparse._ops.linalg.systems import on_columns, right_hand_side, times, unless_failed
 
-# Backward errors, in units of the dtype's epsilon: one to aim for, and the most to accept.
-_GOOD_ERROR, _LARGEST_ERROR = 4, 64
-_MOST_REFINEMENTS = 8
 _UNSOLVED = (
-    "is singular to working precision, or the pivots of its plan do not suit its values: make a "
-    "SolvePlan from these values, use linalg.solve, or pass check=False"
+    "is singular to working precision, or the pivots of its plan do not suit its values, or it is "
+    "too ill-conditioned for factors of its dtype: use linalg.solve or float64, make a SolvePlan "
+    "from these values, or pass check=False"
 )
 
 
@@ -32,7 +31,8 @@ class Lines(NamedTuple):
     # The line of the matrix for each line of the factors, and the inverse of that.
     order: Any
     place: Any
-    # What each line of the matrix is multiplied by.
+    # The power of two that each line of the matrix is multiplied by. Negating those of both rows
+    # and columns changes no solution, and marks factors that the host found accurate as they are.
     scale: Any
 
 
@@ -66,41 +66,14 @@ def _apply_inverse(
     return take_entries(y, last.place) * last.scale[..., None]
 
 
-def row_norms(a: BCSR, structure: Structure, transpose: bool) -> jax.Array:
-    """`(*batch, n, 1)`, with the unknowns in the units that make the matrix well scaled."""
-    units = (structure.rows if transpose else structure.columns).scale[..., None]
-    return times(a._replace(data=abs(a.data)), units.astype(a.data.real.dtype), transpose)
-
-
-def _refined(
-    a: BCSR, values: jax.Array, structure: Structure, transpose: bool, b: jax.Array
-) -> Any:
-    """A solution whose residual is as small as rounding allows, and where that failed."""
-    inverse = functools.partial(_apply_inverse, values, structure, transpose)
-    units = (structure.rows if transpose else structure.columns).scale[..., None]
-    norms, eps = row_norms(a, structure, transpose), jnp.finfo(b.dtype).eps
-    largest = lambda x: abs(x).max(-2, keepdims=True, initial=0)
-
-    def with_error(x: jax.Array, count: Any) -> Any:
-        residual = b - times(a, x, transpose)
-        ratios = jnp.where(residual == 0, 0, residual / (norms * largest(x / units) + abs(b)))
-        return x, residual, largest(ratios) / eps, count
-
-    def improve(state: Any) -> Any:
-        x, residual, error, count = state
-        return with_error(jnp.where(error > _GOOD_ERROR, x + inverse(residual), x), count + 1)
-
-    goes_on = lambda state: (state[2] > _GOOD_ERROR).any() & (state[3] < _MOST_REFINEMENTS)
-    x, _, error, _ = lax.while_loop(goes_on, improve, with_error(inverse(b), 0))
-    # A singular matrix has a small residual too, beside an enormous solution.
-    is_sound = (error <= _LARGEST_ERROR) & (largest(b / norms) >= 2 * eps * largest(x / units))
-    is_finite = jnp.isfinite(largest(b)) & jnp.isfinite(largest(norms))
-    return x, (is_finite & ~is_sound).any((-2, -1))
-
-
 @staged
-def solve_with(factors: "Factors", b: jax.Array, *, transpose: bool, raises: bool) -> Any:
-    """The solution, and for each system whether fixed pivots failed."""
+def solve_with(
+    factors: "Factors", b: jax.Array, *, transpose: bool, checks: bool, raises: bool = False
+) -> Any:
+    """The solution, and for each system whether it is in doubt.
+
+    With `checks` its error is small. Without, only its residual is.
+    """
 
     def solve(a: BCSR, b: jax.Array) -> Any:
         structure = with_batch_rank(factors._structure, a.n_batch)
@@ -119,9 +92,18 @@ def solve_with(factors: "Factors", b: jax.Array, *, transpose: bool, raises: boo
             return unless_differentiated(x, a.data, message, "refuse"), False
 
         def solver(transpose: bool, _: Any, b: jax.Array) -> Any:
-            if factors._kind == "pivoted":
-                return _apply_inverse(values(transpose), structure, transpose, b), False
-            x, failed = _refined(a, values(transpose), structure, transpose, b)
+            inverse = functools.partial(_apply_inverse, values(transpose), structure, transpose)
+            scale = (structure.rows if transpose else structure.columns).scale[..., None]
+            system = System(a, transpose, inverse, abs(scale))
+            if factors._kind == "planned":
+                x, failed = system.solve_with_fixed_pivots(b, checks)
+            else:
+                x, failed = inverse(b), jnp.zeros(b.shape[:-2], bool)
+                if checks:
+                    has_factors = ~jnp.isnan(factors._values[..., :1, None]).any(-2, keepdims=True)
+                    x, failed = system.made_accurate(
+                        x, b, (scale[..., :1, :] > 0).any(-2, keepdims=True) & has_factors
+                    )
             # In here the check covers derivatives too, and leaves the solve linear in `b`.
             return unless_failed(failed, x, _UNSOLVED) if raises else x, failed
 
@@ -174,15 +156,17 @@ class Factors:
         Args:
             b: one vector `(n,)`, or `(..., n, k)`. Its leading axes broadcast against those of `A`.
             transpose: solve with `A.mT`, which does not conjugate.
-            check: if false, factors from a plan give their best solution, however poor.
+            check: if false, the error is not estimated, and the solution may be far off.
 
         Raises:
-            numpy.linalg.LinAlgError: if factors from a plan cannot reach a small residual. Under
-                jit the same message comes in a run-time error.
+            numpy.linalg.LinAlgError: if refinement cannot make the solution accurate. Under jit
+                the same message comes in a run-time error.
         """
         b = right_hand_side(b, self.shape)
         is_eager = _compat.is_concrete(self, b) and not _compat.is_tracing()
-        x, failed = solve_with(self, b, transpose=bool(transpose), raises=check and not is_eager)
+        x, failed = solve_with(
+            self, b, transpose=bool(transpose), checks=bool(check), raises=check and not is_eager
+        )
         return unless_failed(failed, x, _UNSOLVED) if check and is_eager else x
 
     def __call__(self, b: Any) -> jax.Array:

@@ -15,7 +15,13 @@ from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._kernels.solvers.callback import superlu_solve
 from ndsparse._ops.linalg.factorise import pivoted_factors
-from ndsparse._ops.linalg.factors import Factors, row_norms, solve_with, with_batch_rank
+from ndsparse._ops.linalg.factors import Factors, solve_with, with_batch_rank
+from ndsparse._ops.linalg.refinement import (
+    TOLERATED_ERROR,
+    is_well_conditioned,
+    probing_side,
+    row_norms,
+)
 from ndsparse._ops.linalg.solve_plan import SolvePlan
 from ndsparse._ops.linalg.systems import (
     SINGULAR,
@@ -28,9 +34,6 @@ from ndsparse._ops.linalg.systems import (
 )
 from ndsparse._ops.shape.reshape import with_rank
 
-# The device works in the dtype of the operands, so it gets only the systems whose solution that
-# leaves with a relative error of about this. Double precision gets all that are not near singular.
-_TOLERATED_ERROR = 1e-4
 # A plan costs several factorisations, which fewer or larger matrices would not repay.
 _FEWEST_FOR_A_PLAN, _LARGEST_FOR_A_PLAN = 16, 2**14
 
@@ -58,12 +61,11 @@ def _solve_on_host(a: BCSR, b: jax.Array) -> Any:
 @staged
 def _suits(factors: Factors) -> jax.Array:
     """Whether a plan's pivots solve all of these matrices accurately, by trying a random side."""
-    structure = with_batch_rank(factors._structure, factors._matrix.n_batch)
-    norms = row_norms(factors._matrix.astype(factors._values.dtype), structure, False)
-    probe = 0.5 + np.random.default_rng(0).normal(size=(factors.shape[-1], 1)).astype(norms.dtype)
-    response, failed = solve_with(factors, norms * probe, transpose=False, raises=False)
-    condition = abs(response / structure.columns.scale[..., None]).max()
-    return (condition * jnp.finfo(norms.dtype).eps <= _TOLERATED_ERROR) & ~failed.any()
+    a = factors._matrix.astype(factors._values.dtype)
+    units = with_batch_rank(factors._structure.columns.scale, a.n_batch)[..., None]
+    side = probing_side(row_norms(a, units, False))
+    response, failed = solve_with(factors, side, transpose=False, checks=False)
+    return is_well_conditioned(response, units).all() & ~failed.any()
 
 
 def _plan_for_batch(a: BCSR) -> SolvePlan | None:
@@ -88,15 +90,15 @@ def _solve(a: BCSR, b: jax.Array) -> Any:
         is_accurate = _suits(jax.lax.stop_gradient(factors))
 
         def on_device(b: jax.Array) -> Any:
-            return solve_with(factors, b, transpose=False, raises=False)
+            return solve_with(factors, b, transpose=False, checks=False)
 
         if _compat.is_concrete(is_accurate):
             return on_device(b) if is_accurate else _solve_on_host(a, b)
         return jax.lax.cond(is_accurate, on_device, lambda b: _solve_on_host(a, b), b)
     if _compat.is_concrete(a) and not _compat.is_concrete(b):
         factors, singular, condition = pivoted_factors(a, a.data)
-        if condition * jnp.finfo(dtype).eps <= _TOLERATED_ERROR:
-            return factors.solve(b), singular
+        if condition * jnp.finfo(dtype).eps <= TOLERATED_ERROR:
+            return factors.solve(b, check=False), singular
     return _solve_on_host(a, b)
 
 

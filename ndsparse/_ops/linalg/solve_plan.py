@@ -73,7 +73,7 @@ class SolvePlan(Plan):
     """An order and pivots for one pattern, with which the device factorises any values on it.
 
     SuperLU chooses them once, on the host. They can suit other values poorly, so each solve checks
-    its residual, refines the solution, and raises rather than return a bad one.
+    its residual and its error, refines the solution, and raises rather than return a bad one.
 
     Args:
         a: a square sparse array or a `Pattern`, with concrete indices that its whole batch shares.

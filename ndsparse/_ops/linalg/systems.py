@@ -77,6 +77,13 @@ def times(a: BCSR, x: jax.Array, transpose: bool = False) -> jax.Array:
     return spmm(a.data, x, Matrix(a.indices, a.indptr), a._sparse_shape, transpose)  # type: ignore[arg-type]
 
 
+def power_of_two_above(x: jax.Array) -> jax.Array:
+    """For magnitudes; 1 for zero. Scaling by it rounds nothing, and its inverse is finite."""
+    info = jnp.finfo(x.dtype)
+    exponent = jnp.frexp(x)[1].clip(info.minexp + 2, info.maxexp - 2).astype(f"int{info.bits}")
+    return jax.lax.bitcast_convert_type((exponent + info.maxexp - 1) << info.nmant, x.dtype)
+
+
 def unless_failed(failed: Any, x: jax.Array, reason: str) -> jax.Array:
     """`x`, or an error that names the first matrix whose flag is set."""
     if not _compat.is_concrete(failed):
