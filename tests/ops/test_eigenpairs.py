@@ -1,11 +1,16 @@
 """A few eigenpairs and singular triplets, and their derivatives, against the dense ones."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.sparse.csgraph
 from helpers import dense_values, sparse_from
+from hypothesis import given
+from hypothesis import strategies as st
 
 import ndsparse as nd
 from ndsparse.linalg import eigsh, ic0, lobpcg_standard, svds
@@ -117,3 +122,104 @@ def test_lobpcg_takes_a_preconditioner_and_a_function_with_parameters():
         np.float32(2)
     )
     np.testing.assert_allclose(slope, values[0], 1e-3)
+
+
+SIZE = 120
+
+
+def laplacian(parts, normed=False, spread=0):
+    """Of a graph with so many components."""
+    rng, graph = np.random.default_rng(parts), np.zeros((SIZE, SIZE))
+    for nodes in np.array_split(np.arange(SIZE), parts):
+        rows, columns = np.hstack([[nodes[:-1], nodes[1:]], rng.choice(nodes, (2, 3 * len(nodes)))])
+        graph[rows, columns] = np.exp(spread * rng.normal(size=len(rows))) * (rows != columns)
+    return scipy.sparse.csgraph.laplacian(np.maximum(graph, graph.T), normed=normed)
+
+
+def with_penalty(size, *rows):
+    line = 2 * np.eye(SIZE) - np.eye(SIZE, k=1) - np.eye(SIZE, k=-1)
+    line[rows, rows] += size
+    return line
+
+
+def single(x):
+    """Arrays of one capacity share their programs."""
+    return nd.BCSR.fromdense(x.astype("f"), nse=2000)
+
+
+HARD = {
+    "connected": laplacian(1),
+    "normalised": laplacian(1, normed=True),
+    "three components": laplacian(3),
+    "twelve components": laplacian(12, normed=True),
+    "uneven weights": laplacian(2, spread=2),
+    "isolated nodes": np.pad(laplacian(1)[:-2, :-2], (0, 2)),
+    "first row penalised": with_penalty(1e6, 0),
+    "rows penalised": with_penalty(1e8, 50, SIZE - 1),
+    "clusters": np.diag(np.r_[1 + 1e-5 * np.arange(6), np.linspace(2, 3, SIZE - 12), [4] * 6]),
+    "no entries": np.zeros((SIZE, SIZE)),
+}
+
+
+@pytest.mark.parametrize("which", ["SA", "LA", "SM", "svds"])
+def test_hard_spectra_in_any_units(which):
+    for (name, x), scale in itertools.product(HARD.items(), [1e-15, 1, 1e15]):
+        a = single(x * scale)
+        x = np.asarray(a.todense(), float) / scale
+        exact, typical = np.linalg.eigvalsh(x), np.median(abs(x).sum(1))
+        if which == "svds":
+            u, values, vh = svds(a, 4)
+            vectors, errors = vh.T, u * values / scale - x @ vh.T
+        else:
+            values, vectors = eigsh(a, 4, which=which)
+            errors = vectors * values / scale - x @ vectors
+        want = exact[:4] if which[0] == "S" else exact[-4:]
+        np.testing.assert_allclose(values / scale, want, 1e-3, 1e-6 * typical + 1e-9, err_msg=name)
+        np.testing.assert_allclose(vectors.T @ vectors, np.eye(4), atol=1e-5, err_msg=name)
+        limits = 1e-3 * abs(want) + 1e-5 * (abs(x).sum(1, keepdims=True) + typical) + 1e-9
+        assert (abs(errors) <= limits).all(), name
+
+
+@pytest.mark.parametrize("traced", ["values", "indices", "shift"])
+def test_a_singular_shift_under_jit(traced):
+    x = laplacian(2)
+    a, (exact, vectors) = nd.asarray(x.astype("f")), np.linalg.eigh(x)
+    total = lambda a, sigma=0.0: eigsh(a, 3, sigma=sigma)[0].sum()
+    if traced == "shift":
+        value = jax.jit(lambda sigma: total(a, sigma))(np.float32(0))
+    else:
+        function = total if traced == "indices" else lambda v: total(a.with_data(v))
+        value, slope = jax.jit(nd.value_and_grad(function))(a if traced == "indices" else a.data)
+        slope = (slope if traced == "indices" else a.with_data(slope)).todense()
+        np.testing.assert_allclose(slope, vectors[:, :3] @ vectors[:, :3].T * (x != 0), atol=1e-4)
+    np.testing.assert_allclose(value, exact[:3].sum(), 1e-4)
+
+
+@given(seed=st.integers(0, 1000), size=st.sampled_from([1e2, 1e4, 1e7]))
+def test_a_large_column_hides_no_singular_value(seed, size):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(SIZE, SIZE)) * (rng.random((SIZE, SIZE)) < 0.05)
+    x[:, rng.integers(SIZE)] = size * rng.random(SIZE)
+    want = np.linalg.svd(x.astype("f").astype(float))[1][3::-1]
+    np.testing.assert_allclose(svds(single(x), 4)[1], want, 1e-3)
+
+
+def test_a_value_that_rounding_drowns_is_refused():
+    x = with_penalty(0)
+    x[50:52, 50:52] += 1e6 * np.array([[1, -1], [-1, 1]])
+    with pytest.raises(np.linalg.LinAlgError, match="use float64"):
+        eigsh(single(x), 4, which="SA")
+
+
+def test_starting_vectors_of_other_eigenvalues_mislead_nothing():
+    a, stale = single(np.diag(np.arange(SIZE) + 1.0)), np.eye(SIZE, dtype="f")[:, -5:-1]
+    want = np.arange(SIZE - 3, SIZE + 1)
+    np.testing.assert_allclose(eigsh(a, 4, which="LA", v0=stale)[0], want, 1e-4)
+    np.testing.assert_allclose(lobpcg_standard(a, stale)[0], want[::-1], 1e-4)
+
+
+def test_lobpcg_raises_under_jit_if_it_runs_out_of_steps():
+    a, start = single(laplacian(1)), np.ones((SIZE, 4), "f")
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="did not converge"):
+        jax.block_until_ready(jax.jit(lambda a: lobpcg_standard(a, start, 2))(a))
+    assert not lobpcg_standard(a, start, 2, return_info=True)[3].converged.any()

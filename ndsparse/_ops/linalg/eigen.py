@@ -6,31 +6,39 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
-from ndsparse._ops.building.create import eye
 from ndsparse._ops.common.operands import array_operand
-from ndsparse._ops.elementwise import ufuncs
-from ndsparse._ops.linalg.factorise import factor
+from ndsparse._ops.linalg import tolerances
+from ndsparse._ops.linalg.eigen_derivatives import with_derivatives
 from ndsparse._ops.linalg.factors import Factors
 from ndsparse._ops.linalg.lobpcg import (
     Convergence,
+    Pairs,
     Problem,
-    default_tolerances,
-    leading_pairs,
+    iterate,
+    lengths,
+    orthonormal,
+    starting_block,
 )
+from ndsparse._ops.linalg.shift_invert import nearest_pairs
 from ndsparse._ops.linalg.systems import unless_failed, working_dtype
 from ndsparse._ops.products.matmul import matmul
 
+_MOST_ITERATIONS = 2000
 _UNFINISHED = (
-    "did not converge: raise maxiter or tol, or pass return_info=True to see how far it got"
+    "did not converge. It must be finite, and Hermitian for eigenpairs. Allow more iterations, use "
+    "float64 if its entries differ widely in size, use eigsh(sigma=) for small eigenvalues, or "
+    "pass return_info=True to see how far it got"
 )
 
 
 def _as_operator(x: Any) -> Any:
+    if isinstance(x, Factors):
+        # A preconditioner need not be accurate.
+        return functools.partial(x.solve, check=False)
     return x if x is None or callable(x) else functools.partial(matmul, x)
 
 
@@ -41,32 +49,77 @@ def _run(function: Any, *operands: Any, **options: Any) -> Any:
 
 
 @staged
-def _largest(a: Any, preconditioner: Any, x: jax.Array, m: Any, tol: Any) -> Any:
-    limits = default_tolerances(x) if tol is None else (10 * tol * len(x), 0)
-    problem = Problem(_as_operator(a), x.shape[1], m, *limits)
-    problem = problem._replace(preconditioner=_as_operator(preconditioner))
-    values, vectors, report = leading_pairs(problem, x)
-    return values, vectors, report.iterations
+@jax.default_matmul_precision("highest")
+def _outer_pairs(
+    a: Any, preconditioner: Any, start: jax.Array, maxiter: Any, tol: Any, *, k: int, which: str
+) -> Any:
+    """The pairs at an end of the spectrum, leading first, and the report."""
+    if callable(a):
+        sizes = tolerances.magnitudes_by_probing(a, start)
+    else:
+        sizes = tolerances.magnitudes_of(a, start.dtype)
+    sign, relative = (
+        -1 if which == "SA" else 1,
+        tolerances.relative_tolerance(len(start), start.dtype, tol),
+    )
+    unit = sign * sizes.unit
+    product = lambda x: (a(x) if callable(a) else matmul(a, x)) / unit
+
+    def accepts(pairs: Pairs, residuals: jax.Array) -> jax.Array:
+        wanted = pairs.vectors[:, :k], residuals[:, :k]
+        return tolerances.accepts_eigenpairs(sizes, pairs.values, *wanted, relative) & (
+            relative > 0
+        )
+
+    preconditioner = _as_operator(preconditioner)
+    if preconditioner is None and which != "LM":
+        # Heavy rows at the other end of the spectrum, such as penalties and hubs, are damped.
+        damping = 1 / jnp.maximum(-sign * sizes.diagonal / sizes.typical_row, 1)
+        preconditioner, start = functools.partial(jnp.multiply, damping), damping * start
+    problem = Problem(product, k, maxiter, accepts, which == "LM", preconditioner)
+    pairs, accepted, count = iterate(problem._replace(harmless=4 * sizes.typical_row), start)
+    values, vectors = pairs.values[:k], pairs.vectors[:, :k]
+    accepted |= tolerances.is_near_enough(values, pairs.own_residuals[:, :k], sizes.rows.max())
+    # A fresh product sheds the iteration's rounding, but magnifies the noise in a huge row.
+    images = jax.lax.stop_gradient(product(vectors))
+    quotients = (vectors.conj() * images).real.sum(0) / lengths(vectors) ** 2
+    blur = tolerances.blur(values, sizes.met_by(vectors))
+    values = jnp.where(
+        abs(quotients - values) <= jnp.minimum(blur, tolerances.blur(values, sizes.typical_row)),
+        quotients,
+        values,
+    )
+    report = Convergence(accepted, lengths(images - vectors * values[None]) * sizes.unit, count)
+    values, vectors = with_derivatives(product, values, vectors, blur)
+    return values * unit, vectors, report
 
 
 def lobpcg_standard(
-    A: Any, X: Any, m: int = 100, tol: Any = None, *, M: Any = None
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    A: Any,
+    X: Any,
+    m: int = 100,
+    tol: Any = None,
+    *,
+    M: Any = None,
+    return_info: bool = False,
+) -> Any:
     """The `k` largest eigenvalues of a Hermitian operator and their vectors, by LOBPCG.
 
     It runs on the device, under jit and vmap too. It has first derivatives for `A`.
 
     Args:
         A: a sparse or dense matrix `(n, n)`, or a function that applies one to a block of columns.
-        X: `(n, k)`, the starting vectors; random ones do.
+        X: `(n, k)`, the starting vectors; random ones do. Noise is added, as to `v0` in `eigsh`.
         m: the most iterations.
-        tol: stop once every `|A v - w v|` is at most `10 * n * tol * (|w| + |A v|)`. By default
-            it is the dtype's epsilon over `sqrt(n)`, and a residual of rounding errors passes too.
+        tol: stop once every `|A v - w v|` is at most `20 * n * tol * |w|`, or is rounding error.
+            The default is that of `eigsh`. Zero asks for exactly `m` steps from `X` itself, and
+            for their result, converged or not.
         M: a preconditioner for the residuals: a matrix, `Factors`, or a function of a block.
+        return_info: also return a `Convergence`. Without it, a failure to converge raises.
 
     Returns:
         The eigenvalues `(k,)`, descending; orthonormal vectors `(n, k)`; and the number of
-        iterations. If that is `m`, the pairs may not have converged.
+        iterations.
 
     >>> import ndsparse
     >>> a = ndsparse.diags(jnp.arange(10.0))
@@ -81,45 +134,18 @@ def lobpcg_standard(
         raise ValueError(f"X of shape {x.shape} needs A of shape {(len(x),) * 2}, got {a.shape}")
     dtype = working_dtype(x) if callable(a) else working_dtype(a.dtype, x)
     preconditioner = M if M is None or callable(M) else array_operand(M)
-    return _run(_largest, a, preconditioner, x.astype(dtype), m, tol)
-
-
-def _start(size: int, k: int, dtype: Any, v0: Any) -> jax.Array:
-    """A few more columns than are wanted make the last ones converge sooner."""
-    block = jax.random.normal(jax.random.key(0), (size, min(k + max(k // 2, 4), size)), dtype)
-    given = block[:, :0] if v0 is None else jnp.asarray(v0, dtype).reshape(size, -1)[:, :k]
-    return jnp.concatenate([given, block[:, given.shape[1] :]], 1)
-
-
-def _limits(start: jax.Array, maxiter: Any, tol: Any) -> tuple[Any, ...]:
-    relative, floor = default_tolerances(start)
-    return 2000 if maxiter is None else maxiter, relative if tol is None else tol / 2, 4 * floor
-
-
-@staged
-def _eigenpairs(
-    a: Any,
-    preconditioner: Any,
-    v0: Any,
-    maxiter: Any,
-    tol: Any,
-    sigma: Any,
-    *,
-    k: int,
-    which: str,
-    dtype: Any,
-) -> Any:
-    """With `sigma`, `a` is the factors of the shifted matrix."""
-    sign, start = -1 if which == "SA" else 1, _start(a.shape[0], k, dtype, v0)
-    product = a.solve if sigma is not None else lambda x: sign * matmul(a, x)
-    problem = Problem(product, k, *_limits(start, maxiter, tol))
-    problem = problem._replace(
-        by_magnitude=which == "LM", preconditioner=_as_operator(preconditioner)
-    )
-    values, vectors, report = leading_pairs(problem, start)
-    values = sign * values if sigma is None else sigma + 1 / values
-    order = jnp.argsort(jax.lax.stop_gradient(values))
-    return values[order], vectors[:, order], _reordered(report, order)
+    (size, k), counts_steps = x.shape, tol is not None and tol == 0
+    start = starting_block(size, k, dtype, x)
+    if tol is not None:
+        start, tol = (
+            start.at[:, :k].set(jnp.where(counts_steps, x, start[:, :k]).astype(dtype)),
+            20 * size * tol,
+        )
+    values, vectors, report = _run(_outer_pairs, a, preconditioner, start, m, tol, k=k, which="LA")
+    if return_info:
+        return values, vectors, report.iterations, report
+    report = report._replace(converged=report.converged | counts_steps)
+    return *_reported((values, vectors), report, False), report.iterations
 
 
 def _reordered(report: Convergence, order: Any) -> Convergence:
@@ -163,10 +189,12 @@ def eigsh(
         k: how many pairs to find.
         which: "LA" for the largest, "SA" for the smallest, "LM" and "SM" for those of largest and
             smallest magnitude.
-        sigma: find those nearest to this number instead, through `factor(A - sigma * I)`.
-        v0: starting vectors, `(n,)` or `(n, k)`.
+        sigma: find those nearest to this number instead, through the factors of `A - sigma * I`.
+            It may be an eigenvalue itself.
+        v0: starting vectors, `(n,)` or `(n, k)`. Noise is added, so that they hide no eigenvalue.
         maxiter: the most iterations; 2,000 by default.
-        tol: a residual passes at this share of its eigenvalue, or at the rounding error of `A`.
+        tol: a residual on `A` passes at this share of its eigenvalue, by default `10 * sqrt(n)`
+            epsilons, or at the rounding error of the entries that its vector meets.
         preconditioner: for "SA", something near the inverse of `A`, such as `ic0(A)`.
         return_info: also return a `Convergence`. Without it, a failure to converge raises.
 
@@ -181,46 +209,61 @@ def eigsh(
         raise ValueError(
             f"which must be 'LA', 'SA', 'LM' or 'SM', and with sigma 'LM'; got {which!r}"
         )
-    dtype = working_dtype(a.dtype)
-    which, sigma = ("LM", 0.0) if which == "SM" else (which, sigma)
-    if sigma is not None:
-        a = factor(ufuncs.subtract(a, ufuncs.multiply(eye(a.shape[0], dtype=dtype), sigma)))
-    *results, report = _run(
-        _eigenpairs,
-        a,
-        preconditioner,
-        v0,
-        maxiter,
-        tol or None,
-        sigma,
-        k=k,
-        which=which,
-        dtype=dtype,
-    )
+    maxiter, tol = _MOST_ITERATIONS if maxiter is None else maxiter, tol or None
+    if sigma is not None or which == "SM":
+        found = nearest_pairs(a, 0.0 if sigma is None else sigma, v0, maxiter, tol, k)
+    else:
+        start = starting_block(a.shape[0], k, working_dtype(a.dtype), v0)
+        found = _run(_outer_pairs, a, preconditioner, start, maxiter, tol, k=k, which=which)
+    *results, report = _ascending(*found)
     return _reported(results, report, return_info)
 
 
 @staged
+def _ascending(values: jax.Array, vectors: jax.Array, report: Convergence) -> Any:
+    order = jnp.argsort(jax.lax.stop_gradient(values))
+    return values[order], vectors[:, order], _reordered(report, order)
+
+
+@staged
+@jax.default_matmul_precision("highest")
 def _triplets(a: Any, v0: Any, maxiter: Any, tol: Any, *, k: int) -> Any:
     """Through the eigenpairs of the smaller of the two Gram matrices."""
     is_wide, dtype = a.shape[0] < a.shape[1], working_dtype(a.dtype)
-    forward = lambda x: matmul(a.T, x.conj()).conj() if is_wide else matmul(a, x)
-    back = lambda y: matmul(a, y) if is_wide else matmul(a.T, y.conj()).conj()
-    start = _start(min(a.shape), k, dtype, v0)
-    squares, short, report = leading_pairs(
-        Problem(lambda x: back(forward(x)), k, *_limits(start, maxiter, tol)), start
-    )
-    images = forward(short)
-    # A norm is more accurate than the root of an eigenvalue, whose derivative is cheaper.
-    values = jnp.linalg.norm(jax.lax.stop_gradient(images), axis=0)
-    is_zero = values <= np.finfo(dtype).eps * len(images) ** 0.5 * values.max()
-    divisors = jnp.where(is_zero, 1, values)
-    moves = jnp.where(is_zero, 0, (squares - jax.lax.stop_gradient(squares)) / (2 * divisors))
-    completion = jnp.linalg.qr(jax.lax.stop_gradient(images))[0]
-    long = jnp.where(is_zero[None], completion, images / (divisors + moves)[None])
+    sizes = tolerances.magnitudes_of(a.T if is_wide else a, dtype)
+    direct = lambda x: matmul(a, x) / sizes.unit
+    adjoint = lambda x: matmul(a.T, x.conj()).conj() / sizes.unit
+    forward, back = (adjoint, direct) if is_wide else (direct, adjoint)
+    gram = lambda x: back(forward(x))
+    relative = tolerances.relative_tolerance(min(a.shape), dtype, tol)
+
+    def accepts(pairs: Pairs, residuals: jax.Array) -> jax.Array:
+        wanted = pairs.vectors[:, :k], residuals[:, :k]
+        return tolerances.accepts_singular_vectors(sizes, pairs.values, *wanted, relative)
+
+    start = starting_block(min(a.shape), k, dtype, v0)
+    pairs, accepted, count = iterate(Problem(gram, k, maxiter, accepts), start)
+    squares, short = pairs.values[:k], pairs.vectors[:, :k]
+    norm = jnp.sqrt(abs(squares)) * jnp.sqrt(abs(squares[0]))
+    accepted |= tolerances.is_near_enough(squares, pairs.own_residuals[:, :k], norm)
+    # Taking the images in turn frees each from the rounding errors of the larger ones.
+    images = jax.lax.stop_gradient(forward(short))
+    long = orthonormal(images)
+    values = lengths(images - long @ jnp.triu(long.conj().T @ images, 1))
+    residuals = lengths(jax.lax.stop_gradient(back(long)) - short * values[None])
+    report = Convergence(accepted, residuals * sizes.unit, count)
+
+    noise = tolerances.blur(values, lengths(sizes.times(abs(short))))
+    moving_squares, short = with_derivatives(gram, squares, short, noise * (2 * values + noise))
+    inverses = jnp.where(values > noise, 1 / values, 0)
+    moves = (moving_squares - squares) * inverses / 2
+    moving_images = forward(short)
+    moving_images -= jax.lax.stop_gradient(moving_images)
+    long += (moving_images - long * moves[None]) * inverses[None]
     order = jnp.argsort(values)
     u, v = (short, long) if is_wide else (long, short)
-    return u[:, order], (values + moves)[order], v[:, order].conj().T, _reordered(report, order)
+    values = (values + moves) * sizes.unit
+    return u[:, order], values[order], v[:, order].conj().T, _reordered(report, order)
 
 
 @operation
@@ -236,12 +279,13 @@ def svds(
     """The `k` largest singular values, ascending as in SciPy, as `u (m, k)`, `s` and `vh (k, n)`.
 
     All have first derivatives for `A`. The options are those of `eigsh`, for `A.conj().T @ A` or
-    its smaller twin, so values under the root of the dtype's epsilon times the largest are inexact.
+    its smaller twin.
 
     >>> import ndsparse
     >>> svds(ndsparse.diags(jnp.arange(20.0)), 2)[1].round().tolist()
     [18.0, 19.0]
     """
     a, k = _matrix_and_count(A, k, "svds")
+    maxiter = _MOST_ITERATIONS if maxiter is None else maxiter
     *results, report = _triplets(a, v0, maxiter, tol or None, k=k)
     return _reported(results, report, return_info)

@@ -1,6 +1,5 @@
-"""LOBPCG: the leading eigenpairs of a Hermitian operator, and their first derivatives."""
+"""LOBPCG: iterating on a block of vectors for the leading eigenpairs of a Hermitian operator."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,9 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ndsparse._kernels.vanishing import unless_differentiated
+from ndsparse._ops.linalg.systems import power_of_two_above
 
 Operator = Callable[[jax.Array], jax.Array]
+
+# A dense `eigh` is trusted for the values within this factor of its largest.
+_TRUSTED_RANGE = 16
+# A residual at this share of the distance to other eigenvalues leaves its square in the value.
+_SHARP_RESIDUAL = 1e-2
 
 
 class Convergence(NamedTuple):
@@ -19,8 +23,30 @@ class Convergence(NamedTuple):
     converged: jax.Array
     """`(k,)`: whether each met the tolerance."""
     residuals: jax.Array
-    """`(k,)`: the norm of `T v - w v`, for the operator `T` that was iterated on."""
+    """`(k,)`: the norm of `A v - w v`, or for a singular triplet of `A.conj().T u - s v`."""
     iterations: jax.Array
+
+
+class Pairs(NamedTuple):
+    """Approximate eigenpairs, leading first."""
+
+    values: jax.Array
+    vectors: jax.Array
+    # The operator applied to `vectors`.
+    images: jax.Array
+
+    @property
+    def residuals(self) -> jax.Array:
+        return self.images - self.vectors * self.values[None]
+
+    @property
+    def own_residuals(self) -> jax.Array:
+        """Without their parts along far larger pairs, which are the rounding errors of those."""
+        is_dominant = abs(self.values)[:, None] > 4 * abs(self.values)[None]
+        residuals = self.residuals
+        for _ in range(2):
+            residuals -= self.vectors @ jnp.where(is_dominant, self.vectors.conj().T @ residuals, 0)
+        return residuals
 
 
 class Problem(NamedTuple):
@@ -28,141 +54,126 @@ class Problem(NamedTuple):
     # How many columns of the block must converge. The others speed that up.
     wanted: int
     most_iterations: Any
-    # A residual passes at this share of `|w| + |T v|`, or at `floor` times the operator's norm.
-    relative: Any
-    floor: Any
+    # Whether each wanted pair is good enough, given the block and its `own_residuals`.
+    accepts: Callable[[Pairs, jax.Array], jax.Array]
     by_magnitude: bool = False
     preconditioner: Operator | None = None
+    # A size of value whose rounding errors `accepts` forgives in any pair.
+    harmless: Any = 0
 
 
 class _State(NamedTuple):
-    values: jax.Array
-    vectors: jax.Array
-    # The operator applied to `vectors`.
-    images: jax.Array
-    # The part of `vectors` that the previous ones did not span.
+    pairs: Pairs
+    residuals: jax.Array
+    # The part of the vectors that the previous ones did not span.
     step: jax.Array
-    # A lower bound on the norm of the operator.
-    norm: jax.Array
+    accepted: jax.Array
     iterations: jax.Array
-
-    @property
-    def residuals(self) -> jax.Array:
-        return self.images - self.vectors * self.values[None]
+    # How many of those ended with a pair that was not accepted.
+    needed: jax.Array
 
 
-def _best_in_span(problem: Problem, directions: jax.Array, k: int, iterations: jax.Array) -> _State:
-    """The Rayleigh-Ritz step. The first `k` directions are the current vectors."""
+def column_scales(x: jax.Array) -> jax.Array:
+    return power_of_two_above(abs(x).max(0, keepdims=True))
+
+
+def lengths(x: jax.Array) -> jax.Array:
+    """The norms of the columns, also where their squares would overflow or vanish."""
+    scales = column_scales(x)
+    return jnp.linalg.norm(x / scales, axis=0) * scales[0]
+
+
+def orthonormal(x: jax.Array) -> jax.Array:
+    """A basis whose first columns span those of `x`, and point the same way."""
     # Householder QR stays orthonormal when directions vanish or coincide, as on convergence.
-    basis = jnp.linalg.qr(directions)[0]
+    x = x / column_scales(x)
+    basis, triangle = jnp.linalg.qr(x)
+    # Tiny elements drown in its first rows, which may be those of a penalty term.
+    top = basis[: len(triangle)]
+    again = lax.linalg.triangular_solve(triangle[:, : len(top)], x[: len(top), : len(top)])
+    is_same = abs(again - top) <= 4 * jnp.finfo(x.dtype).eps
+    basis = basis.at[: len(top)].set(jnp.where(is_same, again, top))
+    basis = basis * jnp.where(triangle.diagonal().real < 0, -1, 1).astype(basis.dtype)[None]
+    # It leaves a trace of each column in the later ones, which a huge eigenvalue would magnify.
+    return basis - basis @ jnp.triu(basis.conj().T @ basis, 1)
+
+
+def _leading(problem: Problem, values: jax.Array) -> jax.Array:
+    return jnp.argsort(abs(values) if problem.by_magnitude else values)[::-1]
+
+
+def _graded_eigh(problem: Problem, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`eigh` errs in proportion to the largest value. So set those aside, and do the rest again."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+
+    def diagonalise_rest(state: Any) -> Any:
+        values, weights, is_open, _ = state
+        both_open = is_open[:, None] & is_open[None]
+        rest = jnp.where(both_open, weights.conj().T @ (matrix @ weights), 0)
+        scale = power_of_two_above(abs(rest).sum(0).max())
+        # The finished places come last, and a larger value keeps them there.
+        found, turn = jnp.linalg.eigh(rest / scale + jnp.where(is_open[None], 0, 1.5 * identity))
+        order = jnp.argsort(abs(found))
+        values = jnp.where(is_open, found[order] * scale, values)
+        weights = weights @ jnp.where(both_open, turn[:, order], identity)
+        weights -= weights @ jnp.tril(weights.conj().T @ weights, -1)
+        largest = jnp.where(is_open, abs(values), 0).max()
+        is_open &= abs(values) < largest / _TRUSTED_RANGE
+        is_wanted_open = is_open[_leading(problem, values)[: problem.wanted]].any()
+        return values, weights, is_open, is_wanted_open & (largest > problem.harmless)
+
+    everywhere = jnp.ones_like(matrix, bool)[0]
+    start = jnp.zeros_like(matrix.real)[0], jnp.zeros_like(matrix) + identity, everywhere
+    return lax.while_loop(lambda state: state[3], diagonalise_rest, (*start, everywhere[0]))[:2]
+
+
+def _best_in_span(problem: Problem, directions: jax.Array, k: int) -> tuple[Pairs, jax.Array]:
+    """The Rayleigh-Ritz step. The first `k` directions are the current vectors."""
+    basis = orthonormal(directions)
     images = lax.stop_gradient(problem.operator(basis))
-    if images.shape != basis.shape or images.dtype != basis.dtype:
-        raise ValueError(
-            f"A maps {basis.dtype}{list(basis.shape)} to {images.dtype}{list(images.shape)}: it "
-            "must keep the shape and dtype of a block of columns"
-        )
-    values, weights = jnp.linalg.eigh(basis.conj().T @ images)
-    best = jnp.argsort(abs(values) if problem.by_magnitude else values)[::-1][:k]
-    norm, values, weights = abs(values).max(), values[best], weights[:, best]
-    step = basis[:, k:] @ weights[k:]
-    return _State(values, basis @ weights, images @ weights, step, norm, iterations)
+    values, weights = _graded_eigh(problem, basis.conj().T @ images)
+    best = _leading(problem, values)[:k]
+    values, weights = values[best], weights[:, best]
+    return Pairs(values, basis @ weights, images @ weights), basis[:, k:] @ weights[k:]
 
 
-def _report(problem: Problem, state: _State) -> Convergence:
-    limit = problem.relative * (abs(state.values) + jnp.linalg.norm(state.images, axis=0))
-    # An eigenvalue near zero can never meet a relative limit.
-    limit = jnp.maximum(limit, problem.floor * state.norm)
-    residuals = jnp.linalg.norm(state.residuals, axis=0)[: problem.wanted]
-    return Convergence(residuals <= limit[: problem.wanted], residuals, state.iterations)
-
-
-def _iterate(problem: Problem, start: jax.Array) -> _State:
+def iterate(problem: Problem, start: jax.Array) -> tuple[Pairs, jax.Array, jax.Array]:
+    """From the block `start`: the whole block's pairs, which wanted ones passed, and the count."""
     k = start.shape[1]
 
+    def judged(directions: jax.Array, iterations: jax.Array, needed: jax.Array) -> _State:
+        pairs, step = _best_in_span(problem, directions, k)
+        residuals = pairs.own_residuals
+        accepted = lax.stop_gradient(problem.accepts(pairs, residuals))
+        return _State(pairs, residuals, step, accepted, iterations, needed + ~accepted.all())
+
     def unfinished(state: _State) -> jax.Array:
-        report = _report(problem, state)
-        is_open = ~report.converged & ~jnp.isnan(report.residuals)
-        return (state.iterations < problem.most_iterations) & is_open.any()
+        values = state.pairs.values
+        # A residual that passes as rounding error may be large for a tiny value, and still shrink.
+        distances = jnp.maximum(abs(values), abs(values - values[-1]))
+        is_blunt = (lengths(state.residuals) > _SHARP_RESIDUAL * distances)[: problem.wanted].any()
+        is_open = ~state.accepted.all() | (is_blunt & (state.iterations < 2 * state.needed + 20))
+        return is_open & (state.iterations < problem.most_iterations) & jnp.isfinite(values).all()
 
     def improve(state: _State) -> _State:
-        search = lax.stop_gradient((problem.preconditioner or (lambda x: x))(state.residuals))
-        directions = jnp.concatenate([state.vectors, search, state.step], 1)
-        return _best_in_span(problem, directions, k, state.iterations + 1)
+        search = state.residuals / column_scales(state.residuals)
+        if problem.preconditioner is not None:
+            search = lax.stop_gradient(problem.preconditioner(search))
+        directions = jnp.concatenate([state.pairs.vectors, search, state.step], 1)
+        return judged(directions, state.iterations + 1, state.needed)
 
-    first = _best_in_span(problem, lax.stop_gradient(start), k, jnp.zeros((), jnp.int32))
-    return lax.while_loop(unfinished, improve, first)
-
-
-def _conjugate_gradients(product: Operator, b: jax.Array) -> jax.Array:
-    """For each column on its own. NaN where it does not converge."""
-    dots = lambda x, y: (x.conj() * y).real.sum(0, keepdims=True)
-    goal = dots(b, b) * (8 * jnp.finfo(b.dtype).eps) ** 2
-
-    def step(state: Any) -> Any:
-        x, residual, direction, size, count = state
-        image, is_open = product(direction), size > goal
-        length = jnp.where(is_open, size / jnp.where(is_open, dots(direction, image), 1), 0)
-        residual = residual - length * image
-        new_size = dots(residual, residual)
-        turned = residual + new_size / jnp.where(is_open, size, jnp.inf) * direction
-        return x + length * direction, residual, turned, new_size, count + 1
-
-    goes_on = lambda state: (state[3] > goal).any() & (state[4] < 10 * len(b) + 100)
-    x, _, _, size, _ = lax.while_loop(goes_on, step, (jnp.zeros_like(b), b, b, dots(b, b), 0))
-    return jnp.where(size > goal, jnp.nan, x)
+    zero = jnp.zeros((), jnp.int32)
+    last = lax.while_loop(unfinished, improve, judged(lax.stop_gradient(start), zero, zero))
+    return lax.stop_gradient((last.pairs, last.accepted, last.iterations))
 
 
-@jax.custom_jvp
-def _change_in(images: jax.Array) -> jax.Array:
-    """Zeros with the first derivative of `images`."""
-    return jnp.zeros_like(images)
-
-
-@_change_in.defjvp
-def _change_in_jvp(primals: Any, tangents: Any) -> Any:
-    message = "eigenpairs and singular triplets have first derivatives only"
-    one = unless_differentiated(jnp.ones((), primals[0].dtype), primals[0], message, "refuse")
-    return jnp.zeros_like(primals[0]), tangents[0] * one
-
-
-def _with_derivatives(problem: Problem, values: jax.Array, vectors: jax.Array) -> Any:
-    """The same pairs, plus their first-order response to a change of the operator."""
-    change = _change_in(problem.operator(vectors))
-    within = vectors.conj().T @ change
-    gaps = values[None] - values[:, None]
-    # Equal eigenvalues leave their vectors free to turn, and so they are left as they are.
-    is_apart = abs(gaps) > 16 * jnp.finfo(values.dtype).eps * abs(values).max()
-    turns = jnp.where(is_apart, within / jnp.where(is_apart, gaps, 1), 0)
-
-    # Outside the span of the vectors, every eigenvalue trails each wanted one. So this is definite.
-    signs = jnp.where(values < 0, -1, 1)[None] if problem.by_magnitude else 1
-    outside = lambda x: x - vectors @ (vectors.conj().T @ x)
-
-    def shifted(x: jax.Array) -> jax.Array:
-        rest = outside(x)
-        return signs * outside(values[None] * rest - problem.operator(rest)) + scale * (x - rest)
-
-    scale = abs(values).max() + jnp.finfo(values.dtype).tiny
-    solve = lambda _, b: _conjugate_gradients(lambda x: lax.stop_gradient(shifted(x)), b)
-    transposed = lambda _, b: solve(_, b.conj()).conj()
-    beyond = lax.custom_linear_solve(shifted, signs * outside(change), solve, transposed)
-    return values + within.diagonal().real, vectors + vectors @ turns + beyond
-
-
-def leading_pairs(problem: Problem, start: jax.Array) -> tuple[jax.Array, jax.Array, Convergence]:
-    """The wanted eigenvalues, leading first, and their vectors, from the block `start (n, k)`."""
-    with jax.default_matmul_precision("highest"):
-        state = lax.stop_gradient(_iterate(problem, start))
-        k = problem.wanted
-        values, vectors = _with_derivatives(problem, state.values[:k], state.vectors[:, :k])
-        return values, vectors, _report(problem, state)
-
-
-def default_tolerances(x: jax.Array) -> tuple[float, float]:
-    """`relative` and `floor`.
-
-    Rounding errors add up like the root of n. With n itself, any float32 vector of a million
-    elements would pass for converged.
-    """
-    eps = float(jnp.finfo(x.dtype).eps)
-    return 10 * eps * math.sqrt(len(x)), 4 * eps
+def starting_block(size: int, k: int, dtype: Any, given: Any) -> jax.Array:
+    """A few more columns than are wanted make the last ones converge sooner."""
+    block = jax.random.normal(jax.random.key(0), (size, min(k + max(k // 2, 4), size)), dtype)
+    if given is None:
+        return block
+    # Alone, eigenvectors of other eigenvalues than the wanted ones would pass at once.
+    given = jnp.asarray(given, dtype).reshape(size, -1)[:, :k]
+    norms = lengths(given)
+    scaled = given / jnp.where(norms > 0, norms, 1)[None] * (2 * size**0.5)
+    return block.at[:, : given.shape[1]].add(scaled)
