@@ -120,7 +120,7 @@ JITTED = LOOK_UPS + _lines("""
     nd.nanmax(a, 2), nd.nanmin(a, 2), nd.nanargmax(a, 2), nd.nanargmin(a, 2)
     nd.linalg.norm(a, 1, (1, 2)), nd.linalg.vector_norm(a, axis=2)
     nd.sort(a)
-    nd.top_k(a, 2)
+    nd.top_k(a, 2, stored_only=True)
     nd.cumsum(nd.sort(a), 2, nse=a.nse), nd.nancumsum(nd.sort(a), 2, nse=a.nse)
     a[:, 5:-5, ::2]
     nd.take(a, picks, 1, nse=a.nse)

@@ -100,11 +100,11 @@ class SparseArray(Storage):
         """Every cell, as a JAX array."""
         return _api().todense(self)
 
-    def to_scipy(self, *, copy: bool = False) -> Any:
+    def to_scipy(self, *, copy: bool = True) -> Any:
         """A `csr_array` for a BCSR matrix, and a `coo_array` for anything else.
 
         Args:
-            copy: give the result writable buffers, instead of read-only views where possible.
+            copy: if false, the result holds read-only views of the buffers where it can.
 
         >>> import ndsparse
         >>> ndsparse.eye(3, format="bcsr").to_scipy().indptr.tolist()
@@ -112,19 +112,19 @@ class SparseArray(Storage):
         """
         return _api().to_scipy(self, copy)
 
-    def to_pydata(self, *, copy: bool = False) -> Any:
+    def to_pydata(self, *, copy: bool = True) -> Any:
         """A pydata `sparse.GCXS` for a BCSR matrix, and a `sparse.COO` for anything else.
 
         Args:
-            copy: give the result writable buffers, instead of read-only views where possible.
+            copy: if false, the result holds read-only views of the buffers where it can.
         """
         return _api().to_pydata(self, copy)
 
-    def to_torch(self, *, copy: bool = False) -> Any:
+    def to_torch(self, *, copy: bool = True) -> Any:
         """A torch CSR tensor for a BCSR, and a COO tensor for a BCOO. Dense axes stay dense.
 
         Args:
-            copy: share no memory. Without it, writing to the tensor may change this array.
+            copy: if false, the tensor may share memory, so that writing to it changes this array.
         """
         return _api().to_torch(self, copy)
 
@@ -164,7 +164,7 @@ class SparseArray(Storage):
         return _api().compact(self, nse=nse, remove_zeros=remove_zeros)
 
     def sort_indices(self) -> Self:
-        """The same array: its entries are always sorted."""
+        """The same array, as a new object: its entries are always sorted."""
         return self._alias()
 
     def prepare(self) -> Self:
@@ -369,8 +369,11 @@ class SparseArray(Storage):
         return self.nnz / float(self.size) if self.size else float("nan")
 
     @property
-    def coords(self) -> jax.Array:
-        """`(ndim, nnz)`: where those cells lie. Not for use under jit."""
+    def coords(self) -> tuple[jax.Array, ...]:
+        """A vector for each axis, as in SciPy: where the values of `data` lie, up to its padding.
+
+        Stored zeros count. All axes must be sparse, and the indices concrete.
+        """
         return _api().coordinates_of_differing(self)
 
     def asformat(self, format: Any) -> Any:

@@ -12,6 +12,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import require
 from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers, register_format
+from ndsparse._core.strays import without_strays
 
 
 class BCOO(SparseArray):
@@ -22,12 +23,15 @@ class BCOO(SparseArray):
 
     Args:
         args: `(data, indices)`, shaped `(*batch, nse, *dense)` and `(*batch, nse, n_sparse)`.
-            A negative index counts from the end, and one that is too large marks padding. A batch
-            axis of size 1 in `indices` shares one pattern along that axis.
+            A negative index counts from the end. An entry whose indices all equal the sizes of
+            their axes is padding; any other one outside `shape` raises, unless it holds zero. A
+            batch axis of size 1 in `indices` shares one pattern along that axis.
         shape: the shape of the whole array.
-        indices_sorted: with `unique_indices`, a promise that spares traced indices the sort.
+        indices_sorted: with `unique_indices`, a promise that spares traced indices the sort and
+            the check.
         unique_indices: see `indices_sorted`.
         index_base: 1 for buffers that count from one, as in Julia and Fortran.
+        check: if false, entries outside `shape` are left out, and need no run-time check.
 
     >>> BCOO(([1.0, 2.0, 3.0], [[1, 0], [0, 1], [1, 0]]), shape=(2, 2)).todense().tolist()
     [[0.0, 2.0], [4.0, 0.0]]
@@ -45,13 +49,16 @@ class BCOO(SparseArray):
         indices_sorted: bool = False,
         unique_indices: bool = False,
         index_base: int = 0,
+        check: bool = True,
     ) -> "BCOO":
         data, indices = validation.unpack_buffers(cls, args, ("data", "indices"))
         indices, batch, extents, dense = checked_coordinates(indices, shape, index_base)
         data = checked_data(data, batch, indices.shape[-2], dense)
-        if is_concrete := _compat.is_concrete(indices):
-            validation.warn_of_lost_entries(_compat.to_host(indices), extents, data)
-        promised = indices_sorted and unique_indices and not is_concrete
+        promised = indices_sorted and unique_indices and not _compat.is_concrete(indices)
+        if not check:
+            indices = canonical.with_marked_padding(indices, extents)
+        elif extents and not promised:
+            indices, data = without_strays(indices, extents, data)
         if not (promised and extents):
             data, indices = canonical.canonicalize(data, indices, extents)
         return coo(canonical.to_device(data), canonical.to_device(indices), extents)
@@ -86,7 +93,16 @@ def counted_from_zero(indices: Any, index_base: int, name: str, padding: Any = F
 
 
 def checked_coordinates(indices: Any, shape: Any, index_base: int = 0) -> tuple[Any, Any, Any, Any]:
-    """Indices of a kernel dtype with negative ones wrapped; the batch, sparse and dense shapes."""
+    """`listed_coordinates`, with negative indices counted from the end."""
+    indices, batch, extents, dense = listed_coordinates(indices, shape)
+    indices = counted_from_zero(indices, index_base, "index")
+    if _compat.is_concrete(indices):
+        validation.check_coordinates(_compat.to_host(indices), extents)
+    return canonical.wrap_negative(indices, extents), batch, extents, dense
+
+
+def listed_coordinates(indices: Any, shape: Any) -> tuple[Any, Any, Any, Any]:
+    """Indices of a kernel dtype, and the batch, sparse and dense shapes."""
     if isinstance(indices, tuple) and any(
         not isinstance(x, tuple) and validation.as_buffer(x).ndim == 1 for x in indices
     ):
@@ -105,10 +121,7 @@ def checked_coordinates(indices: Any, shape: Any, index_base: int = 0) -> tuple[
     batch, extents = shape[:n_batch], shape[n_batch : n_batch + n_sparse]
     validation.check_buffer_shape("indices", indices.shape, batch, (nse, n_sparse))
     dtype = validation.index_dtype_for((*extents, nse), indices.dtype if indices.size else np.int32)
-    indices = counted_from_zero(validation.as_indices(indices, dtype), index_base, "index")
-    if _compat.is_concrete(indices):
-        validation.check_coordinates(_compat.to_host(indices), extents)
-    return canonical.wrap_negative(indices, extents), batch, extents, shape[n_batch + n_sparse :]
+    return validation.as_indices(indices, dtype), batch, extents, shape[n_batch + n_sparse :]
 
 
 def checked_data(data: Any, batch: tuple[int, ...], nse: int, dense: tuple[int, ...]) -> Any:

@@ -15,6 +15,7 @@ from ndsparse._core.checks import depending_on, require
 from ndsparse._core.index_leaves import refuse_placeholder
 from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers, register_format
+from ndsparse._core.strays import with_checked_rows
 
 
 class BCSR(SparseArray):
@@ -27,9 +28,11 @@ class BCSR(SparseArray):
             `(*batch, rows + 1)`. Entries past `indptr[..., -1]` are padding. A batch axis of size 1
             in `indices` and `indptr` shares one pattern along that axis.
         shape: the shape of the whole array.
-        indices_sorted: with `unique_indices`, a promise that spares traced indices the sort.
+        indices_sorted: with `unique_indices`, a promise that spares traced indices the sort and
+            the check.
         unique_indices: see `indices_sorted`.
         index_base: 1 for buffers that count from one, as in Julia and Fortran.
+        check: if false, traced buffers are trusted, and need no run-time check.
 
     >>> BCSR(([2.0, 4.0], [1, 0], [0, 1, 2]), shape=(2, 2)).todense().tolist()
     [[0.0, 2.0], [4.0, 0.0]]
@@ -47,18 +50,18 @@ class BCSR(SparseArray):
         indices_sorted: bool = False,
         unique_indices: bool = False,
         index_base: int = 0,
+        check: bool = True,
     ) -> "BCSR":
         data, indices, indptr = validation.unpack_buffers(cls, args, ("data", "indices", "indptr"))
         shape = validation.as_shape(shape)
-        indices, indptr = checked_structure(indices, indptr, shape, index_base)
+        in_order = indices_sorted and unique_indices
+        is_trusted = in_order or not check
+        indices, indptr = checked_structure(indices, indptr, shape, index_base, is_trusted)
         n_batch = indptr.ndim - 1
         extents = shape[n_batch : n_batch + 2]
         data = checked_data(data, shape[:n_batch], indices.shape[-1], shape[n_batch + 2 :])
-        in_order = indices_sorted and unique_indices
         if _compat.is_concrete(indices, indptr):
-            host = _compat.to_host(indices), _compat.to_host(indptr)
-            validation.check_compressed(*host, extents[1])
-            in_order = canonical.rows_are_canonical(*host)
+            in_order = canonical.rows_are_canonical(*map(_compat.to_host, (indices, indptr)))
         if not in_order:
             pairs = _compat.at_trace_time(canonical.decompress, indices, indptr, extents=extents)
             data, pairs = canonical.canonicalize(data, pairs, extents)
@@ -85,9 +88,12 @@ register_format(BCSR, _SharedBCSR)
 
 
 def checked_structure(
-    indices: Any, indptr: Any, shape: tuple[int, ...], index_base: int = 0
+    indices: Any, indptr: Any, shape: tuple[int, ...], index_base: int = 0, is_trusted: bool = False
 ) -> tuple[Any, Any]:
-    """`indices` and `indptr` of one kernel dtype and one batch shape, counted from zero."""
+    """`indices` and `indptr` of one kernel dtype and one batch shape, counted from zero.
+
+    Buffers that would lose an entry raise, unless they are traced and trusted.
+    """
     indices, indptr = validation.as_buffer(indices), validation.as_buffer(indptr)
     n_batch = indptr.ndim - 1
     if not (0 <= n_batch <= len(shape) - 2 and indices.ndim == indptr.ndim):
@@ -110,7 +116,11 @@ def checked_structure(
         own = np.broadcast_shapes(indices.shape[:-1], indptr.shape[:-1])
         spread = lambda x: _compat.at_trace_time(jnp.broadcast_to, x, shape=(*own, x.shape[-1]))
         indices, indptr = spread(indices), spread(indptr)
-    return _rebased(indices, indptr, index_base) if index_base != 0 else (indices, indptr)
+    if index_base != 0:
+        indices, indptr = _rebased(indices, indptr, index_base)
+    if is_trusted and not _compat.is_concrete(indices, indptr):
+        return indices, indptr
+    return with_checked_rows(indices, indptr, sizes[1])
 
 
 def _rebased(indices: Any, indptr: Any, index_base: int) -> tuple[Any, Any]:

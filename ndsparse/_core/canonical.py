@@ -31,6 +31,13 @@ def wrap_negative(indices: Any, extents: Extents) -> Any:
     return np.where(host < 0, host + np.asarray(extents, host.dtype), host)
 
 
+def with_marked_padding(indices: Any, extents: Extents) -> Any:
+    """Every index of an entry that is out of range becomes the size of its axis."""
+    xp: Any = np if _compat.is_concrete(indices) else jnp
+    indices, sizes = xp.asarray(indices), np.asarray(extents, indices.dtype)
+    return xp.where(((indices >= 0) & (indices < sizes)).all(-1, keepdims=True), indices, sizes)
+
+
 def is_canonical(indices: np.ndarray, extents: Extents) -> bool:
     if indices.shape[-2] > 1024 and not is_canonical(indices[..., :1024, :], extents):
         return False

@@ -32,14 +32,16 @@ def depending_on(ok: Any, x: Any) -> jax.Array:
 
 @jit_when_worthwhile
 def _are_close(sums: jax.Array, estimates: jax.Array) -> jax.Array:
-    # A sum that wrapped round is off by at least twice this.
+    # A sum that wrapped round is off by at least twice this. A NaN estimate is a product with a
+    # zero factor, and so exact.
     half_range = 2.0 ** (8 * sums.dtype.itemsize - 1)
-    return (abs(sums.astype(np.float32) - estimates) < half_range).all()
+    return ~(abs(sums.astype(np.float32) - estimates) >= half_range).any()
 
 
 def require_unwrapped(sums: Any, estimates: Any, what: str) -> Any:
     """The flag of a check that integer `sums` fit their dtype, given their float32 `estimates`."""
     return require(
         _compat.at_trace_time(_are_close, sums, estimates),
-        f"{what} does not fit {sums.dtype}: use a wider dtype, or a floating one",
+        f"{what} does not fit {sums.dtype}: use a floating dtype, or a wider one (for 64 bits, "
+        "turn on jax_enable_x64)",
     )

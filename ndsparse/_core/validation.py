@@ -194,35 +194,21 @@ def check_buffer_shape(
 
 
 def check_coordinates(indices: np.ndarray, extents: Sequence[int]) -> None:
-    """Too large an index is padding, and a negative one counts from the end; less is a mistake."""
+    """A negative index counts from the end, but not past the start."""
     if indices.min(initial=0) >= 0:
         return
     for axis, extent in enumerate(extents):
         if (lowest := indices[..., axis].min()) < -extent:
             raise ValueError(
                 f"index {lowest} is out of range for sparse axis {axis} of size {extent}: use an "
-                f"index from {-extent} to {extent - 1}, or {extent} to mark padding"
+                f"index from {-extent} to {extent - 1}, or mark padding as {list(extents)}"
             )
 
 
-def warn_of_lost_entries(indices: np.ndarray, extents: Sequence[int], data: Any = None) -> None:
-    """Padding is out of range along every axis, or holds zero. Anything else was meant to count."""
-    if len(extents) < 2:
-        return
-    leading = indices[..., 0] >= extents[0]
-    lost = np.zeros_like(leading)
-    for axis in range(1, len(extents)):
-        lost |= (indices[..., axis] >= extents[axis]) != leading
-    if lost.any() and data is not None and _compat.is_concrete(data):
-        lost = lost & (_compat.to_host(data) != 0).any(tuple(range(lost.ndim, data.ndim)))
-    if lost.any():
-        first = np.broadcast_to(indices, (*lost.shape, len(extents)))[lost][0]
-        warnings.warn(
-            f"{lost.sum()} of the entries, first {first.tolist()}, lie outside {tuple(extents)} "
-            "and are left out as padding: enlarge shape, pass index_base=1 if they count from one, "
-            f"or mark padding as {list(extents)}",
-            stacklevel=4,
-        )
+def warn_of_lost_entries(indices: np.ndarray, extents: Sequence[int]) -> None:
+    limits = np.asarray(extents)
+    if (lost := (indices >= limits).any(-1) & (indices != limits).any(-1)).any():
+        raise ValueError(f"entry {indices[lost][0].tolist()} lies outside {tuple(extents)}")
 
 
 def check_compressed(indices: np.ndarray, indptr: np.ndarray, columns: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
@@ -82,7 +83,7 @@ def random_bcoo(
     key: jax.Array,
     shape: Sequence[int],
     *,
-    dtype: Any = float,
+    dtype: Any = jnp.float_,
     indices_dtype: Any = None,
     nse: float = 0.2,
     n_batch: int = 0,
@@ -106,7 +107,7 @@ def random_bcoo(
         key,
         shape,
         nse=nse,  # type: ignore[arg-type]
-        dtype=dtype,
+        dtype=float if dtype is jnp.float_ else dtype,
         generator=lambda key, shape, dtype: generator(key, shape=shape, dtype=dtype, **kwds),
         n_batch=n_batch,
         n_dense=n_dense,

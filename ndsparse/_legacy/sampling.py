@@ -6,10 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ndsparse import _compat
-from ndsparse._core import canonical, validation
+from ndsparse._core import canonical
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import checked_coordinates, coo
 from ndsparse._core.bcsr import checked_structure
@@ -50,8 +48,6 @@ def bcsr_extract(indices: Any, indptr: Any, mat: Any) -> jax.Array:
     mat = jnp.asarray(mat)
     indices, indptr = checked_structure(indices, indptr, mat.shape)
     extents = mat.shape[indptr.ndim - 1 : indptr.ndim + 1]
-    if _compat.is_concrete(indices, indptr):
-        validation.check_compressed(np.asarray(indices), np.asarray(indptr), extents[1])
     pairs = canonical.decompress(indices, indptr, extents=extents)
     return _cells_at(_listing(pairs, mat.shape), mat)
 

@@ -14,7 +14,7 @@ def _cumulative(
 ) -> Any:
     if axis is None and x.ndim > 1:
         raise ValueError(f"an array of shape {x.shape} needs an axis to run along")
-    result = running(x, axis, dtype or result_dtype(jnp.sum, x.dtype))
+    result = running(x if dtype else x.astype(result_dtype(jnp.sum, x.dtype)), axis, dtype)
     if not include_initial:
         return result
     axis = (axis or 0) % result.ndim

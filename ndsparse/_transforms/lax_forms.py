@@ -166,7 +166,7 @@ def gather(
     want = _slice_labels(a.ndim, len(batch), numbers.offset_dims, removed)
     if starts and batch:
         key, have = _as_key(starts, batch, sizes)
-        result = getitem(a, key)
+        result = getitem(a, key, mode="promise_in_bounds")
     else:
         result = window(a, [starts.get(axis, 0) for axis in range(a.ndim)], sizes)
         have = list(range(a.ndim))
@@ -188,7 +188,7 @@ def window(a: SparseArray, starts: Sequence[Any], sizes: Sequence[int]) -> Spars
     starts = [jnp.maximum(start, 0) for start in starts]
     if a.n_batch == 0 and sizes[0] == 1 and tuple(sizes[1:]) == a.shape[1:]:
         # One row is found by a search, without a pass over all entries.
-        return take(a, starts[0][None], 0)
+        return take(a, starts[0][None], 0, mode="promise_in_bounds")
     return dynamic_slice(a, starts, sizes)
 
 
@@ -237,7 +237,7 @@ def scatter(
     if len(getattr(updates, "shape", ())):
         updates = _relabel(updates, have, want)
     if all_fit:
-        return getattr(a.at[key], op)(updates)
+        return getattr(a.at[key], op)(updates, mode="promise_in_bounds")
     return _update_where_fitting(a, key, fits, updates, op)
 
 
@@ -245,11 +245,8 @@ def _update_where_fitting(
     a: SparseArray, key: tuple[Any, ...], fits: Any, updates: Any, op: str
 ) -> SparseArray:
     axis = next(i for i, item in enumerate(key) if not isinstance(item, slice))
-
-    def update(index: Any) -> SparseArray:
-        keep = fits.reshape(fits.shape + (1,) * (index.ndim - fits.ndim))
-        moved = (*key[:axis], jnp.where(keep, index, a.shape[axis]), *key[axis + 1 :])
-        return getattr(a.at[moved], op)(updates)
-
-    # `at` drops an index that is out of range only if it is traced.
-    return jax.jit(update)(key[axis])
+    index = key[axis]
+    xp: Any = np if _compat.is_concrete(index, fits) else jnp
+    keep = fits.reshape(fits.shape + (1,) * (index.ndim - fits.ndim))
+    moved = (*key[:axis], xp.where(keep, index, a.shape[axis]), *key[axis + 1 :])
+    return getattr(a.at[moved], op)(updates, mode="drop")

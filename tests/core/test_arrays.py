@@ -161,9 +161,10 @@ def test_values_of_refuses_another_pattern(cls):
 @pytest.mark.filterwarnings("error")
 def test_an_entry_outside_the_shape_is_not_lost_silently(make):
     data, want = np.array([1.0, 2.0]), np.diag([0, 1])
-    with pytest.warns(UserWarning, match=r"1 of the entries, first \[1, 2\].*index_base=1"):
-        assert_same(make(data, np.array([[1, 1], [1, 2]])), want, dtype=np.float32)
-    assert_same(make(data, np.array([[1, 1], [2, 9]])), want, dtype=np.float32)
+    for stray in ([1, 2], [2, 9]):
+        with pytest.raises(ValueError, match=rf"entry \[{stray[0]}, {stray[1]}\] lies outside"):
+            make(data, np.array([[1, 1], stray]))
+    assert_same(make(data, np.array([[1, 1], [2, 2]])), want, dtype=np.float32)
 
 
 @pytest.mark.filterwarnings("error")

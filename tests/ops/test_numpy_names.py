@@ -130,7 +130,7 @@ def test_the_attributes_of_pydata():
             theirs.density,
             theirs.fill_value,
         )
-        np.testing.assert_array_equal(ours.coords, theirs.coords)
+        np.testing.assert_array_equal(np.stack(ours.coords), theirs.coords)
         np.testing.assert_array_equal(ours.data, theirs.data)
     a = sparse_from(X, 1, 1)
     assert (a > 1).nnz == jax.jit(lambda a: (a > 1).nnz)(a) == (X > 1).sum()

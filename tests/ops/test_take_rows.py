@@ -43,12 +43,16 @@ def test_no_rows_and_empty_rows():
     assert a[np.zeros(3, int)].todense().tolist() == [[0, 0]] * 3
 
 
-def test_rows_out_of_range_raise_if_concrete_and_clamp_if_traced():
+def test_rows_out_of_range_raise_unless_a_mode_is_given():
     dense = dense_values((5, 4))
     a, rows = sparse_from(dense, format="bcsr"), jnp.array([5, -6])
     with pytest.raises(IndexError, match="out of range"):
         a[rows]
-    np.testing.assert_array_equal(jax.jit(lambda r: a[r])(rows).todense(), dense[[4, 0]])
+    with pytest.raises(jax.errors.JaxRuntimeError, match="out of range"):
+        jax.jit(lambda r: a[r])(rows).block_until_ready()
+    for mode in ("clip", "promise_in_bounds"):
+        read = jax.jit(lambda r, mode=mode: a.at[r].get(mode=mode))
+        np.testing.assert_array_equal(read(rows).todense(), dense[[4, 0]])
 
 
 @pytest.mark.parametrize("part", ["data", "indices", "indptr"])

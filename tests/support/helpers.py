@@ -71,6 +71,7 @@ def stored_cells(a):
             valid = [all(0 <= i < n for i, n in zip(c, extents, strict=True)) for c in listed]
             assert valid == sorted(valid, reverse=True), "padding must come last"
             cells = listed[: sum(valid)]
+            assert set(listed[len(cells) :]) <= {extents}, "a constructor must know the padding"
         assert all(p < q for p, q in itertools.pairwise(cells)), "entries must ascend"
         assert extents or len(cells) == 1
         found[element] = cells

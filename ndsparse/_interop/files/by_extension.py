@@ -12,9 +12,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import jax
+
+from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._core.canonical import to_device
 from ndsparse._core.operation import operation
-from ndsparse._core.validation import as_shape
+from ndsparse._core.validation import (
+    as_indices,
+    as_shape,
+    checked_cast,
+    index_dtype_for,
+    requested_dtype,
+)
 from ndsparse._interop import host
 from ndsparse._interop.files import frostt, npz
 from ndsparse._interop.files.formats import format_of, is_archive, read_archive, read_file
@@ -71,10 +81,21 @@ def _replacing(path: PathLike) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def _narrowed(a: SparseArray, named: Any) -> SparseArray:
+    """An array that was read in 64-bit mode, with its values in the dtype that the user named."""
+    dtype = requested_dtype(named)
+    index_dtype = index_dtype_for((*a._sparse_shape, a.nse), a.indices.dtype)
+    buffers = jax.tree.map(_compat.to_host, a._buffers)
+    buffers = buffers.map_values(lambda x: checked_cast(x, dtype, may_underflow=dtype == named))
+    buffers = buffers.map_structure(lambda x: as_indices(x, index_dtype))
+    return a._wrap(jax.tree.map(to_device, buffers), a._sparse_shape)
+
+
 @operation
 def load(
     path: PathLike,
     *,
+    dtype: Any = None,
     format: str | None = None,
     n_batch: int | None = None,
     n_dense: int | None = None,
@@ -91,6 +112,7 @@ def load(
         path: Matrix Market (`.mtx`), FROSTT (`.tns`), an edge list (`.txt`, `.csv`, `.tsv`,
             `.edges`) or svmlight (`.svm`), each also with `.gz`, `.bz2` or `.xz`; Binsparse, 10x
             Genomics or AnnData (`.h5`, `.h5ad`); an `.npz`; or a `.tar.gz` that holds one of them.
+        dtype: of the values. One that is too small for it then rounds to zero, and does not raise.
         format: "bcoo" or "bcsr"; by default "bcsr" only if the file holds compressed rows.
         n_batch: the number of batch axes, if not the file's.
         n_dense: the number of dense axes, if not the file's.
@@ -121,10 +143,12 @@ def load(
         format_of(path, kind)
         options |= {} if member is None else {"member": member}
     with open(path, "rb") as file, _naming(path):
-        if is_archive(path):
-            result = read_archive(file, member, kind, shape, options)
-        else:
-            result = read_file(file, path, kind, shape, options)
+        with contextlib.nullcontext() if dtype is None else jax.enable_x64(True):
+            if is_archive(path):
+                result = read_archive(file, member, kind, shape, options)
+            else:
+                result = read_file(file, path, kind, shape, options)
+        result = result if dtype is None else _narrowed(result, dtype)
         if shape is not None and shape != result.shape:
             raise ValueError(f"it holds shape {result.shape}, not {shape}: omit shape=")
     return asarray(result, format=format, n_batch=n_batch, n_dense=n_dense)

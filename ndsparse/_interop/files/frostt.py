@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.array import SparseArray
+from ndsparse._core.validation import checked_cast
 from ndsparse._interop import host
 from ndsparse._interop.files.tables import Columns, read_table, warn_if_cut
 from ndsparse._interop.files.text import Lines, is_number, words_of
@@ -76,8 +77,9 @@ def read(lines: Lines, shape: Sequence[int] | None = None, index_base: int = 1) 
             f"its header announces {count} entries, but {len(numbers)} follow: the file is "
             "incomplete, or was edited and should lose that header"
         )
-    values = numbers[:, 0].astype(dtype)
-    if _widest(dtype) is not np.float64 and (misfit := values != numbers[:, 0]).any():
+    is_real, written = _widest(dtype) is np.float64, numbers[:, 0]
+    values = checked_cast(written, dtype, may_underflow=True) if is_real else written.astype(dtype)
+    if not is_real and (misfit := values != written).any():
         raise ValueError(f"value {numbers[misfit][0, 0]} does not fit the {dtype} of its header")
     shape = coords.max(1, initial=0) + 1 if shape is None else shape
     result = host.from_entries(coords, values, shape, base=index_base)

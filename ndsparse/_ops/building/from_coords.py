@@ -10,7 +10,7 @@ import numpy as np
 from ndsparse import _compat
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
-from ndsparse._core.bcoo import checked_coordinates, coo
+from ndsparse._core.bcoo import coo, listed_coordinates
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import class_of
@@ -43,7 +43,8 @@ def from_coords(
 
     Args:
         coords: a tuple with one array `(*batch, n)` for each sparse axis, or one array
-            `(*batch, n, n_sparse)`. A coordinate outside `shape` raises, unless it is masked.
+            `(*batch, n, n_sparse)`. A coordinate that is negative or too large raises, unless it
+            is masked.
         values: `(*batch, n, *dense)`, or something that broadcasts to it.
         shape: the shape of the whole array, batch axes included.
         mask: `(*batch, n)`; cells are left out where it is false.
@@ -104,7 +105,7 @@ def _assemble(
         coords = xp.stack(xp.broadcast_arrays(*map(validation.as_buffer, coords)), -1)
     keep = np.asarray(True) if mask is None else xp.asarray(mask, bool)[..., None]
     coords = coords if mask is None else xp.where(keep, xp.asarray(coords), 0)
-    indices, batch, extents, dense = checked_coordinates(coords, shape)
+    indices, batch, extents, dense = listed_coordinates(coords, shape)
     class_of(format, len(extents))
     if index_dtype is not None:
         sizes = (*extents, indices.shape[-2])
@@ -114,7 +115,8 @@ def _assemble(
     outside = outside if mask is None else outside & keep
     culprit = f" {indices[outside][0]}" if xp is np and outside.any() else ""
     ok = check(
-        ~outside, f"coordinate{culprit} lies outside {extents}: enlarge shape, or pass mask="
+        ~outside,
+        f"coordinate{culprit} lies outside {extents}: count from 0, enlarge shape, or pass mask=",
     )
     indices = indices if mask is None and ok is True else xp.where(keep & ok, indices, limits)
     data, full_shape = validation.as_values(values), (*batch, indices.shape[-2], *dense)

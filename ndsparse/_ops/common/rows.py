@@ -40,7 +40,7 @@ _capacity_for_rows = functools.partial(
 
 
 def clamped(indices: Sequence[Any], sizes: Sequence[int]) -> Sequence[jax.Array]:
-    """As in JAX, a traced index that is out of range reads the nearest cell."""
+    """An index that was promised to be in range, and is not, reads the nearest cell."""
     return jnp.broadcast_arrays(
         *(jnp.clip(x, 0, n - 1) for x, n in zip(indices, sizes, strict=True))
     )

@@ -16,6 +16,7 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.bookkeeping import compact
 from ndsparse._ops.common.fill import agree, without_fill
 from ndsparse._ops.common.operands import takes_sparse
+from ndsparse._ops.common.resize import fit, structure_of
 from ndsparse._ops.common.split import widen
 from ndsparse._ops.shape.reshape import ravel
 
@@ -67,5 +68,17 @@ def count_differing(a: SparseArray) -> Any:
 
 
 @operation
-def coordinates_of_differing(a: SparseArray) -> jax.Array:
-    return eagerly(jnp.transpose)(argwhere(_differing(a))) if a.ndim else jnp.zeros((0, a.nnz), int)
+def coordinates_of_differing(a: SparseArray) -> tuple[jax.Array, ...]:
+    if a.n_sparse != a.ndim:
+        raise ValueError(
+            f"with n_batch={a.n_batch} and n_dense={a.n_dense}, `data` is no list of cells for "
+            "`coords` to line up with: call update_layout(n_batch=0, n_dense=0) first, or use "
+            "ndsparse.nonzero"
+        )
+    if not _compat.is_concrete(a.indices):
+        raise CapacityError(
+            "the number of entries is unknown while tracing: use to_bcoo().indices and "
+            "stored_mask()"
+        )
+    indices = fit(entries.to_bcoo(structure_of(a)), None, "coords").indices
+    return _compat.at_trace_time(eagerly(jnp.unstack), indices, axis=1)

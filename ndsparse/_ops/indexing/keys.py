@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
+from ndsparse._core.checks import depending_on, require
 from ndsparse._core.staging import staged, staged_for_host
-from ndsparse._core.validation import as_buffer, as_signed, index_dtype_for
+from ndsparse._core.validation import as_buffer, as_indices, as_signed, index_dtype_for
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.rows import extremes, require_in_range
 from ndsparse._ops.elementwise.nonzero import nonzero
@@ -75,6 +76,12 @@ class Selection(NamedTuple):
         return tuple(size for part in self.layout for size in self.sizes(part))
 
 
+def mode_among(mode: Any, *allowed: str) -> str | None:
+    if mode is not None and mode not in allowed:
+        raise ValueError(f"unknown mode={mode!r}: choose one of {allowed}")
+    return mode
+
+
 def _as_item(item: Any) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice):
         return item
@@ -122,11 +129,27 @@ def _stays_on_device(index: Any, beside: jax.Array | None) -> bool:
     return not index.committed or (len(index.devices()) == 1 and index.sharding == beside.sharding)
 
 
-def _from_start(index: Any, axis: int, size: int, beside: jax.Array | None) -> Any:
+def checked_if_traced(index: Any, axis: int, size: int, mode: str | None) -> Any:
+    """A signed `index`, tied to a check of its range unless `mode` says what to do outside it."""
+    if mode is not None or _compat.is_concrete(index):
+        return index
+    ok = require(
+        ((index >= -size) & (index < size)).all(),
+        f"an index is out of range for axis {axis} of size {size}: to allow that, write "
+        "A.at[key].get(mode='clip'), or pass mode='drop' to an update",
+    )
+    return depending_on(ok, index)
+
+
+def _from_start(index: Any, axis: int, size: int, beside: Any, mode: str | None) -> Any:
     dtype = index_dtype_for([size])
+    first, last = (0, size - 1) if mode == "clip" else (-1, size)
     if not _compat.is_concrete(index):
-        index = as_signed(index, size)
-        return jnp.where(index < 0, index + size, jnp.minimum(index, size)).clip(-1).astype(dtype)
+        index = checked_if_traced(as_signed(index, size), axis, size, mode)
+        return jnp.where(index < 0, index + size, index).clip(first, last).astype(dtype)
+    if mode in ("clip", "drop"):
+        index = as_indices(_compat.to_host(index), np.dtype(np.int64))
+        return np.asarray(np.where(index < 0, index + size, index).clip(first, last), dtype)
     if _stays_on_device(index, beside):
         ends = _read_extremes(index)
         require_in_range(ends, axis, size)
@@ -152,7 +175,9 @@ def _mask_indices(mask: Any, sizes: tuple[int, ...]) -> Any:
     )
 
 
-def parse(key: Any, shape: tuple[int, ...], beside: jax.Array | None = None) -> Selection:
+def parse(
+    key: Any, shape: tuple[int, ...], beside: jax.Array | None = None, mode: str | None = None
+) -> Selection:
     """Concrete index arrays come to the host, except long ones on the device of `beside`."""
     items = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
     width = lambda item: item.ndim if _is_mask(item) else item is not None and item is not Ellipsis
@@ -175,7 +200,9 @@ def parse(key: Any, shape: tuple[int, ...], beside: jax.Array | None = None) -> 
             parts = (
                 _mask_indices(item, shape[axis : axis + item.ndim]) if _is_mask(item) else [item]
             )
-            arrays |= {i: _from_start(x, i, shape[i], beside) for i, x in enumerate(parts, axis)}
+            arrays |= {
+                i: _from_start(x, i, shape[i], beside, mode) for i, x in enumerate(parts, axis)
+            }
             layout += [] if places else [QUERIES]
             places.append(place)
     if places and places[-1] - places[0] >= len(places):

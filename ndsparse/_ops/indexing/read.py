@@ -23,7 +23,14 @@ from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import fit, trim
 from ndsparse._ops.common.rows import clamped, most_repeats, take_compressed_rows, take_rows
 from ndsparse._ops.common.split import make_sparse
-from ndsparse._ops.indexing.keys import NEW, QUERIES, Selection, parse
+from ndsparse._ops.indexing.keys import (
+    NEW,
+    QUERIES,
+    Selection,
+    checked_if_traced,
+    mode_among,
+    parse,
+)
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel, squeeze
 from ndsparse._ops.shape.slicing import map_plain_axis, slice_axes
 from ndsparse._ops.shape.transpose import permute, transpose
@@ -177,10 +184,12 @@ def _compressed_rows_in(key: Any, a: SparseArray) -> Any:
 
 
 @operation
-def getitem(a: SparseArray, key: Any, nse: int | None = None) -> Any:
-    if (rows := _compressed_rows_in(key, a)) is not None:
+def getitem(a: SparseArray, key: Any, nse: int | None = None, mode: str | None = None) -> Any:
+    mode = mode_among(mode, "clip", "promise_in_bounds")
+    if mode != "clip" and (rows := _compressed_rows_in(key, a)) is not None:
+        rows = checked_if_traced(rows, a.n_batch, a._sparse_shape[0], mode)
         return take_compressed_rows(a, rows, nse)
-    selection = parse(key, a.shape, a._base.indices)
+    selection = parse(key, a.shape, a._base.indices, mode)
     picks = {axis: x for axis, x in selection.arrays.items() if x.ndim == 0}
     result = _pick(a, picks) if picks else a
     axes: list[Any] = [axis for axis in range(a.ndim) if axis not in picks]
@@ -200,29 +209,42 @@ def getitem(a: SparseArray, key: Any, nse: int | None = None) -> Any:
 
 
 @takes_sparse
-def take(a: SparseArray, indices: Any, axis: int | None = None, *, nse: int | None = None) -> Any:
+def take(
+    a: SparseArray,
+    indices: Any,
+    axis: int | None = None,
+    *,
+    nse: int | None = None,
+    mode: str | None = None,
+) -> Any:
     """The cells at `indices` along an axis. Taking rows costs only the rows taken.
 
-    With traced indices the capacity is that of the worst case; pass `nse` to set it.
+    With traced indices the capacity is that of the worst case; pass `nse` to set it. An index out
+    of range raises, unless `mode` is "clip" or "promise_in_bounds", as for `A.at[key].get`.
 
     >>> import ndsparse
     >>> take(ndsparse.eye(3), jnp.array([2, 2]), axis=0).todense().tolist()
     [[0.0, 0.0, 1.0], [0.0, 0.0, 1.0]]
     """
     a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
-    return getitem(a, (*[slice(None)] * axis, indices), nse)
+    return getitem(a, (*[slice(None)] * axis, indices), nse, mode)
 
 
 @takes_sparse
 def take_along_axis(
-    a: SparseArray, indices: Any, axis: int | None = -1, *, nse: int | None = None
+    a: SparseArray,
+    indices: Any,
+    axis: int | None = -1,
+    *,
+    nse: int | None = None,
+    mode: str | None = None,
 ) -> Any:
-    """From each line along an axis, the cells at that line's own `indices`."""
+    """From each line along an axis, the cells at that line's own `indices`. See `take`."""
     a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
     if np.ndim(indices) != a.ndim:
         raise ValueError(f"indices need the {a.ndim} axes of the array, got {np.ndim(indices)}")
     lines = np.ix_(*(np.arange(1 if i == axis else size) for i, size in enumerate(a.shape)))
-    return getitem(a, (*lines[:axis], indices, *lines[axis + 1 :]), nse)
+    return getitem(a, (*lines[:axis], indices, *lines[axis + 1 :]), nse, mode)
 
 
 @takes_sparse

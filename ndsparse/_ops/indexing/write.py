@@ -27,10 +27,12 @@ from ndsparse._ops.common.split import update_layout, widen, with_index_dtype
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.elementwise.align import on_union
 from ndsparse._ops.elementwise.apply import apply, is_constant
-from ndsparse._ops.indexing.keys import NEW, QUERIES, Selection, parse
+from ndsparse._ops.indexing.keys import NEW, QUERIES, Selection, mode_among, parse
 from ndsparse._ops.indexing.read import getitem
 from ndsparse._ops.shape.broadcast import broadcast_to
 from ndsparse._ops.shape.slicing import as_slice
+
+Mode = str | None
 
 # How an update meets the old value, and how updates of one cell meet each other.
 _RULES: dict[str, tuple[Any, str]] = {
@@ -256,14 +258,17 @@ def _write_where(a: SparseArray, mask: SparseArray, op: str, value: Any, nse: in
 
 
 @operation
-def _write(a: SparseArray, key: Any, op: str, values: Any, nse: int | None) -> SparseArray:
+def _write(
+    a: SparseArray, key: Any, op: str, values: Any, nse: int | None, mode: Mode
+) -> SparseArray:
+    mode = mode_among(mode, "drop", "clip", "promise_in_bounds")
     if _lists_no_cells(key, a):
         return _write_where(a, key, op, operand(values), nse)
-    values, selection = operand(values), parse(key, a.shape)
+    values, selection = operand(values), parse(key, a.shape, mode=mode)
     if entries.is_sparse(values):
         if op not in ("set", "add"):
             raise TypeError(f"at[...].{op} takes dense values: pass values.todense()")
-        base = _write(a, key, "set", 0, None) if op == "set" else a
+        base = _write(a, key, "set", 0, None, mode) if op == "set" else a
         return ufuncs.add(base, _embed(a, selection, values, op), nse=nse)
     keeps_zero = op == "multiply" or (is_constant(values) and values == 0)
     grows = a.n_sparse > 0 and not (keeps_zero and a._fill is None)
@@ -283,8 +288,9 @@ def _write(a: SparseArray, key: Any, op: str, values: Any, nse: int | None) -> S
 class At:
     """The selection in `A.at[key]`. Each update returns a new array, and takes `nse=`.
 
-    Repeated indices all count, and the last one wins in `set`. As in JAX, an update at a traced
-    index that is out of range is dropped.
+    Repeated indices all count, and the last one wins in `set`. An index out of range raises, under
+    jit too, unless `mode` is one of JAX's: "clip" takes the nearest cell, "drop" leaves the update
+    out, and "promise_in_bounds" spares traced indices the run-time check.
     """
 
     def __init__(self, array: SparseArray, key: Any = ()) -> None:
@@ -293,20 +299,20 @@ class At:
     def __getitem__(self, key: Any) -> "At":
         return At(self._array, key)
 
-    def get(self, *, nse: int | None = None) -> Any:
-        return getitem(self._array, self._key, nse)
+    def get(self, *, nse: int | None = None, mode: Mode = None) -> Any:
+        return getitem(self._array, self._key, nse, mode)
 
-    def set(self, values: Any, *, nse: int | None = None) -> SparseArray:
-        return _write(self._array, self._key, "set", values, nse)
+    def set(self, values: Any, *, nse: int | None = None, mode: Mode = None) -> SparseArray:
+        return _write(self._array, self._key, "set", values, nse, mode)
 
-    def add(self, values: Any, *, nse: int | None = None) -> SparseArray:
-        return _write(self._array, self._key, "add", values, nse)
+    def add(self, values: Any, *, nse: int | None = None, mode: Mode = None) -> SparseArray:
+        return _write(self._array, self._key, "add", values, nse, mode)
 
-    def multiply(self, values: Any, *, nse: int | None = None) -> SparseArray:
-        return _write(self._array, self._key, "multiply", values, nse)
+    def multiply(self, values: Any, *, nse: int | None = None, mode: Mode = None) -> SparseArray:
+        return _write(self._array, self._key, "multiply", values, nse, mode)
 
-    def min(self, values: Any, *, nse: int | None = None) -> SparseArray:
-        return _write(self._array, self._key, "min", values, nse)
+    def min(self, values: Any, *, nse: int | None = None, mode: Mode = None) -> SparseArray:
+        return _write(self._array, self._key, "min", values, nse, mode)
 
-    def max(self, values: Any, *, nse: int | None = None) -> SparseArray:
-        return _write(self._array, self._key, "max", values, nse)
+    def max(self, values: Any, *, nse: int | None = None, mode: Mode = None) -> SparseArray:
+        return _write(self._array, self._key, "max", values, nse, mode)

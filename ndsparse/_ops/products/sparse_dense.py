@@ -24,6 +24,7 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.fill import after_check, require_zero_fill
 from ndsparse._ops.common.split import make_sparse
+from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.products.dtypes import product_dtype
 from ndsparse._ops.products.labels import Labels
 from ndsparse._ops.products.over_entries import Spelling, contract_over_entries, fits_one_pass
@@ -156,10 +157,11 @@ def contract(
     """
     labels = (a._base_labels(labels[0]), labels[1], labels[2])
     a, fill = a._base, a._base._fill
+    multiply = functools.partial(_contract, labels=labels, dtype=dtype)
     if fill is None:
-        return _contract(a, x, labels=labels, dtype=dtype)
+        return product_unless_wrapped(multiply, a, x, dtype)
     a = after_check(require_zero_fill(a, "a product"), a._replace(fill=None))
-    y = _contract(a, x, labels=labels, dtype=dtype)
+    y = product_unless_wrapped(multiply, a, x, dtype)
     if _compat.is_concrete(fill) or not jnp.issubdtype(fill.dtype, jnp.inexact):
         return y
     return _with_derivative_of_fill(y, fill, a, jnp.asarray(x), labels)

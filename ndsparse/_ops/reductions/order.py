@@ -12,6 +12,8 @@ from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries
+from ndsparse._core.capacity import affordable
+from ndsparse._core.checks import require
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.kernel import accumulator_dtype
@@ -23,15 +25,24 @@ from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis, data_axis
-from ndsparse._ops.common.convert import todense
-from ndsparse._ops.common.fill import without_fill
+from ndsparse._ops.common.convert import store_every_cell, todense
+from ndsparse._ops.common.fill import after_check, without_fill
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import resize, structure_of, trim
 from ndsparse._ops.common.runs import capacity_for_runs, checked_slots
 from ndsparse._ops.common.split import make_sparse, widen
+from ndsparse._ops.common.wrapping import in_float32, is_narrower_than_numpys, unless_wrapped
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.reductions.fibres import Fibres, fibres_along, fibres_to_reduce
-from ndsparse._ops.reductions.reduce import Axes, reduce_with, require_cells, result_dtype
+from ndsparse._ops.reductions.reduce import (
+    Axes,
+    as_integers,
+    bound_on_products,
+    bound_on_sums,
+    reduce_with,
+    require_cells,
+    result_dtype,
+)
 from ndsparse._ops.shape.reshape import ravel
 from ndsparse._ops.shape.slicing import flip
 
@@ -199,14 +210,19 @@ def _top_k(a: SparseArray, *, k: int, axis: int) -> tuple[SparseArray, SparseArr
     j = place - (found - start)
     absent_index = j + search(positions - fibres.ranks(), j + 1) - start
     indices = jnp.where(is_entry, take_entries(positions, source), absent_index)
-    # A fibre whose entries all equal the fill value reads like one without entries.
-    indices = jnp.where(
-        take_entries(fibres.reduce(fibres.values != fill, "max"), fibre), indices, 0
-    )
     return (
         entries.like(a, _place(fibres, fibre, place, values, k, fibres.array._fill)),
         entries.like(a, _place(fibres, fibre, place, indices, k, None)),
     )
+
+
+@staged
+def _with_empty_lines(values: SparseArray, indices: SparseArray, *, axis: int) -> Any:
+    """Store the results of `_top_k` for the lines without entries too, whose first cells win."""
+    places = jax.lax.broadcasted_iota(indices.dtype, indices.shape, axis)
+    is_listed = todense(indices._replace(data=jnp.ones(indices.data.shape, bool)))
+    full = store_every_cell(jnp.where(is_listed, todense(indices), places), indices)
+    return store_every_cell(todense(values), values)._replace(fill=values._fill), full
 
 
 @staged
@@ -226,8 +242,9 @@ def top_k(
 ) -> tuple[SparseArray, SparseArray]:
     """The `k` largest cells along an axis and their indices, as `lax.top_k`; both are sparse.
 
-    Where all cells along the axis equal the fill value, every index reads 0. With `stored_only`,
-    absent cells take no part, and a row with fewer than `k` entries leaves its last places absent.
+    Every line has `k` indices to store, so this raises if the lines far outnumber the entries. With
+    `stored_only`, absent cells take no part, and a line with fewer than `k` entries leaves its last
+    places absent.
 
     >>> import ndsparse
     >>> values, indices = top_k(ndsparse.asarray(jnp.array([-1, 0, 5])), 2)
@@ -238,7 +255,19 @@ def top_k(
     if not 0 <= k <= a.shape[axis]:
         raise ValueError(f"k={k} must lie between 0 and the size of the axis, {a.shape[axis]}")
     values, indices = (_top_k_stored if stored_only else _top_k)(a, k=k, axis=axis)
-    return trim(values), trim(indices)
+    if stored_only or k < 2:
+        return trim(values), trim(indices)
+    cells = math.prod(indices._sparse_shape)
+    slots = a.nse + (a._sparse_shape[0] if a.format == "bcsr" else 0)
+    if affordable(cells, max(slots * k, indices.nse)):
+        return _with_empty_lines(values, indices, axis=axis)
+    # Some line is empty. A jitted program that uses only the values drops this check.
+    ok = require(
+        jnp.asarray(False),
+        f"top_k would store {cells} indices for {a.nse} entries, since empty lines have them too: "
+        "pass stored_only=True, or use sort for the values alone",
+    )
+    return trim(values), after_check(ok, indices)
 
 
 @staged
@@ -295,7 +324,17 @@ def cumsum(
 ) -> Any:
     """Running sums along an axis. Every cell from the first entry on is stored."""
     a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
-    a = ufuncs.astype(without_fill(a, "cumsum"), dtype or result_dtype(jnp.cumsum, a.dtype))
+    given = without_fill(a, "cumsum")
+    a = ufuncs.astype(given, dtype or result_dtype(jnp.cumsum, a.dtype))
+    sums = _cumsum(a, axis, nse)
+    if not is_narrower_than_numpys(a.dtype, dtype):
+        return sums
+    estimate = lambda: _cumsum(in_float32(a), axis, nse)
+    bound = bound_on_sums(as_integers(given, a.dtype), a.shape[axis])
+    return unless_wrapped(sums, bound, estimate, "an integer sum")
+
+
+def _cumsum(a: SparseArray, axis: int, nse: int | None) -> SparseArray:
     if axis >= a.ndim - a.n_dense:
         return a._replace(data=jnp.cumsum(a.data, data_axis(a, axis), a.dtype))
     flat, length = make_sparse(a, [axis]), a.shape[axis]
@@ -325,7 +364,17 @@ def _running_products(a: SparseArray, *, axis: int) -> SparseArray:
 def cumprod(a: SparseArray, axis: int | None = None, dtype: Any = None) -> Any:
     """Running products along an axis. They are absent from the first absent cell on."""
     a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
-    a = ufuncs.astype(without_fill(a, "cumprod"), dtype or result_dtype(jnp.cumprod, a.dtype))
+    given = without_fill(a, "cumprod")
+    a = ufuncs.astype(given, dtype or result_dtype(jnp.cumprod, a.dtype))
+    products = _cumprod(a, axis)
+    if not is_narrower_than_numpys(a.dtype, dtype):
+        return products
+    estimate = lambda: _cumprod(in_float32(a), axis)
+    bound = bound_on_products(as_integers(given, a.dtype), a.shape[axis])
+    return unless_wrapped(products, bound, estimate, "an integer product")
+
+
+def _cumprod(a: SparseArray, axis: int) -> SparseArray:
     if axis >= a.ndim - a.n_dense:
         return a._replace(data=jnp.cumprod(a.data, data_axis(a, axis), a.dtype))
     return entries.like(a, trim(_running_products(make_sparse(a, [axis]), axis=axis)))

@@ -13,7 +13,6 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries
-from ndsparse._core.checks import depending_on, require_unwrapped
 from ndsparse._core.staging import staged
 from ndsparse._core.validation import requested_dtype
 from ndsparse._kernels.kernel import accumulator_dtype
@@ -21,9 +20,9 @@ from ndsparse._kernels.structure.fused import sum_groups
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes, by_kind, data_axis
 from ndsparse._ops.common.convert import todense
-from ndsparse._ops.common.fill import after_check
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import trim
+from ndsparse._ops.common.wrapping import is_narrower_than_numpys, largest_magnitude, unless_wrapped
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.reductions.fibres import fibres_to_reduce, has_few_fibres
 from ndsparse._ops.shape.diagonal import diagonal
@@ -200,14 +199,20 @@ def _reduction(
     )
 
 
-def _checked_count(count: Any, estimate: Any) -> Any:
-    """Both are the same reduction, so they have one pattern."""
-    if not entries.is_sparse(count):
-        return depending_on(require_unwrapped(count, estimate, "this count"), count)
-    ok = require_unwrapped(entries.clean_data(count), entries.clean_data(estimate), "a count")
-    if count._fill is not None:
-        ok &= require_unwrapped(count._fill, estimate._fill, "a count")
-    return after_check(ok, count)
+def bound_on_sums(a: SparseArray, cells: int) -> int:
+    """On the magnitude of a sum over so many cells of an integer array."""
+    terms = builtins.min(cells, a._base.data.size) if a._base._fill is None else cells
+    return terms * largest_magnitude(a)
+
+
+def bound_on_products(a: SparseArray, cells: int) -> int:
+    """Like `bound_on_sums`, but any number past 2^64 stands for a larger one."""
+    return largest_magnitude(a) ** builtins.min(cells, 65)
+
+
+def as_integers(a: SparseArray, dtype: np.dtype) -> SparseArray:
+    """The terms of a reduction in the integer `dtype`."""
+    return a if a.dtype.kind in "iub" else ufuncs.astype(a, dtype)
 
 
 def result_dtype(reduction: Callable[..., Any], dtype: Any) -> np.dtype:
@@ -231,7 +236,8 @@ def sum(
     """The sum over axes: sparse, or a JAX scalar if no axis is left.
 
     With `stored_only`, here and in the other reductions, absent cells take no part. Where there is
-    no entry the result is zero, or one for `prod` and `all`.
+    no entry the result is zero, or one for `prod` and `all`. An integer result that wraps round
+    raises, unless `dtype` names a type in which NumPy's would too.
 
     >>> import ndsparse
     >>> sum(ndsparse.eye(3) + 1, axis=0).todense().tolist()
@@ -239,14 +245,13 @@ def sum(
     """
     a = a.with_fill(None) if stored_only else a
     total = _reduction("sum", a, axis, keepdims, dtype)
-    cells = math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
-    # In a narrow dtype that was asked for, a sum wraps round as NumPy's does.
     is_count = a.dtype == bool and total.dtype.kind in "iu" and total.dtype.itemsize >= 4
-    if not is_count or cells <= jnp.iinfo(total.dtype).max:
+    if not is_count and not is_narrower_than_numpys(total.dtype, dtype):
         return total
-    if a._base._fill is None and a._base.data.size <= jnp.iinfo(total.dtype).max:
-        return total
-    return _checked_count(total, _reduction("sum", a, axis, keepdims, np.dtype(np.float32)))
+    a, cells = as_integers(a, total.dtype), math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
+    estimate = lambda: _reduction("sum", a, axis, keepdims, np.float32)
+    what = "a count" if is_count else "an integer sum"
+    return unless_wrapped(total, bound_on_sums(a, cells), estimate, what)
 
 
 @takes_sparse
@@ -259,7 +264,12 @@ def prod(
     stored_only: bool = False,
 ) -> Any:
     """The product over axes."""
-    return _reduction("prod", a, axis, keepdims, dtype, stored_only)
+    total = _reduction("prod", a, axis, keepdims, dtype, stored_only)
+    if not is_narrower_than_numpys(total.dtype, dtype):
+        return total
+    a, cells = as_integers(a, total.dtype), math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
+    estimate = lambda: _reduction("prod", a, axis, keepdims, np.float32, stored_only)
+    return unless_wrapped(total, bound_on_products(a, cells), estimate, "an integer product")
 
 
 @takes_sparse

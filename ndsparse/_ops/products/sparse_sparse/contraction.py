@@ -5,6 +5,7 @@ from typing import Any
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.products.labels import Labels
 from ndsparse._ops.products.sparse_sparse import matrices
 from ndsparse._ops.products.sparse_sparse.eager import multiply_now
@@ -30,7 +31,11 @@ def contract_sparse(
     """
     # A lazy transpose stays undone: the product sorts the entries only if it has to.
     labels = a._base_labels(labels[0]), b._base_labels(labels[1]), labels[2]
-    a, b = a._base, b._base
+    multiply = functools.partial(_multiply, labels=labels, dtype=dtype, options=options)
+    return product_unless_wrapped(multiply, a._base, b._base, dtype)
+
+
+def _multiply(a: SparseArray, b: SparseArray, *, labels: Any, dtype: Any, options: Any) -> Any:
     ok = require_zero_fills(a, b)
     has_options = any(value is not None and value is not False for value in options.values())
     if not has_options and _compat.is_concrete(a._buffers, b._buffers):
