@@ -199,7 +199,7 @@ def test_traced_indices():
     assert_same(
         jax.jit(pick)(a, rows), (M[0][rows], M[0][rows, rows], M[0][:, 2], M[0][2, 1], M[0][rows])
     )
-    update = lambda a, rows: a.at[rows, 1:].add(1.0)
+    update = lambda a, rows: a.at[rows, 1:].add(1.0, mode="drop")
     assert_same(jax.jit(update)(a, np.array([2, 9, 2])), jnp.asarray(M[0]).at[2, 1:].add(2))
     assert_same(
         jax.jit(lambda a, i: nd.dynamic_slice(a, (i, i, 9), (1, 2, 2)))(sparse_from(M, 1), 1),
