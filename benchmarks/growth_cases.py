@@ -231,7 +231,7 @@ EXCUSED = {
     "an error or a warning": (
         "CapacityError CuSparseEfficiencyWarning SparseEfficiencyError SparseEfficiencyWarning"
     ),
-    "a setting or a module": "backend debug_checks show_config linalg",
+    "a setting or a module": "backend debug_checks unsealed show_config linalg",
     "takes no entries": "broadcast_shapes can_cast finfo iinfo isdtype result_type",
     "marks values inside a derivative rule": "as_tangent",
     "one pass for each entry by definition": "jacfwd",

@@ -36,10 +36,10 @@ from ndsparse._core.errors import (
 )
 from ndsparse._core.invariants import debug_checks
 from ndsparse._core.pattern import Pattern
+from ndsparse._core.seal import unsealed
 from ndsparse._interop.blocks import from_blocks, to_blocks
 from ndsparse._interop.files.by_extension import load, load_npz, save, save_npz
 from ndsparse._interop.plot import spy
-from ndsparse._interop.trees import tree_data, tree_with_data
 from ndsparse._kernels.backend import backend
 from ndsparse._kernels.native import show_config
 from ndsparse._legacy import submodules as _submodules
@@ -307,13 +307,13 @@ from ndsparse._ops.shape.diagonal import diagonal, diagonalize, tril, triu
 from ndsparse._ops.shape.reshape import expand_dims, ravel, reshape, squeeze
 from ndsparse._ops.shape.slicing import flip, roll
 from ndsparse._ops.shape.transpose import matrix_transpose, moveaxis, swapaxes, transpose
-from ndsparse._transforms.derivatives import grad, jacfwd, jacrev, value_and_grad
+from ndsparse._transforms.derivatives import as_tangent, grad, jacfwd, jacrev, value_and_grad
 from ndsparse._transforms.derivatives import jacrev as jacobian
 from ndsparse._transforms.devices import RowBlocks, map_shards, shard_batch, split_rows
 from ndsparse._transforms.distributed.build import distribute, shard_rows
 from ndsparse._transforms.distributed.matrix import DistributedMatrix
-from ndsparse._transforms.sparsify.custom_derivatives import as_tangent
 from ndsparse._transforms.sparsify.interpreter import sparsify
+from ndsparse._transforms.values import tree_data, tree_with_data
 
 __all__ = [
     "BCOO",
@@ -661,6 +661,7 @@ __all__ = [
     "unique_counts",
     "unique_inverse",
     "unique_values",
+    "unsealed",
     "unstack",
     "validate",
     "value_and_grad",

@@ -36,7 +36,8 @@ def at_trace_time(function: Callable[..., Any], *args: Any, **static: Any) -> An
     """Call `function`; if `args` are concrete the results are too, even inside a trace."""
     if not is_tracing() or not is_concrete(args):
         return function(*args, **static)
-    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(_concrete_context_mesh()):
+    mesh = _concrete_context_mesh()
+    with extend_core.set_current_trace(_EVAL_TRACE), jax.sharding.use_abstract_mesh(mesh):
         if not _sees_through_jit.get():
             return function(*args, **static)
         with jax.disable_jit(False):
@@ -70,11 +71,19 @@ def _concrete_context_mesh() -> jax.sharding.AbstractMesh:
 
 def trace_state() -> Any:
     """A token that compares equal only within one trace."""
-    return extend_core.get_opaque_trace_state()
+    try:
+        return extend_core.get_opaque_trace_state()
+    except AssertionError:  # Between two traces, newer versions have none.
+        return object()
+
+
+def in_trace_of(x: jax.core.Tracer) -> Any:
+    """For `tree_flatten`, which JAX may call on the results of a trace that it has just left."""
+    return extend_core.set_current_trace(x._trace)
 
 
 with jax.core.eval_context():
-    _NO_TRACE = trace_state()
+    _NO_TRACE, _EVAL_TRACE = trace_state(), extend_core.find_top_trace(())
 
 
 def is_tracing() -> bool:
@@ -106,39 +115,44 @@ def lenient_modes() -> Iterator[None]:
         yield
 
 
-def is_under_negative_vmap_axis(leaf: Any) -> bool:
-    """For use in `tree_unflatten`: whether vmap took `leaf` apart or stacked it on a negative axis.
+def vmap_axis_of(leaf: Any) -> tuple[int, bool] | None:
+    """For use in `tree_unflatten`: the axis other than 0 on which vmap mapped or stacked `leaf`.
 
-    vmap counts such an axis from the end of each leaf, and tells neither the leaf nor the pytree.
-    So this looks at the variables of the call to vmap, and is false where it does not find them.
+    vmap tells neither the leaf nor the pytree, so this looks at the variables of the call to vmap.
+
+    Returns:
+        The axis as the user gave it, and whether `leaf` was taken apart rather than stacked.
     """
     is_element = type(leaf).__name__ == "BatchTracer"
-    frame: Any = sys._getframe(2)
+    frame: Any = sys._getframe(3)
     for _ in range(12 if is_element else 3):
         if frame is None or frame.f_code.co_name == "vmap_f":
             break
         frame = frame.f_back
     if frame is None or frame.f_code.co_name != "vmap_f":
-        return False
+        return None
     names = frame.f_locals
     if "out_flat" not in names:
         pairs = zip(names.get("args_flat", ()), names.get("in_axes_flat", ()), strict=False)
-        return is_element and any(x is leaf.val and _is_negative(axis) for x, axis in pairs)
-    # `jax.jacfwd` stacks leaves on axis -1. That is never a batch axis, so any later use raises.
-    is_misread = lambda axis: _is_negative(axis) and axis != -1
-    if not any(map(is_misread, jax.tree.leaves(names["out_axes"]))):
-        return False
+        found = [axis for x, axis in pairs if is_element and x is leaf.val and axis]
+        return (min(found), True) if found else None
+    # `jax.jacfwd` stacks every leaf on its last axis, as its result should have it.
+    if not any(jax.tree.leaves(names["out_axes"])) or _is_called_by(frame, "jacfun"):
+        return None
     tree = names["out_tree"]() if callable(names["out_tree"]) else names["out_tree"]
     is_leaf = lambda x: x is None
     axes = jax.tree.leaves(names["out_axes"], is_leaf)
     prefix: Any = jax.tree.structure(names["out_axes"], is_leaf)
     parts = prefix.flatten_up_to(tree.unflatten(map(id, names["out_flat"])))
     pairs = zip(parts, axes, strict=True)
-    return any(id(leaf) in jax.tree.leaves(part) and is_misread(axis) for part, axis in pairs)
+    found = [axis for part, axis in pairs if axis and id(leaf) in jax.tree.leaves(part)]
+    return (min(found), False) if found else None
 
 
-def _is_negative(axis: Any) -> bool:
-    return isinstance(axis, int) and axis < 0
+def _is_called_by(frame: Any, name: str) -> bool:
+    """Directly, or through the wrapper that filters JAX's tracebacks."""
+    callers = frame.f_back, frame.f_back and frame.f_back.f_back
+    return any(caller and caller.f_code.co_name == name for caller in callers)
 
 
 def varying_axes(x: Any) -> frozenset[Any]:

@@ -23,6 +23,8 @@ _OLD_MODULES = {
     "_ops": """aliases asarray broadcast capacity concatenate contract convert create diagonal
         elementwise index layout learning lobpcg locate matmul order planned random rearrange reduce
         reshape slicing solve statistics transpose ufuncs update""",
+    "_interop": "trees",
+    "_transforms.sparsify": "custom_derivatives",
     "_ops.learning": "attention conv pool softmax",
     "_ops.planned": "expected gather matrices phases product_plan roles transpose_plan union_plan",
 }

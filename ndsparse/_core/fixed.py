@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
-from ndsparse._core import canonical
+from ndsparse._core import canonical, pytree, seal
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.index_leaves import refuse_negative_vmap_axis
-from ndsparse._core.storage import Buffers, Static, Storage, from_element, to_element
+from ndsparse._core.buffers import Buffers, Static
+from ndsparse._core.storage import Storage
 
 
 def _leading_ones(shape: tuple[int, ...]) -> int:
@@ -40,13 +40,29 @@ class FixedPattern:
         else:
             stored = np.arange(a.nse) < host.indptr[..., -1:]
             host = host._replace(indices=np.where(stored, host.indices, extents[1]))
-        digest = hashlib.sha256(np.ascontiguousarray(host.indices).data)
-        digest.update(b"" if host.indptr is None else np.ascontiguousarray(host.indptr).data)
+        # Checkpoints hold the digest, so it must not depend on the index dtype or the machine.
+        digest, word = (
+            hashlib.sha256(),
+            "<i4" if max(a.nse, *extents.tolist(), 0) < 2**31 else "<i8",
+        )
+        for x in jax.tree.leaves((host.indices, host.indptr)):
+            digest.update(np.ascontiguousarray(x, word).data)
+        self.name = f"pattern_{digest.hexdigest()[:16]}"
         sizes = self.sparse_shape, self.batch_shape, self.nse
         self._key = self.format, *sizes, extents.dtype.name, bool(host.plan), digest.hexdigest()
         # Buffers of its own, which no donation of the original can delete.
         structure = host.map_structure(lambda x: canonical.to_device(x.reshape(x.shape[shared:])))
         self._by_rank = {len(self.batch_shape): structure}
+
+    def __reduce__(self) -> Any:
+        values = np.broadcast_to(False, (*self.batch_shape, self.nse))
+        cls = BCOO if self.format == "bcoo" else BCSR
+        return FixedPattern, (cls._wrap(self.structure()._replace(data=values), self.sparse_shape),)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Tree definitions of version 0.1 hold the attributes, and not the array.
+        self.__dict__.update(state)
+        self.__init__(*self.__reduce__()[1])  # type: ignore[misc]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FixedPattern) and self._key == other._key
@@ -56,7 +72,7 @@ class FixedPattern:
 
     def __repr__(self) -> str:
         shape = self.batch_shape + self.sparse_shape
-        return f"FixedPattern(shape={shape}, nse={self.nse}, digest={self._key[-1][:8]})"
+        return f"FixedPattern(shape={shape}, nse={self.nse}, {self.name})"
 
     def structure(self, n_batch: int | None = None) -> Buffers:
         """The index buffers, with leading axes of size 1 up to `n_batch` batch axes."""
@@ -91,21 +107,73 @@ class FixedStatic(NamedTuple):
     n_dense: int
 
 
+_NO_SPLITTING = (
+    "scan, shard_map and tree.map cannot split or reorder the batch axes of a fixed pattern: index "
+    "the array itself, or call unfix_pattern() first"
+)
+
+
+class _NoAxes(tuple[int, ...]):
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return ()
+        raise ValueError(_NO_SPLITTING)
+
+
+class _BatchGuard(np.ndarray):
+    """Zeros without the batch axes of a fixed pattern, so that a `tree.map` along those raises.
+
+    Values that were shuffled along such an axis would lie on the patterns of other elements.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return super().shape or _NoAxes()
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return np.asarray(self)[key]
+        except IndexError:
+            raise IndexError(_NO_SPLITTING) from None
+
+    def __reduce__(self) -> Any:
+        return np.asarray(self).__reduce__()
+
+
 class _Fixed(SparseArray):
     _fixed: FixedPattern
     _values: tuple[Any, Any]
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return self._values, FixedStatic(self._fixed, self.n_dense)
+        """The third child bears the name of the pattern, by which a checkpoint knows it."""
+        static = FixedStatic(self._fixed, self.n_dense)
+        if not seal.is_sealing():
+            return self._values, static
+        if self._fixed.batch_shape:
+            return (*self._values, self._batch_guard()), static
+        return (
+            *self._values,
+            None if self._received_seal is seal.ABSENT else self._received_seal,
+        ), static
+
+    def _batch_guard(self) -> Any:
+        data, received = self._values[0], self._received_seal
+        rank = len(self._fixed.batch_shape) + 1 + self.n_dense
+        if isinstance(data, jax.Array | np.ndarray) and data.ndim >= rank:
+            shape = getattr(received, "shape", data.shape[: data.ndim - rank])
+            return np.zeros(tuple(shape), data.dtype).view(_BatchGuard)
+        return data if received is seal.ABSENT else received
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
         pattern, n_dense = static
-        data, fill = children
-        refuse_negative_vmap_axis(data)
+        data, fill, *guard = children
+        pytree.refuse_misread_vmap_axis(data, n_dense)
         self = object.__new__(cls)
         sizes = Static(pattern.sparse_shape, n_dense, pattern.nse)
         self.__dict__.update(_fixed=pattern, _static=sizes, _values=(data, fill))
+        if guard:
+            self.__dict__["_received_seal"] = guard[0]
         return self
 
     @functools.cached_property
@@ -119,8 +187,7 @@ class _Fixed(SparseArray):
         if len(batch) < len(needed) or any(n not in (1, size) for size, n in sizes):
             raise ValueError(
                 f"values of shape {data.shape} do not fit a fixed pattern with batch shape "
-                f"{needed}: scan, shard_map and tree.map cannot split the batch axes of a fixed "
-                "pattern; call unfix_pattern() first"
+                f"{needed}: {_NO_SPLITTING}"
             )
         return self._fixed.structure(len(batch))._replace(data=data, fill=fill)
 
@@ -131,7 +198,8 @@ class _Fixed(SparseArray):
         return self._fix_if_on_pattern(super()._replace(**changes))
 
     def _unfixed(self) -> Any:
-        return self._wrap(self._buffers, self._sparse_shape)
+        # Reading the shape checks that no axis of the entries was mapped.
+        return self._wrap(self._buffers, self.shape[self.n_batch :][: self.n_sparse])
 
     def _fix_if_on_pattern(self, a: Any) -> Any:
         return _on(self._fixed, a) if a._fixed is None and self._fixed.is_pattern_of(a) else a
@@ -169,20 +237,20 @@ def fix(a: Storage) -> Any:
 
 
 def _to_element(map_leaf: Any, index: Any, array: _Fixed, axis: int | None) -> Storage:
-    element = to_element(map_leaf, index, array._unfixed(), axis)
+    element = pytree.to_element(map_leaf, index, array._unfixed(), axis)
     return array._fix_if_on_pattern(element)
 
 
 def _from_element(stack_leaf: Any, size: int, array: _Fixed, axis: int | None) -> Storage:
     if axis in (None, 0):
         return jax.tree.map(lambda x: stack_leaf(size, x, axis), array)
-    return from_element(stack_leaf, size, array._unfixed(), axis)
+    return pytree.from_element(stack_leaf, size, array._unfixed(), axis)
 
 
 def _flatten_with_keys(array: _Fixed) -> tuple[Any, Any]:
     values, static = array.tree_flatten()
-    keys = map(jax.tree_util.GetAttrKey, ("data", "fill"))
-    return list(zip(keys, values, strict=True)), static
+    keys = map(jax.tree_util.GetAttrKey, ("data", "fill", array._fixed.name))
+    return list(zip(keys, values, strict=False)), static
 
 
 CLASSES = (FixedBCOO, FixedBCSR, FixedBatchBCOO, FixedBatchBCSR)

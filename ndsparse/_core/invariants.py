@@ -58,10 +58,7 @@ def require_canonical(a: Array) -> Array:
 
 
 def debug_checks(enabled: bool = True) -> AbstractContextManager[None]:
-    """Inside a `with` block, `validate` what goes into and comes out of each compiled operation.
-
-    Arithmetic on the index leaves of an array, as by `tree.map` or an optimiser, raises too.
-    """
+    """Inside a `with` block, `validate` the operands and results of each operation."""
     return checking(enabled)
 
 

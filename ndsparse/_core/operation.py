@@ -9,6 +9,8 @@ import jax
 
 from ndsparse import _compat
 from ndsparse._core.storage import Storage, is_array
+from ndsparse._eager.interrupts import call_safely
+from ndsparse._eager.ownership import with_own_memory
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,19 +42,26 @@ def _call_on_plain_arrays(function: Any, fixed: list[Storage], args: Any, option
     return result
 
 
+def aliased(result: Any) -> Any:
+    """New objects for the arrays in `result`: assigning to their `data` must change no other."""
+    if type(result) in (list, tuple):
+        return type(result)(map(aliased, result))
+    return result._alias() if isinstance(result, Storage) else result
+
+
 def operation(function: Function) -> Function:
     """Keep results fixed that lie on a fixed operand's pattern, and ease JAX's strict modes."""
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         if _compat.has_strict_modes():
-            with _compat.lenient_modes():
-                return call(*args, **options)
+            return call_safely(_compat.lenient_modes()(call), *args, **options)
+        args = with_own_memory(args)
+        if options:
+            options = dict(zip(options, with_own_memory(tuple(options.values())), strict=True))
         if fixed := _fixed_among((*args, *options.values())):
-            return _call_on_plain_arrays(function, fixed, args, options)
-        result = function(*args, **options)
-        # Assigning to the `data` of a result must change no operand.
-        return result._alias() if isinstance(result, Storage) else result
+            return aliased(_call_on_plain_arrays(function, fixed, args, options))
+        return aliased(function(*args, **options))
 
     return cast(Function, call)
 

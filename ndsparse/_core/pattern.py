@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
-from ndsparse._core import canonical, validation
+from ndsparse._core import canonical, seal, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, checked_coordinates
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import choose_capacity
-from ndsparse._core.index_leaves import refuse_float_indices
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
@@ -66,6 +65,7 @@ class Pattern:
     _source: Any
     _slot: Any
     _static: PatternStatic
+    _received_seal: Any = seal.ABSENT
 
     @operation
     def __init__(
@@ -107,14 +107,25 @@ class Pattern:
         )
 
     def tree_flatten(self) -> Any:
-        return (self._structure, self._source, self._slot), tuple(self._static)
+        structure = self._structure
+        if seal.is_sealing() and isinstance(structure, Buffers):
+            # The seal takes the place of the values, which checkpoints without seals have empty.
+            rank = FORMATS[self.format]._index_rank
+            leaf = seal.seal_for(structure.indices, rank, self._received_seal)
+            structure = structure._replace(data=leaf)
+        return (structure, self._source, self._slot), tuple(self._static)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "Pattern":
         self = object.__new__(cls)
         (self._structure, self._source, self._slot), self._static = children, PatternStatic(*static)
-        indices = getattr(self._structure, "indices", None)
-        refuse_float_indices(indices, FORMATS[self.format]._index_rank)
+        if isinstance(structure := self._structure, Buffers):
+            rank = FORMATS[self.format]._index_rank
+            seal.refuse_float_indices(structure.indices, rank)
+            if seal.are_indices(structure.indices, rank):
+                self._structure = structure._replace(data=None)
+            elif seal.is_sealing():
+                self._structure, self._received_seal = structure._replace(data=None), structure.data
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -159,14 +170,23 @@ class Pattern:
         """An array from values `(*batch, n, *dense)` in the caller's order; duplicates are summed.
 
         Along new leading axes of `data` the pattern is shared, and new trailing axes are dense, as
-        edge features are. If both readings fit, the axes are leading ones; `n_dense` decides.
+        edge features are. If both readings fit, this raises until `n_dense` decides.
         """
         data = _compat.as_jax_array(validation.as_values(data))
         listed = self.nse if self._source is None else self._source.shape[-1]
         if n_dense is None:
             n_dense = len(self._static.dense_shape)
             new_axes = data.ndim - self.n_batch - 1 - n_dense
-            if new_axes > 0 and data.shape[-1 - n_dense] != listed == data.shape[self.n_batch]:
+            # Each place of the entry axis among the new axes is one reading.
+            places = range(self.n_batch, self.n_batch + new_axes + 1)
+            readings = [data.ndim - axis - 1 for axis in places if data.shape[axis] == listed]
+            if len(readings) > 1:
+                raise ValueError(
+                    f"data of shape {data.shape} has several axes as long as the {listed} "
+                    f"coordinates of this pattern: pass n_dense={readings[-1]} if the new axes are "
+                    f"a batch, or n_dense={readings[0]} if they are features"
+                )
+            if readings == [n_dense + new_axes]:
                 n_dense += new_axes
         if self._source is not None:
             n_batch = data.ndim - n_dense - 1

@@ -13,6 +13,7 @@ from ndsparse._core.explicit_mesh import call_with_inferred_shardings
 from ndsparse._core.index_work import call_with_early_index_work, has_concrete_indices
 from ndsparse._core.invariants import checked_if_debugging
 from ndsparse._core.operation import Function
+from ndsparse._core.seal import call_unsealed
 from ndsparse._eager.route import jit_when_worthwhile
 
 
@@ -32,18 +33,22 @@ def staged(function: Function, **jit_options: Any) -> Function:
 
     routed = jit_when_worthwhile(traced, static, **jit_options)
 
-    @functools.wraps(function)
-    def call(*args: Any, **options: Any) -> Any:
+    def run(args: Any, options: Any) -> Any:
         if _compat.is_tracing() and has_concrete_indices(args):
             return call_with_early_index_work(routed.jitted, args, options)
         return routed(*args, **options)
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        return call_unsealed(run, args, options)
 
     return cast(Function, call)
 
 
 def _only_gpu(args: Any) -> Any:
     """The sharding of the operands, if they all lie on one GPU and no mesh is in use."""
-    places: set[Any] = {x.sharding for x in jax.tree.leaves(args) if isinstance(x, jax.Array)}
+    leaves = call_unsealed(jax.tree.leaves, args)
+    places: set[Any] = {x.sharding for x in leaves if isinstance(x, jax.Array)}
     if len(places) != 1 or isinstance(place := places.pop(), jax.NamedSharding):
         return None
     is_gpu = [device.platform for device in place.device_set] == ["gpu"]

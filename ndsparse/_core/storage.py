@@ -1,4 +1,4 @@
-"""What BCOO and BCSR store, and how JAX's transformations see it."""
+"""What BCOO and BCSR store."""
 
 import functools
 import math
@@ -10,51 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
-from ndsparse._core import validation
+from ndsparse._core import pytree, seal, validation
+from ndsparse._core.buffers import Buffers, Static
 from ndsparse._core.checks import depending_on, require
-from ndsparse._core.index_leaves import (
-    PairingStatic,
-    WatchingStatic,
-    checking,
-    refuse_float_indices,
-    refuse_negative_vmap_axis,
-    refuse_placeholder,
-)
+from ndsparse._core.tangents import Indices, refuse_placeholder
 from ndsparse._eager.route import eagerly
 
 _WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
-
-
-class Buffers(NamedTuple):
-    """The pytree children."""
-
-    data: Any
-    indices: Any
-    indptr: Any = None
-    # Has the batch shape. Without it, absent entries are structural zeros.
-    fill: Any = None
-    # The indices, indptr and source positions of a prepared transpose. It is a plain tuple because
-    # checkpoints hold its leaves under their positions.
-    plan: tuple[Any, ...] = ()
-
-    def map_structure(self, function: Callable[[Any], Any]) -> "Buffers":
-        """Apply `function` to each index buffer. Concrete ones stay so inside a trace."""
-        function = functools.partial(_compat.at_trace_time, function)
-        indptr = None if self.indptr is None else function(self.indptr)
-        plan = tuple(map(function, self.plan))
-        return self._replace(indices=function(self.indices), indptr=indptr, plan=plan)
-
-    def map_values(self, function: Callable[[Any], Any]) -> "Buffers":
-        fill = None if self.fill is None else function(self.fill)
-        return self._replace(data=function(self.data), fill=fill)
-
-
-class Static(NamedTuple):
-    """What the buffers cannot tell, or could not once JAX puts placeholders in their place."""
-
-    sparse_shape: tuple[int, ...]
-    n_dense: int
-    nse: int
 
 
 class _View(NamedTuple):
@@ -62,6 +24,16 @@ class _View(NamedTuple):
 
     base: Any
     axes: tuple[int, ...]
+    compute: Callable[[], Buffers]
+    trace: Any
+
+
+class Converted(NamedTuple):
+    """How `asarray` made an array from a traced dense one."""
+
+    dense: Any
+    array: Any
+    # Gives the buffers of `array`, with values whose derivative raises.
     compute: Callable[[], Buffers]
     trace: Any
 
@@ -78,16 +50,29 @@ class Storage:
     _held: Buffers | None
     _static: Static
     _view: _View | None = None
+    _origin: Any = None
     # The `FixedPattern` of an array of one of the classes in fixed.py.
     _fixed: Any = None
+    # What came in the place of the seal, if a spec or a summary came in the place of the indices.
+    _received_seal: Any = seal.ABSENT
+    _seal_place: int | None = None
+    # Of a derivative: the indices that it lies on, if known, and whether `as_tangent` made it.
+    _tangent_of: Indices | None = None
+    _is_given_tangent = False
+
+    @classmethod
+    def _new(cls, static: Static, buffers: Buffers) -> Self:
+        self = object.__new__(cls)
+        self.__dict__.update(_static=static, _held=buffers)
+        return self
 
     @classmethod
     def _wrap(cls, buffers: Buffers, sparse_shape: tuple[int, ...]) -> Self:
         """An array from buffers that are known to be canonical."""
         n_batch = buffers.indices.ndim - cls._index_rank
         shares = buffers.indices.shape[:n_batch] != buffers.data.shape[:n_batch]
-        static = (sparse_shape, buffers.data.ndim - n_batch - 1, buffers.data.shape[n_batch])
-        return (cls._shared if shares else cls._plain).tree_unflatten(static, buffers)
+        static = Static(sparse_shape, buffers.data.ndim - n_batch - 1, buffers.data.shape[n_batch])
+        return (cls._shared if shares else cls._plain)._new(static, buffers)
 
     @classmethod
     def _lazy_transpose(
@@ -100,6 +85,12 @@ class Storage:
         view = _View(base, axes, compute, _compat.trace_state())
         self.__dict__.update(_static=static, _held=None, _view=view)
         return self
+
+    def _converted_from(self, converted: Converted) -> Self:
+        """This array, with buffers that are not made until its values are read."""
+        lazy = object.__new__(type(self))
+        lazy.__dict__.update(_static=self._static, _held=None, _origin=converted, shape=self.shape)
+        return lazy
 
     @property
     def _base(self) -> Self:
@@ -137,33 +128,22 @@ class Storage:
     def _buffers(self) -> Buffers:
         if self._held is not None:
             return self._held
-        assert self._view is not None
-        buffers = self._view.compute()
+        pending = self._view or self._origin
+        buffers = pending.compute()
         # A tracer from a later trace would leak if we kept it.
-        if _compat.is_concrete(buffers) or self._view.trace == _compat.trace_state():
+        if _compat.is_concrete(buffers) or pending.trace == _compat.trace_state():
             self.__dict__["_held"] = buffers
         return buffers
 
-    def tree_flatten(self) -> tuple[Buffers, Any]:
-        buffers = self._buffers
-        if checking.value:
-            return buffers, WatchingStatic.of(self._static, buffers)
-        return buffers, PairingStatic(self._static)
+    def _without_values(self) -> Self:
+        return self._new(self._static, self._buffers._replace(data=None, fill=None))
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return pytree.flatten(self)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
-        # JAX also passes specs, None and other placeholders, so checks wait for the first use.
-        self = object.__new__(cls)
-        buffers = Buffers(*children)
-        refuse_float_indices(buffers.indices, cls._index_rank)
-        if isinstance(static, PairingStatic):
-            refuse_negative_vmap_axis(buffers.data)
-            buffers = static.complete(self, buffers)
-        elif type(static) is tuple and hasattr(buffers.indices, "dtype"):
-            # It comes from a pickle, whose 64-bit indices JAX may have cut short.
-            validation.index_dtype_for(static[0])
-        self.__dict__.update(_static=Static(*static), _held=buffers)
-        return self
+        return pytree.unflatten(cls, static, children)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "data":
@@ -236,7 +216,8 @@ class Storage:
 
     @property
     def dtype(self) -> np.dtype:
-        return self._base.data.dtype
+        base = self._base
+        return (base._origin.array if base._origin else base).data.dtype
 
     @property
     def ndim(self) -> int:
@@ -297,7 +278,7 @@ class Storage:
 
     @property
     def _shares_pattern(self) -> bool:
-        return self.indices.shape[: self.n_batch] != self._batch_shape
+        return not self._origin and self.indices.shape[: self.n_batch] != self._batch_shape
 
     def _has_pattern_of(self, other: "Storage") -> bool:
         """A shortcut only: false does not mean that the patterns differ."""
@@ -342,7 +323,7 @@ class Storage:
         if fill_value is None:
             return self._replace(fill=None)
         if isinstance(fill_value, np.ndarray | np.generic):
-            fill_value = validation.checked_cast(np.asarray(fill_value), self.dtype)
+            fill_value = validation.checked_cast(np.array(fill_value), self.dtype)
         fill = jnp.asarray(fill_value, self.dtype)
         return self._replace(fill=jnp.broadcast_to(fill, self._batch_shape))
 
@@ -394,48 +375,12 @@ def _fill_as(fill: Any, dtype: np.dtype) -> Any:
     return depending_on(ok, cast)
 
 
-def to_element(map_leaf: Any, _: Any, array: Storage, axis: int | None) -> Storage:
-    if axis is None:
-        return array
-    position = axis + array.ndim if axis < 0 else axis
-    if not 0 <= position < array.n_batch:
-        raise ValueError(f"vmap can only map batch axes: got axis {axis}, n_batch={array.n_batch}")
-
-    def map_unless_shared(x: jax.Array) -> jax.Array:
-        shared = x.shape[position] != array.shape[position]
-        return (
-            _compat.at_trace_time(jnp.squeeze, x, axis=position)
-            if shared
-            else map_leaf(x, position)
-        )
-
-    values = array._buffers.map_values(lambda x: map_leaf(x, position))
-    structure = values._replace(data=None, fill=None)
-    return array._wrap(
-        jax.tree.map(map_unless_shared, structure)._replace(data=values.data, fill=values.fill),
-        array._sparse_shape,
-    )
-
-
-def from_element(stack_leaf: Any, size: int, array: Storage, axis: int | None) -> Storage:
-    position = axis + array.ndim + 1 if axis is not None and axis < 0 else axis
-    if position is not None and not 0 <= position <= array.n_batch:
-        raise ValueError(f"vmap can only add batch axes: got axis {axis}, n_batch={array.n_batch}")
-    buffers = jax.tree.map(lambda x: stack_leaf(size, x, position), array._buffers)
-    return array._wrap(buffers, array._sparse_shape)
-
-
 def register_format(plain: type[Storage], shared: type[Storage]) -> None:
     """Make both classes pytrees. Only `shared` needs help under vmap, for its axes of size 1."""
     plain._plain, plain._shared = plain, shared
-    keys = [jax.tree_util.GetAttrKey(name) for name in Buffers._fields]
-
-    def with_keys(array: Storage) -> tuple[Any, Any]:
-        buffers, static = array.tree_flatten()
-        return list(zip(keys, buffers, strict=True)), static
-
     for cls in (plain, shared):
+        rebuild = functools.partial(pytree.unflatten, cls)
         jax.tree_util.register_pytree_with_keys(
-            cls, with_keys, cls.tree_unflatten, cls.tree_flatten
+            cls, pytree.flatten_with_keys, rebuild, pytree.flatten
         )
-    _compat.register_vmappable(shared, to_element, from_element)
+    _compat.register_vmappable(shared, pytree.to_element, pytree.from_element)

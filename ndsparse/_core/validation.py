@@ -55,9 +55,14 @@ def unpack_buffers(cls: type, args: Any, names: Sequence[str]) -> Sequence[Any]:
 
 def overrides_numpy(x: Any) -> bool:
     """Whether `x` is an ndarray whose class changes NumPy's functions, as one with units does."""
-    return isinstance(x, np.ndarray) and any(
-        getattr(type(x), hook) is not getattr(np.ndarray, hook)
-        for hook in ("__array_ufunc__", "__array_function__")
+    # The subclass that JAX wraps NumPy's arrays in while it differentiates has an `aval`.
+    return (
+        isinstance(x, np.ndarray)
+        and not hasattr(x, "aval")
+        and any(
+            getattr(type(x), hook) is not getattr(np.ndarray, hook)
+            for hook in ("__array_ufunc__", "__array_function__")
+        )
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
+from ndsparse._eager.interrupts import lenient
 from ndsparse._interop import host, raster
 
 _THUMBNAIL_SIDE = 128
@@ -59,7 +60,7 @@ def _fill(a: SparseArray) -> str | None:
     return distinct.pop() if len(distinct) == 1 else "varies"
 
 
-@_compat.lenient_modes()
+@lenient
 def describe(a: SparseArray) -> str:
     name, holder = a.format.upper(), a._base
     try:
@@ -116,7 +117,7 @@ def _thumbnails(a: SparseArray) -> str:
     )
 
 
-@_compat.lenient_modes()
+@lenient
 def describe_in_html(a: SparseArray) -> str | None:
     """None, which makes a notebook show the text repr, unless the buffers can be read."""
     holder = a._base

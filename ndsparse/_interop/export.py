@@ -11,9 +11,12 @@ from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.pattern import FORMATS, Pattern
 from ndsparse._core.storage import Buffers
+from ndsparse._kernels.solvers.primitives import Schedule
 from ndsparse._kernels.spgemm.primitives import Csr
 from ndsparse._ops.graphs.packed import PackedBatch
 from ndsparse._ops.layers.conv import ConvPlan
+from ndsparse._ops.linalg.factors import Factors, Lines, Structure
+from ndsparse._ops.linalg.solve_plan import SolvePlan
 from ndsparse._ops.plans.base import Expected
 from ndsparse._ops.plans.transpose_plan import TransposePlan
 from ndsparse._ops.plans.union_plan import UnionPlan
@@ -65,5 +68,7 @@ for _cls in (BCOO, BCSR, BCOO._shared, BCSR._shared, *fixed.CLASSES, Pattern, Ex
     register_for_export(_cls)
 for _cls in (Contraction, ConvPlan, PackedBatch, ProductPlan, TransposePlan, UnionPlan):
     register_for_export(_cls)
-for _cls in (Buffers, Csr, CsrForm):
+for _cls in (Factors, SolvePlan):
+    register_for_export(_cls)
+for _cls in (Buffers, Csr, CsrForm, Lines, Schedule, Structure):
     jax.export.register_namedtuple_serialization(_cls, serialized_name=f"ndsparse.{_cls.__name__}")

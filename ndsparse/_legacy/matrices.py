@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
-from ndsparse._core import canonical, validation
+from ndsparse._core import canonical, seal, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO, checked_coordinates, coo
 from ndsparse._core.bcsr import BCSR, checked_structure
-from ndsparse._core.index_leaves import refuse_float_indices
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers, wide_to_host
@@ -39,6 +38,7 @@ class _Matrix(JAXSparse):
     _buffer_names: ClassVar[tuple[str, str, str]]
     # The canonical form, once it is known and concrete.
     _converted: SparseArray | None = None
+    _received_seal: Any = seal.ABSENT
 
     def _store(self, data: Any, *structure: Any) -> None:
         buffers = (validation.as_values(data), *structure)
@@ -59,7 +59,7 @@ class _Matrix(JAXSparse):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        data, *structure = self.tree_flatten()[0]
+        data, *structure = self._vectors
         if isinstance(data, jax.Array | np.ndarray):
             dtype = lambda x: validation.index_dtype_for(self.shape, x.dtype)
             checked = (
@@ -96,14 +96,23 @@ class _Matrix(JAXSparse):
             self._converted = array
         return array
 
+    @property
+    def _vectors(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self._buffer_names)
+
     def tree_flatten(self) -> Any:
-        return tuple(getattr(self, name) for name in self._buffer_names), (self.shape,)
+        leaves = self._vectors
+        if seal.is_sealing():
+            leaves += (seal.seal_for(leaves[1], 1, self._received_seal),)
+        return leaves, (self.shape,)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
-        refuse_float_indices(children[1], 1)
+        seal.refuse_float_indices(children[1], 1)
         self = object.__new__(cls)
-        self.__dict__.update(zip(cls._buffer_names, children, strict=True), shape=static[0])
+        self.__dict__.update(zip(cls._buffer_names, children[:3], strict=True), shape=static[0])
+        if len(children) > 3 and not seal.are_indices(children[1], 1):
+            self.__dict__["_received_seal"] = children[3]
         return self
 
     @classmethod
@@ -133,7 +142,7 @@ class _Matrix(JAXSparse):
         if len(order) != 2:
             raise ValueError(f"axes {axes} are no permutation of the 2 axes of this matrix")
         if order == (0, 1):
-            return self
+            return self._replace(data=self.data)
         swapped = self._swap_axes()
         if _compat.is_concrete(self):
             swapped._converted = self._canonical().T
@@ -146,7 +155,7 @@ class _Matrix(JAXSparse):
     @operation
     def _multiply(self, other: Any, reflected: bool) -> Any:
         is_dense = isinstance(other, jax.Array | np.ndarray) and other.ndim <= 2
-        is_traced = not _compat.is_concrete(self.tree_flatten()[0][1:])
+        is_traced = not _compat.is_concrete(self._vectors[1:])
         if is_dense and is_traced and current_backend() == Backend():
             # Sorting on every call would cost several times as much as the product.
             return self._multiply_as_given(other, reflected)
@@ -162,7 +171,7 @@ class _Matrix(JAXSparse):
         raise TypeError("a sparse matrix is never made dense implicitly: call A.todense()")
 
 
-def _vectors(cls: type, *buffers: Any) -> list[Any]:
+def _index_vectors(cls: type, *buffers: Any) -> list[Any]:
     vectors = [validation.as_buffer(x) for x in buffers]
     if any(x.ndim != 1 for x in vectors):
         raise ValueError(
@@ -205,7 +214,7 @@ class COO(_Matrix):
         index_base: int = 0,
     ) -> None:
         data, row, col = validation.unpack_buffers(COO, args, self._buffer_names)
-        row, col = _vectors(COO, row, col)
+        row, col = _index_vectors(COO, row, col)
         if row.shape != col.shape:
             raise ValueError(f"row has {len(row)} indices and col {len(col)}: they must pair up")
         self.shape, self._sorted = _matrix_shape(COO, shape), (rows_sorted, cols_sorted)
@@ -214,7 +223,7 @@ class COO(_Matrix):
         self._store(data, pairs[:, 0], pairs[:, 1])
 
     def tree_flatten(self) -> Any:
-        return (self.data, self.row, self.col), (self.shape, self._sorted)
+        return super().tree_flatten()[0], (self.shape, self._sorted)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
@@ -271,7 +280,7 @@ class _Compressed(_Matrix):
     def __init__(self, args: Sequence[Any], *, shape: Sequence[int], index_base: int = 0) -> None:
         data, indices, indptr = validation.unpack_buffers(type(self), args, self._buffer_names)
         self.shape = _matrix_shape(type(self), shape)
-        indices, indptr = _vectors(type(self), indices, indptr)
+        indices, indptr = _index_vectors(type(self), indices, indptr)
         extents = self.shape[::-1] if isinstance(self, CSC) else self.shape
         self._store(data, *checked_structure(indices, indptr, extents, index_base))
 
@@ -295,7 +304,7 @@ class CSR(_Compressed):
         return cls.tree_unflatten((rows.shape,), (rows.data, rows.indices, rows.indptr))
 
     def _swap_axes(self) -> "CSC":
-        return CSC.tree_unflatten((self.shape[::-1],), self.tree_flatten()[0])
+        return CSC.tree_unflatten((self.shape[::-1],), self._vectors)
 
     def _convert(self) -> SparseArray:
         return BCSR((self.data, self.indices, self.indptr), shape=self.shape)
@@ -317,7 +326,7 @@ class CSC(_Compressed):
         return CSR._from_array(array.T)._swap_axes()
 
     def _swap_axes(self) -> CSR:
-        return CSR.tree_unflatten((self.shape[::-1],), self.tree_flatten()[0])
+        return CSR.tree_unflatten((self.shape[::-1],), self._vectors)
 
     def _convert(self) -> SparseArray:
         return self._swap_axes()._convert().T

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse._core import canonical
+from ndsparse._core import canonical, pytree
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import has_data
 from ndsparse._core.bcoo import coo
@@ -18,28 +18,34 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import after_check
 from ndsparse._transforms.coloured_jacobian import ColouredJacobian
-from ndsparse._transforms.distributed.matrix import DistributedMatrix
+from ndsparse._transforms.values import map_arrays, rebuild
 
 Argnums = int | Sequence[int]
 Function = Callable[..., Any]
 
 
-def _has_values(x: Any) -> bool:
-    return has_data(x) or isinstance(x, DistributedMatrix)
+def as_tangent(tree: Any) -> Any:
+    """Sparse arrays as JAX wants tangents: with float0 placeholders for their indices.
+
+    Apply it to what you pass to `jax.jvp` as a tangent, or return as one from a `custom_jvp` rule,
+    at that very place. A tangent on another pattern than its primal's raises: make one with
+    `primal.with_data`. Other leaves of `tree` stay as they are.
+
+    >>> import ndsparse
+    >>> a = ndsparse.eye(2)
+    >>> jax.jvp(lambda a: (a * a).sum(), (a,), (as_tangent(3 * a),))[1].item()
+    12.0
+    """
+    convert = lambda a: pytree.tangent_from(a) if is_sparse(a) and a._fixed is None else a
+    return jax.tree.map(convert, tree, is_leaf=is_sparse)
 
 
 def _with_values(x: Any, values: Any) -> Any:
-    if isinstance(x, DistributedMatrix):
-        return x.with_data(values)
     return x._replace(data=values) if has_data(x) else values
 
 
-def _map(function: Function, tree: Any, *rest: Any) -> Any:
-    return jax.tree.map(function, tree, *rest, is_leaf=_has_values)
-
-
 def _values(tree: Any) -> Any:
-    return _map(lambda x: x.data if _has_values(x) else x, tree)
+    return map_arrays(lambda x: x.data if has_data(x) else x, tree)
 
 
 def _of_values(fun: Function, argnums: Argnums, args: Any, kwargs: Any) -> tuple[Function, Any]:
@@ -50,7 +56,7 @@ def _of_values(fun: Function, argnums: Argnums, args: Any, kwargs: Any) -> tuple
     chosen = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in positions)
 
     def call(values: Any) -> Any:
-        rebuilt = _map(_with_values, chosen, values)
+        rebuilt = rebuild(_with_values, chosen, values)
         updates = [rebuilt] if isinstance(argnums, int) else rebuilt
         full = list(args)
         for position, update in zip(positions, updates, strict=True):
@@ -80,7 +86,7 @@ def value_and_grad(
     def wrapped(*args: Any, **fun_kwargs: Any) -> Any:
         call, chosen = _of_values(fun, argnums, args, fun_kwargs)
         value, gradient = jax.value_and_grad(call, has_aux=has_aux, **kwargs)(_values(chosen))
-        return value, _map(_on_pattern, chosen, gradient)
+        return value, rebuild(_on_pattern, chosen, gradient)
 
     return wrapped
 
@@ -142,19 +148,25 @@ def _jacobian(
 
         differentiate = transform(with_outputs, has_aux=True, **kwargs)
         (derivatives, of_fills), (outputs, aux) = differentiate(_values(chosen))
-        blocks = lambda output, row: _map(functools.partial(_jacobian_block, output), chosen, row)
-        jacobian = _map(blocks, outputs, derivatives)
+        blocks = lambda output, row: rebuild(
+            functools.partial(_jacobian_block, output), chosen, row
+        )
+        jacobian = rebuild(blocks, outputs, derivatives)
+        ok: Any = True
         for of_fill in jax.tree.leaves(of_fills):
-            ok = require(of_fill == 0, "the Jacobian of a fill value is dense: return A.todense()")
-            jacobian = _map(functools.partial(_checked, ok), jacobian)
+            ok &= require(of_fill == 0, "the Jacobian of a fill value is dense: return A.todense()")
+        if ok is not True:
+            jacobian = rebuild(lambda block, _: _checked(ok, block), jacobian, _values(jacobian))
         return (jacobian, aux) if has_aux else jacobian
 
     return wrapped
 
 
 def _coloured(
-    jacobian: ColouredJacobian, fun: Function, argnums: Argnums, has_aux: bool
+    jacobian: ColouredJacobian, fun: Function, argnums: Argnums, has_aux: bool, kwargs: Any
 ) -> Function:
+    if kwargs:
+        raise TypeError(f"a Jacobian with a pattern takes no {', '.join(kwargs)}")
     if not isinstance(argnums, int):
         raise TypeError(f"one pattern describes one argument, but argnums={argnums}")
 
@@ -179,15 +191,14 @@ def jacfwd(
 
     With `pattern`, a sparse array or `Pattern` of that shape with concrete indices, `fun` maps one
     dense array to another. The Jacobian then lies on the pattern, and takes one product for each
-    group of columns that share no row. The pattern must hold every non-zero derivative: one that it
-    lacks would be added to another entry.
+    group of columns that share no row. A non-zero derivative that the pattern lacks raises.
 
     >>> import ndsparse
     >>> jacfwd(jnp.square, pattern=ndsparse.eye(3))(jnp.arange(3.0)).data.tolist()
     [0.0, 2.0, 4.0]
     """
     if pattern is not None:
-        return _coloured(ColouredJacobian(pattern, is_forward=True), fun, argnums, has_aux)
+        return _coloured(ColouredJacobian(pattern, is_forward=True), fun, argnums, has_aux, kwargs)
     return _jacobian(jax.jacfwd, fun, argnums, has_aux, kwargs)
 
 
@@ -201,5 +212,5 @@ def jacrev(
 ) -> Function:
     """Like `jax.jacrev`; see `jacfwd`. With `pattern` it groups rows that share no column."""
     if pattern is not None:
-        return _coloured(ColouredJacobian(pattern, is_forward=False), fun, argnums, has_aux)
+        return _coloured(ColouredJacobian(pattern, is_forward=False), fun, argnums, has_aux, kwargs)
     return _jacobian(jax.jacrev, fun, argnums, has_aux, kwargs)

@@ -217,22 +217,6 @@ def test_a_pattern_for_each_batch_element(cls):
         jax.lax.map(lambda a: a @ V, batch)
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_debug_checks_tell_arithmetic_from_moves(cls, transform):
-    a, b = (cls.fromdense(np.pad(x, (0, 4)), nse=12) for x in (X, Y))
-    stack = lambda *arrays: jax.tree.map(lambda *leaves: jnp.stack(leaves), *arrays)
-    second = lambda a, b: jax.tree.map(lambda leaf: leaf[::-1][0], stack(a, b))
-    chosen = lambda a, b: jax.tree.map(lambda x, y: jnp.where(False, x, y), a, b)
-    with nd.debug_checks():
-        for move in (second, chosen):
-            assert_same(transform(move)(a, b), np.pad(Y, (0, 4)))
-        for arithmetic in (jnp.add, lambda x, y: 0 * x):
-            with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="fix_pattern"):
-                transform(lambda a, b, f=arithmetic: jax.tree.map(f, a, b).todense())(
-                    a, b
-                ).block_until_ready()
-
-
 def test_layers_take_it():
     x = nd.BCOO.fromdense(X[..., None], n_dense=1).fix_pattern()
     kernel = Y[:3, :3, None, None]

@@ -58,9 +58,9 @@ def test_strict_promotion_still_applies_to_the_users_operands():
 def test_vmap_refuses_a_negative_axis_that_it_would_misread(cls):
     x = dense_values((2, 2, 3, 3))
     a = cls.fromdense(x, n_batch=2)
-    with pytest.raises(ValueError, match="negative axis"):
+    with pytest.raises(ValueError, match=r"negative axis|axis -3"):
         jax.vmap(lambda a: a.sum(), -3)(a)
-    with pytest.raises(ValueError, match="negative axis"):
+    with pytest.raises(ValueError, match=r"negative axis|axis -3"):
         jax.vmap(lambda a: {"a": a}, out_axes={"a": -3})(a)
     beside = jax.vmap(lambda a, v: (a, a @ v), (1, -1), (1, -1))(a, jnp.ones((3, 2)))
     assert_same(beside, (x, np.moveaxis(x.sum(-1), 1, -1)), dense=[1])

@@ -92,8 +92,11 @@ def test_a_cotangent_from_jax_names_the_way_to_its_indices(cls):
 
 def test_a_tangent_never_takes_the_indices_of_another_threads_primal():
     ours, theirs = sparse_from(np.eye(2)), sparse_from(np.eye(2)[::-1])
-    leaves, tree = jax.tree.flatten(ours)
-    primal = tree.unflatten(leaves)
+    # As after `jvp`: flattened in one trace, and rebuilt in another.
+    trees = []
+    jax.eval_shape(lambda a: trees.append(jax.tree.structure(a)), ours)
+    (tree,) = trees
+    primal = tree.unflatten(jax.tree.leaves(ours))
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(tree.unflatten, jax.tree.leaves(theirs)).result()
     tangent = tree.unflatten(jax.tree.leaves(nd.as_tangent(ours)))

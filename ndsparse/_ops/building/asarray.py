@@ -14,6 +14,7 @@ from ndsparse._core.operation import operation
 from ndsparse._core.validation import checked_cast, index_dtype_for, requested_dtype
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.convert import fromdense
+from ndsparse._ops.common.converted import remembering
 from ndsparse._ops.common.keywords import takes_placement
 from ndsparse._ops.common.operands import as_operand
 from ndsparse._ops.common.split import update_layout, with_index_dtype
@@ -71,6 +72,9 @@ def asarray(
 ) -> SparseArray:
     """A sparse array from a dense or sparse one. Options that are left out keep what it has.
 
+    As the identity, it has a derivative for the zeros of a dense `obj` too. Products with dense
+    arrays give that, and other operations raise; `fromdense` has one for the entries alone.
+
     Args:
         obj: a dense array, nested lists, or a sparse array of ndsparse, SciPy, pydata `sparse`,
             torch or `jax.experimental.sparse`. A sparse one is never made dense.
@@ -81,7 +85,7 @@ def asarray(
         n_dense: the number of dense axes.
         nse: the capacity; too small a one raises.
         index_dtype: the narrowest dtype for the indices.
-        copy: if true, share no memory with `obj`, so that a torch tensor can be written to later.
+        copy: if true, share no buffer with `obj`. Other libraries' arrays are always copied.
 
     >>> asarray([[0, 1], [2, 0]], format="bcsr")
     BCSR(int32[2, 2], stored=2, nse=2, n_batch=0, n_dense=0, 28 B)
@@ -104,5 +108,6 @@ def asarray(
         checked_cast(entries.clean_data(result), dtype, may_underflow=True)
     result = result if dtype is None else ufuncs.astype(result, dtype)
     result = entries.to_format(result, format or result.format)
-    # The copy must be over before the caller writes to `obj`.
-    return jax.block_until_ready(jax.tree.map(jnp.copy, result)) if copy else result
+    if not entries.is_sparse(source) and not _compat.is_concrete(dense):
+        return remembering(jnp.asarray(dense), result)
+    return result.copy() if copy else result

@@ -9,6 +9,7 @@ from ndsparse._core import fixed, invariants
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import as_capacity
 from ndsparse._core.staging import staged
+from ndsparse._eager.interrupts import lenient
 from ndsparse._ops.common import entries, resize
 from ndsparse._ops.common.ancestry import within
 from ndsparse._ops.common.operands import takes_sparse
@@ -67,29 +68,29 @@ def validate(a: SparseArray) -> SparseArray:
     return invariants.require_canonical(a)
 
 
+@lenient
 def fix_pattern(a: SparseArray) -> SparseArray:
     if a._fixed is not None:
-        return a
+        return a._alias()
     if not _compat.is_concrete(a.indices, a._buffers.indptr):
         raise TypeError(
             "only concrete indices can be fixed: call fix_pattern() outside jit, scan and vmap"
         )
     # Norms and optimisers read every value, so the padding must hold zeros.
-    with _compat.lenient_modes():
-        return fixed.fix(a._replace(data=_compat.at_trace_time(_clean_data, a)))
+    return fixed.fix(a._replace(data=_compat.at_trace_time(_clean_data, a)))
 
 
 def unfix_pattern(a: SparseArray) -> SparseArray:
     if a._fixed is None:
-        return a
+        return a._alias()
     # Donating the result must not delete the buffers of the fixed pattern.
     return a._wrap(a._buffers.map_structure(jax.numpy.copy), a._sparse_shape)
 
 
+@lenient
 def keeping_fixed(convert: Callable[[SparseArray], SparseArray], a: SparseArray) -> SparseArray:
     """`convert(a)`, which stores the same entries in another way, and is fixed if `a` is."""
-    with _compat.lenient_modes():
-        result = convert(a._unfixed())
+    result = convert(a._unfixed())
     if a._fixed is None:
         return result._alias()
     is_unchanged = result._has_pattern_of(a) and result._buffers.plan is a._buffers.plan

@@ -27,6 +27,7 @@ from ndsparse._kernels.structure.coordinates import unravel_coordinates
 from ndsparse._kernels.structure.fused import lay_out_rows
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
+from ndsparse._ops.common.converted import with_dense_derivative
 from ndsparse._ops.common.split import update_layout, widen
 
 
@@ -52,6 +53,7 @@ def _todense(a: SparseArray) -> jax.Array:
 
 
 @operation
+@with_dense_derivative
 def todense(arr: Any) -> jax.Array:
     """Every cell of a sparse array, as a JAX array. Anything else goes to `jnp.asarray`.
 

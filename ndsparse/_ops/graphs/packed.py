@@ -96,7 +96,7 @@ class PackedBatch:
                 f"expected a sparse array with no batch axes and sparse axes {own._sparse_shape}, "
                 f"got {new if entries.is_sparse(new) else type(matrix).__name__}"
             )
-        new = entries.to_bcsr(without_fill(new, "a packed batch"))
+        new = entries.to_bcsr(without_fill(new, "a packed batch"))._alias()
         if new._has_pattern_of(own):
             return dataclasses.replace(self, matrix=new)
         new = entries.to_bcsr(with_index_dtype(new, self.row_starts.dtype))

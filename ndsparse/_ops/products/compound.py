@@ -6,6 +6,7 @@ from typing import Any
 from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
 from ndsparse._ops.building.create import eye
+from ndsparse._ops.common.converted import with_dense_derivative
 from ndsparse._ops.common.operands import array_operand, takes_sparse
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.products.einsum import kron, tensordot
@@ -28,6 +29,7 @@ def inner(a: Any, b: Any, *, sparse_output: bool | None = None, nse: int | None 
 
 
 @operation
+@with_dense_derivative
 def vdot(a: Any, b: Any) -> Any:
     """The sum of `conj(a) * b` over all the cells, which must be equally many."""
     a, b = array_operand(a), array_operand(b)

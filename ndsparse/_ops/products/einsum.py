@@ -14,6 +14,7 @@ from ndsparse._core.operation import operation
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.converted import with_dense_derivative
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import array_operand, factor_operand
@@ -206,6 +207,7 @@ def _options(sparse_output: bool | None, nse: int | None) -> dict[str, Any]:
 
 
 @operation
+@with_dense_derivative
 def einsum(
     *operands: Any,
     dtype: Any = None,
@@ -244,6 +246,7 @@ def einsum(
 
 
 @operation
+@with_dense_derivative
 def tensordot(
     a: Any,
     b: Any,
@@ -281,6 +284,7 @@ def dot(a: Any, b: Any, *, sparse_output: bool | None = None, nse: int | None = 
 
 
 @operation
+@with_dense_derivative
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
     """The sum of `conj(x1) * x2` along an axis. The result is sparse."""
     x1, x2 = array_operand(x1), array_operand(x2)

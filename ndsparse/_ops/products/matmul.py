@@ -18,6 +18,7 @@ from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.spmm import primitives
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes
+from ndsparse._ops.common.converted import with_dense_derivative
 from ndsparse._ops.common.operands import array_operand, factor_operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.products import sparse_dense
@@ -61,12 +62,13 @@ def _times_dense(cls: type[SparseArray], static: Any) -> Any:
     """`a @ x` from bare buffers, so that a small eager product runs no Python past this look-up."""
 
     def sparse_matmul(buffers: Any, x: jax.Array) -> jax.Array:
-        return sparse_dense.contract(*align_for_matmul(cls.tree_unflatten(static, buffers), x))
+        return sparse_dense.contract(*align_for_matmul(cls._new(static, buffers), x))
 
     return jit_when_worthwhile(sparse_matmul)
 
 
 @promoting_operation
+@with_dense_derivative
 def matmul(
     a: Any,
     b: Any,
@@ -145,6 +147,7 @@ def dot_general_labels(
 
 
 @operation
+@with_dense_derivative
 def dot_general(
     lhs: Any,
     rhs: Any,
@@ -187,6 +190,7 @@ def _addmm(
 
 
 @operation
+@with_dense_derivative
 def addmm(c: Any, a: Any, b: Any, *, alpha: Any = 1, beta: Any = 1) -> jax.Array:
     """`alpha * (a @ b) + beta * c`, for dense `c`.
 

@@ -16,6 +16,7 @@ from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.reshape import reshape_coordinates
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes, by_kind
+from ndsparse._ops.common.converted import moved_alike
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.split import widen
 from ndsparse._ops.shape.transpose import transpose
@@ -96,6 +97,10 @@ def reshape(a: SparseArray, shape: Any, order: str = "C") -> SparseArray:
         return transpose(reshape(transpose(a), shape[::-1]))
     if shape == a.shape:
         return a
+    return moved_alike(a, lambda a: _reshaped(a, shape), lambda x: x.reshape(shape))
+
+
+def _reshaped(a: SparseArray, shape: Shape) -> SparseArray:
     if a.size == 0:
         return entries.like(a, reshape_kinds(widen(a, 0, 0), (), shape, ()))
     old_batch, n_batch = _matching_prefix(a._batch_shape, shape)

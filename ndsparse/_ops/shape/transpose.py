@@ -20,6 +20,7 @@ from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes, as_axis, by_kind, data_axis
+from ndsparse._ops.common.converted import moved_alike
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.common.split import widen
@@ -109,7 +110,7 @@ def transpose(a: SparseArray, axes: Sequence[int] | None = None) -> SparseArray:
     kinds = zip(by_kind(a, axes), by_kind(a, range(a.ndim)), strict=True)
     sparse = by_kind(a, axes)[1]
     if any(sorted(new) != list(old) for new, old in kinds) or list(sparse) == sorted(sparse):
-        return permute(a, axes)
+        return moved_alike(a, lambda a: permute(a, axes), lambda x: x.transpose(axes))
     extents = tuple(a.shape[axis] for axis in sparse)
     cls = BCSR if entries.keeps_bcsr(a, extents) else BCOO
     compute = lambda: _compat.at_trace_time(operation(permute), a, axes=axes)._buffers

@@ -6,15 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._core.checks import depending_on, require
-from ndsparse._core.index_leaves import mark_unpaired
 from ndsparse._core.storage import Buffers
+from ndsparse._core.tangents import placeholder
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
@@ -29,32 +28,6 @@ _OFF_PATTERN = (
     "a custom derivative rule gives a tangent outside the entries of its sparse result: apply "
     "ndsparse.todense to the arguments of the function that has the rule"
 )
-
-
-def _no_tangent(x: Any) -> Any:
-    return np.zeros(x.shape, jax.dtypes.float0)
-
-
-def as_tangent(tree: Any) -> Any:
-    """Sparse arrays as JAX wants tangents: with float0 placeholders for their indices.
-
-    Apply it to what you pass to `jax.jvp` as a tangent, or return as one from a `custom_jvp` rule.
-    A tangent must lie on the pattern of its primal, since only its values are kept: make one with
-    `primal.with_data`. Other leaves of `tree` stay as they are.
-
-    >>> import ndsparse
-    >>> a = ndsparse.eye(2)
-    >>> jax.jvp(lambda a: (a * a).sum(), (a,), (as_tangent(3 * a),))[1].item()
-    12.0
-    """
-
-    def convert(a: Any) -> Any:
-        if not is_sparse(a) or a._fixed is not None:
-            return a
-        buffers = mark_unpaired(a._buffers.map_structure(_no_tangent), a._buffers.indices)
-        return type(a).tree_unflatten(a._static, buffers)
-
-    return jax.tree.map(convert, tree, is_leaf=is_sparse)
 
 
 def _is_inexact(x: Any) -> bool:
@@ -191,7 +164,7 @@ class _Call:
         types = [self._types[i] for i in tangents]
         found = self._run_derivative(push, operands, [*tangents], [*tangents.values()], types)
         results = self._outputs(operands).unpack(packed_results)
-        outputs = jax.tree.map(_no_tangent, packed_results)
+        outputs = jax.tree.map(lambda x: placeholder(x.shape), packed_results)
         for i, tangent in zip(self._inexact, found, strict=True):
             if is_sparse(results[i]):
                 own = _tangent_buffers(results[i], tangent)

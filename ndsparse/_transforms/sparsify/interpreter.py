@@ -13,6 +13,7 @@ from jax.extend.core import Literal
 
 from ndsparse import _compat
 from ndsparse._core.operation import operation
+from ndsparse._eager.interrupts import lenient
 from ndsparse._ops.common.axes import inverse
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
@@ -131,7 +132,7 @@ def _as_value(x: Any, aval: Any) -> Any:
     return np.asarray(x, aval.dtype)
 
 
-@_compat.lenient_modes()
+@lenient
 def run(closed: Any, arguments: Values, caller: str = "") -> list[Any]:
     """Evaluate a jaxpr. `caller` is the line to blame for equations that have none of their own."""
     jaxpr, constants = _compat.open_jaxpr(closed)

@@ -61,10 +61,11 @@ def test_pickled_objects_work(name):
 
 def test_checkpoints_find_their_leaves_under_the_same_keys():
     is_empty = lambda x: x is None or (type(x) is tuple and not x)
-    paths = {
-        name: [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(x, is_empty)]
-        for name, x in unpickled("objects.pkl").items()
-    }
+    with nd.unsealed():
+        paths = {
+            name: [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(x, is_empty)]
+            for name, x in unpickled("objects.pkl").items()
+        }
     assert paths == json.loads((STORED / "leaf_paths.json").read_text())
 
 

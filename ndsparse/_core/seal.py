@@ -1,0 +1,180 @@
+"""The seal: one more pytree leaf, whose dtype makes arithmetic on all leaves raise.
+
+Index buffers are leaves, so `tree.map`, `psum` or a norm would compute with them. JAX refuses
+arithmetic on PRNG keys but moves them like any array, so a seal is an array of keys, with the batch
+shape of the indices. It carries no information: flattening makes one, and unflattening drops it.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import unsafe_rbg_prng_impl
+
+from ndsparse import _compat
+
+REMEDY = (
+    "give it A.fix_pattern(), whose only leaves are values; or hand it ndsparse.tree_data(params), "
+    "and put the result back with ndsparse.tree_with_data"
+)
+# In every word of a seal, so that one from `zeros_like` or `ones_like` can be told apart.
+STAMP = np.uint32(0x5EA1)
+_ARITHMETIC_METHODS = (
+    *("all", "any", "astype", "clip", "conj", "conjugate", "cumsum", "dot"),
+    *("max", "mean", "min", "prod", "round", "std", "sum", "var"),
+)
+
+_is_on = contextvars.ContextVar("is_sealing", default=True)
+is_sealing = _is_on.get
+
+
+class _Tag(str):
+    """JAX prints the tag of a key's dtype when it refuses one, so this tag prints the remedy."""
+
+    def __format__(self, _: str) -> str:
+        return f"{self!s}, as in the seal on a sparse array's indices: use fix_pattern()"
+
+    def __reduce__(self) -> Any:
+        return str, (str(self),)
+
+
+# Equal to one of JAX's own kinds of key, since `jax.export` and Orbax can store no others.
+_KIND = unsafe_rbg_prng_impl._replace(tag=_Tag(unsafe_rbg_prng_impl.tag))
+
+
+@contextlib.contextmanager
+def unsealed() -> Iterator[None]:
+    """Inside a `with` block, sparse objects have the pytree leaves that they had in version 0.1.
+
+    Use it round the call that loads leaves, a checkpoint or an export of that version. What was
+    loaded is sealed as usual afterwards.
+
+    >>> import ndsparse
+    >>> with unsealed():
+    ...     data, indices = jax.tree.leaves(ndsparse.eye(2))
+    """
+    token = _is_on.set(False)
+    try:
+        yield
+    finally:
+        _is_on.reset(token)
+
+
+def call_unsealed(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """For the package's own programs, which need no seals and should not pay for them."""
+    if not _is_on.get():
+        return function(*args, **options)
+    # A copy of the context cannot be left behind, even by an interrupt.
+    context = contextvars.copy_context()
+    context.run(_is_on.set, False)
+    return context.run(function, *args, **options)
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError(f"this would compute with the indices of a sparse array: {REMEDY}")
+
+
+def _as_seal(words: jax.Array) -> jax.Array:
+    seal = jax.random.wrap_key_data(words, impl=_KIND)
+    # NumPy and pickle refuse keys. They get float0, which holds nothing and refuses arithmetic too.
+    on_host = np.zeros(seal.shape, jax.dtypes.float0)
+    vars(seal).update(
+        dict.fromkeys(_ARITHMETIC_METHODS, _refuse),
+        __array__=lambda *_, **__: on_host,
+        __reduce_ex__=on_host.__reduce_ex__,
+        is_untouched=True,
+    )
+    return seal
+
+
+@functools.lru_cache(maxsize=256)
+def _constant(batch: tuple[int, ...], sharding: Any, is_committed: bool) -> jax.Array:
+    if isinstance(sharding, jax.NamedSharding):
+        sharding = sharding.update(spec=jax.P(*tuple(sharding.spec)[: len(batch)]))
+    elif sharding is not None and len(sharding.device_set) > 1:
+        sharding, is_committed = None, False
+    words = np.full((*batch, *_KIND.key_shape), STAMP)
+    with jax.core.eval_context(), _compat.without_mesh(), _compat.lenient_modes():
+        if is_committed:
+            return _as_seal(jax.make_array_from_callback(words.shape, sharding, words.__getitem__))
+        with jax.default_device(sharding and next(iter(sharding.device_set))):
+            return _as_seal(jax.device_put(words))
+
+
+def _beside(indices: Any, batch: tuple[Any, ...]) -> jax.Array:
+    """A seal that is placed like the batch axes of `indices`."""
+    key: Any = batch, None, False
+    if isinstance(indices, jax.core.Tracer):
+        sharding = jax.typeof(indices).sharding
+        spec = tuple(sharding.spec)[: len(batch)]
+        if any(spec) or any(type(size) is not int for size in batch):
+            placed = sharding.update(spec=jax.P(*spec)) if any(spec) else None
+            with _compat.in_trace_of(indices):
+                return jnp.broadcast_to(_beside(None, ()), batch, out_sharding=placed)
+    elif isinstance(indices, jax.Array):
+        key = batch, indices.sharding, indices.committed
+    if (seal := _constant(*key)).is_deleted():
+        _constant.cache_clear()
+        return _constant(*key)
+    return seal
+
+
+def are_indices(x: Any, rank: int) -> bool:
+    """False for what JAX and users put in their place: specs, tangents, summaries."""
+    is_array = isinstance(x, np.ndarray | jax.Array)
+    return is_array and getattr(x.dtype, "kind", "") == "i" and x.ndim >= rank
+
+
+class _Absent:
+    """Where a seal is expected, but none came."""
+
+
+ABSENT = _Absent()
+
+
+def seal_for(indices: Any, rank: int, received: Any = ABSENT) -> Any:
+    """The leaf to go with `indices`, which have `rank` axes after their batch axes.
+
+    A spec or a summary in the place of the indices keeps the one that was `received` with it.
+    """
+    if are_indices(indices, rank):
+        return _beside(indices, indices.shape[: indices.ndim - rank])
+    if received is not ABSENT:
+        return received
+    if isinstance(indices, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(indices.shape[: indices.ndim - rank], _beside(None, ()).dtype)
+    return indices
+
+
+def stamps_of(seal: Any) -> Any:
+    """For each batch element: `STAMP` if its seal was only moved. None if that is certain."""
+    if not isinstance(seal, jax.Array) or hasattr(seal, "is_untouched"):
+        return None
+    if not jnp.issubdtype(seal.dtype, jax.dtypes.prng_key):
+        return None
+    words = jax.random.key_data(seal)
+    if isinstance(words, jax.core.Tracer):
+        return words[..., 0]
+    if not words.is_fully_addressable:
+        return None
+    stamps = _compat.to_host(words)[..., 0]
+    return None if (stamps == STAMP).all() else stamps
+
+
+def refuse_float_indices(indices: Any, rank: int) -> None:
+    """For arithmetic that skipped the seal. A leaf with fewer than `rank` axes is a summary."""
+    if (
+        isinstance(dtype := getattr(indices, "dtype", None), np.dtype)
+        and dtype.kind != "i"
+        and jnp.issubdtype(dtype, jnp.inexact)
+        and getattr(indices, "ndim", 0) >= rank
+    ):
+        raise TypeError(
+            f"the indices of a sparse array became {dtype}: an optimiser or a tree.map took them "
+            f"for parameters; {REMEDY}"
+        )
