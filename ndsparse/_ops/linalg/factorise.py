@@ -20,6 +20,7 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.linalg import analysis
 from ndsparse._ops.linalg.factors import Factors, Lines, Structure, with_batch_rank
+from ndsparse._ops.linalg.refinement import TOLERATED_ERROR
 from ndsparse._ops.linalg.solve_plan import (
     SolvePlan,
     concrete_values,
@@ -36,8 +37,20 @@ from ndsparse._ops.linalg.systems import (
 )
 from ndsparse._ops.shape.diagonal import tril
 
-# On the condition number times epsilon. The error itself is some ten times smaller, or more.
-_TOLERATED_BOUND = 1e-3
+# The condition number times epsilon is a loose bound on the error. Between these, a trial decides.
+_SAFE_BOUND, _HOPELESS_BOUND = 1e-3, 0.1
+
+
+def _is_accurate(factors: HostFactors, dtype: Any) -> bool:
+    """Whether solutions need no refinement, once the factors and their arithmetic have `dtype`."""
+    bound, lu = factors.condition.item() * np.finfo(dtype).eps, factors.lu
+    if not _SAFE_BOUND < bound < _HOPELESS_BOUND or lu.L.dtype == dtype:
+        return bound <= _SAFE_BOUND
+    rough = 0.5 + np.random.default_rng(0).normal(size=(lu.shape[0], 2))
+    x = np.hstack([rough, lu.solve(rough)[np.argsort(lu.perm_c)]])
+    x = (x / abs(x).max(0)).astype(dtype)
+    rounding = lu.L.astype(dtype) @ (lu.U.astype(dtype) @ x) - lu.L @ (lu.U @ x)
+    return abs(lu.solve(rounding[lu.perm_r])).max() <= TOLERATED_ERROR
 
 
 def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[Any, Any, Structure]:
@@ -51,7 +64,7 @@ def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[Any, An
     else:
         lu, order, _ = analysis.in_level_order(scipy.sparse.tril(factors.lu.L, -1) + factors.lu.U)
         orders = [x[order] for x in analysis.pivot_orders(factors.lu)]
-        is_accurate = factors.condition.item() * np.finfo(dtype).eps <= _TOLERATED_BOUND
+        is_accurate = _is_accurate(factors, dtype)
         scales = [-x if is_accurate else x for x in (factors.by_row, factors.by_column)]
     values, structure = (
         lu.data.astype(dtype),
