@@ -223,3 +223,16 @@ def test_lobpcg_raises_under_jit_if_it_runs_out_of_steps():
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="did not converge"):
         jax.block_until_ready(jax.jit(lambda a: lobpcg_standard(a, start, 2))(a))
     assert not lobpcg_standard(a, start, 2, return_info=True)[3].converged.any()
+
+
+def test_a_graph_with_hubs_and_more_components_than_vectors():
+    rng, size = np.random.default_rng(0), 20_000
+    ends = rng.integers(size, size=3 * size), (size * rng.random(3 * size) ** 3).astype(int)
+    graph = scipy.sparse.csr_array((np.ones(3 * size, "f"), ends), (size, size))
+    count, labels = scipy.sparse.csgraph.connected_components(graph)
+    matrix = scipy.sparse.csgraph.laplacian(graph + graph.T)
+    values, vectors = map(np.asarray, eigsh(nd.asarray(matrix), 8, which="SA", maxiter=300))
+    assert count > 100 and abs(values).max() < 2e-5
+    for vector in vectors.T:
+        means = np.bincount(labels, vector) / np.bincount(labels)
+        assert np.linalg.norm(vector - means[labels]) < 1e-2

@@ -22,6 +22,8 @@ from ndsparse._ops.shape.diagonal import diagonal
 
 # How many epsilons of error a vector may have.
 _ROUNDINGS = 8
+# How many times that a null vector may have.
+_NULL_SLACK = 32
 # A row or an entry at more than this many times the median is an outlier, such as a penalty term.
 _OUTLIER = 64
 # The share of a value that rounding in such outliers may cost.
@@ -103,8 +105,12 @@ def accepts_eigenpairs(
     error, met = _ROUNDINGS * jnp.finfo(values.dtype).eps, sizes.met_by(vectors)
     # A residual in a row with a heavy diagonal is mended by a tiny change of that one element.
     rows = abs(sizes.diagonal) + jnp.minimum(sizes.rows, _OUTLIER * sizes.typical_entry)
+    rows = jnp.where(sizes.rows == 0, sizes.typical_row, rows)
     floors = error * (rows + met[None] + error * _OUTLIER * sizes.typical_entry)
-    limits = relative * abs(values[None, : len(met)]) + floors
+    # In a large null space the vectors keep wandering, once the first value has risen to zero.
+    wanted, zero = values[None, : len(met)], error * (met[None] + sizes.typical_row)
+    is_null = (wanted >= -zero / 32).any() & (abs(wanted) <= zero)
+    limits = relative * abs(wanted) + jnp.where(is_null, _NULL_SLACK, 1) * floors
     return (lengths(residuals / limits) <= 1) & _is_resolved(values, met, sizes.typical_row)
 
 
