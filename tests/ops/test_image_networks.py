@@ -11,7 +11,7 @@ import pytest
 from helpers import assert_same, sparse_from
 from jax import lax
 
-from ndsparse import BCOO, ConvPlan, conv, conv_transpose, pool
+from ndsparse import BCOO, ConvPlan, asarray, attention, conv, conv_transpose, eye, pack, pool
 
 NUMBERS = ("NHWC", "HWIO", "NHWC")
 assert_close = functools.partial(assert_same, tolerance=2e-4)
@@ -177,3 +177,26 @@ def test_bad_arguments():
             function(x, kernel, **options)
     with pytest.raises(TypeError, match="a sparse array or a Pattern"):
         conv(x, kernel, pattern=np.ones((2, 6, 6)))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32])
+def test_a_pooled_sum_that_does_not_fit_raises(dtype):
+    most = np.iinfo(dtype).max
+    total = lambda *values: pool(asarray(np.array(values, dtype)), (2,), "sum").data.tolist()
+    assert total(most - 1, 1) == [most]
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="does not fit"):
+        total(most, 1)
+
+
+def test_numpy_operands_that_narrowing_would_spoil_raise():
+    x, huge = asarray(np.ones((1, 2, 1), "f"), n_batch=1, n_dense=1), np.full((1, 1, 1), 2**40)
+    mixed = [asarray(np.uint32([[2**32 - 1]])), asarray(np.int32([[-1]]))]
+    for call in (
+        lambda: conv(x, huge),
+        lambda: conv_transpose(x, huge),
+        lambda: ConvPlan(x, (1,))(x, huge),
+        lambda: attention(huge, huge, huge, eye(1)),
+        lambda: pack(mixed),
+    ):
+        with pytest.raises(ValueError, match="does not fit"):
+            call()

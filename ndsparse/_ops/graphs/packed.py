@@ -284,7 +284,7 @@ def concatenate_values(parts: Sequence[Any]) -> Any:
     """With JAX's promotion, but on the host where that can be, so that nothing compiles."""
     dtype = jnp.result_type(*{x.dtype for x in parts})
     if _compat.is_concrete(parts):
-        return np.concatenate([_compat.to_host(x).astype(dtype, copy=False) for x in parts])
+        return np.concatenate([validation.checked_cast(_compat.to_host(x), dtype) for x in parts])
     return jnp.concatenate(parts, dtype=dtype)
 
 

@@ -91,7 +91,7 @@ def attention(
     >>> attention(q, q, v, ndsparse.BCSR.fromdense(jnp.tri(2))).ravel().tolist()
     [1.0, 2.0]
     """
-    q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
+    q, k, v = (jnp.asarray(operand(x)) for x in (q, k, v))
     a = pattern.ones() if isinstance(pattern, Pattern) else operand(pattern)
     if not entries.is_sparse(a):
         raise TypeError(f"pattern must be sparse, got {type(a).__name__}: use BCSR.fromdense(mask)")

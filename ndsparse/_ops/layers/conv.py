@@ -177,7 +177,7 @@ class ConvPlan(Plan):
         self, x: SparseArray, kernel: Any, *, feature_group_count: int = 1, precision: Any = None
     ) -> SparseArray:
         """Convolve `x`. It may add leading batch axes; any other change of pattern raises."""
-        x, kernel = _as_sites(x, len(self.window)), jnp.asarray(kernel)
+        x, kernel = _as_sites(x, len(self.window)), jnp.asarray(operand(kernel))
         x = _with_sparse_axes(x, len(self._x.shape) - 1)
         x, ok = self._x.examine(with_rank(x, max(x.ndim, len(self.pattern.shape))), "x")
         groups = checked_groups(feature_group_count, x.shape[-1])
@@ -231,7 +231,7 @@ def conv(
     >>> conv(x, jnp.array([1.0, 2, 3]).reshape(3, 1, 1)).todense()[:, 0].tolist()
     [3.0, 2.0, 1.0, 0.0]
     """
-    kernel = jnp.asarray(kernel)
+    kernel = jnp.asarray(operand(kernel))
     x = _as_sites(x, kernel.ndim - 2)
     plan = ConvPlan(
         x,
@@ -282,7 +282,7 @@ def conv_transpose(
     >>> conv_transpose(x, jnp.array([1.0, 2]).reshape(2, 1, 1), 2).todense()[:, 0].tolist()
     [0.0, 0.0, 2.0, 1.0]
     """
-    kernel = jnp.asarray(kernel)
+    kernel = jnp.asarray(operand(kernel))
     x = _as_sites(x, kernel.ndim - 2)
     *window, rows, columns = kernel.shape
     if transpose_kernel:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import zero_unless
+from ndsparse._core.checks import depending_on, require_unwrapped
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
@@ -76,6 +77,10 @@ def _pool(
             pooled = jnp.where(zero_wins & has_absent, 0, pooled)
     else:
         pooled = spmm(weights, values, matrix, shape)
+    if reduce == "sum" and jnp.issubdtype(data.dtype, jnp.integer):
+        estimates = spmm(weights.astype(np.float32), values.astype(np.float32), matrix, shape)
+        ok = require_unwrapped(pooled.astype(dtype), estimates, "the sum of a window")
+        pooled = depending_on(ok, pooled)
     if reduce == "mean":
         size = float(math.prod(slide.taps for slide in slides))
         pooled /= jnp.maximum(counts, 1).astype(wide) if stored_only else size
