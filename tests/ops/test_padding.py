@@ -139,6 +139,15 @@ def test_masked_statistics_are_right(statistic):
     assert_allclose(found, jax.jit(jax.value_and_grad(dense))(0.5, a.data[stored][None]), 1e-3)
 
 
+@pytest.mark.parametrize(
+    "statistic", [jnp.mean, jnp.std, lambda x: jnp.mean(x * x, -1, keepdims=True), jnp.average]
+)
+def test_a_mean_counts_padding_even_if_that_is_set_to_zero(statistic):
+    scaled = lambda a: a.map_values(lambda v: v / statistic(jnp.where(a.stored_mask(), v, 0)))
+    with pytest.raises(FAILURES, match="mixes slots"):
+        jax.jit(scaled)(padded(nd.BCOO, [3], ())[0]).block_until_ready()
+
+
 def test_a_function_that_cannot_be_traced_gets_the_entries_alone():
     centre = lambda v: np.asarray(v) - np.asarray(v).mean()
     a, _ = padded(nd.BCOO, [3, 3], ())

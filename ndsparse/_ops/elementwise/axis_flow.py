@@ -150,8 +150,8 @@ def _moved(eqn: Any, operand: int, place: Place) -> Flow:
             if inner and stride and stride % inner == 0 == inner * size % (stride * place.size):
                 return Place(axis, place.size, stride // inner)
         return Mixed(name)
-    axis = _new_axis(eqn, operand, place.axis) if eqn.outvars else None
-    return Mixed(name) if axis is None else place._replace(axis=axis)
+    moved = _new_axis(eqn, operand, place.axis) if eqn.outvars else None
+    return Mixed(name) if moved is None else place._replace(axis=moved)
 
 
 def _without(axis: int, removed: Sequence[int]) -> int | None:

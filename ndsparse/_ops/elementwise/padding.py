@@ -6,6 +6,7 @@ function closes over. So its jaxpr is run here, with marks on what depends on th
 """
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ndsparse import _compat
+from ndsparse._kernels.structure.coordinates import mask_for
 from ndsparse._ops.elementwise import axis_flow
 from ndsparse._ops.elementwise.axis_flow import Mixed, Place
 
@@ -27,6 +29,8 @@ class _Mark(NamedTuple):
 
     clean: Any
     places: tuple[Place, ...]
+    # A choice has put something else in those elements. They now matter only if they are counted.
+    is_hidden: bool = False
 
 
 class _Value(NamedTuple):
@@ -44,7 +48,7 @@ def _mark_of(clean: Any) -> _Mark:
 
 
 def _keys(marks: Sequence[_Mark]) -> dict[Any, _Mark]:
-    return {(id(mark.clean), mark.places): mark for mark in marks}
+    return {(id(mark.clean), mark.places, mark.is_hidden): mark for mark in marks}
 
 
 def _placed(mark: _Mark, shape: Sequence[int]) -> Any:
@@ -67,22 +71,33 @@ def _placed(mark: _Mark, shape: Sequence[int]) -> Any:
 
 
 def _mask(marks: Sequence[_Mark], shape: Sequence[int]) -> Any:
-    masks = [_placed(mark, shape) for mark in marks] or [np.ones((1,) * len(shape), bool)]
-    return functools.reduce(operator.and_, masks)
+    masks = [_placed(mark, shape) for mark in marks if not mark.is_hidden]
+    return functools.reduce(operator.and_, masks or [np.ones((1,) * len(shape), bool)])
+
+
+def _vector_mask(marks: Sequence[_Mark], shape: Sequence[int]) -> Any:
+    """`_mask`, in the form under which a CPU keeps vector code."""
+    clean = _mask(marks, shape)
+    rank = max((place.axis + 1 for place in _places_of(clean.shape)), default=0)
+    return mask_for(clean.reshape(clean.shape[:rank]), shape) if rank else clean
 
 
 def _marks_after(eqn: Any, operands: Sequence[_Value]) -> list[tuple[_Mark, ...]]:
     found: list[list[_Mark]] = [[] for _ in eqn.outvars]
     for i, operand in enumerate(operands):
-        for clean, places in operand.marks:
+        for clean, places, is_hidden in operand.marks:
             only = lambda place: [place if j == i else None for j in range(len(operands))]  # noqa: B023
             flows = [axis_flow.through(eqn, only(place)) for place in places]
             for marks, *moved in zip(found, *flows, strict=True):
                 if None in moved:
                     continue
                 mixed = tuple(k for k, flow in enumerate(moved) if isinstance(flow, Mixed))
+                if mixed and is_hidden:
+                    continue
                 left = clean.reshape([p.size for p in places]).all(mixed) if mixed else clean
-                marks.append(_Mark(left, tuple(p for p in moved if isinstance(p, Place))))
+                marks.append(
+                    _Mark(left, tuple(p for p in moved if isinstance(p, Place)), is_hidden)
+                )
     return [tuple(_keys(marks).values()) for marks in found]
 
 
@@ -90,7 +105,8 @@ def _marks_of_choice(which: _Value, cases: Sequence[_Value]) -> tuple[_Mark, ...
     """A case that is not chosen does not count, which is how `where=` hides the padding."""
     shape = np.shape(cases[0].array)
     choices = ((which.array == i) & _mask(x.marks, shape) for i, x in enumerate(cases))
-    return (*which.marks, _mark_of(functools.reduce(operator.or_, choices)))
+    hidden = _keys([mark._replace(is_hidden=True) for x in cases for mark in x.marks])
+    return (*which.marks, _mark_of(functools.reduce(operator.or_, choices)), *hidden.values())
 
 
 def _may_have_slope(x: Any) -> bool:
@@ -110,7 +126,7 @@ def _held_unless(clean: Any, x: Any) -> Any:
 def _zeros_at_marks(x: _Value) -> Any:
     if not x.marks or not jnp.issubdtype(x.array.dtype, jnp.inexact):
         return x.array
-    return jnp.where(_mask(x.marks, x.array.shape), x.array, np.zeros((), x.array.dtype))
+    return jnp.where(_vector_mask(x.marks, x.array.shape), x.array, np.zeros((), x.array.dtype))
 
 
 def _copies_at_marks(x: _Value) -> Any:
@@ -121,7 +137,7 @@ def _copies_at_marks(x: _Value) -> Any:
     axes = [place.axis for place in _places_of(clean.shape)]
     for axis in axes:
         position = jnp.indices(clean.shape, np.int32, sparse=True)[axis]
-        is_first &= position == jnp.where(is_first, position, clean.shape[axis]).min()
+        is_first = is_first & (position == jnp.where(is_first, position, clean.shape[axis]).min())
     # A sum, unlike a slice, can cross a sharded axis.
     alone = jnp.where(is_first, jax.lax.stop_gradient(x.array), np.zeros((), x.array.dtype))
     return jnp.where(clean, x.array, alone.sum(axes, keepdims=True).astype(alone.dtype))
@@ -156,7 +172,7 @@ def _run_cellwise(eqn: Any, operands: Sequence[_Value], mixes: bool) -> _Value:
     def prepared(x: _Value) -> Any:
         if not _may_have_slope(x.array) or _keys(x.marks).keys() == _keys(marks).keys():
             return x.array
-        return _held_unless(_mask(marks, shape), jnp.broadcast_to(x.array, shape))
+        return _held_unless(_vector_mask(marks, shape), jnp.broadcast_to(x.array, shape))
 
     return _Value(_compat.bind_equation(eqn, *map(prepared, operands))[0], marks)
 
@@ -184,7 +200,9 @@ def _run_equation(eqn: Any, operands: Sequence[_Value], mixes: bool) -> list[_Va
     else:
         marks = _marks_after(eqn, operands)
     results = zip(_compat.bind_equation(eqn, *arrays), marks, strict=True)
-    return [_Value(_held_unless(_mask(own, y.shape), y) if own else y, own) for y, own in results]
+    return [
+        _Value(_held_unless(_vector_mask(own, y.shape), y) if own else y, own) for y, own in results
+    ]
 
 
 def _run_checkpointed(eqn: Any, operands: Sequence[_Value], mixes: bool) -> list[_Value]:
@@ -195,13 +213,36 @@ def _run_checkpointed(eqn: Any, operands: Sequence[_Value], mixes: bool) -> list
     return [*map(_Value, arrays, _marks_after(eqn, operands))]
 
 
+def _sums_of_means(jaxpr: Any) -> set[Any]:
+    """The sums that are divided by their number of terms, which would count hidden padding too."""
+    sums, found = {}, set()
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        if not eqn.invars or isinstance(x := eqn.invars[0], Literal):
+            continue
+        if name == "reduce_sum":
+            terms = math.prod(x.aval.shape[axis] for axis in eqn.params["axes"])
+            sums[eqn.outvars[0]] = eqn.outvars[0], terms
+        elif x in sums and name in ("broadcast_in_dim", "convert_element_type", "reshape"):
+            sums[eqn.outvars[0]] = sums[x]
+        elif x in sums and name == "div" and isinstance(divisor := eqn.invars[1], Literal):
+            total, terms = sums[x]
+            found |= {total} if divisor.val == terms else set()
+    return found
+
+
 def _run(program: Any, inputs: Sequence[_Value], mixes: bool) -> list[_Value]:
     jaxpr, constants = _compat.open_jaxpr(program)
     values = dict(zip(jaxpr.constvars, map(_Value, constants), strict=True))
     values.update(zip(jaxpr.invars, inputs, strict=True))
     read = lambda atom: _Value(atom.val) if isinstance(atom, Literal) else values[atom]
+    means = _sums_of_means(jaxpr) if mixes else set()
     for eqn in jaxpr.eqns:
-        results = _run_equation(eqn, [*map(read, eqn.invars)], mixes)
+        operands = [*map(read, eqn.invars)]
+        if means.intersection(eqn.outvars):
+            ((array, marks),) = operands
+            operands = [_Value(array, tuple(mark._replace(is_hidden=False) for mark in marks))]
+        results = _run_equation(eqn, operands, mixes)
         values.update(zip(eqn.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
 

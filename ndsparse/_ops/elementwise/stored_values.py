@@ -24,7 +24,7 @@ Function = Callable[[jax.Array], Any]
 _MIXES = (
     "the function of map_values mixes slots (by {}), and this array has padding that would change "
     "the result: give each statistic where=A.stored_mask(), with axes added to match the data, or "
-    "hide the padding with jnp.where first"
+    "use A.with_data(f(A.data)) and mask the padding yourself"
 )
 _UNTRACEABLE = (
     "this array has padding, which map_values can keep out of the result only if it can trace the "
@@ -87,7 +87,8 @@ def _despite_padding(a: SparseArray, function: Function, count: int | None) -> j
             return data
         data = _checked(a, function(values), a.nse)
         return depending_on(require(stored, _UNTRACEABLE.format(type(error).__name__)), data)
-    _checked(a, *program.out_avals, a.nse)
+    (result_type,) = program.out_avals
+    _checked(a, result_type, a.nse)
     primitive = padding.what_mixes(program, stored.shape)
     if primitive and (data := _on_entries_alone(a, function, count)) is not None:
         return data
