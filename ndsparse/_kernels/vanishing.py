@@ -16,12 +16,8 @@ from ndsparse import _compat
 from ndsparse._kernels.check import within_limit
 from ndsparse._kernels.derived import DerivedKernel
 
-# Forward mode checks the tangent when the program runs. Reverse mode never sees it, so it can only
-# "refuse" while tracing, check that the cotangent is "unused", or "trust" the tangent to be zero.
-InReverse = Literal["refuse", "unused", "trust"]
 
-
-def _checked_zeros(x: jax.Array, *, message: str, in_reverse: str) -> Sequence[jax.Array]:
+def _checked_zeros(x: jax.Array, *, message: str) -> Sequence[jax.Array]:
     ok = within_limit((x != 0).astype(jnp.int32), 0, message)
     return (jnp.where(ok, x, jnp.ones_like(x)),)
 
@@ -36,32 +32,33 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 
 @_vanishing.define_transpose
 def _transpose(cotangent: jax.Array, _: Any, **params: Any) -> Any:
-    if params["in_reverse"] == "refuse":
-        raise ValueError(params["message"])
-    if params["in_reverse"] == "trust":
-        return [None]
-    if _compat.is_concrete(cotangent) and _compat.to_host(cotangent).any():
-        raise ValueError(params["message"])
-    return _vanishing(cotangent, **params)
+    raise ValueError(params["message"])
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _guarded(x: jax.Array, dropped: jax.Array, message: str, in_reverse: str) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _guarded(x: jax.Array, dropped: jax.Array, message: str) -> jax.Array:
     return x
 
 
 @functools.partial(_guarded.defjvp, symbolic_zeros=True)
-def _guarded_jvp(message: str, in_reverse: str, primals: Any, tangents: Any) -> Any:
-    x, (x_dot, dropped_dot) = _guarded(*primals, message, in_reverse), tangents
+def _guarded_jvp(message: str, primals: Any, tangents: Any) -> Any:
+    x, (x_dot, dropped_dot) = _guarded(*primals, message), tangents
     if isinstance(dropped_dot, SymbolicZero):
         return x, x_dot
-    (zeros,) = _vanishing(dropped_dot, n_batch=0, message=message, in_reverse=in_reverse)
+    (zeros,) = _vanishing(dropped_dot, n_batch=0, message=message)
     zero = jnp.broadcast_to(zeros.sum().astype(x.dtype), x.shape)
     return x, zero if isinstance(x_dot, SymbolicZero) else x_dot + zero
 
 
-def unless_differentiated(x: Any, dropped: Any, message: str, in_reverse: InReverse) -> jax.Array:
-    """`x`, whose derivative raises `message` unless that of `dropped` is zero."""
+def unless_differentiated(
+    x: Any, dropped: Any, message: str, in_reverse: Literal["refuse"] = "refuse"
+) -> jax.Array:
+    """`x`, whose derivative raises `message` unless that of `dropped` is zero.
+
+    Forward mode checks the tangent when the program runs. Reverse mode never sees it, so it raises
+    while tracing, if the result counts at all. A cotangent of zero would prove nothing: it may be
+    the sum of parts that belong to different fill values.
+    """
     if _compat.is_concrete(dropped) or not jnp.issubdtype(dropped.dtype, jnp.inexact):
         return x
-    return _guarded(*_compat.vary_alike([x, dropped]), message, in_reverse)
+    return _guarded(*_compat.vary_alike([x, dropped]), message)

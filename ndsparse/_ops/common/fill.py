@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse import _compat
+from ndsparse._core import uniform_fills
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.checks import depending_on, require
@@ -49,7 +50,7 @@ def guard_dropped_fill(values: jax.Array, a: SparseArray, what: str) -> jax.Arra
         f"{what} leaves absent cells out, so it has no derivative for a fill value that depends on "
         "what is being differentiated: use A.with_fill(None) to hold them at zero, or A.todense()"
     )
-    return unless_differentiated(values, a._base._fill, message, "refuse")
+    return unless_differentiated(values, a._base._fill, message)
 
 
 def without_fill(a: Sparse, what: str) -> Sparse:
@@ -92,10 +93,10 @@ def fill_over_leading(a: SparseArray, n_batch: int) -> jax.Array | None:
         return fills[..., 0]
     what = "making a batch axis sparse"
     first = depending_on(require(agree(fills, fills[..., :1]), _mixed_fills(what)), fills[..., 0])
-    # These are nearly always copies of one scalar, for which the gradient is right.
-    return unless_differentiated(
-        first, _difference(fills, fills[..., :1]), _mixed_derivatives(what), "trust"
-    )
+    if uniform_fills.is_uniform(a._fill):
+        return uniform_fills.note(first)
+    differences = _difference(fills, fills[..., :1])
+    return unless_differentiated(first, differences, _mixed_derivatives(what))
 
 
 def common_fill(arrays: Sequence[SparseArray], what: str) -> jax.Array | None:
@@ -107,4 +108,6 @@ def common_fill(arrays: Sequence[SparseArray], what: str) -> jax.Array | None:
     all_agree = functools.reduce(jnp.logical_and, [agree(fill, first) for fill in others])
     common = depending_on(require(all_agree, _mixed_fills(what)), first)
     differences = jnp.stack([_difference(fill, first) for fill in others])
-    return unless_differentiated(common, differences, _mixed_derivatives(what), "unused")
+    return uniform_fills.like(
+        first, unless_differentiated(common, differences, _mixed_derivatives(what))
+    )

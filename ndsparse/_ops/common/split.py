@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse import _compat
-from ndsparse._core import canonical
+from ndsparse._core import canonical, uniform_fills
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.capacity import choose_capacity
@@ -113,8 +113,10 @@ def _split_into_elements(a: SparseArray, starts: Any, counts: Any, ok: Any, *, n
     data = take_entries(a.data, flat).reshape(*batch, nse, *a._dense_shape)
     indices = take_entries(a.indices[..., count:], flat).reshape(*source.shape, len(extents))
     indices = jnp.where(keep[..., None], indices, jnp.asarray(extents, indices.dtype))
-    fill = None if a._fill is None else canonical.along_entries(a._fill, len(batch))
-    return coo(data, indices, extents, None if fill is None else jnp.broadcast_to(fill, batch))
+    if a._fill is None:
+        return coo(data, indices, extents)
+    fill = jnp.broadcast_to(canonical.along_entries(a._fill, len(batch)), batch)
+    return coo(data, indices, extents, uniform_fills.like(a._fill, fill))
 
 
 def _add_batch_axes(a: SparseArray, count: int, nse: int | None, on_inefficient: Any) -> BCOO:

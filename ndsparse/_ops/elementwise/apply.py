@@ -4,13 +4,14 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
+from ndsparse._core import uniform_fills
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import zero_unless
@@ -56,6 +57,10 @@ def shape_of(x: Any) -> tuple[int, ...]:
 
 def is_zero_where_absent(x: Any) -> bool:
     return x._fill is None if is_sparse(x) else is_constant(x) and bool(x == 0)
+
+
+def _is_uniform_where_absent(x: Any) -> bool:
+    return uniform_fills.is_uniform(x._base._fill if is_sparse(x) else x)
 
 
 def _maps_zero_to_zero(function: Function, *dtypes_or_constants: Any) -> bool:
@@ -114,36 +119,71 @@ def _require_no_table(function: Function, args: Sequence[Any], n_dense: int) -> 
         )
 
 
+class _Fills(NamedTuple):
+    """How to compute the fill value of a result."""
+
+    # Whether to keep a NaN that no cell reads from the eyes of `jax_debug_nans`.
+    hide_nan: bool
+    may_be_differentiated: bool
+    is_uniform: bool
+
+
+def _is_smooth(function: Function, args: Sequence[Any]) -> Any:
+    """Whether `function` and its first two derivatives are finite at `args`."""
+    moving = [i for i, x in enumerate(args) if _is_inexact(x)]
+
+    def moved(step: jax.Array) -> jax.Array:
+        point = [
+            jax.lax.stop_gradient(x) + step.astype(x.dtype) if i in moving else x
+            for i, x in enumerate(args)
+        ]
+        return function(*point)
+
+    one = np.float32(1)
+    try:
+        slopes = jax.jvp(lambda step: jax.jvp(moved, (step,), (one,))[1], (np.float32(0),), (one,))
+        return jnp.isfinite(function(*args)) & jnp.isfinite(slopes[0]) & jnp.isfinite(slopes[1])
+    except (TypeError, NotImplementedError):  # It has no derivative in forward mode.
+        return False
+
+
+def _is_inexact(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
 def _fill_of(
-    function: Function, args: Sequence[Any], pattern: SparseArray, hide_nan: bool, is_users: bool
+    function: Function, args: Sequence[Any], pattern: SparseArray, how: _Fills, is_users: bool
 ) -> Any:
     """`function` of the absent cells.
 
     Where every cell is stored, nothing reads the result, and it may well be 1 / 0. It must then
-    bring no NaN into a derivative, and with `hide_nan` none to the eyes of `jax_debug_nans`.
+    bring no NaN into a derivative. Otherwise it keeps its own, for cells that `drop` or `pad` add.
     """
     cells = math.prod(pattern._sparse_shape)
     if cells > pattern.nse:
         return function(*args)
-    is_read = entries.stored_mask(pattern).sum(-1) < cells
+    counts = is_read = entries.stored_mask(pattern).sum(-1) < cells
+    if how.is_uniform:
+        counts = is_read.any()
 
-    def constant_unless_read(x: Any) -> Any:
-        if not (isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)):
-            return x
-        return jnp.where(is_read, x, jax.lax.stop_gradient(x))
+    def constant_unless_it_counts(x: Any) -> Any:
+        return jnp.where(counts, x, jax.lax.stop_gradient(x)) if _is_inexact(x) else x
 
-    with jax.debug_nans(False):
-        args = [*map(constant_unless_read, args)]
+    with jax.debug_nans(False), jax.debug_infs(False):
+        # What a user's function closes over cannot be moved, so all of its arguments must be.
+        args = [*map(jnp.asarray, args)] if is_users else args
+        if how.may_be_differentiated and not (is_users and not all(map(_is_inexact, args))):
+            counts = counts | _is_smooth(function, args)
+        args = [*map(constant_unless_it_counts, args)]
         if is_users:
-            args = [
-                jnp.broadcast_to(x, jnp.broadcast_shapes(np.shape(x), is_read.shape)) for x in args
-            ]
-            fill = padding.run_beside_padding(program_of(function, *args), args, is_read)[0]
+            shape = jnp.broadcast_shapes(counts.shape, *map(np.shape, args))
+            *args, mask = (jnp.broadcast_to(x, shape) for x in (*args, counts))
+            fill = padding.run_beside_padding(program_of(function, *args), args, mask)[0]
         else:
             fill = function(*args)
-        if hide_nan:
+        if how.hide_nan:
             fill = jnp.where(~is_read & (fill != fill), jnp.zeros_like(fill), fill)
-    return constant_unless_read(fill)
+    return constant_unless_it_counts(fill)
 
 
 def _evaluate(
@@ -153,8 +193,7 @@ def _evaluate(
     function: Function,
     own: Any,
     shape: Any,
-    fills: bool,
-    hide_nan: bool,
+    fills: _Fills | None,
     is_users: bool,
 ) -> tuple[jax.Array, Any]:
     """The data and fill of the result. The arguments at the positions `own` are just their data."""
@@ -177,7 +216,7 @@ def _evaluate(
         x[1] if i in own else x.reshape(x.shape[: len(batch)]) if shape_of(x) else x
         for i, x in enumerate(args)
     ]
-    return data, jnp.broadcast_to(_fill_of(function, absent, pattern, hide_nan, is_users), batch)
+    return data, jnp.broadcast_to(_fill_of(function, absent, pattern, fills, is_users), batch)
 
 
 _staged_evaluate = staged(_evaluate)
@@ -270,6 +309,8 @@ def apply(
     for i, x in on_pattern.items():
         operands[i] = (x.data, x.fill_value)
 
+    is_traced = _compat.is_tracing()
+    is_uniform = is_traced and support is None and all(map(_is_uniform_where_absent, args))
     evaluate = _staged_evaluate if stage else _evaluate
     data, fill = evaluate(
         pattern,
@@ -277,11 +318,11 @@ def apply(
         function=function,
         own=tuple(on_pattern),
         shape=shape,
-        fills=fills,
-        hide_nan=jax.debug_nans.value,
+        fills=_Fills(jax.debug_nans.value, is_traced, is_uniform) if fills else None,
         is_users=not stage,
     )
-    result = pattern._replace(data=data, fill=fill if fills else fill_of_lines)
+    fill = fill if fills else fill_of_lines
+    result = pattern._replace(data=data, fill=uniform_fills.note(fill) if is_uniform else fill)
     if not any(args[i]._shares_pattern for i in sparse):
         result = result.unshare()
     return sized(entries.like(args[sparse[0]], result))

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ndsparse._core import uniform_fills
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.operation import operation
@@ -51,7 +52,11 @@ def with_sparse_shape(a: SparseArray, extents: Shape) -> SparseArray:
 def with_batch_and_dense_shape(a: SparseArray, shape: Shape, *, share: bool) -> SparseArray:
     batch, _, dense = by_kind(a, shape)
     if (batch, dense) != (a._batch_shape, a._dense_shape):
-        fill = None if a._fill is None else jnp.broadcast_to(a._fill, batch)
+        fill = (
+            None
+            if a._fill is None
+            else uniform_fills.like(a._fill, jnp.broadcast_to(a._fill, batch))
+        )
         a = a._replace(
             data=eagerly(jnp.broadcast_to)(a.data, shape=(*batch, a.nse, *dense)), fill=fill
         )

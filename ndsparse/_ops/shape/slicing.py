@@ -35,7 +35,7 @@ def map_plain_axis(a: SparseArray, axis: int, function: Any) -> SparseArray:
         return a._replace(data=apply(a.data, data_axis(a, axis)))
     buffers = a._buffers.map_values(lambda x: apply(x, axis))
     if a.indices.shape[axis] == a.shape[axis]:
-        buffers = jax.tree.map(lambda x: apply(x, axis), a._buffers)
+        buffers = jax.tree.map(lambda x: apply(x, axis), a._buffers)._replace(fill=buffers.fill)
     return a._wrap(buffers, a._sparse_shape)
 
 
