@@ -11,7 +11,7 @@ from ndsparse import _compat
 from ndsparse._core import validation
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.checks import require
-from ndsparse._kernels.structure.coordinates import in_range, pad_unless
+from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._kernels.unless_lost import unless_lost
 
 
@@ -29,8 +29,12 @@ def without_strays(indices: Any, extents: Sequence[int], data: Any = None) -> tu
     """
     if _compat.is_concrete(indices):
         return _without_concrete_strays(indices, extents, data)
-    inside = in_range(indices, extents)
-    strays = ~inside & (indices != pad_unless(inside, indices, extents)).any(-1)
+    # Column by column, which XLA fuses, unlike a reduction over so short an axis.
+    inside = is_padding = jnp.ones(indices.shape[:-1], bool)
+    for column, extent in zip(jnp.unstack(indices, axis=-1), extents, strict=True):
+        inside &= (column >= 0) & (column < extent)
+        is_padding &= column == extent
+    strays = ~(inside | is_padding)
     message = _stray_message("an entry", extents)
     if data is None:
         ok = require(~strays.any(), message)
