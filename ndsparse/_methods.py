@@ -21,7 +21,7 @@ from ndsparse._ops.common.entries import to_bcoo, to_bcsr
 from ndsparse._ops.common.operands import as_operand
 from ndsparse._ops.common.split import update_layout
 from ndsparse._ops.elementwise.apply import map_values
-from ndsparse._ops.elementwise.nonzero import coordinates_of_differing, count_differing, nonzero
+from ndsparse._ops.elementwise.nonzero import count_differing, nonzero, stored_coordinates
 from ndsparse._ops.elementwise.ufuncs import (
     abs,
     add,

@@ -374,7 +374,7 @@ class SparseArray(Storage):
 
         Stored zeros count. All axes must be sparse, and the indices concrete.
         """
-        return _api().coordinates_of_differing(self)
+        return _api().stored_coordinates(self)
 
     def asformat(self, format: Any) -> Any:
         """The same array as "bcoo" or "bcsr". pydata's and SciPy's names choose the nearer one."""

@@ -16,6 +16,7 @@ from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
+from ndsparse._core.strays import without_strays
 from ndsparse._eager.route import eagerly
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.coordinates import in_range, pad_unless
@@ -54,6 +55,7 @@ class Pattern:
         index_base: 1 for coordinates that count from one.
         nse: the capacity of the arrays to be made. By default there is a slot for each coordinate,
             even if some repeat.
+        check: if false, coordinates outside `shape` are left out, and need no run-time check.
 
     >>> edges = Pattern([[1, 0], [0, 1]], shape=(2, 2))
     >>> edges.with_data(jnp.array([5.0, 7.0])).todense().tolist()
@@ -76,11 +78,12 @@ class Pattern:
         format: str = "bcoo",
         index_base: int = 0,
         nse: int | None = None,
+        check: bool = True,
     ) -> None:
         indices, _, extents, dense = checked_coordinates(indices, shape, index_base)
         class_of(format, len(extents))
-        if _compat.is_concrete(indices):
-            validation.warn_of_lost_entries(_compat.to_host(indices), extents)
+        if check:
+            indices, _ = without_strays(indices, extents)
         unique, source, slot = _compat.at_trace_time(
             canonical.plan_assembly, indices, extents=extents
         )

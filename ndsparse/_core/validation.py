@@ -210,12 +210,6 @@ def check_coordinates(indices: np.ndarray, extents: Sequence[int]) -> None:
             )
 
 
-def warn_of_lost_entries(indices: np.ndarray, extents: Sequence[int]) -> None:
-    limits = np.asarray(extents)
-    if (lost := (indices >= limits).any(-1) & (indices != limits).any(-1)).any():
-        raise ValueError(f"entry {indices[lost][0].tolist()} lies outside {tuple(extents)}")
-
-
 def check_compressed(indices: np.ndarray, indptr: np.ndarray, columns: int) -> None:
     nse = indices.shape[-1]
     if (first := indptr[..., 0]).any():

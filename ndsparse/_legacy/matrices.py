@@ -17,6 +17,7 @@ from ndsparse._core.bcsr import BCSR, checked_structure
 from ndsparse._core.operation import operation
 from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers, wide_to_host
+from ndsparse._core.strays import without_strays
 from ndsparse._interop.export import register_for_export
 from ndsparse._kernels.backend import Backend, backend, current_backend
 from ndsparse._kernels.kernel import accumulator_dtype
@@ -220,6 +221,9 @@ class COO(_Matrix):
         self.shape, self._sorted = _matrix_shape(COO, shape), (rows_sorted, cols_sorted)
         xp: Any = np if _compat.is_concrete(row, col) else jnp
         pairs = checked_coordinates(xp.stack([row, col], -1), self.shape, index_base)[0]
+        data = validation.as_values(data)
+        if data.shape == row.shape:  # `_store` reports a mismatch.
+            pairs, data = without_strays(pairs, self.shape, data)
         self._store(data, pairs[:, 0], pairs[:, 1])
 
     def tree_flatten(self) -> Any:
@@ -245,7 +249,7 @@ class COO(_Matrix):
         if self._sorted == (False, True):
             return self._swap_axes()._convert().T
         xp: Any = np if _compat.is_concrete(self.row, self.col) else jnp
-        return BCOO((self.data, xp.stack([self.row, self.col], -1)), shape=self.shape)
+        return BCOO((self.data, xp.stack([self.row, self.col], -1)), shape=self.shape, check=False)
 
     def _as_given(self) -> SparseArray:
         return coo(self.data, jnp.stack([self.row, self.col], -1), self.shape)
@@ -307,7 +311,7 @@ class CSR(_Compressed):
         return CSC.tree_unflatten((self.shape[::-1],), self._vectors)
 
     def _convert(self) -> SparseArray:
-        return BCSR((self.data, self.indices, self.indptr), shape=self.shape)
+        return BCSR((self.data, self.indices, self.indptr), shape=self.shape, check=False)
 
     def _as_given(self) -> SparseArray:
         return BCSR._wrap(Buffers(self.data, self.indices, self.indptr), self.shape)

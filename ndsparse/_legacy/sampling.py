@@ -73,7 +73,7 @@ def _product_at(listing: SparseArray, a: jax.Array, b: jax.Array, *, labels: Any
         rows.append(entries.ravel_coordinates([cells[axis] for axis in axes], extents, zero))
     shape = (len(matrices[0]), len(matrices[1]))
     stored = canonical.along_entries(entries.stored_mask(listing), zero.ndim)
-    pattern = Pattern(entries.pack(rows, stored, shape).reshape(zero.size, 2), shape)
+    pattern = Pattern(entries.pack(rows, stored, shape).reshape(zero.size, 2), shape, check=False)
     sampled = sampled_matmul(matrices[0], matrices[1].T, pattern=pattern)
     return pattern.values_of(sampled).reshape(zero.shape)
 

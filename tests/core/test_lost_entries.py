@@ -77,6 +77,20 @@ def test_a_derivative_rule_may_build_an_array_of_tangents(wrap):
     assert slope(np.float32([5, 6]), np.int32([[0, 1], SHAPE])).tolist() == [1, 0]
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda v, i: nd.Pattern(i, SHAPE).with_data(v),
+        lambda v, i: nd.COO((v, i[:, 0], i[:, 1]), shape=SHAPE),
+    ],
+)
+def test_other_constructors_check_traced_coordinates(build):
+    times = jax.jit(lambda i: build(jnp.ones(2), i) @ jnp.ones(3))
+    assert times(np.int32([[0, -1], SHAPE])).tolist() == [1, 0]
+    for stray in ([0, 3], [-3, 0]):
+        refuses("lies outside", times, np.int32([[0, 1], stray]))
+
+
 @pytest.mark.parametrize("cls", [nd.BCSR, nd.CSR])
 def test_traced_rows_are_checked(cls):
     times = jax.jit(lambda i, p: cls((jnp.ones(3), i, p), shape=SHAPE) @ jnp.ones(3))

@@ -68,7 +68,7 @@ def count_differing(a: SparseArray) -> Any:
 
 
 @operation
-def coordinates_of_differing(a: SparseArray) -> tuple[jax.Array, ...]:
+def stored_coordinates(a: SparseArray) -> tuple[jax.Array, ...]:
     if a.n_sparse != a.ndim:
         raise ValueError(
             f"with n_batch={a.n_batch} and n_dense={a.n_dense}, `data` is no list of cells for "

@@ -13,6 +13,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation, promoting_operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.staging import staged
+from ndsparse._core.validation import requested_dtype
 from ndsparse._eager.route import jit_when_worthwhile
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.spmm import primitives
@@ -166,7 +167,7 @@ def dot_general(
     lhs, rhs = array_operand(lhs), array_operand(rhs)
     if not entries.is_sparse(lhs) and not entries.is_sparse(rhs):
         return jax.lax.dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type)  # type: ignore[arg-type]
-    dtype = preferred_element_type and jax.dtypes.canonicalize_dtype(preferred_element_type)
+    dtype = preferred_element_type and requested_dtype(preferred_element_type)
     return contract_pair(
         lhs, rhs, dot_general_labels(lhs.shape, rhs.shape, dimension_numbers), dtype
     )

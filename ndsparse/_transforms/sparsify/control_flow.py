@@ -153,7 +153,7 @@ class _Scanned:
         slices: list[Any] = []
         for x, own, owner in zip(self.arrays, leaves, self._owners, strict=True):
             if owner is not None and not x.n_batch:
-                own = getitem(x, own)
+                own = getitem(x, own, mode="promise_in_bounds")
             elif owner is not None:
                 shared = x._buffers.map_structure(lambda z: z[0]) if own.indices is None else own
                 own = x._wrap(shared._replace(data=own.data, fill=own.fill), x._sparse_shape)
