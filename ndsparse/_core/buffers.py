@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ndsparse import _compat
+from ndsparse._core import uniform_fills
 
 
 class Buffers(NamedTuple):
@@ -27,7 +28,7 @@ class Buffers(NamedTuple):
         return self._replace(indices=function(self.indices), indptr=indptr, plan=plan)
 
     def map_values(self, function: Callable[[Any], Any]) -> "Buffers":
-        fill = None if self.fill is None else function(self.fill)
+        fill = None if self.fill is None else uniform_fills.like(self.fill, function(self.fill))
         return self._replace(data=function(self.data), fill=fill)
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from ndsparse import _compat
+from ndsparse._core import uniform_fills
 from ndsparse._core.explicit_mesh import call_with_inferred_shardings
 from ndsparse._core.index_work import call_with_early_index_work, has_concrete_indices
 from ndsparse._core.invariants import checked_if_debugging
@@ -28,7 +29,7 @@ def staged(function: Function, **jit_options: Any) -> Function:
     @functools.wraps(function)
     @_compat.lenient_modes()
     def traced(*args: Any, **options: Any) -> Any:
-        call = functools.partial(function, **options)
+        call = functools.partial(uniform_fills.inside_jit, function, **options)
         return checked_if_debugging(call_with_inferred_shardings(call, *checked_if_debugging(args)))
 
     routed = jit_when_worthwhile(traced, static, **jit_options)
@@ -42,7 +43,7 @@ def staged(function: Function, **jit_options: Any) -> Function:
     def call(*args: Any, **options: Any) -> Any:
         return call_unsealed(run, args, options)
 
-    return cast(Function, call)
+    return cast(Function, uniform_fills.outside_jit(call))
 
 
 def _only_gpu(args: Any) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _compat
-from ndsparse._core import pytree, seal, validation
+from ndsparse._core import pytree, seal, uniform_fills, validation
 from ndsparse._core.buffers import Buffers, Static
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.tangents import Indices, refuse_placeholder
@@ -312,6 +312,7 @@ class Storage:
         data = jnp.broadcast_to(data, batch + data.shape[n_batch:])
         fill = self._fill
         fill = None if fill is None else jnp.broadcast_to(_fill_as(fill, data.dtype), batch)
+        fill = uniform_fills.like(self._fill, fill)
         return self._wrap(buffers._replace(data=data, fill=fill), self._sparse_shape)
 
     def with_fill(self, fill_value: Any) -> Self:
@@ -325,7 +326,8 @@ class Storage:
         if isinstance(fill_value, np.ndarray | np.generic):
             fill_value = validation.checked_cast(np.array(fill_value), self.dtype)
         fill = jnp.asarray(fill_value, self.dtype)
-        return self._replace(fill=jnp.broadcast_to(fill, self._batch_shape))
+        copies = jnp.broadcast_to(fill, self._batch_shape)
+        return self._replace(fill=uniform_fills.like(fill, copies))
 
     def unshare(self) -> Self:
         """Copy a shared pattern to every batch element, as `scan` and `lax.map` need."""

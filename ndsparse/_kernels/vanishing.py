@@ -6,7 +6,7 @@ nothing about the fill value's derivative, which belongs to every absent cell.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,9 +50,7 @@ def _guarded_jvp(message: str, primals: Any, tangents: Any) -> Any:
     return x, zero if isinstance(x_dot, SymbolicZero) else x_dot + zero
 
 
-def unless_differentiated(
-    x: Any, dropped: Any, message: str, in_reverse: Literal["refuse"] = "refuse"
-) -> jax.Array:
+def unless_differentiated(x: Any, dropped: Any, message: str) -> jax.Array:
     """`x`, whose derivative raises `message` unless that of `dropped` is zero.
 
     Forward mode checks the tangent when the program runs. Reverse mode never sees it, so it raises

@@ -365,3 +365,12 @@ def test_ctrl_c_leaves_the_settings_as_they_were():
     # An error from a trace function can leave its thread believing that it handles an exception.
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(try_each_step).result() > 50
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+@pytest.mark.parametrize("mode", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_powers_of_two_are_exact(dtype, mode):
+    exponents = np.r_[-100:0, 1:100].astype(dtype)
+    powers = (2.0 ** exponents.astype(float)).astype(dtype)
+    np.testing.assert_array_equal(mode(nd.exp2)(nd.asarray(exponents)).data, powers)
+    np.testing.assert_array_equal(mode(nd.log2)(nd.asarray(powers)).data, exponents)

@@ -296,6 +296,19 @@ def test_custom_rules_are_kept():
     check_gradient(lambda a, s: clipped_scale(a, s) + clipped_scale(a + s, s) * (a != 0), a, s)
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [lambda x, g: (g / jnp.linalg.norm(g), 0 * x[1]), lambda x, g: (g * x[1], g)],
+    ids=["a norm", "a dense operand"],
+)
+def test_a_rule_that_needs_the_cotangent_of_absent_cells_raises(rule):
+    scale = jax.custom_vjp(lambda a, d: a * d)
+    scale.defvjp(lambda a, d: (a * d, (a, d)), rule)
+    loss = nd.sparsify(lambda a, d: scale(a, d).sum())
+    with pytest.raises(Exception, match="does not store"):
+        jax.block_until_ready(nd.grad(loss, (0, 1))(sparse_from(X), jnp.ones(X.shape)))
+
+
 def test_custom_rule_is_kept_under_grad_of_jit_and_in_second_derivatives():
     a = sparse_from(X)
     total = jax.jit(lambda v, a: nd.sparsify(lambda a: rounded_sum(a, 0 * a).sum())(v * a))

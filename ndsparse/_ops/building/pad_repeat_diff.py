@@ -63,9 +63,7 @@ def pad(
         and a.dtype != bool
     ):
         message = "the border is absent, so it has no derivative for constant_values"
-        data = unless_differentiated(
-            checked.data, constant_values - a.fill_value, message, "refuse"
-        )
+        data = unless_differentiated(checked.data, constant_values - a.fill_value, message)
         checked = checked._replace(data=data)
     padded = pad_with_absent(checked, widths=tuple(map(tuple, widths.tolist())))
     return trim(padded, nse, "pad", floor=padded.nse)

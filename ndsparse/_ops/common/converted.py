@@ -36,9 +36,7 @@ def remembering(dense: Any, a: SparseArray) -> SparseArray:
     def guarded() -> Buffers:
         with _compat.lenient_modes():
             absent = jnp.where(dense == 0, dense, 0)
-            return a._buffers._replace(
-                data=unless_differentiated(a.data, absent, _NO_ROOM, "refuse")
-            )
+            return a._buffers._replace(data=unless_differentiated(a.data, absent, _NO_ROOM))
 
     return a._converted_from(Converted(dense.astype(a.dtype), a, guarded, _compat.trace_state()))
 

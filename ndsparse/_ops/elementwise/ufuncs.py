@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from ndsparse._core.operation import operation, promoting_operation
@@ -36,9 +37,25 @@ def _named(wrapper: Function, name: str, summary: str) -> Function:
     return wrapper
 
 
-def _unary(name: str) -> Callable[[Any], Any]:
+def _exp2(x: Any) -> Any:
+    """JAX rounds `x * log(2)` first, which in bfloat16 leaves `2 ** 20` off by 5%."""
+    x = jnp.asarray(x, jnp.result_type(x, float))
+    return jnp.exp2(x) if x.dtype.kind == "c" else jnp.power(jnp.full_like(x, 2), x)
+
+
+def _log2(x: Any) -> Any:
+    """Exact for powers of two, where JAX can fall short of the integer."""
+    rough = jnp.log2(x)
+    if rough.dtype.kind == "c":
+        return rough
+    exact = jax.lax.stop_gradient(jnp.round(rough))
+    is_power = jnp.isfinite(rough) & (_exp2(exact) == x)
+    return rough + jax.lax.stop_gradient(jnp.where(is_power, exact - rough, 0))
+
+
+def _unary(name: str, rule: Function | None = None) -> Callable[[Any], Any]:
     def function(x: Any, /) -> Any:
-        return combine(getattr(jnp, name), x)
+        return combine(rule or getattr(jnp, name), x)
 
     return operation(_named(function, name, "The result keeps the pattern."))
 
@@ -213,10 +230,10 @@ sqrt = _unary("sqrt")
 cbrt = _unary("cbrt")
 square = _unary("square")
 exp = _unary("exp")
-exp2 = _unary("exp2")
+exp2 = _unary("exp2", _exp2)
 expm1 = _unary("expm1")
 log = _unary("log")
-log2 = _unary("log2")
+log2 = _unary("log2", _log2)
 log10 = _unary("log10")
 log1p = _unary("log1p")
 sin = _unary("sin")

@@ -40,7 +40,7 @@ def _change_in(images: jax.Array) -> jax.Array:
 @_change_in.defjvp
 def _change_in_jvp(primals: Any, tangents: Any) -> Any:
     message = "eigenpairs and singular triplets have first derivatives only"
-    one = unless_differentiated(jnp.ones((), primals[0].dtype), primals[0], message, "refuse")
+    one = unless_differentiated(jnp.ones((), primals[0].dtype), primals[0], message)
     return jnp.zeros_like(primals[0]), tangents[0] * one
 
 

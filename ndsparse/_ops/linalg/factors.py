@@ -89,7 +89,7 @@ def solve_with(
             message = (
                 "an incomplete factorisation has no derivative for A: use lax.stop_gradient(A)"
             )
-            return unless_differentiated(x, a.data, message, "refuse"), False
+            return unless_differentiated(x, a.data, message), False
 
         def solver(transpose: bool, _: Any, b: jax.Array) -> Any:
             inverse = functools.partial(_apply_inverse, values(transpose), structure, transpose)

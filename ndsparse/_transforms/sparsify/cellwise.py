@@ -14,28 +14,18 @@ from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.split import common_split
 from ndsparse._ops.elementwise.align import on_union
 from ndsparse._ops.elementwise.apply import apply, is_zero_where_absent, varies_only_by_batch
+from ndsparse._ops.elementwise.axis_flow import CELLWISE
 from ndsparse._ops.shape.broadcast import broadcast_to
 from ndsparse._transforms.sparsify import deferred
 from ndsparse._transforms.sparsify.deferred import Formula, Shape
 
-_NAMES = """
-    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
-    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
-    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
-    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic
-    lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square or polygamma
-    population_count pow real reduce_precision regularized_incomplete_beta rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
-    stop_gradient sub tan tanh tanpi xor zeta
-"""
-_PRIMITIVES = frozenset(_NAMES.split())
 _PRODUCTS = ("mul", "and")
 
 
 def is_cellwise(eqn: Any) -> bool:
     name, types = eqn.primitive.name, [var.aval for var in (*eqn.invars, *eqn.outvars)]
     keeps_width = name == "bitcast_convert_type" and types[0].shape == types[1].shape
-    return (name in _PRIMITIVES or keeps_width) and all(map(deferred.is_numeric, types))
+    return (name in CELLWISE or keeps_width) and all(map(deferred.is_numeric, types))
 
 
 @functools.lru_cache(maxsize=1024)

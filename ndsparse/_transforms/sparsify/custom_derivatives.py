@@ -30,6 +30,12 @@ _OFF_PATTERN = (
 )
 
 
+_NEEDS_ABSENT_CELLS = (
+    "a custom_vjp rule may use the cotangent of cells that its sparse result does not store: apply "
+    "ndsparse.todense to the arguments of the function that has the rule"
+)
+
+
 def _is_inexact(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
@@ -68,13 +74,15 @@ def _tangent_buffers(a: SparseArray, tangent: Any) -> Buffers:
     return Buffers(depending_on(ok, _data_on(a, tangent)), None, fill=fill)
 
 
-def _cotangent_array(a: SparseArray, cotangent: Buffers) -> SparseArray:
-    """The cotangent of each cell of `a`. Absent cells take equal shares of the fill value's."""
+def _cotangent_array(a: SparseArray, cotangent: Buffers, unknown: float) -> SparseArray:
+    """The cotangent of `a`. That of an absent cell is `unknown`, unless the fill value has none."""
     if a._fill is None:
-        return a._replace(data=cotangent.data)
+        result = a._replace(data=cotangent.data)
+        return result.with_fill(unknown) if unknown and a.n_sparse else result
     absent = float(math.prod(a._sparse_shape)) - count_stored(a).astype(float)
     cells = jnp.maximum(absent * math.prod(a._dense_shape), 1)
-    return a._replace(data=cotangent.data, fill=(cotangent.fill / cells).astype(a.dtype))
+    shares = jnp.where(cotangent.fill == 0, 0, cotangent.fill / cells + unknown)
+    return a._replace(data=cotangent.data, fill=shares.astype(a.dtype))
 
 
 def _cotangent_buffers(a: SparseArray, cotangent: Any) -> Buffers:
@@ -176,20 +184,34 @@ class _Call:
     def _backward(self, saved: tuple[Values, Values], cotangents: Values) -> tuple[Values]:
         operands = self._operands(saved[0])
         results = self._outputs(operands).unpack(saved[1])
-        seeds = [
-            _cotangent_array(results[i], cotangents[i]) if is_sparse(results[i]) else cotangents[i]
-            for i in self._inexact
-        ]
         moving = [i for i in self._traced if _is_inexact(operands[i])]
         pull = lambda call, primals, seeds: jax.vjp(call, *primals)[1](seeds)
         types = [self._result_types[i] for i in self._inexact]
-        found = self._run_derivative(pull, operands, moving, seeds, types)
-        by_operand = {
-            i: _cotangent_buffers(operands[i], x)
-            if is_sparse(operands[i])
-            else deferred.build_dense(x)
-            for i, x in zip(moving, found, strict=True)
-        }
+
+        def pulled_back(unknown: float) -> dict[int, Any]:
+            pairs = [(results[i], cotangents[i]) for i in self._inexact]
+            seeds = [_cotangent_array(y, x, unknown) if is_sparse(y) else x for y, x in pairs]
+            found = self._run_derivative(pull, operands, moving, seeds, types)
+            return {
+                i: _cotangent_buffers(operands[i], x)
+                if is_sparse(operands[i])
+                else deferred.build_dense(x)
+                for i, x in zip(moving, found, strict=True)
+            }
+
+        by_operand = pulled_back(0)
+        if any(is_sparse(results[i]) for i in self._inexact):
+            # NaN in the cells whose cotangent is unknown shows whether the rule uses them.
+            try:
+                with jax.debug_nans(False):
+                    probed = pulled_back(math.nan)
+            except (ValueError, NotImplementedError) as error:
+                raise NotImplementedError(_NEEDS_ABSENT_CELLS) from error
+            is_unused = lambda x, probe: jnp.isnan(x) | (x == probe) | jnp.isclose(x, probe)
+            tie = lambda x, probe: depending_on(
+                require(is_unused(x, probe), _NEEDS_ABSENT_CELLS), x
+            )
+            by_operand = jax.tree.map(tie, by_operand, probed)
         return ([by_operand.get(i) for i in self._traced],)
 
 
