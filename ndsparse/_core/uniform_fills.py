@@ -49,16 +49,17 @@ class _Parcel:
     """A pytree with its notes, which `jit` keeps as part of the structure."""
 
     tree: Any
-    positions: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    # Not positions, which would change with the seals.
+    paths: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, tree: Any) -> "_Parcel":
-        return cls(tree, tuple(i for i, x in enumerate(jax.tree.leaves(tree)) if _is_noted(x)))
+        return cls(tree, tuple(path for path, x in jax.tree.leaves_with_path(tree) if _is_noted(x)))
 
     def opened(self) -> Any:
-        leaves = jax.tree.leaves(self.tree)
-        for position in self.positions:
-            note(leaves[position])
+        for path, leaf in jax.tree.leaves_with_path(self.tree):
+            if path in self.paths:
+                note(leaf)
         return self.tree
 
 
@@ -67,7 +68,7 @@ def outside_jit(call: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(call)
     def wrapped(*args: Any, **options: Any) -> Any:
-        if _noted and (parcel := _Parcel.of(args)).positions:
+        if _noted and (parcel := _Parcel.of(args)).paths:
             return call(parcel, **options).opened()
         return call(*args, **options)
 
