@@ -1,5 +1,6 @@
 """Checks on the buffers and arguments that users hand in."""
 
+import contextlib
 import inspect
 import operator
 import os
@@ -16,7 +17,8 @@ import scipy.sparse
 from ndsparse import _compat
 
 _ENABLE_X64 = "turn on 64-bit mode with jax.config.update('jax_enable_x64', True)"
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# The files between a warning and the user's line.
+_INTERNAL = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:
@@ -91,7 +93,7 @@ def requested_dtype(dtype: Any) -> np.dtype:
     if not is_default and given != np.dtype(dtype):
         stack = enumerate(traceback.walk_stack(inspect.currentframe()))
         outside = (
-            i for i, (frame, _) in stack if not frame.f_code.co_filename.startswith(_PACKAGE)
+            i for i, (frame, _) in stack if not frame.f_code.co_filename.startswith(_INTERNAL)
         )
         warnings.warn(
             f"the requested dtype {np.dtype(dtype)} is not available, and is truncated to {given}: "
