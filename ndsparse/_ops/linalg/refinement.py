@@ -89,9 +89,8 @@ class System(NamedTuple):
             x = jnp.where(error > _GOOD_BACKWARD_ERROR, x + self.inverse(residual), x)
             return x, *self._backward_error(x, b, norms), count + 1
 
-        x, _, error, _ = lax.while_loop(
-            goes_on, improve, (x, *self._backward_error(x, b, norms), 0)
-        )
+        start: Any = x, *self._backward_error(x, b, norms), 0
+        x, _, error, _ = lax.while_loop(goes_on, improve, start)
         return x, error <= _LARGEST_BACKWARD_ERROR
 
     def _precise_residual(self, x: jax.Array, b: jax.Array) -> jax.Array:
