@@ -37,14 +37,15 @@ from ndsparse._core.errors import (
 from ndsparse._core.invariants import debug_checks
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.seal import unsealed
+from ndsparse._devices.batches import RowBlocks, map_shards, shard_batch, split_rows
+from ndsparse._devices.matrix.build import distribute, shard_rows
+from ndsparse._devices.matrix.matrix import DistributedMatrix
 from ndsparse._interop.blocks import from_blocks, to_blocks
 from ndsparse._interop.files.by_extension import load, load_npz, save, save_npz
 from ndsparse._interop.plot import spy
-from ndsparse._kernels.backend import backend
-from ndsparse._kernels.native import show_config
-from ndsparse._legacy import submodules as _submodules
-from ndsparse._legacy.create import empty, eye, random_bcoo
-from ndsparse._legacy.functions import (
+from ndsparse._jax_sparse import submodules as _submodules
+from ndsparse._jax_sparse.create import empty, eye, random_bcoo
+from ndsparse._jax_sparse.functions import (
     bcoo_broadcast_in_dim,
     bcoo_concatenate,
     bcoo_conv_general_dilated,
@@ -71,7 +72,7 @@ from ndsparse._legacy.functions import (
     bcsr_sum_duplicates,
     bcsr_todense,
 )
-from ndsparse._legacy.matrices import (
+from ndsparse._jax_sparse.matrices import (
     COO,
     CSC,
     CSR,
@@ -84,7 +85,9 @@ from ndsparse._legacy.matrices import (
     csr_matvec,
     csr_todense,
 )
-from ndsparse._legacy.sampling import bcoo_dot_general_sampled, bcoo_extract, bcsr_extract
+from ndsparse._jax_sparse.sampling import bcoo_dot_general_sampled, bcoo_extract, bcsr_extract
+from ndsparse._kernels.backend import backend
+from ndsparse._kernels.native import show_config
 from ndsparse._ops.building.aliases import (
     as_coo,
     asCOO,
@@ -309,9 +312,6 @@ from ndsparse._ops.shape.slicing import flip, roll
 from ndsparse._ops.shape.transpose import matrix_transpose, moveaxis, swapaxes, transpose
 from ndsparse._transforms.derivatives import as_tangent, grad, jacfwd, jacrev, value_and_grad
 from ndsparse._transforms.derivatives import jacrev as jacobian
-from ndsparse._transforms.devices import RowBlocks, map_shards, shard_batch, split_rows
-from ndsparse._transforms.distributed.build import distribute, shard_rows
-from ndsparse._transforms.distributed.matrix import DistributedMatrix
 from ndsparse._transforms.sparsify.interpreter import sparsify
 from ndsparse._transforms.values import tree_data, tree_with_data
 

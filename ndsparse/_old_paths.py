@@ -24,6 +24,9 @@ _OLD_MODULES = {
         elementwise index layout learning lobpcg locate matmul order planned random rearrange reduce
         reshape slicing solve statistics transpose ufuncs update""",
     "_interop": "trees",
+    "_legacy": "create functions matrices sampling",
+    "_transforms": "devices",
+    "_transforms.distributed": "build matrix",
     "_transforms.sparsify": "custom_derivatives",
     "_ops.learning": "attention conv pool softmax",
     "_ops.planned": "expected gather matrices phases product_plan roles transpose_plan union_plan",
@@ -54,6 +57,7 @@ def install(*public_modules: types.ModuleType) -> None:
         return names[name]
 
     sys.modules["ndsparse._ops.entries"] = entries
+    sys.modules["ndsparse._legacy"] = types.ModuleType("ndsparse._legacy")
     for package, modules in _OLD_MODULES.items():
         for path in (f"ndsparse.{package}.{module}" for module in modules.split()):
             # Some of the old modules still exist, or are packages now.

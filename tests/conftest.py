@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import ndsparse
-from ndsparse._eager import route
+from ndsparse._run import route
 
 # These save over a quarter of the time, all of it in compiling. Newer jax lacks the first. XLA
 # reads them when its back end starts, and child processes inherit them.

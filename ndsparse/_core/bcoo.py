@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import require
@@ -54,7 +54,7 @@ class BCOO(SparseArray):
         data, indices = validation.unpack_buffers(cls, args, ("data", "indices"))
         indices, batch, extents, dense = checked_coordinates(indices, shape, index_base)
         data = checked_data(data, batch, indices.shape[-2], dense)
-        promised = indices_sorted and unique_indices and not _compat.is_concrete(indices)
+        promised = indices_sorted and unique_indices and not _jax.is_concrete(indices)
         if not check:
             indices = canonical.with_marked_padding(indices, extents)
         elif extents and not promised:
@@ -82,7 +82,7 @@ def counted_from_zero(indices: Any, index_base: int, name: str, padding: Any = F
         raise ValueError(f"index_base must be 0 or 1, got {index_base!r}")
     if index_base == 0:
         return indices
-    xp: Any = np if _compat.is_concrete(indices, padding) else jnp
+    xp: Any = np if _jax.is_concrete(indices, padding) else jnp
     indices = xp.asarray(indices)
     valid = (indices >= 1) | padding
     culprit = f" {indices[~valid][0]}" if xp is np and not valid.all() else ""
@@ -96,8 +96,8 @@ def checked_coordinates(indices: Any, shape: Any, index_base: int = 0) -> tuple[
     """`listed_coordinates`, with negative indices counted from the end."""
     indices, batch, extents, dense = listed_coordinates(indices, shape)
     indices = counted_from_zero(indices, index_base, "index")
-    if _compat.is_concrete(indices):
-        validation.check_coordinates(_compat.to_host(indices), extents)
+    if _jax.is_concrete(indices):
+        validation.check_coordinates(_jax.to_host(indices), extents)
     return canonical.wrap_negative(indices, extents), batch, extents, dense
 
 

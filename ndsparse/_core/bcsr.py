@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
-from ndsparse._core import canonical, validation
+from ndsparse import _jax
+from ndsparse._core import canonical, plain, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import checked_data, counted_from_zero
 from ndsparse._core.checks import depending_on, require
-from ndsparse._core.index_leaves import refuse_placeholder
 from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers, register_format
 from ndsparse._core.strays import with_checked_rows
+from ndsparse._core.tangents import refuse_placeholder
 
 
 class BCSR(SparseArray):
@@ -60,12 +59,12 @@ class BCSR(SparseArray):
         n_batch = indptr.ndim - 1
         extents = shape[n_batch : n_batch + 2]
         data = checked_data(data, shape[:n_batch], indices.shape[-1], shape[n_batch + 2 :])
-        if _compat.is_concrete(indices, indptr):
-            in_order = canonical.rows_are_canonical(*map(_compat.to_host, (indices, indptr)))
+        if _jax.is_concrete(indices, indptr):
+            in_order = canonical.rows_are_canonical(*map(_jax.to_host, (indices, indptr)))
         if not in_order:
-            pairs = _compat.at_trace_time(canonical.decompress, indices, indptr, extents=extents)
+            pairs = canonical.decompress(indices, indptr, extents=extents)
             data, pairs = canonical.canonicalize(data, pairs, extents)
-            indices, indptr = _compat.at_trace_time(canonical.compress, pairs, extents=extents)
+            indices, indptr = canonical.compress(pairs, extents=extents)
         data, indices, indptr = map(canonical.to_device, (data, indices, indptr))
         return cls._wrap(Buffers(data, indices, indptr), extents)
 
@@ -114,11 +113,11 @@ def checked_structure(
     indptr = validation.as_indices(indptr, dtype, "indptr value")
     if indices.shape[:-1] != indptr.shape[:-1]:
         own = np.broadcast_shapes(indices.shape[:-1], indptr.shape[:-1])
-        spread = lambda x: _compat.at_trace_time(jnp.broadcast_to, x, shape=(*own, x.shape[-1]))
+        spread = lambda x: plain.broadcast_to(x, shape=(*own, x.shape[-1]))
         indices, indptr = spread(indices), spread(indptr)
     if index_base != 0:
         indices, indptr = _rebased(indices, indptr, index_base)
-    if is_trusted and not _compat.is_concrete(indices, indptr):
+    if is_trusted and not _jax.is_concrete(indices, indptr):
         return indices, indptr
     return with_checked_rows(indices, indptr, sizes[1])
 

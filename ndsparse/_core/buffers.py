@@ -1,11 +1,9 @@
 """The parts of an array: its buffers, and what is static."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ndsparse import _compat
-from ndsparse._core import uniform_fills
+from ndsparse._run import staged, uniform_fills
 
 
 class Buffers(NamedTuple):
@@ -22,7 +20,7 @@ class Buffers(NamedTuple):
 
     def map_structure(self, function: Callable[[Any], Any]) -> "Buffers":
         """Apply `function` to each index buffer. Concrete ones stay so inside a trace."""
-        function = functools.partial(_compat.at_trace_time, function)
+        function = staged(function, compile=False)
         indptr = None if self.indptr is None else function(self.indptr)
         plan = tuple(map(function, self.plan))
         return self._replace(indices=function(self.indices), indptr=indptr, plan=plan)

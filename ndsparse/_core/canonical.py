@@ -7,25 +7,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.checks import depending_on, require_unwrapped
-from ndsparse._core.index_leaves import refuse_placeholder
-from ndsparse._core.staging import staged
+from ndsparse._core.tangents import refuse_placeholder
 from ndsparse._kernels.structure import compressed
 from ndsparse._kernels.structure.coordinates import Extents, mask_for
 from ndsparse._kernels.structure.fused import sum_groups
 from ndsparse._kernels.structure.segment import segment_reduce
 from ndsparse._kernels.structure.sort import group_entries
 from ndsparse._kernels.structure.take import take_entries
+from ndsparse._run import staged
 
 # Up to here NumPy sorts faster than XLA compiles, which matters for many small graphs.
 _HOST_SORT_LIMIT = 2**14
 
 
 def wrap_negative(indices: Any, extents: Extents) -> Any:
-    if not _compat.is_concrete(indices):
+    if not _jax.is_concrete(indices):
         return jnp.where(indices < 0, indices + np.asarray(extents, indices.dtype), indices)
-    host = _compat.to_host(indices)
+    host = _jax.to_host(indices)
     if host.min(initial=0) >= 0:
         return indices
     return np.where(host < 0, host + np.asarray(extents, host.dtype), host)
@@ -33,7 +33,7 @@ def wrap_negative(indices: Any, extents: Extents) -> Any:
 
 def with_marked_padding(indices: Any, extents: Extents) -> Any:
     """Every index of an entry that is out of range becomes the size of its axis."""
-    xp: Any = np if _compat.is_concrete(indices) else jnp
+    xp: Any = np if _jax.is_concrete(indices) else jnp
     indices, sizes = xp.asarray(indices), np.asarray(extents, indices.dtype)
     return xp.where(((indices >= 0) & (indices < sizes)).all(-1, keepdims=True), indices, sizes)
 
@@ -99,11 +99,11 @@ def sum_duplicates(values: Any, source: jax.Array, slot: jax.Array, nse: int) ->
     """`assemble` for values on their way in, whose integer sums must not wrap round."""
     if values.dtype.kind not in "iu":
         return assemble(values, source, slot, nse=nse)
-    sums, estimates = _compat.at_trace_time(_sums_and_estimates, values, source, slot, nse=nse)
+    sums, estimates = _sums_and_estimates(values, source, slot, nse=nse)
     return depending_on(require_unwrapped(sums, estimates, "a sum of duplicates"), sums)
 
 
-@staged
+@staged(at_once=True)
 def _sums_and_estimates(values: jax.Array, source: Any, slot: Any, *, nse: int) -> Any:
     return [assemble(x, source, slot, nse=nse) for x in (values, values.astype(np.float32))]
 
@@ -119,19 +119,19 @@ def along_entries(x: jax.Array, ndim: int) -> jax.Array:
 
 def canonicalize(data: Any, indices: Any, extents: Extents, reduce: str = "sum") -> tuple[Any, Any]:
     """Sort and combine; duplicates become padding. Concrete indices are sorted at trace time."""
-    if extents and _compat.is_concrete(indices):
-        host = _compat.to_host(indices)
+    if extents and _jax.is_concrete(indices):
+        host = _jax.to_host(indices)
         if is_canonical(host, extents):
             return data, indices
-        if host.ndim == 2 and len(host) <= _HOST_SORT_LIMIT and _compat.is_concrete(data):
+        if host.ndim == 2 and len(host) <= _HOST_SORT_LIMIT and _jax.is_concrete(data):
             order = np.lexsort(host.T[::-1])
             if is_canonical(host[order], extents):
-                return _compat.to_host(data)[order], host[order]
+                return _jax.to_host(data)[order], host[order]
     elif extents and reduce == "sum" and data.dtype.kind not in "iu":
         axes = tuple(range(len(extents)))
         unique, sums = sum_groups(indices, jnp.asarray(data), extents, axes, len(axes))
         return sums, unique
-    unique, source, slot = _compat.at_trace_time(plan_assembly, indices, extents=extents)
+    unique, source, slot = plan_assembly(indices, extents=extents)
     if reduce == "sum":
         return sum_duplicates(data, source, slot, unique.shape[-2]), unique
     return assemble(data, source, slot, nse=unique.shape[-2], reduce=reduce), unique
@@ -141,4 +141,4 @@ def to_device(buffer: Any) -> jax.Array:
     """A copy on the device, which is concrete even inside a trace."""
     if isinstance(buffer, jax.Array):
         return buffer
-    return _compat.at_trace_time(jax.device_put, np.array(buffer, order="C"))
+    return staged(jax.device_put, compile=False)(np.array(buffer, order="C"))

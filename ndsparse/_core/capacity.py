@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.errors import CapacityError
 from ndsparse._kernels.check import within_limit
 
@@ -47,8 +47,8 @@ def choose_capacity(
     if nse is not None and nse >= bound:
         return nse, True
     message = f"{what} needs {{}} entries, but nse={nse}: pass a larger nse"
-    if _compat.is_concrete(counts):
-        needed = int(_compat.to_host(counts).max(initial=0))
+    if _jax.is_concrete(counts):
+        needed = int(_jax.to_host(counts).max(initial=0))
         if nse is not None and needed > nse:
             raise CapacityError(message.format(needed))
         return needed if nse is None else nse, True

@@ -11,16 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
-from ndsparse._eager.route import jit_when_worthwhile
+from ndsparse import _jax
 from ndsparse._kernels.check import within_limit
+from ndsparse._run import staged
+from ndsparse._run.replay import decide
+
+
+def _are_all_true(holds: Any) -> bool:
+    return bool(_jax.to_host(holds).all())
 
 
 def require(holds: Any, message: str) -> Any:
     """The flag of a check that every element of `holds` is true."""
-    if not _compat.is_concrete(holds):
+    if not _jax.is_concrete(holds):
         return within_limit((~holds).astype(np.int32), 0, message)
-    if not np.all(_compat.to_host(holds)):
+    if not decide(_are_all_true, holds):
         raise ValueError(message)
     return True
 
@@ -30,7 +35,7 @@ def depending_on(ok: Any, x: Any) -> jax.Array:
     return x if ok is True else jnp.where(ok, x, np.zeros((), x.dtype))
 
 
-@jit_when_worthwhile
+@staged(at_once=True)
 def _are_close(sums: jax.Array, estimates: jax.Array) -> jax.Array:
     # A sum that wrapped round is off by at least twice this. A NaN estimate is a product with a
     # zero factor, and so exact.
@@ -41,7 +46,7 @@ def _are_close(sums: jax.Array, estimates: jax.Array) -> jax.Array:
 def require_unwrapped(sums: Any, estimates: Any, what: str) -> Any:
     """The flag of a check that integer `sums` fit their dtype, given their float32 `estimates`."""
     return require(
-        _compat.at_trace_time(_are_close, sums, estimates),
+        _are_close(sums, estimates),
         f"{what} does not fit {sums.dtype}: use a floating dtype, or a wider one (for 64 bits, "
         "turn on jax_enable_x64)",
     )

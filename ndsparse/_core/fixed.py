@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import canonical, pytree, seal
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.buffers import Buffers, Static
 from ndsparse._core.storage import Storage
+from ndsparse._run import staged
 
 
 def _leading_ones(shape: tuple[int, ...]) -> int:
@@ -31,7 +32,7 @@ class FixedPattern:
         self.format, self.sparse_shape, self.nse = a.format, a._sparse_shape, a.nse
         shared = _leading_ones(a.indices.shape[: a.n_batch])
         self.batch_shape = a.indices.shape[shared : a.n_batch]
-        host = a._buffers._replace(data=None, fill=None).map_structure(_compat.to_host)
+        host = a._buffers._replace(data=None, fill=None).map_structure(_jax.to_host)
         # Padding has no meaning, so it must not tell patterns apart.
         extents = np.asarray(a._sparse_shape, host.indices.dtype)
         if host.indptr is None:
@@ -80,7 +81,7 @@ class FixedPattern:
         n_batch = rank if n_batch is None else n_batch
         if n_batch not in self._by_rank:
             added = (1,) * (n_batch - rank)
-            with _compat.lenient_modes():
+            with _jax.lenient_modes():
                 expanded = self._by_rank[rank].map_structure(lambda x: x.reshape(added + x.shape))
             self._by_rank[n_batch] = expanded
         return self._by_rank[n_batch]
@@ -95,8 +96,8 @@ class FixedPattern:
         if ours.indices is theirs.indices and ours.indptr is theirs.indptr:
             return True
         pairs = [(ours.indices, theirs.indices), (ours.indptr, theirs.indptr)]
-        return _compat.is_concrete(pairs) and all(
-            x.dtype == y.dtype and bool(_compat.at_trace_time(jnp.array_equal, x, y))
+        return _jax.is_concrete(pairs) and all(
+            x.dtype == y.dtype and bool(staged(jnp.array_equal, compile=False)(x, y))
             for x, y in pairs
             if x is not None
         )
@@ -197,6 +198,9 @@ class _Fixed(SparseArray):
     def _replace(self, **changes: Any) -> Any:
         return self._fix_if_on_pattern(super()._replace(**changes))
 
+    def _which_are_indices(self) -> list[bool]:
+        return [False] * len(jax.tree.leaves(self._values))
+
     def _unfixed(self) -> Any:
         # Reading the shape checks that no axis of the entries was mapped.
         return self._wrap(self._buffers, self.shape[self.n_batch :][: self.n_sparse])
@@ -259,4 +263,4 @@ for _cls in CLASSES:
         _cls, _flatten_with_keys, _cls.tree_unflatten, _cls.tree_flatten
     )
 for _cls in (FixedBatchBCOO, FixedBatchBCSR):
-    _compat.register_vmappable(_cls, _to_element, _from_element)
+    _jax.register_vmappable(_cls, _to_element, _from_element)

@@ -1,23 +1,26 @@
 """Checking that an array is canonical, on request or around every operation."""
 
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
 from ndsparse._core.checks import depending_on, require
-from ndsparse._core.index_leaves import checking
-from ndsparse._core.storage import Storage, is_array
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.coordinates import in_range, precedes
+from ndsparse._run import staged
+from ndsparse._run.arrays import checking
 
-Array = TypeVar("Array", bound=Storage)
+if TYPE_CHECKING:
+    from ndsparse._core.storage import Storage
+
+Array = TypeVar("Array", bound="Storage")
 
 _ORDER = "entries are out of order or repeated"
 
 
+@staged
 def _coordinate_rules(indices: jax.Array, *, extents: tuple[int, ...]) -> dict[str, jax.Array]:
     stored = in_range(indices, extents)
     return {
@@ -26,6 +29,7 @@ def _coordinate_rules(indices: jax.Array, *, extents: tuple[int, ...]) -> dict[s
     }
 
 
+@staged
 def _row_rules(indices: jax.Array, indptr: jax.Array, *, columns: int) -> dict[str, jax.Array]:
     nse = indices.shape[-1]
     padding = jnp.arange(nse) >= indptr[..., -1:]
@@ -44,9 +48,9 @@ def require_canonical(a: Array) -> Array:
     _, indices, indptr, *_ = a._buffers
     extents = a.shape[a.n_batch : a.n_batch + a.n_sparse]
     if indptr is None:
-        rules = _compat.at_trace_time(_coordinate_rules, indices, extents=extents)
+        rules = _coordinate_rules(indices, extents=extents)
     else:
-        rules = _compat.at_trace_time(_row_rules, indices, indptr, columns=extents[1])
+        rules = _row_rules(indices, indptr, columns=extents[1])
     ok: Any = True
     for fault, holds in sorted(rules.items(), key=lambda rule: rule[0] == _ORDER):
         remedy = (
@@ -60,11 +64,3 @@ def require_canonical(a: Array) -> Array:
 def debug_checks(enabled: bool = True) -> AbstractContextManager[None]:
     """Inside a `with` block, `validate` the operands and results of each operation."""
     return checking(enabled)
-
-
-def checked_if_debugging(tree: Any) -> Any:
-    if not checking.value:
-        return tree
-    return jax.tree.map(
-        lambda x: require_canonical(x) if is_array(x) else x, tree, is_leaf=is_array
-    )

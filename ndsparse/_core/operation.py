@@ -7,10 +7,11 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.storage import Storage, is_array
-from ndsparse._eager.interrupts import call_safely
-from ndsparse._eager.ownership import with_own_memory
+from ndsparse._jax import call_safely
+from ndsparse._run.ownership import with_own_memory
+from ndsparse._run.replay import replaying
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,10 +34,10 @@ def _map_bases(function: Callable[[Storage], Storage], x: Any) -> Any:
     return x._with_base(function(x._base)) if isinstance(x, Storage) else x
 
 
-def _call_on_plain_arrays(function: Any, fixed: list[Storage], args: Any, options: Any) -> Any:
+def _call_on_plain_arrays(run: Any, fixed: list[Storage], args: Any, options: Any) -> Any:
     """The function sees indices as concrete leaves, so it is not compiled for each pattern."""
     unfix = functools.partial(_map_bases, lambda a: a._unfixed())
-    result = function(*unfix(args), **{name: unfix(x) for name, x in options.items()})
+    result = run(unfix(args), {name: unfix(x) for name, x in options.items()})
     for model in fixed:
         result = _map_bases(model._fix_if_on_pattern, result)
     return result
@@ -49,21 +50,30 @@ def aliased(result: Any) -> Any:
     return result._alias() if isinstance(result, Storage) else result
 
 
-def operation(function: Function) -> Function:
-    """Keep results fixed that lie on a fixed operand's pattern, and ease JAX's strict modes."""
+def operation(function: Function, has_effects: bool = False) -> Function:
+    """Keep results fixed that lie on a fixed operand's pattern, and ease JAX's strict modes.
+
+    A repeated eager call is replayed, unless the function `has_effects` besides its result.
+    """
+    run: Any = functools.partial(replaying, function)
+    if has_effects or function.__name__ == "__init__":
+        run = lambda args, options: function(*args, **options)
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
-        if _compat.has_strict_modes():
-            return call_safely(_compat.lenient_modes()(call), *args, **options)
+        if _jax.has_strict_modes():
+            return call_safely(_jax.lenient_modes()(call), *args, **options)
         args = with_own_memory(args)
         if options:
             options = dict(zip(options, with_own_memory(tuple(options.values())), strict=True))
         if fixed := _fixed_among((*args, *options.values())):
-            return aliased(_call_on_plain_arrays(function, fixed, args, options))
-        return aliased(function(*args, **options))
+            return aliased(_call_on_plain_arrays(run, fixed, args, options))
+        return aliased(run(args, options))
 
     return cast(Function, call)
+
+
+operation_with_effects = functools.partial(operation, has_effects=True)
 
 
 def promoting_operation(function: Function) -> Function:

@@ -7,20 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
-from ndsparse._core import canonical, seal, validation
+from ndsparse import _jax
+from ndsparse._core import canonical, plain, seal, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, checked_coordinates
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._core.strays import without_strays
-from ndsparse._eager.route import eagerly
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.coordinates import in_range, pad_unless
 from ndsparse._kernels.structure.take import take_entries
+from ndsparse._run import staged
 
 FORMATS: dict[str, type[SparseArray]] = {"bcoo": BCOO, "bcsr": BCSR}
 
@@ -84,20 +83,18 @@ class Pattern:
         class_of(format, len(extents))
         if check:
             indices, _ = without_strays(indices, extents)
-        unique, source, slot = _compat.at_trace_time(
-            canonical.plan_assembly, indices, extents=extents
-        )
+        unique, source, slot = canonical.plan_assembly(indices, extents=extents)
         if extents and nse is not None:
-            counts = _compat.at_trace_time(_count_listed, unique, extents=extents)
+            counts = _count_listed(unique, extents=extents)
             nse, ok = choose_capacity(counts, nse, bound=unique.shape[-2], what="this pattern")
-            unique = _compat.at_trace_time(_with_capacity, unique, ok, extents=extents, nse=nse)
-        elif extents and _compat.is_concrete(slot):
-            host = _compat.to_host(slot)
+            unique = _with_capacity(unique, ok, extents=extents, nse=nse)
+        elif extents and _jax.is_concrete(slot):
+            host = _jax.to_host(slot)
             repeats = (host[..., 1:] == host[..., :-1]) & (host[..., 1:] < host.shape[-1])
             slot = slot if repeats.any() else None
         structure = (unique,)
         if format == "bcsr":
-            structure = _compat.at_trace_time(canonical.compress, unique, extents=extents)
+            structure = canonical.compress(unique, extents=extents)
         self._structure, self._source, self._slot = Buffers(None, *structure), source, slot
         self._static = PatternStatic(format, extents, dense)
 
@@ -165,7 +162,9 @@ class Pattern:
     def ones(self, dtype: Any = bool) -> SparseArray:
         """An array that holds one at every entry."""
         format, extents, dense = self._static
-        data = eagerly(jnp.ones)(shape=(*self.shape[: self.n_batch], self.nse, *dense), dtype=dtype)
+        data = plain.full(
+            shape=(*self.shape[: self.n_batch], self.nse, *dense), value=1, dtype=dtype
+        )
         return FORMATS[format]._wrap(self._structure._replace(data=data), extents)
 
     @operation
@@ -175,7 +174,7 @@ class Pattern:
         Along new leading axes of `data` the pattern is shared, and new trailing axes are dense, as
         edge features are. If both readings fit, this raises until `n_dense` decides.
         """
-        data = _compat.as_jax_array(validation.as_values(data))
+        data = _jax.as_jax_array(validation.as_values(data))
         listed = self.nse if self._source is None else self._source.shape[-1]
         if n_dense is None:
             n_dense = len(self._static.dense_shape)
@@ -233,14 +232,14 @@ def _with_capacity(indices: jax.Array, ok: Any, *, extents: tuple[int, ...], nse
 def _known_to_differ(a: Buffers, b: Buffers, extents: tuple[int, ...]) -> bool:
     if a.indices is b.indices and a.indptr is b.indptr:
         return False
-    if not _compat.is_concrete(a.indices, a.indptr, b.indices, b.indptr):
+    if not _jax.is_concrete(a.indices, a.indptr, b.indices, b.indptr):
         return False
 
     def cells(x: Buffers) -> np.ndarray:
         pairs = x.indices
         if x.indptr is not None:
-            pairs = _compat.at_trace_time(canonical.decompress, pairs, x.indptr, extents=extents)
-        pairs = _compat.to_host(pairs)
+            pairs = canonical.decompress(pairs, x.indptr, extents=extents)
+        pairs = _jax.to_host(pairs)
         return np.where(((pairs >= 0) & (pairs < extents)).all(-1, keepdims=True), pairs, -1)
 
     return bool((cells(a) != cells(b)).any())

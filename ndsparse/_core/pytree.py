@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
-from ndsparse._core import seal, validation
+from ndsparse import _jax
+from ndsparse._core import plain, seal, validation
 from ndsparse._core.buffers import Buffers, Static
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.tangents import Indices, TangentStatic, TreeStatic, is_placeholder, placeholder
 from ndsparse._kernels.backend import current_backend
+from ndsparse._run.arrays import LAYOUT, Layout
 
 if TYPE_CHECKING:
     from ndsparse._core.storage import Storage
@@ -45,9 +46,17 @@ def _without_seal(children: Any, place: int) -> tuple[Buffers, Any]:
     return Buffers(data, indices, indptr, fill, plan[:-1]), plan[-1]
 
 
-def flatten(array: Storage) -> tuple[Buffers, Any]:
+class _ViewStatic(NamedTuple):
+    axes: tuple[int, ...]
+    permute: Any
+
+
+def flatten(array: Storage) -> tuple[Any, Any]:
+    layout = LAYOUT.get()
+    if layout is Layout.AS_HELD and (view := array._view):
+        return (view.base, array._held), _ViewStatic(view.axes, view.permute)
     buffers = array._buffers
-    if not seal.is_sealing():
+    if layout is not Layout.SEALED:
         return buffers, array._static
     indices, rank = buffers.indices, array._index_rank
     if is_placeholder(indices) and isinstance(indices, np.ndarray | jax.Array):
@@ -87,6 +96,11 @@ def _flatten_derivative(array: Storage) -> tuple[Buffers, Any]:
 def unflatten(cls: type[Storage], static: Any, children: Any) -> Any:
     if type(static) is Static:
         return cls._new(static, Buffers(*children))
+    if type(static) is _ViewStatic:
+        base, held = children
+        view = cls._lazy_transpose(base, *static)
+        view.__dict__["_held"] = held
+        return view
     # JAX also passes specs, None and other placeholders, so checks wait for the first use.
     place = static[3] if len(static) > 3 else None
     buffers, leaf = (
@@ -135,8 +149,8 @@ def _derivative(array: Storage, static: TreeStatic, leaf: Any) -> Storage:
 
 
 def _is_zero(x: Any) -> bool:
-    is_readable = isinstance(x, jax.Array | np.ndarray) and _compat.is_concrete(x)
-    return is_readable and (is_placeholder(x) or not _compat.to_host(x).any())
+    is_readable = isinstance(x, jax.Array | np.ndarray) and _jax.is_concrete(x)
+    return is_readable and (is_placeholder(x) or not _jax.to_host(x).any())
 
 
 def tangent_from(array: Storage) -> Storage:
@@ -162,10 +176,10 @@ def _unless_blank(array: Storage, leaf: Any) -> Storage:
         return array
     if stamps.shape != indices.shape[: indices.ndim - rank]:
         return array
-    with _compat.lenient_modes():
+    with _jax.lenient_modes():
         ok = _require_moved_or_zero(((stamps == seal.STAMP) | (stamps == 0)).all())
         if rank == 2 and not (isinstance(stamps, np.ndarray) and stamps.all()):
-            xp: Any = np if isinstance(indices, np.ndarray) and _compat.is_concrete(stamps) else jnp
+            xp: Any = np if isinstance(indices, np.ndarray) and _jax.is_concrete(stamps) else jnp
             padding = np.asarray(array._sparse_shape, indices.dtype)
             indices = xp.where((stamps == 0)[..., None, None], padding, indices)
         if ok is not True:
@@ -178,7 +192,7 @@ def _require_moved_or_zero(holds: Any) -> Any:
         "a tree.map filled the indices of a sparse array with a constant: use A.with_data(values), "
         "or A.fix_pattern(), whose only leaves are values"
     )
-    if _compat.is_concrete(holds):
+    if _jax.is_concrete(holds):
         return require(holds, message)
     if current_backend().name == "portable" or jax.sharding.get_abstract_mesh().manual_axes:
         # There the check is a host callback, which cannot be exported, or a collective.
@@ -189,7 +203,7 @@ def _require_moved_or_zero(holds: Any) -> Any:
 
 def refuse_misread_vmap_axis(data: Any, n_dense: int) -> None:
     """vmap maps the same axis of each leaf, which is the array's own only for a batch axis."""
-    if not hasattr(data, "ndim") or (found := _compat.vmap_axis_of(data)) is None:
+    if not hasattr(data, "ndim") or (found := _jax.vmap_axis_of(data)) is None:
         return
     axis, is_mapped = found
     if axis < 0:
@@ -213,11 +227,7 @@ def to_element(map_leaf: Any, _: Any, array: Storage, axis: int | None) -> Stora
 
     def map_unless_shared(x: jax.Array) -> jax.Array:
         shared = x.shape[position] != array.shape[position]
-        return (
-            _compat.at_trace_time(jnp.squeeze, x, axis=position)
-            if shared
-            else map_leaf(x, position)
-        )
+        return plain.squeeze(x, axis=position) if shared else map_leaf(x, position)
 
     values = array._buffers.map_values(lambda x: map_leaf(x, position))
     structure = values._replace(data=None, fill=None)

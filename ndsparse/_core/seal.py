@@ -6,9 +6,8 @@ shape of the indices. It carries no information: flattening makes one, and unfla
 """
 
 import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -16,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import unsafe_rbg_prng_impl
 
-from ndsparse import _compat
+from ndsparse import _jax
+from ndsparse._run.arrays import LAYOUT, Layout
 
 REMEDY = (
     "give it A.fix_pattern(), whose only leaves are values; or hand it ndsparse.tree_data(params), "
@@ -29,8 +29,9 @@ _ARITHMETIC_METHODS = (
     *("max", "mean", "min", "prod", "round", "std", "sum", "var"),
 )
 
-_is_on = contextvars.ContextVar("is_sealing", default=True)
-is_sealing = _is_on.get
+
+def is_sealing() -> bool:
+    return LAYOUT.get() is Layout.SEALED
 
 
 class _Tag(str):
@@ -58,21 +59,11 @@ def unsealed() -> Iterator[None]:
     >>> with unsealed():
     ...     data, indices = jax.tree.leaves(ndsparse.eye(2))
     """
-    token = _is_on.set(False)
+    token = LAYOUT.set(Layout.UNSEALED)
     try:
         yield
     finally:
-        _is_on.reset(token)
-
-
-def call_unsealed(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """For the package's own programs, which need no seals and should not pay for them."""
-    if not _is_on.get():
-        return function(*args, **options)
-    # A copy of the context cannot be left behind, even by an interrupt.
-    context = contextvars.copy_context()
-    context.run(_is_on.set, False)
-    return context.run(function, *args, **options)
+        LAYOUT.reset(token)
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -99,7 +90,7 @@ def _constant(batch: tuple[int, ...], sharding: Any, is_committed: bool) -> jax.
     elif sharding is not None and len(sharding.device_set) > 1:
         sharding, is_committed = None, False
     words = np.full((*batch, *_KIND.key_shape), STAMP)
-    with jax.core.eval_context(), _compat.without_mesh(), _compat.lenient_modes():
+    with jax.core.eval_context(), _jax.without_mesh(), _jax.lenient_modes():
         if is_committed:
             return _as_seal(jax.make_array_from_callback(words.shape, sharding, words.__getitem__))
         with jax.default_device(sharding and next(iter(sharding.device_set))):
@@ -114,7 +105,7 @@ def _beside(indices: Any, batch: tuple[Any, ...]) -> jax.Array:
         spec = tuple(sharding.spec)[: len(batch)]
         if any(spec) or any(type(size) is not int for size in batch):
             placed = sharding.update(spec=jax.P(*spec)) if any(spec) else None
-            with _compat.in_trace_of(indices):
+            with _jax.in_trace_of(indices):
                 return jnp.broadcast_to(_beside(None, ()), batch, out_sharding=placed)
     elif isinstance(indices, jax.Array):
         key = batch, indices.sharding, indices.committed
@@ -162,7 +153,7 @@ def stamps_of(seal: Any) -> Any:
         return words[..., 0]
     if not words.is_fully_addressable:
         return None
-    stamps = _compat.to_host(words)[..., 0]
+    stamps = _jax.to_host(words)[..., 0]
     return None if (stamps == STAMP).all() else stamps
 
 

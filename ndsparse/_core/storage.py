@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
-from ndsparse._core import pytree, seal, uniform_fills, validation
+from ndsparse import _jax
+from ndsparse._core import invariants, plain, pytree, seal, validation
 from ndsparse._core.buffers import Buffers, Static
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.tangents import Indices, refuse_placeholder
-from ndsparse._eager.route import eagerly
+from ndsparse._run import staged, uniform_fills
+from ndsparse._run.arrays import HoldsIndices
 
 _WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 
@@ -24,8 +25,11 @@ class _View(NamedTuple):
 
     base: Any
     axes: tuple[int, ...]
-    compute: Callable[[], Buffers]
+    permute: Callable[..., Any]
     trace: Any
+
+    def compute(self) -> Buffers:
+        return self.permute(self.base, axes=self.axes)._buffers
 
 
 class Converted(NamedTuple):
@@ -38,7 +42,7 @@ class Converted(NamedTuple):
     trace: Any
 
 
-class Storage:
+class Storage(HoldsIndices):
     """Buffers plus a static part. The batch and dense shapes come from the buffers."""
 
     format: ClassVar[str]
@@ -76,13 +80,13 @@ class Storage:
 
     @classmethod
     def _lazy_transpose(
-        cls, base: "Storage", axes: tuple[int, ...], compute: Callable[[], Buffers]
+        cls, base: "Storage", axes: tuple[int, ...], permute: Callable[..., Any]
     ) -> Self:
-        """`base` with `axes` permuted within their kinds. `compute` runs when buffers are read."""
+        """`base` with `axes` permuted within their kinds. `permute` runs when buffers are read."""
         self = object.__new__(cls._shared if base._shares_pattern else cls._plain)
         sparse_axes = axes[base.n_batch : base.n_batch + base.n_sparse]
         static = base._static._replace(sparse_shape=tuple(base.shape[i] for i in sparse_axes))
-        view = _View(base, axes, compute, _compat.trace_state())
+        view = _View(base, axes, permute, _jax.trace_state())
         self.__dict__.update(_static=static, _held=None, _view=view)
         return self
 
@@ -111,7 +115,7 @@ class Storage:
         """This array, over another form of the same `_base`."""
         if self._view is None or base is self._base:
             return base if self._view is None else self
-        return self._lazy_transpose(base, self._view.axes, self._view.compute)
+        return self._lazy_transpose(base, self._view.axes, self._view.permute)
 
     def _unfixed(self) -> Self:
         """This array with its indices as leaves."""
@@ -131,9 +135,23 @@ class Storage:
         pending = self._view or self._origin
         buffers = pending.compute()
         # A tracer from a later trace would leak if we kept it.
-        if _compat.is_concrete(buffers) or pending.trace == _compat.trace_state():
+        if _jax.is_concrete(buffers) or pending.trace == _jax.trace_state():
             self.__dict__["_held"] = buffers
         return buffers
+
+    def _which_are_indices(self) -> list[bool]:
+        return jax.tree.leaves(
+            self._buffers.map_values(lambda _: False).map_structure(lambda _: True)
+        )
+
+    def _batch_sharding(self) -> tuple[tuple[int, ...], jax.NamedSharding] | None:
+        sharding = jax.typeof(self._base.data).sharding
+        if not any(spec := tuple(sharding.spec)[: self.n_batch]):
+            return None
+        return self._base._batch_shape, jax.NamedSharding(sharding.mesh, jax.P(*spec))
+
+    def _validated(self) -> Self:
+        return invariants.require_canonical(self)
 
     def _without_values(self) -> Self:
         return self._new(self._static, self._buffers._replace(data=None, fill=None))
@@ -168,7 +186,7 @@ class Storage:
     def _unpickle(cls, static: Any, children: Any) -> Self:
         def to_device(x: Any, narrow: Callable[[Any], Any]) -> Any:
             is_wide = isinstance(x, np.ndarray) and x.dtype.name in _WIDE_DTYPES
-            return _compat.at_trace_time(jax.device_put, narrow(x)) if is_wide else x
+            return staged(jax.device_put, compile=False)(narrow(x)) if is_wide else x
 
         index_dtype = validation.index_dtype_for(static[0], np.int64)
         as_indices = functools.partial(validation.as_indices, dtype=index_dtype)
@@ -298,7 +316,7 @@ class Storage:
         >>> a.with_data(jnp.ones((5, 2))).shape
         (5, 2, 2)
         """
-        data = _compat.as_jax_array(validation.as_values(data))
+        data = _jax.as_jax_array(validation.as_values(data))
         n_batch = data.ndim - 1 - (self.n_dense if n_dense is None else n_dense)
         if not self.n_batch <= n_batch < data.ndim or data.shape[n_batch] != self.nse:
             raise ValueError(
@@ -307,9 +325,12 @@ class Storage:
             )
         buffers = self._buffers
         if added := n_batch - self.n_batch:
-            buffers = buffers.map_structure(eagerly(lambda x: x.reshape((1,) * added + x.shape)))
+            buffers = buffers.map_structure(
+                lambda x: plain.reshape(x, shape=(1,) * added + x.shape)
+            )
         batch = jax.lax.broadcast_shapes(data.shape[:n_batch], buffers.indices.shape[:n_batch])
-        data = jnp.broadcast_to(data, batch + data.shape[n_batch:])
+        if batch != data.shape[:n_batch]:
+            data = plain.broadcast_to(data, shape=batch + data.shape[n_batch:])
         fill = self._fill
         fill = None if fill is None else jnp.broadcast_to(_fill_as(fill, data.dtype), batch)
         fill = uniform_fills.like(self._fill, fill)
@@ -333,8 +354,8 @@ class Storage:
         """Copy a shared pattern to every batch element, as `scan` and `lax.map` need."""
         if not self._shares_pattern:
             return self
-        spread = lambda x: jnp.broadcast_to(x, self._batch_shape + x.shape[self.n_batch :])
-        return self._wrap(self._buffers.map_structure(eagerly(spread)), self._sparse_shape)
+        spread = lambda x: plain.broadcast_to(x, shape=self._batch_shape + x.shape[self.n_batch :])
+        return self._wrap(self._buffers.map_structure(spread), self._sparse_shape)
 
     def partition_specs(self, spec: jax.P) -> Self:
         """Specs for `shard_map`: batch axes are split by `spec`, shared indices stay whole."""
@@ -356,7 +377,7 @@ class Storage:
 def wide_to_host(x: Any) -> Any:
     """For a pickle. JAX would narrow its own 64-bit arrays unchecked, if loaded in 32-bit mode."""
     is_wide = isinstance(x, jax.Array) and x.dtype.name in _WIDE_DTYPES
-    return _compat.to_host(x) if is_wide and _compat.is_concrete(x) else x
+    return _jax.to_host(x) if is_wide and _jax.is_concrete(x) else x
 
 
 def is_array(x: Any) -> bool:
@@ -385,4 +406,4 @@ def register_format(plain: type[Storage], shared: type[Storage]) -> None:
         jax.tree_util.register_pytree_with_keys(
             cls, pytree.flatten_with_keys, rebuild, pytree.flatten
         )
-    _compat.register_vmappable(shared, pytree.to_element, pytree.from_element)
+    _jax.register_vmappable(shared, pytree.to_element, pytree.from_element)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import validation
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.checks import require
@@ -27,7 +27,7 @@ def without_strays(indices: Any, extents: Sequence[int], data: Any = None) -> tu
 
     Any other coordinate out of range raises, unless `data` holds only zeros for it.
     """
-    if _compat.is_concrete(indices):
+    if _jax.is_concrete(indices):
         return _without_concrete_strays(indices, extents, data)
     # Column by column, which XLA fuses, unlike a reduction over so short an axis.
     inside = is_padding = jnp.ones(indices.shape[:-1], bool)
@@ -44,7 +44,7 @@ def without_strays(indices: Any, extents: Sequence[int], data: Any = None) -> tu
 
 
 def _without_concrete_strays(indices: Any, extents: Sequence[int], data: Any) -> tuple[Any, Any]:
-    host = _compat.to_host(indices)
+    host = _jax.to_host(indices)
     strays = np.zeros(host.shape[:-1], bool)
     for axis, extent in enumerate(extents):
         strays |= host[..., axis] >= extent
@@ -53,12 +53,12 @@ def _without_concrete_strays(indices: Any, extents: Sequence[int], data: Any) ->
     if not strays.any():
         return indices, data
     lost = strays
-    if data is not None and _compat.is_concrete(data):
-        lost = strays & (_compat.to_host(data) != 0).any(tuple(range(strays.ndim, data.ndim)))
+    if data is not None and _jax.is_concrete(data):
+        lost = strays & (_jax.to_host(data) != 0).any(tuple(range(strays.ndim, data.ndim)))
     if lost.any():
         first = np.broadcast_to(host, (*lost.shape, len(extents)))[lost][0]
         message = _stray_message(f"entry {first.tolist()}", extents)
-        if data is None or _compat.is_concrete(data):
+        if data is None or _jax.is_concrete(data):
             raise ValueError(message)
         dropped = strays.reshape(strays.shape + (1,) * (data.ndim - strays.ndim))
         data, _ = unless_lost(data, dropped, message)
@@ -67,8 +67,8 @@ def _without_concrete_strays(indices: Any, extents: Sequence[int], data: Any) ->
 
 def with_checked_rows(indices: Any, indptr: Any, columns: int) -> tuple[Any, Any]:
     """Compressed buffers, tied to a check that they lose no entry."""
-    if _compat.is_concrete(indices, indptr):
-        validation.check_compressed(_compat.to_host(indices), _compat.to_host(indptr), columns)
+    if _jax.is_concrete(indices, indptr):
+        validation.check_compressed(_jax.to_host(indices), _jax.to_host(indptr), columns)
         return indices, indptr
     nse = indices.shape[-1]
     is_padding = jax.lax.broadcasted_iota(indptr.dtype, indices.shape, indices.ndim - 1)

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.checks import require
+from ndsparse._run import staged
 
 _ANOTHER_PATTERN = (
     "a tangent lies on another pattern than its primal: make it with primal.with_data(values), or "
@@ -54,14 +55,14 @@ class _Sighting:
     def __init__(self, indices: Any, indptr: Any) -> None:
         self._indices = weakref.ref(indices)
         self._indptr = None if indptr is None else weakref.ref(indptr)
-        self.trace = _compat.trace_state()
+        self.trace = _jax.trace_state()
 
     def usable(self) -> Indices | None:
         """The buffers, if they are alive and the current trace may use them."""
         found = Indices(self._indices(), self._indptr and self._indptr())
         if found.indices is None or (self._indptr and found.indptr is None):
             return None
-        return found if self.trace == _compat.trace_state() or _compat.is_concrete(found) else None
+        return found if self.trace == _jax.trace_state() or _jax.is_concrete(found) else None
 
 
 class TreeStatic(tuple[Any, ...]):
@@ -87,7 +88,7 @@ class TreeStatic(tuple[Any, ...]):
         self.flattened = _Sighting(indices, indptr)
         # JAX flattens the result of a function that it differentiates with no trace current.
         for x in values:
-            if isinstance(x, jax.core.Tracer) and not _compat.is_tracing():
+            if isinstance(x, jax.core.Tracer) and not _jax.is_tracing():
                 self.flattened.trace = None
 
     def note_rebuilt(self, array: Any, indices: Any, indptr: Any) -> None:
@@ -96,14 +97,14 @@ class TreeStatic(tuple[Any, ...]):
 
     def is_from_this_trace(self) -> bool:
         """True in `tree.map` and the like; false inside a transformation, and for its results."""
-        return self.flattened is not None and self.flattened.trace == _compat.trace_state()
+        return self.flattened is not None and self.flattened.trace == _jax.trace_state()
 
     def rebuilt_primal(self) -> Any:
         """In `custom_jvp` and after `jvp`, JAX rebuilds a primal and then its tangent."""
         rebuilt, thread = self.__dict__.get("_rebuilt", {}), threading.get_ident()
         reference, sighting = rebuilt.get(thread, (None, None))
-        primal = reference() if reference and sighting.trace == _compat.trace_state() else None
-        if primal is not None and _compat.is_concrete(sighting.usable()):
+        primal = reference() if reference and sighting.trace == _jax.trace_state() else None
+        if primal is not None and _jax.is_concrete(sighting.usable()):
             # `jax.linearize` makes many tangents of one primal, which its caller may have dropped.
             kept = primal._without_values()
             rebuilt[thread] = (lambda: kept), sighting
@@ -134,12 +135,12 @@ class TangentStatic(TreeStatic):
             return True
         if not ours or not theirs:
             return False
-        if not self.may_check_at_run_time and not _compat.is_concrete(ours[0], theirs[0]):
+        if not self.may_check_at_run_time and not _jax.is_concrete(ours[0], theirs[0]):
             return False
-        with _compat.lenient_modes():
-            agree = _compat.at_trace_time(_same_entries, ours[0], theirs[0], extents=self[0])
-            if _compat.is_concrete(agree):
-                return bool(_compat.to_host(agree))
+        with _jax.lenient_modes():
+            agree = staged(_same_entries, compile=False)(ours[0], theirs[0], extents=self[0])
+            if _jax.is_concrete(agree):
+                return bool(_jax.to_host(agree))
             # No result can be tied to this check. A branch with an effect keeps it in the program.
             ok = require(agree, _ANOTHER_PATTERN)
             jax.lax.cond(ok, lambda: None, lambda: jax.debug.callback(lambda: None))

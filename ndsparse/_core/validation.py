@@ -5,7 +5,6 @@ import inspect
 import operator
 import os
 import traceback
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ndsparse import _compat
+from ndsparse import _jax
+from ndsparse._run.replay import warn
 
 _ENABLE_X64 = "turn on 64-bit mode with jax.config.update('jax_enable_x64', True)"
 # The files between a warning and the user's line.
@@ -83,7 +83,7 @@ def as_buffer(x: Any) -> Any:
         return x.todense()
     if scipy.sparse.issparse(x):
         raise TypeError(f"expected a dense array, got {type(x).__name__}: use ndsparse.asarray")
-    return np.asarray(x) if _compat.is_concrete(x) else jnp.asarray(x)
+    return np.asarray(x) if _jax.is_concrete(x) else jnp.asarray(x)
 
 
 def requested_dtype(dtype: Any) -> np.dtype:
@@ -95,7 +95,7 @@ def requested_dtype(dtype: Any) -> np.dtype:
         outside = (
             i for i, (frame, _) in stack if not frame.f_code.co_filename.startswith(_INTERNAL)
         )
-        warnings.warn(
+        warn(
             f"the requested dtype {np.dtype(dtype)} is not available, and is truncated to {given}: "
             + _ENABLE_X64,
             stacklevel=next(outside, 0) + 1,
@@ -119,9 +119,9 @@ def checked_cast(data: Any, dtype: np.dtype, *, may_underflow: bool = False) -> 
 
     With `may_underflow`, for a dtype that the user named, zero counts as a rounding like any other.
     """
-    if data.dtype == dtype or not _compat.is_concrete(data):
+    if data.dtype == dtype or not _jax.is_concrete(data):
         return data if data.dtype == dtype else data.astype(dtype)
-    host = _compat.to_host(data)
+    host = _jax.to_host(data)
     if host.dtype.kind in "iuf" and dtype.kind in "iu":
         _require_fit(host, dtype, "value")
     with np.errstate(over="ignore", under="ignore"):
@@ -155,9 +155,9 @@ def _wider(dtype: np.dtype) -> str:
 def as_indices(indices: Any, dtype: np.dtype, name: str = "index") -> Any:
     if indices.dtype == dtype:
         return indices
-    if _compat.is_concrete(indices):
-        _require_fit(_compat.to_host(indices), dtype, name)
-        return _compat.to_host(indices).astype(dtype)
+    if _jax.is_concrete(indices):
+        _require_fit(_jax.to_host(indices), dtype, name)
+        return _jax.to_host(indices).astype(dtype)
     if indices.dtype.kind == "u" and indices.dtype.itemsize >= dtype.itemsize:
         indices = jnp.minimum(indices, jnp.asarray(np.iinfo(dtype).max, indices.dtype))
     return indices.astype(dtype)
@@ -165,7 +165,7 @@ def as_indices(indices: Any, dtype: np.dtype, name: str = "index") -> Any:
 
 def as_signed(index: Any, size: int) -> Any:
     """A traced integer in a signed type that can hold `size`, so that offsets do not wrap round."""
-    if _compat.is_concrete(index):
+    if _jax.is_concrete(index):
         return int(index)
     return as_indices(index, index_dtype_for([size], index.dtype))
 

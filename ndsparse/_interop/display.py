@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
-from ndsparse._eager.interrupts import lenient
 from ndsparse._interop import host, raster
+from ndsparse._jax import lenient
 
 _THUMBNAIL_SIDE = 128
 _THUMBNAILS = 4
@@ -23,7 +23,7 @@ _INK = (47, 126, 216)
 
 def _is_readable(tree: Any) -> bool:
     """False for tracers, placeholders, donated buffers and shards of other processes."""
-    return _compat.is_concrete(tree) and all(
+    return _jax.is_concrete(tree) and all(
         isinstance(x, np.ndarray | np.generic)
         or (isinstance(x, jax.Array) and not x.is_deleted() and x.is_fully_addressable)
         for x in jax.tree.leaves(tree)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
@@ -30,16 +30,16 @@ class Entries(NamedTuple):
 def require_concrete(a: SparseArray, what: str) -> None:
     if not isinstance(a, SparseArray):
         raise TypeError(f"{what} takes a BCOO or BCSR, got {type(a).__name__}: use asarray first")
-    if not _compat.is_concrete(a):
+    if not _jax.is_concrete(a):
         raise TypeError(f"{what} needs actual values: call it outside jit, vmap and grad")
 
 
 def stored_mask(a: SparseArray) -> np.ndarray:
     """`(*batch, nse)`: false in the padding."""
     if isinstance(a, BCSR):
-        stored = np.arange(a.nse) < _compat.to_host(a.indptr)[..., -1:]
+        stored = np.arange(a.nse) < _jax.to_host(a.indptr)[..., -1:]
     else:
-        indices = _compat.to_host(a.indices)
+        indices = _jax.to_host(a.indices)
         stored = np.ones(indices.shape[:-1], bool)
         for axis, extent in enumerate(a._sparse_shape):
             stored &= (indices[..., axis] >= 0) & (indices[..., axis] < extent)
@@ -48,7 +48,7 @@ def stored_mask(a: SparseArray) -> np.ndarray:
 
 def for_each_element(a: SparseArray, buffer: Any) -> np.ndarray:
     """An index buffer with the full batch shape, even if the pattern is shared."""
-    return np.broadcast_to(_compat.to_host(buffer), a._batch_shape + buffer.shape[a.n_batch :])
+    return np.broadcast_to(_jax.to_host(buffer), a._batch_shape + buffer.shape[a.n_batch :])
 
 
 def blocks_of(a: SparseArray) -> Entries:
@@ -63,7 +63,7 @@ def blocks_of(a: SparseArray) -> Entries:
     else:
         sparse = list(indices.T)
     batch = np.nonzero(stored)[:-1] if a.n_batch else ()
-    return Entries([*batch, *sparse], _compat.to_host(a.data)[chosen])
+    return Entries([*batch, *sparse], _jax.to_host(a.data)[chosen])
 
 
 def entries_of(a: SparseArray) -> Entries:
@@ -83,13 +83,13 @@ def is_csr_matrix(a: SparseArray) -> bool:
 
 def csr_buffers(a: SparseArray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Views of the data, indices and indptr of a BCSR matrix, without the padding."""
-    data, indices, indptr = map(_compat.to_host, (a.data, a.indices, a._buffers.indptr))
+    data, indices, indptr = map(_jax.to_host, (a.data, a.indices, a._buffers.indptr))
     return data[: indptr[-1]], indices[: indptr[-1]], indptr
 
 
 def single_fill(a: SparseArray, target: str) -> Any:
     """The fill value, for a `target` that holds one for the whole array."""
-    fills = _compat.to_host(a.fill_value).ravel()
+    fills = _jax.to_host(a.fill_value).ravel()
     if not fills.size or not a.n_sparse:
         return a.dtype.type(0)
     if not ((fills == fills[0]) | ((fills != fills) & (fills[0] != fills[0]))).all():
@@ -101,7 +101,7 @@ def single_fill(a: SparseArray, target: str) -> Any:
 
 
 def require_zero_fill(a: SparseArray, target: str) -> None:
-    fills = _compat.to_host(a.fill_value)
+    fills = _jax.to_host(a.fill_value)
     if a.n_sparse and (fills != 0).any():
         raise ValueError(
             f"{target} has no fill value, but absent entries here read {fills[fills != 0][0]}: "

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ndsparse import _compat
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
 from ndsparse._interop.optional import is_instance
+from ndsparse._run import staged
 
 _MODULE = "jax.experimental.sparse"
 
@@ -21,6 +21,6 @@ def from_jax_sparse(x: Any) -> Any:
     if is_instance(x, _MODULE, "CSC"):
         return BCSR((x.data, x.indices, x.indptr), shape=x.shape[::-1]).T
     if is_instance(x, _MODULE, "COO"):
-        indices = _compat.at_trace_time(jnp.stack, [x.row, x.col], axis=-1)
+        indices = staged(jnp.stack, compile=False)([x.row, x.col], axis=-1)
         return BCOO((x.data, indices), shape=x.shape)
     return NotImplemented

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._kernels import native
 from ndsparse._kernels.kernel import Kernel, Spec
 
@@ -31,7 +31,7 @@ def _on_every_device(function: Any, ctx: Any) -> Any:
     whole: Any = {"in_specs": jax.P(), "out_specs": jax.P(), "check_vma": False}
     if not hasattr(context, "manual_axes"):
         mesh: Any = jax.sharding.AbstractMesh((context.num_devices,), ("devices",))
-        if stand_in := _compat.with_stand_in_devices(ctx):
+        if stand_in := _jax.with_stand_in_devices(ctx):
             # JAX would put the mesh of a `set_mesh` in the place of an abstract one.
             mesh = jax.sharding.Mesh(stand_in[1], ("devices",))
         return jax.shard_map(function, mesh=mesh, **whole)
@@ -48,7 +48,7 @@ def _on_every_device(function: Any, ctx: Any) -> Any:
 
 class _Check(Kernel):
     def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
-        if not _compat.is_partitioned(ctx):
+        if not _jax.is_partitioned(ctx):
             return super()._lower(platform, ctx, *values, **params)
         # Every device must raise, or the others would wait for it until XLA aborts the process.
         # A handler does run on all of them, and a callback only inside a `shard_map`.
@@ -56,7 +56,7 @@ class _Check(Kernel):
             return self._lower_whole(platform, ctx, *values, **params)
         check = functools.partial(self._without_handler, **params)
         everywhere = _on_every_device(check, ctx)
-        return _compat.lower_on_plain_types(everywhere, ctx, *values)
+        return _jax.lower_on_plain_types(everywhere, ctx, *values)
 
     def _batch(self, operands: Any, axes: Any, /, **params: Any) -> Any:
         # A batched `cond` would run the failing branch on valid input too.
@@ -72,7 +72,7 @@ def within_limit(counts: jax.Array, limit: int, message: str) -> jax.Array:
     The compiler drops a check that nothing depends on, so the caller must use the result.
     """
     largest = lax.stop_gradient(counts).max(initial=0)
-    if axes := _compat.axes_that_may_vary(largest):
+    if axes := _jax.axes_that_may_vary(largest):
         # If only some shards raised, the others would wait for them at the next collective.
         largest = lax.pmax(largest, tuple(axes))
     limit = min(limit, jnp.iinfo(largest.dtype).max - 1)

@@ -4,7 +4,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ndsparse import _compat
+from ndsparse import _jax
 
 marker = Primitive("ndsparse_todense")
 marker.def_impl(lambda x: x)
@@ -16,4 +16,4 @@ batching.primitive_batchers[marker] = lambda args, axes: (marker.bind(*args), ax
 
 def mark_dense(x: jax.Array) -> jax.Array:
     # Also outside sparsify: jit may reuse this trace inside it.
-    return x if _compat.is_concrete(x) else marker.bind(x)
+    return x if _jax.is_concrete(x) else marker.bind(x)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._kernels.backend import Backend, backend
 from ndsparse._kernels.kernel import Kernel, zero_tangent
 
@@ -26,12 +26,12 @@ class DerivedKernel(Kernel):
         super().__init__(*arguments, **options)
         self.define_jvp(self._jvp_of_definition)
         if is_linear:
-            _compat.replace_in_partial_eval(self.primitive, self._without_handler)
+            _jax.replace_in_partial_eval(self.primitive, self._without_handler)
 
     def _without_handler(self, *operands: Any, n_batch: int, **params: Any) -> Sequence[jax.Array]:
         chosen: Backend = params.pop("backend")
         # Rules run after the user's `with` block may have ended, so they enter it again.
-        with backend(chosen.name, deterministic=chosen.deterministic), _compat.lenient_modes():
+        with backend(chosen.name, deterministic=chosen.deterministic), _jax.lenient_modes():
             return list(self._portable(*operands, **params))
 
     def _jvp_of_definition(self, primals: Any, tangents: Any, **params: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend, current_backend
 from ndsparse._kernels.partition import Columns, call_on_parts, can_call_on_parts, label_axes
@@ -62,7 +62,7 @@ class Kernel:
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
-        batching.primitive_batchers[primitive] = _compat.lenient_modes()(self._batch)
+        batching.primitive_batchers[primitive] = _jax.lenient_modes()(self._batch)
         mlir.register_lowering(primitive, functools.partial(self._lower, None))
         for platform in native.PLATFORMS:
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
@@ -71,11 +71,11 @@ class Kernel:
         self, *operands: Any, n_batch: int, backend: Backend | None = None, **params: Any
     ) -> Sequence[jax.Array]:
         backend = backend or current_backend()
-        alike = _compat.vary_alike([jnp.asarray(x) for x in operands])
+        alike = _jax.vary_alike([jnp.asarray(x) for x in operands])
         return self.primitive.bind(*alike, n_batch=n_batch, backend=backend, **params)
 
     def define_jvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        ad.primitive_jvps[self.primitive] = _compat.lenient_modes()(rule)
+        ad.primitive_jvps[self.primitive] = _jax.lenient_modes()(rule)
         return rule
 
     def define_transpose(self, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,7 +86,7 @@ class Kernel:
                 return [None] * len(operands)
             return rule(cotangents[0], *operands, **params)
 
-        ad.primitive_transposes[self.primitive] = _compat.lenient_modes()(transpose)
+        ad.primitive_transposes[self.primitive] = _jax.lenient_modes()(transpose)
         return rule
 
     def _call_handler(
@@ -144,33 +144,33 @@ class Kernel:
 
     def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
         platform = None if params["backend"].name == "portable" else platform
-        if _compat.is_partitioned(ctx):
+        if _jax.is_partitioned(ctx):
             return self._lower_partitioned(platform, ctx, *values, **params)
         return self._lower_whole(platform, ctx, *values, **params)
 
     def _lower_whole(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
         specs = [Spec(aval.shape, aval.dtype) for aval in ctx.avals_out]
-        expand = _compat.lenient_modes()(functools.partial(self.expand, platform, specs, **params))
-        return _compat.lower_on_plain_types(expand, ctx, *values)
+        expand = _jax.lenient_modes()(functools.partial(self.expand, platform, specs, **params))
+        return _jax.lower_on_plain_types(expand, ctx, *values)
 
     def _lower_partitioned(
         self, platform: str | None, ctx: Any, *values: Any, **params: Any
     ) -> Any:
         is_native = self._is_native(platform, ctx.avals_out, ctx.avals_in, params)
         if not (
-            is_native and can_call_on_parts() and (stand_in := _compat.with_stand_in_devices(ctx))
+            is_native and can_call_on_parts() and (stand_in := _jax.with_stand_in_devices(ctx))
         ):
             # The compiler splits plain JAX by itself.
             return self._lower_whole(None, ctx, *values, **params)
 
-        @_compat.lenient_modes()
+        @_jax.lenient_modes()
         def on_parts(*parts: jax.Array) -> Sequence[jax.Array]:
             return self.expand(platform, self.result_specs(*parts, **params), *parts, **params)
 
         ctx, devices = stand_in
         labels = label_axes(ctx.avals_in, ctx.avals_out, params["n_batch"], self._columns)
         call = functools.partial(call_on_parts, on_parts, labels, f"{self.name} {params}", devices)
-        return _compat.lower_on_plain_types(call, ctx, *values)
+        return _jax.lower_on_plain_types(call, ctx, *values)
 
     def _is_native(self, platform: str | None, results: Any, operands: Any, params: Any) -> bool:
         return (

@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from ndsparse import _compat
+from ndsparse import _jax
 
 # An array's axes, named as in `einsum`. None marks an axis that is never split.
 Labels = list[str | None]
@@ -62,7 +62,7 @@ class _Grid(NamedTuple):
     @classmethod
     def of(cls, x: Any, labels: Labels, n_devices: int) -> "_Grid":
         """The part of the sharding of `x` that cuts labelled axes evenly."""
-        tiles = _compat.device_tiles(x.sharding, x.ndim, n_devices)
+        tiles = _jax.device_tiles(x.sharding, x.ndim, n_devices)
         split = {
             label: axis
             for axis, label in enumerate(labels)
@@ -116,11 +116,11 @@ def call_on_parts(
         grids = [_Grid.of(x, own, len(devices)) for x, own in arrays]
         # Of equally fine grids a result's is best, since its users expect it.
         grid = max(reversed(grids), key=lambda grid: grid.n_parts)
-        shardings = tuple(_compat.tiled_sharding(grid.tiles(own), devices) for own in labels)
+        shardings = tuple(_jax.tiled_sharding(grid.tiles(own), devices) for own in labels)
 
         def on_device(*parts: jax.Array) -> Any:
             # The compiler calls back later, under whatever mesh and settings hold then.
-            with _compat.without_mesh(), jax.enable_x64(has_x64):
+            with _jax.without_mesh(), jax.enable_x64(has_x64):
                 return summed_over_columns(tuple(function(*parts)))
 
         def summed_over_columns(results: Any) -> Any:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._kernels.check import within_limit
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Spec, zero_tangent
@@ -50,7 +50,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 _linear.define_jvp(lambda primals, tangents, **params: (_linear(*primals, **params), tangents[:1]))
 _linear.define_transpose(lambda cotangent, *_, **__: [cotangent, None])
 # Where JAX separates the linear part of a program, only the values may depend on the check.
-_compat.replace_in_partial_eval(
+_jax.replace_in_partial_eval(
     _with_flag.primitive,
     lambda *operands, **params: [*_linear(*operands, **params), jnp.asarray(True)],
 )

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._kernels.check import within_limit
 from ndsparse._kernels.derived import DerivedKernel
 
@@ -57,6 +57,6 @@ def unless_differentiated(x: Any, dropped: Any, message: str) -> jax.Array:
     while tracing, if the result counts at all. A cotangent of zero would prove nothing: it may be
     the sum of parts that belong to different fill values.
     """
-    if _compat.is_concrete(dropped) or not jnp.issubdtype(dropped.dtype, jnp.inexact):
+    if _jax.is_concrete(dropped) or not jnp.issubdtype(dropped.dtype, jnp.inexact):
         return x
-    return _guarded(*_compat.vary_alike([x, dropped]), message)
+    return _guarded(*_jax.vary_alike([x, dropped]), message)

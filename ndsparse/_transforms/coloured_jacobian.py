@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._ops.linalg.analysis import labels_of
 from ndsparse._ops.plans.patterns import dummy_array
+from ndsparse._run import staged
 
 _INCOMPLETE = (
     "the function has a derivative outside pattern=, which would spoil the entries inside it too: "
@@ -25,12 +25,12 @@ _INCOMPLETE = (
 @operation
 def _plain_pattern(pattern: Any) -> Any:
     model = dummy_array(pattern)
-    if model.n_sparse != model.ndim or not _compat.is_concrete(model.indices):
+    if model.n_sparse != model.ndim or not _jax.is_concrete(model.indices):
         raise ValueError(
             f"pattern needs concrete indices and only sparse axes, got {model}: close over it "
             "rather than pass it through jit, or use fix_pattern()"
         )
-    return _compat.to_host(model.to_bcoo().indices), model.shape
+    return _jax.to_host(model.to_bcoo().indices), model.shape
 
 
 @staged

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import require
 from ndsparse._core.validation import as_shape, index_dtype_for
@@ -53,7 +53,7 @@ def _window_starts(
     shape: Sequence[int], indices: Any, axes: Sequence[int], sizes: Sequence[int]
 ) -> tuple[dict[int, Any], Any]:
     """The starts by axis, moved so that each window fits, and whether it did as it was."""
-    xp: Any = np if _compat.is_concrete(indices) else jnp
+    xp: Any = np if _jax.is_concrete(indices) else jnp
     indices, starts = xp.asarray(indices), {}
     fits = xp.ones(indices.shape[:-1], bool)
     for column, axis in enumerate(axes):
@@ -79,7 +79,7 @@ def _as_key(
     offsets = np.indices([sizes[axis] for axis in spanned], np.int32, sparse=True)
     key: list[Any] = [slice(size) for size in sizes]
     for axis, start in starts.items():
-        xp: Any = np if _compat.is_concrete(start) else jnp
+        xp: Any = np if _jax.is_concrete(start) else jnp
         key[axis] = xp.broadcast_to(start, batch).reshape(batch + (1,) * len(spanned))
         if axis in spanned:
             key[axis] = key[axis] + offsets[spanned.index(axis)]
@@ -173,7 +173,7 @@ def gather(
     result = _relabel(result, have, want)
     result = result if result.shape == shape else broadcast_to(result, shape)
     mode = Mode.CLIP if mode is None else Mode.from_any(mode)
-    if mode in (Mode.CLIP, Mode.PROMISE_IN_BOUNDS) or (_compat.is_concrete(fits) and fits.all()):
+    if mode in (Mode.CLIP, Mode.PROMISE_IN_BOUNDS) or (_jax.is_concrete(fits) and fits.all()):
         return result
     fits = fits.reshape([size if label < 0 else 1 for label, size in zip(want, shape, strict=True)])
     return _fill_misfits(result, fits, fill_value if mode == Mode.FILL_OR_DROP else 0)
@@ -181,7 +181,7 @@ def gather(
 
 def window(a: SparseArray, starts: Sequence[Any], sizes: Sequence[int]) -> SparseArray:
     """The primitive behind `lax.dynamic_slice`: a negative start moves to 0, and does not wrap."""
-    if _compat.is_concrete(starts):
+    if _jax.is_concrete(starts):
         limits = zip(starts, a.shape, sizes, strict=True)
         firsts = [min(max(int(start), 0), old - new) for start, old, new in limits]
         return slice_axes(a, [range(i, i + size) for i, size in zip(firsts, sizes, strict=True)])
@@ -224,8 +224,8 @@ def scatter(
         batch, numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
     )
     clips = mode is not None and Mode.from_any(mode) == Mode.CLIP
-    all_fit = clips or (_compat.is_concrete(fits) and fits.all())
-    if all_fit and not batch and _compat.is_concrete(starts):
+    all_fit = clips or (_jax.is_concrete(fits) and fits.all())
+    if all_fit and not batch and _jax.is_concrete(starts):
         firsts = [int(starts.get(axis, 0)) for axis in range(a.ndim)]
         key = tuple(slice(first, first + size) for first, size in zip(firsts, sizes, strict=True))
         want = list(range(a.ndim))
@@ -246,7 +246,7 @@ def _update_where_fitting(
 ) -> SparseArray:
     axis = next(i for i, item in enumerate(key) if not isinstance(item, slice))
     index = key[axis]
-    xp: Any = np if _compat.is_concrete(index, fits) else jnp
+    xp: Any = np if _jax.is_concrete(index, fits) else jnp
     keep = fits.reshape(fits.shape + (1,) * (index.ndim - fits.ndim))
     moved = (*key[:axis], xp.where(keep, index, a.shape[axis]), *key[axis + 1 :])
     return getattr(a.at[moved], op)(updates, mode="drop")

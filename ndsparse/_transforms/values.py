@@ -8,9 +8,9 @@ import jax
 
 from ndsparse._core.base import has_data
 from ndsparse._core.operation import operation
+from ndsparse._devices.matrix.matrix import DistributedMatrix
 from ndsparse._ops.common.entries import clean_data, is_sparse
 from ndsparse._ops.graphs.packed import PackedBatch
-from ndsparse._transforms.distributed.matrix import DistributedMatrix
 
 # These hold index buffers beside their sparse arrays, which lie in the attribute named.
 _HOLDERS = {PackedBatch: "matrix", DistributedMatrix: "_blocks"}

@@ -19,11 +19,12 @@ from hypothesis.extra import numpy as hnp
 from jax import lax
 
 import ndsparse as nd
-from ndsparse import _compat
-from ndsparse._eager import library, route
-from ndsparse._eager.agreement import NeedsCompiler
-from ndsparse._eager.interpreter import HostTrace
+from ndsparse import _jax
 from ndsparse._kernels.structure.segment import segment_reduce
+from ndsparse._run import route
+from ndsparse._run.host import library
+from ndsparse._run.host.agreement import NeedsCompiler
+from ndsparse._run.host.interpreter import HostTrace
 
 CPU = jax.devices("cpu")[0]
 FLOATS = [0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -7, 3e9, -3e9, np.inf, -np.inf, np.nan]
@@ -341,10 +342,10 @@ def interrupted(call, step):
 
 
 def test_ctrl_c_leaves_the_settings_as_they_were():
-    double = route.jit_when_worthwhile(lambda x: x * _compat.at_trace_time(np.float32, 2))
+    double = route.jit_when_worthwhile(lambda x: x * _jax.at_trace_time(np.float32, 2))
     settings_now = lambda: (
-        _compat.is_tracing(),
-        _compat._sees_through_jit.get(),
+        _jax.is_tracing(),
+        _jax._sees_through_jit.get(),
         jax.config.jax_disable_jit,
         jax.numpy_rank_promotion.value,
         np.geterr(),

@@ -22,8 +22,8 @@ from corruption import (
 from kernel_families import Layout
 
 import ndsparse as nd
-from ndsparse._eager import route
 from ndsparse._kernels import native
+from ndsparse._run import route
 
 BACKENDS = {"auto": {}, "vendor": {"name": "vendor"}, "deterministic": {"deterministic": True}}
 # What a kernel may say in place of an unspecified result.

@@ -18,7 +18,7 @@ SEEDS_SEARCHED = 150
 
 # These have tests of their own, and need no step.
 _OTHER_MODULES = (
-    "ndsparse._legacy",
+    "ndsparse._jax_sparse",
     "ndsparse._interop",
     "ndsparse._transforms",
     "ndsparse._core",

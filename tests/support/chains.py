@@ -26,7 +26,7 @@ from chain_steps import STEPS, draw_step
 from helpers import to_numpy
 
 import ndsparse as nd
-from ndsparse._eager import route
+from ndsparse._run import route
 
 DTYPES = [*[np.float32] * 4, np.int32, np.complex64, np.int8, np.uint8, np.bool_, np.float16]
 WIDE_DTYPES = [*[np.float64] * 3, np.int64, np.complex128]

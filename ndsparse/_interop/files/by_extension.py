@@ -14,10 +14,10 @@ from typing import Any, BinaryIO
 
 import jax
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import to_device
-from ndsparse._core.operation import operation
+from ndsparse._core.operation import operation_with_effects
 from ndsparse._core.validation import (
     as_indices,
     as_shape,
@@ -85,13 +85,13 @@ def _narrowed(a: SparseArray, named: Any) -> SparseArray:
     """An array that was read in 64-bit mode, with its values in the dtype that the user named."""
     dtype = requested_dtype(named)
     index_dtype = index_dtype_for((*a._sparse_shape, a.nse), a.indices.dtype)
-    buffers = jax.tree.map(_compat.to_host, a._buffers)
+    buffers = jax.tree.map(_jax.to_host, a._buffers)
     buffers = buffers.map_values(lambda x: checked_cast(x, dtype, may_underflow=dtype == named))
     buffers = buffers.map_structure(lambda x: as_indices(x, index_dtype))
     return a._wrap(jax.tree.map(to_device, buffers), a._sparse_shape)
 
 
-@operation
+@operation_with_effects
 def load(
     path: PathLike,
     *,
@@ -154,7 +154,7 @@ def load(
     return asarray(result, format=format, n_batch=n_batch, n_dense=n_dense)
 
 
-@operation
+@operation_with_effects
 def save(path: PathLike, a: Any, *, header: bool = True) -> None:
     """Write a sparse array. A failure leaves any earlier file of that name as it was.
 
@@ -182,7 +182,7 @@ def save(path: PathLike, a: Any, *, header: bool = True) -> None:
         frostt.write(stream, a, header) if module is frostt else module.write(stream, a)
 
 
-@operation
+@operation_with_effects
 def save_npz(filename: PathLike | BinaryIO, matrix: Any, compressed: bool = True) -> None:
     """Write ndsparse's `.npz` format, with the arguments of pydata's `sparse.save_npz`.
 
@@ -205,7 +205,7 @@ def save_npz(filename: PathLike | BinaryIO, matrix: Any, compressed: bool = True
         npz.write(file, matrix, compressed)
 
 
-@operation
+@operation_with_effects
 def load_npz(filename: PathLike | BinaryIO) -> SparseArray:
     """Read an `.npz` of ndsparse, SciPy or pydata `sparse` from any path or open binary file.
 

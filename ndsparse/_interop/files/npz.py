@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
@@ -41,10 +41,10 @@ def write(file: BinaryIO, a: SparseArray, compressed: bool = True) -> None:
     }
     # Before the required members, so that a damaged zip directory cannot lose it unnoticed.
     if a._fill is not None:
-        members["fill_value"] = _portable(_compat.to_host(a._fill))
+        members["fill_value"] = _portable(_jax.to_host(a._fill))
     members |= {"data": _portable(data), "indices": indices}
     if isinstance(a, BCSR):
-        members["indptr"] = _compat.to_host(a.indptr)
+        members["indptr"] = _jax.to_host(a.indptr)
     (np.savez_compressed if compressed else np.savez)(file, **members)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._kernels import native
 from ndsparse._kernels.check import within_limit
 from ndsparse._kernels.derived import DerivedKernel
@@ -33,7 +33,7 @@ def within_limits(limits: Sequence[Limit]) -> jax.Array:
     """The flag of several checks. A GPU waits for the host once, not once for each."""
     passes = [count <= min(most, jnp.iinfo(count.dtype).max - 1) for count, most, _ in limits]
     holds = jnp.stack(passes).all()
-    if axes := _compat.axes_that_may_vary(holds):
+    if axes := _jax.axes_that_may_vary(holds):
         # The checks hold collectives, so every shard must take the same branch.
         holds = lax.pmin(holds, tuple(axes))
     raise_first = lambda: jnp.stack([within_limit(*limit) for limit in limits]).all()
@@ -125,7 +125,7 @@ def choose_blocks(
     """
     operands = ids, where, *boundaries
     # Shards must agree on whether to raise, which takes a collective.
-    if capacities and not any(map(_compat.axes_that_may_vary, operands)):
+    if capacities and not any(map(_jax.axes_that_may_vary, operands)):
         found = _choose(*operands, n_batch=0, capacities=capacities, messages=messages)
     else:
         found = _by_gathers(*operands, capacities=capacities, messages=messages)

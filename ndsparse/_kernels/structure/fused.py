@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Spec, map_batch
@@ -58,7 +58,7 @@ class _Fusion(DerivedKernel):
         values = operands[-self._n_values :]
         are_scalars = all(x.ndim == n_batch + 1 for x in values)
         are_floats = {x.dtype.name for x in values} in ({"float32"}, {"float64"})
-        batches = {(x.shape[:n_batch], _compat.varying_axes(x)) for x in operands}
+        batches = {(x.shape[:n_batch], _jax.varying_axes(x)) for x in operands}
         if are_scalars and are_floats and len(batches) == 1 and not keep_indices_apart.value:
             return self(*operands, n_batch=n_batch, **params)
         return self._portable(*operands, **params)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
 from ndsparse._core.operation import operation
@@ -61,7 +61,7 @@ def issparse(x: Any) -> bool:
 @operation
 def asnumpy(a: Any, dtype: Any = None) -> np.ndarray:
     """Every cell, as a NumPy array."""
-    return np.asarray(_compat.to_host(todense(a)), dtype)
+    return np.asarray(_jax.to_host(todense(a)), dtype)
 
 
 def result_type(*arrays_and_dtypes: Any) -> np.dtype:

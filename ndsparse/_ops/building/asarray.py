@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
 from ndsparse._core.validation import checked_cast, index_dtype_for, requested_dtype
@@ -42,7 +42,7 @@ def _on_the_way_to(dtype: np.dtype, values: Any, may_underflow: bool) -> Any:
 
 def _with_values_in(dtype: np.dtype, obj: Any, may_underflow: bool) -> Any:
     """Another library's array with its values ready for `dtype`, before anything sums them."""
-    if isinstance(obj, list | tuple) and _compat.is_concrete(obj):
+    if isinstance(obj, list | tuple) and _jax.is_concrete(obj):
         obj = np.asarray(obj)
     if type(obj) is np.ndarray:
         return _on_the_way_to(dtype, obj, may_underflow) if obj.dtype.kind in "iufc" else obj
@@ -108,6 +108,6 @@ def asarray(
         checked_cast(entries.clean_data(result), dtype, may_underflow=True)
     result = result if dtype is None else ufuncs.astype(result, dtype)
     result = entries.to_format(result, format or result.format)
-    if not entries.is_sparse(source) and not _compat.is_concrete(dense):
+    if not entries.is_sparse(source) and not _jax.is_concrete(dense):
         return remembering(jnp.asarray(dense), result)
     return result.copy() if copy else result

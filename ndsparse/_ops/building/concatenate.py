@@ -4,23 +4,22 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
+from ndsparse._core import plain
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import to_device
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import as_buffer, as_shape, index_dtype_for, requested_dtype
-from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._kernels.structure.fused import pick_values
 from ndsparse._kernels.structure.join import join_entries
@@ -34,6 +33,7 @@ from ndsparse._ops.common.split import common_split, make_sparse
 from ndsparse._ops.elementwise.align import on_union
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel
 from ndsparse._ops.shape.slicing import pad_with_absent, slice_axis
+from ndsparse._run import staged
 
 # Past this many concrete arrays NumPy joins the buffers, since XLA would compile for each shape.
 _MANY_ARRAYS = 8
@@ -65,7 +65,7 @@ def _unify(arrays: Sequence[Any], what: str, dtype: Any = None) -> list[SparseAr
                 x = x._replace(data=x.data.astype(dtype), fill=filled._fill.astype(dtype))
         if x.dtype == dtype:
             return x
-        cast = x._buffers.map_values(eagerly(lambda values: values.astype(dtype)))
+        cast = x._buffers.map_values(functools.partial(plain.astype, dtype=dtype))
         return x._wrap(cast, x._sparse_shape)
 
     return common_split([convert(x) for x in arrays])
@@ -73,13 +73,9 @@ def _unify(arrays: Sequence[Any], what: str, dtype: Any = None) -> list[SparseAr
 
 def _namespace(arrays: Sequence[SparseArray]) -> tuple[Any, list[Buffers]]:
     buffers = [a._buffers._replace(plan=()) for a in arrays]
-    if len(arrays) > _MANY_ARRAYS and _compat.is_concrete(buffers):
+    if len(arrays) > _MANY_ARRAYS and _jax.is_concrete(buffers):
         return np, jax.device_get(buffers)
     return jnp, buffers
-
-
-def _joined(xp: Any, join: Callable[..., Any], *parts: Any) -> Any:
-    return (join if xp is np else eagerly(join))(*parts)
 
 
 def _repadded(xp: Any, indices: Any, old: Shape, new: Shape, origin: Any = 0) -> Any:
@@ -91,41 +87,71 @@ def _repadded(xp: Any, indices: Any, old: Shape, new: Shape, origin: Any = 0) ->
     )
 
 
+def _in(xp: Any, function: Any) -> Any:
+    """A staged function, or for NumPy the plain one, which is several times quicker when small."""
+    return function.__wrapped__ if xp is np else function
+
+
+def _join(xp: Any, leaves: Sequence[Any], axis: int, new: bool) -> jax.Array:
+    return to_device((xp.stack if new else xp.concatenate)(leaves, axis))
+
+
+@staged
+def _join_structures(
+    structures: Any,
+    *,
+    shapes: Any,
+    extents: Shape,
+    xp: Any,
+    axis: int,
+    new: bool,
+    n_batch: int,
+    nse: int,
+) -> Buffers:
+    def enlarged(structure: Any, shape: Shape) -> Buffers:
+        indices, indptr = structure
+        if indptr is not None:
+            indptr = resize_axis(indptr, n_batch, extents[0] + 1, indptr[..., -1:], xp)
+            return Buffers(None, resize_axis(indices, n_batch, nse, extents[1], xp), indptr)
+        indices = _repadded(xp, indices, shape, extents)
+        return Buffers(None, resize_axis(indices, n_batch, nse, extents, xp))
+
+    return jax.tree.map(lambda *x: _join(xp, x, axis, new), *map(enlarged, structures, shapes))
+
+
+@staged
+def _join_data(data: Any, *, xp: Any, axis: int, new: bool, n_batch: int, nse: int) -> jax.Array:
+    return _join(xp, [resize_axis(x, n_batch, nse, 0, xp) for x in data], axis, new)
+
+
+@staged
+def _join_indices(
+    listed: Any, *, xp: Any, shapes: Any, extents: Shape, origins: Any, batch: Shape
+) -> jax.Array:
+    moved = [
+        xp.broadcast_to(_repadded(xp, x, shape, extents, origin), (*batch, *x.shape[-2:]))
+        for x, shape, origin in zip(listed, shapes, origins, strict=False)
+    ]
+    return _join(xp, moved, len(batch), False)
+
+
 def _join_batches(arrays: Sequence[SparseArray], axis: int, extents: Shape, *, new: bool) -> Any:
     """Along a batch axis, or a `new` one. Smaller sparse shapes grow to `extents`."""
     compressed = all(isinstance(a, BCSR) for a in arrays)
     model, arrays = arrays[0], [(a if compressed else entries.to_bcoo(a)).unshare() for a in arrays]
     xp, parts = _namespace(arrays)
     n_batch, nse = model.n_batch, max(a.nse for a in arrays)
-    has_fill = any(part.fill is not None for part in parts)
-
-    join = lambda *leaves: to_device((xp.stack if new else xp.concatenate)(leaves, axis))
-
-    def enlarge_structure(a: SparseArray, indices: Any, indptr: Any) -> Buffers:
-        if compressed:
-            indptr = resize_axis(indptr, n_batch, extents[0] + 1, indptr[..., -1:], xp)
-            return Buffers(None, resize_axis(indices, n_batch, nse, extents[1], xp), indptr)
-        indices = _repadded(xp, indices, a._sparse_shape, extents)
-        return Buffers(None, resize_axis(indices, n_batch, nse, extents, xp))
-
-    def join_structures(indices: list[Any], indptrs: list[Any]) -> Buffers:
-        return jax.tree.map(join, *map(enlarge_structure, arrays, indices, indptrs))
-
-    def join_data(*data: Any) -> jax.Array:
-        return join(*(resize_axis(x, n_batch, nse, 0, xp) for x in data))
+    where = {"xp": xp, "axis": axis, "new": new, "n_batch": n_batch, "nse": nse}
 
     def fill_of(a: SparseArray, part: Buffers) -> Any:
         return xp.zeros(a._batch_shape, a.dtype) if part.fill is None else part.fill
 
-    structure = _compat.at_trace_time(
-        functools.partial(_joined, xp, join_structures),
-        [part.indices for part in parts],
-        [part.indptr for part in parts],
-    )
-    buffers = structure._replace(
-        data=_joined(xp, join_data, *(part.data for part in parts)),
-        fill=join(*map(fill_of, arrays, parts)) if has_fill else None,
-    )
+    structures = [(part.indices, part.indptr) for part in parts]
+    shapes = tuple(a._sparse_shape for a in arrays)
+    buffers = _in(xp, _join_structures)(structures, shapes=shapes, extents=extents, **where)
+    buffers = buffers._replace(data=_in(xp, _join_data)([part.data for part in parts], **where))
+    if any(part.fill is not None for part in parts):
+        buffers = buffers._replace(fill=_join(xp, list(map(fill_of, arrays, parts)), axis, new))
     return entries.like(model, arrays[0]._wrap(buffers, extents))
 
 
@@ -194,21 +220,15 @@ def _join_sparse_axes(arrays: Sequence[SparseArray], axes: Sequence[int], what: 
     xp, parts = _namespace(arrays)
     own = np.broadcast_shapes(*{a.indices.shape[:n_batch] for a in arrays})
 
-    def join_indices(listed: list[Any]) -> Any:
-        moved = [
-            xp.broadcast_to(
-                _repadded(xp, indices, a._sparse_shape, extents, origin),
-                (*own, a.nse, len(extents)),
-            )
-            for a, indices, origin in zip(arrays, listed, origins, strict=False)
-        ]
-        return to_device(xp.concatenate(moved, n_batch))
-
-    indices = _compat.at_trace_time(
-        functools.partial(_joined, xp, join_indices), [part.indices for part in parts]
+    indices = _in(xp, _join_indices)(
+        [part.indices for part in parts],
+        xp=xp,
+        shapes=tuple(a._sparse_shape for a in arrays),
+        extents=extents,
+        origins=tuple(map(tuple, np.asarray(origins).tolist())),
+        batch=own,
     )
-    join_data = lambda *data: to_device(xp.concatenate(data, n_batch))
-    data = _joined(xp, join_data, *(part.data for part in parts))
+    data = to_device((np if xp is np else plain).concatenate([x.data for x in parts], axis=n_batch))
     joined = _in_order(data, indices, common_fill(arrays, what), extents=extents, n_keys=axes[0])
     return entries.like(model, joined)
 
@@ -235,12 +255,12 @@ def concatenate(
         result = _join_sparse_axes(arrays, [axis - model.n_batch], "concatenate")
     else:
         aligned = on_union(arrays)
-        data = eagerly(jnp.concatenate)([a.data for a in aligned], axis=data_axis(model, axis))
+        data = plain.concatenate([a.data for a in aligned], axis=data_axis(model, axis))
         fill = common_fill(arrays, "concatenate") if model.n_sparse else None
         result = aligned[0]._replace(data=data, fill=fill)
         # On equal sites, as in a skip connection, the union is no larger than each operand.
         room = max(a.nse for a in arrays)
-        if nse is None and result.nse > room and _compat.is_concrete(result.indices):
+        if nse is None and result.nse > room and _jax.is_concrete(result.indices):
             nse = room if most_stored(result) <= room else None
     return trim(result, nse, "concatenate", floor=result.nse)
 

@@ -7,20 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
-from ndsparse._core import canonical, validation
+from ndsparse import _jax
+from ndsparse._core import canonical, plain, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.capacity import as_capacity
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import class_of
-from ndsparse._core.staging import staged
-from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.keywords import takes_placement
 from ndsparse._ops.common.split import update_layout
+from ndsparse._run import staged
 
 
 def value_dtype(dtype: Any) -> np.dtype:
@@ -52,7 +51,7 @@ def zeros(
     nse = nse if extents else 1
     padding = np.asarray(extents, validation.index_dtype_for((*extents, nse), index_dtype))
     indices = canonical.to_device(np.broadcast_to(padding, (*batch, nse, len(extents))))
-    data = eagerly(jnp.zeros)(shape=(*batch, nse, *dense), dtype=dtype)
+    data = plain.full(shape=(*batch, nse, *dense), value=0, dtype=dtype)
     return entries.to_format(coo(data, indices, extents), format)
 
 
@@ -90,7 +89,7 @@ def full(
     if is_zero:
         return result
     # Inside jit too, products can then see that the fill value is not zero.
-    fill = _compat.at_trace_time(lambda value: result.with_fill(value)._fill, fill_value)
+    fill = staged(lambda value: result.with_fill(value)._fill, compile=False)(fill_value)
     return result._replace(fill=fill)
 
 
@@ -199,8 +198,8 @@ def ones_like(
 
 
 def _in_layout(a: SparseArray, format: str, n_batch: int, n_dense: int) -> SparseArray:
-    exact = _compat.at_trace_time(
-        update_layout, a, n_batch=n_batch, n_dense=n_dense, on_inefficient=None
+    exact = staged(update_layout, compile=False)(
+        a, n_batch=n_batch, n_dense=n_dense, on_inefficient=None
     )
     return entries.to_format(exact, format)
 
@@ -209,7 +208,7 @@ def _rows_of(offset: int, rows: int, columns: int) -> range:
     return range(max(0, -offset), min(rows, columns - offset))
 
 
-@staged
+@staged(at_once=True)
 def _diagonal_cells(*, offsets: tuple[int, ...], shape: tuple[int, int], dtype: Any) -> Any:
     """The canonical coordinates of ascending diagonals, and their `source` if they moved."""
     parts = [jnp.zeros((0, 2), dtype)]
@@ -221,7 +220,7 @@ def _diagonal_cells(*, offsets: tuple[int, ...], shape: tuple[int, int], dtype: 
     return sort_entries(indices, shape, (0, 1), 1) if len(parts) > 2 else (indices, None)
 
 
-@staged
+@staged(at_once=True)
 def _diagonal_values(
     diagonals: Sequence[Any], source: Any, *, offsets: tuple[int, ...], shape: tuple[int, int]
 ) -> jax.Array:
@@ -263,14 +262,14 @@ def diags(
     for offset, values in zip(offsets, diagonals, strict=True):
         if values.shape not in ((), (1,), (length := len(_rows_of(offset, rows, columns)),)):
             raise ValueError(f"diagonal {offset} has {length} cells, but got shape {values.shape}")
-        xp = np if _compat.is_concrete(values) and not isinstance(values, jax.Array) else jnp
+        xp = np if _jax.is_concrete(values) and not isinstance(values, jax.Array) else jnp
         by_offset[offset] = validation.checked_cast(xp.asarray(values), dtype, may_underflow=True)
     static = {"offsets": tuple(sorted(offsets)), "shape": (rows, columns)}
     nse = sum(len(_rows_of(offset, rows, columns)) for offset in offsets)
     index_dtype = validation.index_dtype_for((rows, columns, nse), index_dtype)
-    indices, source = _compat.at_trace_time(_diagonal_cells, dtype=index_dtype, **static)
+    indices, source = _diagonal_cells(dtype=index_dtype, **static)
     listed = [by_offset[offset] for offset in sorted(offsets)]
-    data = _compat.at_trace_time(_diagonal_values, listed, source, **static)
+    data = _diagonal_values(listed, source, **static)
     return _in_layout(coo(data, indices, (rows, columns)), format, n_batch, n_dense)
 
 

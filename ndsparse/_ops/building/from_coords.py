@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo, listed_coordinates
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import class_of
-from ndsparse._core.staging import staged
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import fit
+from ndsparse._run import staged
 
 _SHORT_LIST = 2**14
 _COMBINERS = {"add": "sum", "sum": "sum", "max": "max", "min": "min", "last": "last"}
@@ -75,7 +75,7 @@ def _suits_device(coords: Any, values: Any) -> bool:
     columns = coords if isinstance(coords, tuple) else (coords,)
     are_long = all(isinstance(x, jax.Array) and x.size > _SHORT_LIST for x in columns)
     is_float = isinstance(values, jax.Array) and jnp.issubdtype(values.dtype, jnp.inexact)
-    return bool(columns) and are_long and is_float and not _compat.is_tracing()
+    return bool(columns) and are_long and is_float and not _jax.is_tracing()
 
 
 @staged
@@ -97,7 +97,7 @@ def _assemble(
     index_dtype: Any,
 ) -> tuple[SparseArray, Any]:
     """The array, and whether all the coordinates lie inside it."""
-    xp: Any = np if _compat.is_concrete(coords, mask) else jnp
+    xp: Any = np if _jax.is_concrete(coords, mask) else jnp
     if xp is jnp:
         # JAX would narrow concrete 64-bit coordinates unchecked.
         coords = jax.tree.map(_narrowed, coords, is_leaf=lambda x: isinstance(x, list))

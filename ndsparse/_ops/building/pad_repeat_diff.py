@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.validation import as_buffer
@@ -24,6 +24,7 @@ from ndsparse._ops.indexing.read import take
 from ndsparse._ops.shape.broadcast import replicate
 from ndsparse._ops.shape.reshape import ravel
 from ndsparse._ops.shape.slicing import pad_with_absent, slice_axis
+from ndsparse._run import staged
 
 _COPYING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
@@ -53,15 +54,11 @@ def pad(
     if mode != "constant":
         raise ValueError(f"unknown mode {mode!r}: choose 'constant' or one of {_COPYING_MODES}")
     ok = require(
-        _compat.at_trace_time(agree, constant_values, a.fill_value),
+        staged(agree, compile=False)(constant_values, a.fill_value),
         "a sparse array can be padded only with its fill value: pass constant_values=A.fill_value",
     )
     checked = after_check(ok, a if a._fill is None else a._replace(fill=depending_on(ok, a._fill)))
-    if (
-        not _compat.is_concrete(constant_values)
-        and constant_values is not a._fill
-        and a.dtype != bool
-    ):
+    if not _jax.is_concrete(constant_values) and constant_values is not a._fill and a.dtype != bool:
         message = "the border is absent, so it has no derivative for constant_values"
         data = unless_differentiated(checked.data, constant_values - a.fill_value, message)
         checked = checked._replace(data=data)
@@ -73,7 +70,7 @@ def pad(
 def repeat(a: SparseArray, repeats: Any, axis: int | None = None, *, nse: int | None = None) -> Any:
     """Repeat each cell along an axis, equally often or by a concrete array of counts."""
     a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
-    if not _compat.is_concrete(repeats):
+    if not _jax.is_concrete(repeats):
         raise TypeError(
             "repeats sets the shape, so it cannot be traced: use take with an index array"
         )

@@ -13,13 +13,13 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.capacity import as_capacity
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.coordinates import pad_unless, unravel_coordinates
 from ndsparse._kernels.structure.segment import segment_reduce
 from ndsparse._ops.building.create import value_dtype
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import resize_axis
+from ndsparse._run import staged
 
 
 def _distinct_cells(key: jax.Array, extents: tuple[int, ...], nse: int, dtype: Any) -> jax.Array:

@@ -6,18 +6,18 @@ Index buffers are told apart by identity, so what is not recorded here just gets
 
 import dataclasses
 import itertools
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import affordable
 from ndsparse._core.errors import SparseEfficiencyWarning
-from ndsparse._core.index_leaves import checking
 from ndsparse._core.storage import Buffers
 from ndsparse._ops.common.resize import fit, resize
+from ndsparse._run.arrays import checking
+from ndsparse._run.replay import warn
 
 _MOST_COVERS = 4
 
@@ -76,7 +76,7 @@ def _ancestry_of(a: SparseArray) -> Ancestry:
 
 def of_merge(arrays: Sequence[SparseArray], intersect: bool) -> Ancestry | None:
     """For the union or the intersection of patterns of one shape. None if they are concrete."""
-    if _compat.is_concrete([a.indices for a in arrays]):
+    if _jax.is_concrete([a.indices for a in arrays]):
         return None
     parents = list(map(_ancestry_of, arrays))
     choices = [parent.covers for parent in parents]
@@ -102,7 +102,7 @@ def shrink(result: SparseArray, bound: int, what: str) -> SparseArray:
 def warn_if_ballooning(result: SparseArray, entries: int, what: str) -> None:
     """`entries` is the capacity of the arrays that a traced `result` came from."""
     if not affordable(result.nse, entries):
-        warnings.warn(
+        warn(
             f"{what} reserves {result.nse:,} slots, the worst case for traced arrays that began "
             f"with {entries:,}: pass nse= to it, or to compact, to reserve fewer",
             SparseEfficiencyWarning,

@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 import jax
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import fixed, invariants
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import as_capacity
-from ndsparse._core.staging import staged
-from ndsparse._eager.interrupts import lenient
+from ndsparse._jax import lenient
 from ndsparse._ops.common import entries, resize
 from ndsparse._ops.common.ancestry import within
 from ndsparse._ops.common.operands import takes_sparse
+from ndsparse._run import staged
 
-_clean_data = staged(entries.clean_data)
+_clean_data = staged(entries.clean_data, at_once=True)
 
 
 @takes_sparse
@@ -46,7 +46,7 @@ def compact(
     >>> compact(ndsparse.BCOO.fromdense(jax.numpy.eye(3), nse=8)).nse
     3
     """
-    if nse is None and not _compat.is_concrete(a if remove_zeros else a.indices):
+    if nse is None and not _jax.is_concrete(a if remove_zeros else a.indices):
         nse = a.nse
     kept = resize.drop_fill_entries(a) if remove_zeros else a
     if not check and nse is not None and a.n_sparse:
@@ -72,12 +72,12 @@ def validate(a: SparseArray) -> SparseArray:
 def fix_pattern(a: SparseArray) -> SparseArray:
     if a._fixed is not None:
         return a._alias()
-    if not _compat.is_concrete(a.indices, a._buffers.indptr):
+    if not _jax.is_concrete(a.indices, a._buffers.indptr):
         raise TypeError(
             "only concrete indices can be fixed: call fix_pattern() outside jit, scan and vmap"
         )
     # Norms and optimisers read every value, so the padding must hold zeros.
-    return fixed.fix(a._replace(data=_compat.at_trace_time(_clean_data, a)))
+    return fixed.fix(a._replace(data=_clean_data(a)))
 
 
 def unfix_pattern(a: SparseArray) -> SparseArray:
@@ -105,7 +105,7 @@ def stored_mask(a: SparseArray) -> jax.Array:
     >>> stored_mask(ndsparse.eye(2).compact(3)).tolist()
     [True, True, False]
     """
-    return _compat.at_trace_time(_stored_mask, resize.structure_of(a), batch=a._batch_shape)
+    return _stored_mask(resize.structure_of(a), batch=a._batch_shape)
 
 
 @staged

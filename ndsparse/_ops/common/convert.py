@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
@@ -18,7 +18,6 @@ from ndsparse._core.capacity import affordable, choose_capacity
 from ndsparse._core.checks import depending_on
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import class_of
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.dense_marker import mark_dense
 from ndsparse._kernels.kernel import map_batch
@@ -29,6 +28,7 @@ from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.converted import with_dense_derivative
 from ndsparse._ops.common.split import update_layout, widen
+from ndsparse._run import staged
 
 
 @staged
@@ -73,14 +73,14 @@ def todense(arr: Any) -> jax.Array:
     return _todense(arr)
 
 
-@staged
+@staged(at_once=True)
 def _nonzero_blocks(x: jax.Array, *, n_batch: int, n_dense: int) -> tuple[jax.Array, jax.Array]:
     nonzero = (x != 0).any(range(x.ndim - n_dense, x.ndim))
     nonzero = nonzero.reshape(*x.shape[:n_batch], math.prod(nonzero.shape[n_batch:]))
     return nonzero, nonzero.sum(-1, validation.index_dtype_for(nonzero.shape[-1:]))
 
 
-@staged
+@staged(at_once=True)
 def _gather_blocks(
     x: jax.Array, nonzero: jax.Array, ok: Any, *, n_dense: int, nse: int, dtype: Any
 ) -> BCOO:
@@ -107,14 +107,12 @@ def fromdense(
     class_of(format, len(extents))
     if not extents:
         return entries.whole(jnp.asarray(x), n_batch)
-    nonzero, counts = _compat.at_trace_time(_nonzero_blocks, x, n_batch=n_batch, n_dense=n_dense)
+    nonzero, counts = _nonzero_blocks(x, n_batch=n_batch, n_dense=n_dense)
     cells = math.prod(extents)
     ask = None if affordable(x.size, 0) else "pass nse= to fromdense"
     nse, ok = choose_capacity(counts, nse, bound=cells, what="fromdense", ask=ask)
     dtype = validation.index_dtype_for((*extents, nse), index_dtype)
-    result = _compat.at_trace_time(
-        _gather_blocks, x, nonzero, ok, n_dense=n_dense, nse=nse, dtype=dtype
-    )
+    result = _gather_blocks(x, nonzero, ok, n_dense=n_dense, nse=nse, dtype=dtype)
     return entries.to_format(result, format)
 
 
@@ -144,7 +142,7 @@ def from_scipy(
     result = BCOO((mat.data, narrow(np.stack(mat.coords, -1))), shape=mat.shape)
     if format == "bcsr" and mat.ndim == 2:
         # On the host, so that loading many small graphs compiles nothing.
-        rows, columns = _compat.to_host(result.indices).T
+        rows, columns = _jax.to_host(result.indices).T
         indptr = np.searchsorted(rows, np.arange(mat.shape[0] + 1)).astype(dtype)
         buffers = Buffers(result.data, columns, indptr).map_structure(canonical.to_device)
         return BCSR._wrap(buffers, mat.shape)

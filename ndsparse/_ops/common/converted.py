@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.buffers import Buffers
 from ndsparse._core.operation import Function
-from ndsparse._core.seal import call_unsealed
 from ndsparse._core.storage import Converted, is_array
 from ndsparse._kernels.vanishing import unless_differentiated
+from ndsparse._run.arrays import Layout, call_in_layout
 
 _NO_ROOM = (
     "asarray(x) has a derivative for the zeros of x too, which only a product of that very array "
@@ -30,15 +30,15 @@ _NO_ROOM = (
 def remembering(dense: Any, a: SparseArray) -> SparseArray:
     """`a`, which was made from `dense`, with the derivative of `dense`."""
     is_inexact = all(jnp.issubdtype(x.dtype, jnp.inexact) for x in (dense, a))
-    if _compat.is_concrete(dense) or not is_inexact or not a.n_sparse:
+    if _jax.is_concrete(dense) or not is_inexact or not a.n_sparse:
         return a
 
     def guarded() -> Buffers:
-        with _compat.lenient_modes():
+        with _jax.lenient_modes():
             absent = jnp.where(dense == 0, dense, 0)
             return a._buffers._replace(data=unless_differentiated(a.data, absent, _NO_ROOM))
 
-    return a._converted_from(Converted(dense.astype(a.dtype), a, guarded, _compat.trace_state()))
+    return a._converted_from(Converted(dense.astype(a.dtype), a, guarded, _jax.trace_state()))
 
 
 def _is_converted(x: Any) -> bool:
@@ -63,7 +63,7 @@ def with_dense_derivative(function: Function) -> Function:
         # Other reductions count the stored entries alone.
         if not any(map(_is_converted, args)) or options.get("reduce", "sum") not in ("sum", "add"):
             return function(*args, **options)
-        return call_unsealed(_differentiable_call, function, args, options)
+        return call_in_layout(Layout.UNSEALED, _differentiable_call, function, args, options)
 
     return cast(Function, call)
 

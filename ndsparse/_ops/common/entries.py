@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
 from ndsparse._core import canonical
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, coo
@@ -39,7 +38,7 @@ def to_bcoo(a: SparseArray) -> BCOO:
     if isinstance(a, BCOO):
         return a
     data, indices, indptr, fill, _ = a._buffers
-    pairs = _compat.at_trace_time(canonical.decompress, indices, indptr, extents=a._sparse_shape)
+    pairs = canonical.decompress(indices, indptr, extents=a._sparse_shape)
     return coo(data, pairs, a._sparse_shape, fill)
 
 
@@ -48,7 +47,7 @@ def to_bcsr(a: SparseArray) -> BCSR:
         return a
     class_of("bcsr", a.n_sparse)
     data, pairs, _, fill, _ = a._buffers
-    indices, indptr = _compat.at_trace_time(canonical.compress, pairs, extents=a._sparse_shape)
+    indices, indptr = canonical.compress(pairs, extents=a._sparse_shape)
     return BCSR._wrap(Buffers(data, indices, indptr, fill), a._sparse_shape)
 
 

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
-from ndsparse._core import uniform_fills
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.checks import depending_on, require
-from ndsparse._eager.route import eagerly
 from ndsparse._kernels.vanishing import unless_differentiated
 from ndsparse._ops.common.entries import Sparse, to_format
+from ndsparse._run import staged, uniform_fills
+
+_is_zero = staged(lambda fill: fill == 0, at_once=True)
 
 
 def after_check(ok: Any, a: SparseArray) -> Any:
@@ -36,7 +36,7 @@ def require_zero_fill(a: SparseArray, what: str) -> Any:
     if (fill := a._base._fill) is None:
         return True
     return require(
-        _compat.at_trace_time(eagerly(jnp.equal), fill, 0),
+        _is_zero(fill),
         f"{what} needs a fill value of zero, or its result would be dense: use "
         "A.with_fill(None) to leave absent entries out, or A.todense()",
     )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
 from ndsparse._core.capacity import affordable
@@ -89,7 +89,7 @@ def factor_operand(x: Any) -> Any:
     x = array_operand(x)
     if not isinstance(x, SparseArray) or (fill := x._base._fill) is None:
         return x
-    if not _compat.is_concrete(fill):
+    if not _jax.is_concrete(fill):
         return x
     is_small = affordable(x.size, x.nse) and (x.ndim == 1 or x.nse == 0)
-    return x.todense() if is_small and _compat.to_host(fill).any() else x
+    return x.todense() if is_small and _jax.to_host(fill).any() else x

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
+from ndsparse._core import plain
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.checks import depending_on
-from ndsparse._core.staging import staged, staged_for_host
 from ndsparse._core.validation import index_dtype_for
-from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._ops.common.entries import fill_like_data, keep_where, stored_mask
+from ndsparse._run import staged
 
 
 def _count(a: SparseArray) -> jax.Array:
@@ -23,7 +23,7 @@ def _count(a: SparseArray) -> jax.Array:
     return jnp.broadcast_to(counts, a._batch_shape)
 
 
-_count_on_device, _count_for_host = staged(_count), staged_for_host(_count)
+_count_on_device, _count_for_host = staged(_count), staged(_count, for_host=True)
 
 
 def structure_of(a: SparseArray) -> Any:
@@ -34,16 +34,16 @@ def structure_of(a: SparseArray) -> Any:
 
 
 def count_stored(a: SparseArray) -> jax.Array:
-    counts = _compat.at_trace_time(_count_on_device, structure_of(a))
+    counts = _count_on_device(structure_of(a))
     if counts.shape == a._batch_shape:
         return counts
-    return _compat.at_trace_time(eagerly(jnp.broadcast_to), counts, shape=a._batch_shape)
+    return plain.broadcast_to(counts, shape=a._batch_shape)
 
 
 def most_stored(a: SparseArray) -> Any:
     """The entries of the fullest batch element: a NumPy number, unless the indices are traced."""
     structure = structure_of(a)
-    if not _compat.is_concrete(structure):
+    if not _jax.is_concrete(structure):
         return count_stored(a).max(initial=0)
     return _count_for_host(structure).max(initial=0) if all(a._batch_shape) else np.int32(0)
 
@@ -79,6 +79,13 @@ def fit(a: SparseArray, nse: int | None, what: str) -> SparseArray:
     return a if nse == a.nse else resize(a, ok, nse=nse)
 
 
+@staged(for_host=True)
+def _trimmed_size(a: SparseArray, *, floor: int) -> jax.Array:
+    """Chosen here, so that calls with unlike counts but one outcome share their replay."""
+    count = _count(a).max()
+    return jnp.where(count <= max(floor, a.nse // 2), jnp.maximum(count, floor), a.nse)
+
+
 def trim(a: Any, nse: int | None = None, what: str = "", floor: int = 0) -> Any:
     """Honour `nse`; without it, size a concrete result exactly if half of it would be padding.
 
@@ -88,10 +95,10 @@ def trim(a: Any, nse: int | None = None, what: str = "", floor: int = 0) -> Any:
         return a
     if nse is not None:
         return fit(a, nse, what)
-    if a.nse <= floor or not _compat.is_concrete(a.indices):
+    if a.nse <= floor or not _jax.is_concrete(a.indices):
         return a
-    count = int(most_stored(a))
-    return resize(a, True, nse=max(count, floor)) if count <= max(floor, a.nse // 2) else a
+    size = int(_trimmed_size(structure_of(a), floor=floor)) if all(a._batch_shape) else floor
+    return a if size == a.nse else resize(a, True, nse=size)
 
 
 @staged

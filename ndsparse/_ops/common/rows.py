@@ -13,13 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.checks import depending_on
-from ndsparse._core.staging import staged, staged_for_host
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.structure.compressed import count_picked
 from ndsparse._kernels.structure.coordinates import Extents, pad_unless, unravel_coordinates
@@ -31,6 +30,7 @@ from ndsparse._kernels.structure.take_runs import take_runs
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.common.runs import capacity_for_runs, checked_slots, find_runs
+from ndsparse._run import staged
 
 _capacity_for_rows = functools.partial(
     capacity_for_runs,
@@ -59,9 +59,9 @@ def extremes(index: jax.Array) -> jax.Array:
 
 def most_repeats(indices: Sequence[Any], sizes: Sequence[int]) -> int:
     """How often indices that broadcast can name one cell."""
-    if not _compat.is_concrete(indices):
+    if not _jax.is_concrete(indices):
         return math.prod(np.broadcast_shapes(*(x.shape for x in indices)))
-    columns = [_compat.to_host(x) % max(n, 1) for x, n in zip(indices, sizes, strict=False)]
+    columns = [_jax.to_host(x) % max(n, 1) for x, n in zip(indices, sizes, strict=False)]
     cells = np.stack([x.ravel() for x in np.broadcast_arrays(*columns)], -1)
     along = 0 if len(columns) > 1 else None
     return int(np.unique(cells, return_counts=True, axis=along)[1].max(initial=0))
@@ -70,7 +70,7 @@ def most_repeats(indices: Sequence[Any], sizes: Sequence[int]) -> int:
 def _bound_for_rows(a: SparseArray, indices: Sequence[Any], total: Any, nse: int | None) -> int:
     queries = math.prod(np.broadcast_shapes(*(x.shape for x in indices)))
     bound = queries * min(a.nse, math.prod(a._sparse_shape[len(indices) :]))
-    if nse is not None or _compat.is_concrete(total):
+    if nse is not None or _jax.is_concrete(total):
         return bound
     return min(bound, a.nse * most_repeats(indices, a._sparse_shape))
 
@@ -102,7 +102,7 @@ def take_rows(a: SparseArray, indices: Sequence[Any], nse: int | None) -> Sparse
     """Index the leading sparse axes by arrays that broadcast, counted from the start."""
     query_shape = jax.lax.broadcast_shapes(*(x.shape for x in indices))
     queries, rest = math.prod(query_shape), a._sparse_shape[len(indices) :]
-    runs = _compat.at_trace_time(_find_rows, structure_of(a), indices)
+    runs = _find_rows(structure_of(a), indices)
     nse = nse if rest else queries
     bound = _bound_for_rows(a, indices, runs.total, nse)
     nse, ok = _capacity_for_rows(runs.total, nse, bound=bound, inputs=a.nse + queries)
@@ -133,7 +133,7 @@ def _copy_window(a: SparseArray, first: Any, runs: Runs, *, rows: int, nse: int)
 def take_row_window(a: SparseArray, window: range) -> SparseArray:
     """Consecutive indices of the first sparse axis: one run, however many rows it spans."""
     first, rows = np.asarray(window.start, a.indices.dtype), len(window)
-    runs = _compat.at_trace_time(_find_window, structure_of(a), first, rows=rows)
+    runs = _find_window(structure_of(a), first, rows=rows)
     bound = min(a.nse, rows * math.prod(a._sparse_shape[1:]))
     nse, _ = choose_capacity(runs.total, None, bound=bound, what="a slice")
     return _copy_window(a, first, runs, rows=rows, nse=nse)
@@ -150,7 +150,7 @@ def _count_picked(indptr: jax.Array, rows: jax.Array) -> jax.Array:
     return count_picked(indptr, rows.astype(indptr.dtype))
 
 
-@staged_for_host
+@staged(for_host=True)
 def _count_with_extremes(indptr: jax.Array, rows: jax.Array) -> jax.Array:
     """In one array, so that the host waits only once."""
     return jnp.concatenate([extremes(rows), _count_picked(indptr, rows).ravel()])
@@ -166,12 +166,12 @@ def _checked_count(indptr: Any, rows: Any) -> Any:
         both = _count_with_extremes(indptr, rows)
         require_in_range(both[:2], axis, height)
         return both[2:].astype(indptr.dtype).reshape(indptr.shape[:-1])
-    chosen = _compat.to_host(rows)
+    chosen = _jax.to_host(rows)
     require_in_range(chosen, axis, height)
     if is_traced or not is_cpu:
-        return _compat.at_trace_time(_count_picked, indptr, rows)
+        return _count_picked(indptr, rows)
     # NumPy reads the buffer in place, sooner than a compiled program would start.
-    pointers, chosen = _compat.to_host(indptr), chosen.astype(np.intp)
+    pointers, chosen = _jax.to_host(indptr), chosen.astype(np.intp)
     lengths = pointers[..., 1:].take(chosen, -1) - pointers[..., :-1].take(chosen, -1)
     return lengths.sum(-1, np.int64)
 

@@ -1,24 +1,21 @@
 """Moving the borders between batch, sparse and dense axes. The axes keep their order."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
-from ndsparse._core import canonical, uniform_fills
+from ndsparse import _jax
+from ndsparse._core import canonical, plain
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.checks import depending_on
 from ndsparse._core.errors import SparseEfficiencyError, SparseEfficiencyWarning
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import check_split, index_dtype_for
-from ndsparse._eager.route import eagerly
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.coordinates import unravel_coordinates
 from ndsparse._kernels.structure.search import row_pointers
@@ -26,6 +23,8 @@ from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import fill_over_leading
 from ndsparse._ops.common.resize import fit, structure_of, trim
+from ndsparse._run import staged, uniform_fills
+from ndsparse._run.replay import warn
 
 
 def _fold_batch_axes(a: BCOO, n_batch: int) -> BCOO:
@@ -85,7 +84,7 @@ def common_split(arrays: Sequence[SparseArray]) -> list[SparseArray]:
 
 
 def with_index_dtype(a: SparseArray, dtype: Any) -> SparseArray:
-    cast = lambda x: x if x.dtype == dtype else eagerly(lambda x: x.astype(dtype))(x)
+    cast = lambda x: x if x.dtype == dtype else plain.astype(x, dtype=dtype)
     return a._wrap(a._buffers.map_structure(cast), a._sparse_shape)
 
 
@@ -120,13 +119,13 @@ def _split_into_elements(a: SparseArray, starts: Any, counts: Any, ok: Any, *, n
 
 
 def _add_batch_axes(a: SparseArray, count: int, nse: int | None, on_inefficient: Any) -> BCOO:
-    starts, counts = _compat.at_trace_time(_element_bounds, structure_of(a), count=count)
+    starts, counts = _element_bounds(structure_of(a), count=count)
     elements, extents = math.prod(a._sparse_shape[:count]), a._sparse_shape[count:]
     bound = min(a.nse, math.prod(extents))
     if not extents:
         _report(elements > max(a.nse, 1), "store every cell", on_inefficient)
         return _split_into_elements(a, starts, counts, True, nse=1)
-    wasteful = nse is None and not _compat.is_concrete(counts) and elements * bound > a.nse
+    wasteful = nse is None and not _jax.is_concrete(counts) and elements * bound > a.nse
     _report(wasteful, f"reserve {bound} entries in each batch element: pass nse=", on_inefficient)
     nse, ok = choose_capacity(counts, nse, bound=bound, what="a batch element")
     return _split_into_elements(a, starts, counts, ok, nse=nse)
@@ -162,8 +161,8 @@ def _scatter_into_blocks(a: SparseArray, blocks: BCOO, slot: jax.Array) -> BCOO:
 def _add_dense_axes(a: SparseArray, count: int, nse: int | None, on_inefficient: Any) -> BCOO:
     block = math.prod(a._sparse_shape[a.n_sparse - count :])
     _report(block > 1, f"store whole blocks of {block} cells", on_inefficient)
-    blocks, slot = _compat.at_trace_time(_group_blocks, structure_of(a), count=count)
-    blocks = _compat.at_trace_time(fit, blocks, nse=nse, what="the new layout")
+    blocks, slot = _group_blocks(structure_of(a), count=count)
+    blocks = staged(fit, compile=False)(blocks, nse=nse, what="the new layout")
     return _scatter_into_blocks(a, blocks, slot)
 
 
@@ -172,7 +171,7 @@ def _report(inefficient: bool, consequence: str, action: str | None) -> None:
         message = f"this layout would {consequence}; on_inefficient=None accepts that"
         if action == "error":
             raise SparseEfficiencyError(message)
-        warnings.warn(message, SparseEfficiencyWarning, stacklevel=6)
+        warn(message, SparseEfficiencyWarning, stacklevel=6)
 
 
 @operation

@@ -1,6 +1,5 @@
 """Refusing integer results that wrap round in JAX's 32 bits, but not in NumPy's 64."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,16 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import depending_on, require_unwrapped
-from ndsparse._core.staging import staged_for_host
-from ndsparse._eager.route import eagerly
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import after_check
 from ndsparse._ops.common.rows import extremes
+from ndsparse._run import staged
 
-_read_extremes = staged_for_host(extremes)
+_as_float32 = staged(lambda v: v.astype(np.float32), at_once=True)
+_part = staged(lambda a, *, part: part(a), at_once=True)
+_read_extremes = staged(extremes, for_host=True)
 
 
 def is_narrower_than_numpys(result: np.dtype, requested: Any) -> bool:
@@ -32,13 +32,13 @@ def largest_magnitude(x: Any) -> int:
     if x.dtype == bool:
         return 1
     parts = jax.tree.leaves([x._base.data, x._base._fill]) if entries.is_sparse(x) else [x]
-    if not _compat.is_concrete(parts):
+    if not _jax.is_concrete(parts):
         return max(-int(jnp.iinfo(x.dtype).min), int(jnp.iinfo(x.dtype).max))
     return max(abs(int(end)) for part in parts for end in _read_extremes(part))
 
 
 def in_float32(x: Any) -> Any:
-    cast = functools.partial(_compat.at_trace_time, eagerly(lambda v: v.astype(np.float32)))
+    cast = _as_float32
     if not entries.is_sparse(x):
         return cast(x)
     return x._wrap(x._buffers.map_values(cast), x._sparse_shape)
@@ -66,7 +66,7 @@ def unless_wrapped(result: Any, bound: int, estimate: Callable[[], Any], what: s
         return depending_on(require_unwrapped(result, rough, what), result)
 
     def require_for(part: Callable[[SparseArray], jax.Array]) -> Any:
-        exact, close = (_compat.at_trace_time(eagerly(part), x) for x in (result, rough))
+        exact, close = (_part(x, part=part) for x in (result, rough))
         return require_unwrapped(exact, close, what)
 
     ok = require_for(entries.clean_data)

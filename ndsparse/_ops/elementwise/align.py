@@ -8,12 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.compressed import merge_rows
@@ -28,6 +26,7 @@ from ndsparse._ops.common.axes import by_kind, inverse
 from ndsparse._ops.common.resize import resize, resize_axis, structure_of
 from ndsparse._ops.common.runs import capacity_for_runs, checked_slots, find_runs
 from ndsparse._ops.shape.transpose import permute
+from ndsparse._run import staged
 
 
 def _values_at(a: SparseArray, source: jax.Array) -> tuple[jax.Array, Any]:
@@ -157,7 +156,7 @@ def on_intersection(a: SparseArray, b: SparseArray, nse: int | None) -> list[Spa
     batch, _, dense = by_kind(b, range(b.ndim))
     matches = min(b.nse, math.prod(b._sparse_shape[i] for i in order[len(common) :]))
     b = permute(entries.to_bcoo(b), [*batch, *(b.n_batch + i for i in order), *dense])
-    runs = _compat.at_trace_time(_match, structure_of(a), structure_of(b), common=common)
+    runs = _match(structure_of(a), structure_of(b), common=common)
     nse, ok = capacity_for_runs(
         runs.total,
         a.nse if matches == 1 else nse,

@@ -10,15 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
-from ndsparse._core import uniform_fills
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import zero_unless
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
-from ndsparse._eager.route import eagerly
+from ndsparse._jax import program_of
 from ndsparse._kernels.structure.coordinates import mask_for
 from ndsparse._kernels.structure.fused import (
     ARITHMETIC,
@@ -35,9 +33,9 @@ from ndsparse._ops.common.resize import trim
 from ndsparse._ops.common.split import common_split
 from ndsparse._ops.elementwise import align, lines, padding
 from ndsparse._ops.elementwise.stored_values import mapped_data
-from ndsparse._ops.elementwise.tracing import program_of
 from ndsparse._ops.shape.broadcast import broadcast_shapes, with_sparse_shape
 from ndsparse._ops.shape.reshape import with_rank
+from ndsparse._run import staged, uniform_fills
 
 Function = Callable[..., Any]
 
@@ -63,14 +61,20 @@ def _is_uniform_where_absent(x: Any) -> bool:
     return uniform_fills.is_uniform(x._base._fill if is_sparse(x) else x)
 
 
-def _maps_zero_to_zero(function: Function, *dtypes_or_constants: Any) -> bool:
+_at_once = staged(lambda *args, function: function(*args), at_once=True)
+
+
+def _maps_zero_to_zero(function: Function, stage: bool, *dtypes_or_constants: Any) -> bool:
+    run = (
+        functools.partial(_at_once, function=function) if stage else staged(function, compile=False)
+    )
     args = [np.zeros((), x) if isinstance(x, np.dtype) else x for x in dtypes_or_constants]
     # A function that closes over traced values has no answer until the program runs.
     program = jax.make_jaxpr(function)(*args)
-    if not _compat.is_concrete(program.consts):
+    if not _jax.is_concrete(program.consts):
         return False
     with jax.debug_nans(False), jax.debug_infs(False):
-        return not np.asarray(_compat.at_trace_time(eagerly(function), *args)).any()
+        return not np.asarray(run(*args)).any()
 
 
 def cache_by_constants(function: Function) -> Function:
@@ -290,7 +294,7 @@ def apply(
         and bool(extents)
         and not (
             all(x._fill is None if is_sparse(x) else is_constant(x) for x in args)
-            and keeps_zero(function, *(x.dtype if is_sparse(x) else x for x in args))
+            and keeps_zero(function, stage, *(x.dtype if is_sparse(x) else x for x in args))
         )
     )
     is_whole_function = stage and support is None and len(own) == len(args)
@@ -309,7 +313,7 @@ def apply(
     for i, x in on_pattern.items():
         operands[i] = (x.data, x.fill_value)
 
-    is_traced = _compat.is_tracing()
+    is_traced = _jax.is_tracing()
     is_uniform = is_traced and support is None and all(map(_is_uniform_where_absent, args))
     evaluate = _staged_evaluate if stage else _evaluate
     data, fill = evaluate(
@@ -330,7 +334,7 @@ def apply(
 
 def _may_skip_lines(function: Function, arrays: Sequence[SparseArray], nse: int | None) -> bool:
     """A traced line of zeros may have a derivative, and the number of lines needs a bound."""
-    if _compat.is_concrete(arrays) and not _compat.is_tracing():
+    if _jax.is_concrete(arrays) and not _jax.is_tracing():
         return True
     scalars = [jax.ShapeDtypeStruct((), x.dtype) for x in arrays]
     return nse is not None and jax.eval_shape(function, *scalars).dtype == bool
@@ -345,7 +349,7 @@ def _sized(
 ) -> SparseArray:
     """`result`, which lies on the merged pattern of `operands`, in its final capacity."""
     floor = (min if intersect else max)(x.nse for x in operands)
-    if result._has_pattern_of(operands[0]) or _compat.is_concrete(result.indices):
+    if result._has_pattern_of(operands[0]) or _jax.is_concrete(result.indices):
         return trim(result, nse, name, floor)
     is_broadcast = any(x._sparse_shape != result._sparse_shape for x in operands)
     origin = None if is_broadcast else ancestry.of_merge(operands, intersect)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
 
-from ndsparse import _compat
+from ndsparse import _jax
 
 _CELLWISE = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
@@ -53,7 +53,7 @@ Flow = Place | Mixed | None
 
 def follow(program: Any, flows: Sequence[Flow]) -> list[Flow]:
     """Where an axis lies in the outputs of `program`, given where it lies in the inputs."""
-    jaxpr, _ = _compat.open_jaxpr(program)
+    jaxpr, _ = _jax.open_jaxpr(program)
     known = dict(zip(jaxpr.invars, flows, strict=True))
     read = lambda atom: None if isinstance(atom, Literal) else known.get(atom)
     for eqn in jaxpr.eqns:
@@ -95,7 +95,7 @@ def body_of(eqn: Any) -> Any:
     if eqn.primitive.name in ("jit", "remat2"):
         return eqn.params["jaxpr"]
     if "call_jaxpr" in eqn.params or "_prim" in eqn.params:
-        return _compat.custom_derivative_parts(eqn)[0]
+        return _jax.custom_derivative_parts(eqn)[0]
     return None
 
 
@@ -107,7 +107,7 @@ def _joined(name: str, *flows: Flow) -> Flow:
 
 
 def _through_scan(eqn: Any, flows: Sequence[Flow]) -> list[Flow]:
-    n_constants, n_carried = _compat.scan_operand_counts(eqn)
+    n_constants, n_carried = _jax.scan_operand_counts(eqn)
     constants, carry = flows[:n_constants], list(flows[n_constants : n_constants + n_carried])
     scanned = flows[n_constants + n_carried :]
     shifted = lambda x, by: x._replace(axis=x.axis + by) if isinstance(x, Place) else x

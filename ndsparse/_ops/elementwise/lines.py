@@ -11,14 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.capacity import affordable
-from ndsparse._core.staging import staged
 from ndsparse._ops.common.convert import fromdense, todense
 from ndsparse._ops.common.split import with_index_dtype
 from ndsparse._ops.shape.broadcast import with_sparse_shape
+from ndsparse._run import staged
 
 
 def broadcast_operand(arrays: Sequence[SparseArray], extents: tuple[int, ...]) -> int | None:
@@ -60,7 +60,7 @@ def lines_to_store(
     differ, fill = _compare_lines(arrays, function=function, narrow=narrow, fills=fills)
     length = math.prod(full._sparse_shape) // math.prod(lines._sparse_shape)
     # With room for no line at all, the count could not be checked.
-    count = None if nse is None or _compat.is_concrete(differ) else nse // length + 1
+    count = None if nse is None or _jax.is_concrete(differ) else nse // length + 1
     stored = with_index_dtype(
         fromdense(differ, nse=count, n_batch=full.n_batch), full.indices.dtype
     )

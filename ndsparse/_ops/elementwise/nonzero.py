@@ -5,13 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
+from ndsparse import _jax
+from ndsparse._core import plain
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import zero_unless
 from ndsparse._core.errors import CapacityError
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
-from ndsparse._eager.route import eagerly
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.bookkeeping import compact
 from ndsparse._ops.common.fill import agree, without_fill
@@ -19,19 +18,24 @@ from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import fit, structure_of
 from ndsparse._ops.common.split import widen
 from ndsparse._ops.shape.reshape import ravel
+from ndsparse._run import staged
+
+
+@staged
+def _listed(a: SparseArray, fill: Any) -> jax.Array:
+    return jnp.where(entries.stored_mask(a)[:, None], a.indices, fill)
 
 
 @takes_sparse
 def argwhere(a: SparseArray, *, size: int | None = None, fill_value: int = 0) -> jax.Array:
     """The coordinates `(count, ndim)` of the non-zero cells; see `nonzero`."""
-    if size is None and not _compat.is_concrete(a):
+    if size is None and not _jax.is_concrete(a):
         raise CapacityError("the number of non-zero cells is unknown while tracing: pass size=")
     if a.ndim == 0:
         raise ValueError("an array without axes has no coordinates: reshape it to (1,)")
     flat = entries.to_bcoo(widen(without_fill(a, "nonzero"), 0, 0))
     found = compact(flat, size, remove_zeros=True)
-    listed = lambda a, fill: jnp.where(entries.stored_mask(a)[:, None], a.indices, fill)
-    return eagerly(listed)(found, fill_value)
+    return _listed(found, fill_value)
 
 
 @takes_sparse
@@ -45,7 +49,7 @@ def nonzero(
         size: the length of the results, required while tracing. Too small a one raises.
         fill_value: the index that fills them up.
     """
-    return eagerly(jnp.unstack)(argwhere(a, size=size, fill_value=fill_value), axis=1)
+    return plain.unstack(argwhere(a, size=size, fill_value=fill_value), axis=1)
 
 
 @takes_sparse
@@ -54,7 +58,7 @@ def flatnonzero(a: SparseArray, *, size: int | None = None, fill_value: int = 0)
     return nonzero(ravel(a), size=size, fill_value=fill_value)[0]
 
 
-@staged
+@staged(at_once=True)
 def _differing(a: SparseArray) -> SparseArray:
     """True at the stored cells that differ from the fill value."""
     differs = ~agree(a.data, entries.fill_like_data(a))
@@ -63,8 +67,8 @@ def _differing(a: SparseArray) -> SparseArray:
 
 @operation
 def count_differing(a: SparseArray) -> Any:
-    differs = _compat.at_trace_time(_differing, a._base).data
-    return int(_compat.to_host(differs).sum()) if _compat.is_concrete(differs) else differs.sum()
+    differs = _differing(a._base).data
+    return int(_jax.to_host(differs).sum()) if _jax.is_concrete(differs) else differs.sum()
 
 
 @operation
@@ -75,10 +79,10 @@ def stored_coordinates(a: SparseArray) -> tuple[jax.Array, ...]:
             "`coords` to line up with: call update_layout(n_batch=0, n_dense=0) first, or use "
             "ndsparse.nonzero"
         )
-    if not _compat.is_concrete(a.indices):
+    if not _jax.is_concrete(a.indices):
         raise CapacityError(
             "the number of entries is unknown while tracing: use to_bcoo().indices and "
             "stored_mask()"
         )
     indices = fit(entries.to_bcoo(structure_of(a)), None, "coords").indices
-    return _compat.at_trace_time(eagerly(jnp.unstack), indices, axis=1)
+    return plain.unstack(indices, axis=1)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._kernels.structure.coordinates import mask_for
 from ndsparse._ops.elementwise import axis_flow
 from ndsparse._ops.elementwise.axis_flow import Mixed, Place
@@ -110,7 +110,7 @@ def _marks_of_choice(which: _Value, cases: Sequence[_Value]) -> tuple[_Mark, ...
 
 
 def _may_have_slope(x: Any) -> bool:
-    return not _compat.is_concrete(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+    return not _jax.is_concrete(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _held_unless(clean: Any, x: Any) -> Any:
@@ -150,7 +150,7 @@ def _for_closed_call(operands: Sequence[_Value], mixes: bool) -> list[Any]:
     def prepared(x: _Value) -> Any:
         if x.marks:
             return _copies_at_marks(x)
-        keeps_type = _compat.varying_axes(has_entries) <= _compat.varying_axes(x.array)
+        keeps_type = _jax.varying_axes(has_entries) <= _jax.varying_axes(x.array)
         return _held_unless(has_entries, x.array) if keeps_type and not mixes else x.array
 
     return [*map(prepared, operands)]
@@ -174,7 +174,7 @@ def _run_cellwise(eqn: Any, operands: Sequence[_Value], mixes: bool) -> _Value:
             return x.array
         return _held_unless(_vector_mask(marks, shape), jnp.broadcast_to(x.array, shape))
 
-    return _Value(_compat.bind_equation(eqn, *map(prepared, operands))[0], marks)
+    return _Value(_jax.bind_equation(eqn, *map(prepared, operands))[0], marks)
 
 
 def _run_equation(eqn: Any, operands: Sequence[_Value], mixes: bool) -> list[_Value]:
@@ -182,7 +182,7 @@ def _run_equation(eqn: Any, operands: Sequence[_Value], mixes: bool) -> list[_Va
     # Only where padding meets something else can it reach another derivative.
     meets = mixes or any(not x.marks and _may_have_slope(x.array) for x in operands)
     if not meets or not any(x.marks for x in operands):
-        return [*map(_Value, _compat.bind_equation(eqn, *arrays), _marks_after(eqn, operands))]
+        return [*map(_Value, _jax.bind_equation(eqn, *arrays), _marks_after(eqn, operands))]
     if name == "jit":
         return _run(eqn.params["jaxpr"], operands, mixes)
     if name == "remat2":
@@ -199,7 +199,7 @@ def _run_equation(eqn: Any, operands: Sequence[_Value], mixes: bool) -> list[_Va
         marks = [x.marks for x in _run(body, held, mixes)]
     else:
         marks = _marks_after(eqn, operands)
-    results = zip(_compat.bind_equation(eqn, *arrays), marks, strict=True)
+    results = zip(_jax.bind_equation(eqn, *arrays), marks, strict=True)
     return [
         _Value(_held_unless(_vector_mask(own, y.shape), y) if own else y, own) for y, own in results
     ]
@@ -232,7 +232,7 @@ def _sums_of_means(jaxpr: Any) -> set[Any]:
 
 
 def _run(program: Any, inputs: Sequence[_Value], mixes: bool) -> list[_Value]:
-    jaxpr, constants = _compat.open_jaxpr(program)
+    jaxpr, constants = _jax.open_jaxpr(program)
     values = dict(zip(jaxpr.constvars, map(_Value, constants), strict=True))
     values.update(zip(jaxpr.invars, inputs, strict=True))
     read = lambda atom: _Value(atom.val) if isinstance(atom, Literal) else values[atom]

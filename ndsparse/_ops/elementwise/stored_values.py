@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._core.checks import depending_on, require
-from ndsparse._core.staging import staged, staged_for_host
+from ndsparse._jax import program_of
 from ndsparse._kernels.structure.coordinates import mask_for
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import count_stored, resize_axis, structure_of
 from ndsparse._ops.elementwise import padding
-from ndsparse._ops.elementwise.tracing import program_of
+from ndsparse._run import staged
 
 Function = Callable[[jax.Array], Any]
 
@@ -33,7 +33,7 @@ _UNTRACEABLE = (
 )
 
 
-@staged_for_host
+@staged(for_host=True)
 def _fewest_and_most(a: SparseArray) -> jax.Array:
     counts = count_stored(a)
     return jnp.stack([counts.min(initial=a.nse), counts.max(initial=0)])
@@ -43,7 +43,7 @@ def _common_count(a: SparseArray) -> int | None:
     """The number of entries, if it is known now and all batch elements have as many."""
     if a.n_sparse == 0 or a.nse == 0 or 0 in a._batch_shape:
         return a.nse
-    if not _compat.is_concrete(structure := structure_of(a)):
+    if not _jax.is_concrete(structure := structure_of(a)):
         return None
     fewest, most = _fewest_and_most(structure)
     return int(most) if fewest == most else None

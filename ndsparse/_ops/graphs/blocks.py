@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.structure.choose_blocks import end_to_end
 from ndsparse._kernels.structure.runs import Runs
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._kernels.structure.take_runs import renumber_runs, take_runs
+from ndsparse._run import staged
 
 
 class Capacity(NamedTuple):
@@ -56,7 +56,7 @@ def take_blocks(matrix: BCSR, choice: Choice, capacity: Capacity) -> BCSR:
     return BCSR._wrap(buffers, (height, width))
 
 
-@staged
+@staged(at_once=True)
 def join_blocks(
     batched: BCSR, heights: jax.Array, widths: jax.Array, *, capacity: Capacity
 ) -> tuple[BCSR, jax.Array, jax.Array]:

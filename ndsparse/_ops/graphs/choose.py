@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import validation
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable, as_capacity
 from ndsparse._core.errors import CapacityError
-from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.choose_blocks import Limit, choose_blocks, within_limits
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._kernels.structure.take_runs import take_runs
 from ndsparse._ops.graphs import blocks
 from ndsparse._ops.graphs.blocks import Capacity, Choice
+from ndsparse._run import staged
 
 _UNITS = ("rows", "columns", "entries")
 
@@ -33,9 +33,9 @@ class Boundaries(NamedTuple):
     def sizes_on_host(self, ids: np.ndarray) -> np.ndarray:
         """`(3, len(ids))`: the rows, columns and entries of those graphs."""
         ends = np.stack([ids, ids + 1])
-        rows = _compat.to_host(self.rows)[ends]
-        columns = rows if self.columns is None else _compat.to_host(self.columns)[ends]
-        bounds = np.stack([rows, columns, _compat.to_host(self.indptr)[rows]]).astype(np.int64)
+        rows = _jax.to_host(self.rows)[ends]
+        columns = rows if self.columns is None else _jax.to_host(self.columns)[ends]
+        bounds = np.stack([rows, columns, _jax.to_host(self.indptr)[rows]]).astype(np.int64)
         return bounds[:, 1] - bounds[:, 0]
 
 
@@ -71,7 +71,7 @@ def fit_counts(
     """`fit_capacity` and its flag, for counts that may be traced; those default to `bounds`."""
     sizes, needed, limits = list(asked), list(counts), []
     for axis, (size, count, bound) in enumerate(zip(asked, counts, bounds, strict=True)):
-        if not _compat.is_concrete(count):
+        if not _jax.is_concrete(count):
             sizes[axis] = most = bound if size is None else as_capacity(size)
             needed[axis] = 0
             if most < bound:
@@ -85,7 +85,7 @@ def fit_largest(
 ) -> tuple[Capacity, Any]:
     """`fit_counts` for room that holds any one graph."""
     count, what = len(boundaries.rows) - 1, "the largest graph"
-    if _compat.is_concrete(boundaries):
+    if _jax.is_concrete(boundaries):
         needed = boundaries.sizes_on_host(np.arange(count)).max(1, initial=0)
         return fit_capacity(asked, needed, what), True
     if asked[0] is None:
@@ -116,13 +116,13 @@ def checked_ids(ids: Any, where: Any, count: int) -> tuple[Any, Any]:
     if where.shape != ids.shape or where.dtype != bool:
         raise ValueError(f"where must be {len(ids)} booleans, got {where.dtype}{list(where.shape)}")
     dtype = validation.index_dtype_for([count], ids.dtype if ids.size else np.int32)
-    if not _compat.is_concrete(ids, where):
+    if not _jax.is_concrete(ids, where):
         return validation.as_indices(ids, dtype, "id"), where
-    ids = np.where(where, _compat.to_host(ids), 0)
-    if (outside := _compat.to_host(where) & ((ids < -count) | (ids >= count))).any():
+    ids = np.where(where, _jax.to_host(ids), 0)
+    if (outside := _jax.to_host(where) & ((ids < -count) | (ids >= count))).any():
         raise IndexError(f"id {ids[outside][0]} is out of range for {count} graphs")
     ids = ids.astype(dtype)
-    return np.where(ids < 0, ids + count, ids), _compat.to_host(where)
+    return np.where(ids < 0, ids + count, ids), _jax.to_host(where)
 
 
 def capacity_for(boundaries: Boundaries, batches: int | Sequence[Any], repeats: bool) -> Capacity:

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.building.concatenate import stack
@@ -25,6 +24,7 @@ from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.graphs import blocks, choose
 from ndsparse._ops.graphs.packed import PackedBatch, concatenate_values
+from ndsparse._run import staged
 
 Asked = tuple[int | None, int | None, int | None]
 
@@ -44,15 +44,15 @@ def _as_graph(graph: Any, number: int) -> Any:
     graph = validation.as_values(graph) if isinstance(graph, list | tuple) else operand(graph)
     if len(shape := getattr(graph, "shape", ())) < 2:
         raise ValueError(f"graph {number} has shape {shape}, but each graph must be a matrix")
-    if not entries.is_sparse(graph) and _compat.is_concrete(graph):
-        return _compat.to_host(graph)
+    if not entries.is_sparse(graph) and _jax.is_concrete(graph):
+        return _jax.to_host(graph)
     if not entries.is_sparse(graph) or (graph.n_batch, graph.n_sparse) != (0, 2):
         graph = asarray(graph, n_batch=0, n_dense=graph.ndim - 2)
     return without_fill(graph, "a packed batch")
 
 
 def _is_traced(graph: Any) -> bool:
-    return entries.is_sparse(graph) and not _compat.is_concrete(graph._base.indices)
+    return entries.is_sparse(graph) and not _jax.is_concrete(graph._base.indices)
 
 
 def _rows_of(indptr: np.ndarray, nse: int) -> np.ndarray:
@@ -84,11 +84,11 @@ def _edges_of(graph: Any) -> _Edges:
     base = graph._base if is_swap else graph
     if isinstance(base, BCSR):
         rows, columns = (
-            _rows_of(_compat.to_host(base.indptr), base.nse),
-            _compat.to_host(base.indices),
+            _rows_of(_jax.to_host(base.indptr), base.nse),
+            _jax.to_host(base.indices),
         )
     else:
-        rows, columns = _compat.to_host(base.indices).T
+        rows, columns = _jax.to_host(base.indices).T
     stored = (rows >= 0) & (rows < base.shape[0]) & (columns >= 0) & (columns < base.shape[1])
     rows, columns = (columns, rows) if is_swap else (rows, columns)
     return _Edges(np.where(stored, rows, -1), columns, base.data)
@@ -179,22 +179,20 @@ def _pack_batched(batched: SparseArray, sizes: Any, asked: Asked) -> PackedBatch
     largest = (bounds[0] + count, *bounds[1:], *(n or 0 for n in asked))
     dtype = validation.index_dtype_for(largest, batched.indices.dtype)
     sizes = validation.as_indices(sizes, dtype, "size")
-    sizes = _compat.to_host(sizes) if _compat.is_concrete(sizes) else sizes
+    sizes = _jax.to_host(sizes) if _jax.is_concrete(sizes) else sizes
     heights, widths = (sizes, sizes) if is_square else (sizes[:, 0], sizes[:, 1])
     ok = require(
-        _compat.at_trace_time(_holds_entries, structure_of(batched), heights, widths),
+        _holds_entries(structure_of(batched), heights, widths),
         f"sizes must lie within the shape {(height, width)}, and cover every entry of their graphs",
     )
-    indptr = (
-        _compat.to_host(batched.indptr) if _compat.is_concrete(batched.indptr) else batched.indptr
-    )
+    indptr = _jax.to_host(batched.indptr) if _jax.is_concrete(batched.indptr) else batched.indptr
     # A shared pattern counts once for each graph.
     stored = indptr[:, -1].sum(dtype=dtype) * (count // max(len(indptr), 1))
     totals = heights.sum(dtype=dtype), widths.sum(dtype=dtype), stored
     capacity, fits = choose.fit_counts(asked, totals, bounds, "this batch")
     heights, widths = (depending_on(ok & fits, x) for x in (heights, widths))
-    matrix, row_starts, column_starts = _compat.at_trace_time(
-        blocks.join_blocks, batched, heights, widths, capacity=capacity
+    matrix, row_starts, column_starts = blocks.join_blocks(
+        batched, heights, widths, capacity=capacity
     )
     columns = None if is_square else column_starts
     return PackedBatch(matrix.prepare(), row_starts, columns, (height, width))

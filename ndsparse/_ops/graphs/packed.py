@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
@@ -23,6 +23,7 @@ from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.common.split import with_index_dtype
 from ndsparse._ops.graphs import blocks, choose
 from ndsparse._ops.graphs.blocks import Capacity
+from ndsparse._run import staged
 
 
 @jax.tree_util.register_dataclass
@@ -57,7 +58,7 @@ class PackedBatch:
     @property
     def sizes(self) -> jax.Array:
         """The number of nodes of each graph."""
-        return _compat.at_trace_time(jnp.diff, self.row_starts)
+        return staged(jnp.diff, compile=False)(self.row_starts)
 
     @property
     def node_mask(self) -> jax.Array:
@@ -100,7 +101,7 @@ class PackedBatch:
         if new._has_pattern_of(own):
             return dataclasses.replace(self, matrix=new)
         new = entries.to_bcsr(with_index_dtype(new, self.row_starts.dtype))
-        inside = _compat.at_trace_time(blocks.stays_in_blocks, structure_of(new), *self._starts)
+        inside = blocks.stays_in_blocks(structure_of(new), *self._starts)
         ok = require(inside, "an entry of this matrix joins two graphs, or lies in a spare row")
         return dataclasses.replace(self, matrix=new._replace(indptr=depending_on(ok, new.indptr)))
 
@@ -138,13 +139,13 @@ class PackedBatch:
         if size is not None:
             (size,) = validation.as_shape(size)
             return blocks.split_rows(h, self._starts_within(size, "size is"), length=size)
-        if not _compat.is_concrete(self.row_starts):
+        if not _jax.is_concrete(self.row_starts):
             raise TypeError("the sizes of the graphs are unknown while tracing: pass size=")
-        ends = _compat.to_host(self.row_starts)[1:]
-        if not _compat.is_concrete(h):
+        ends = _jax.to_host(self.row_starts)[1:]
+        if not _jax.is_concrete(h):
             return jnp.split(h, ends)[:-1]
         # On the host, since a slice of each new size would compile. The parts may keep the copy.
-        return jax.device_put(np.split(_compat.to_host(h).copy(), ends)[:-1])
+        return jax.device_put(np.split(_jax.to_host(h).copy(), ends)[:-1])
 
     @operation
     def to_batched(self, *, shape: Sequence[int] | None = None, nse: int | None = None) -> BCSR:
@@ -196,7 +197,7 @@ class PackedBatch:
             jax.tree.map(lambda x: _with_rows(x, width, "columns"), tuple(column_features)),
         )
         asked = rows, choose.columns_for(rows, columns, self._column_starts is None), nse
-        is_known = _compat.is_concrete(self._boundaries, ids, where)
+        is_known = _jax.is_concrete(self._boundaries, ids, where)
         if is_known:
             needed = self._boundaries.sizes_on_host(ids[where]).sum(1)
             capacity = choose.fit_capacity(asked, needed, "this mini-batch")
@@ -225,7 +226,7 @@ class PackedBatch:
                 mini-batch to come, to hold just those, which leaves fewer rows spare.
             repeats: with a batch size, allow for one graph being chosen several times.
         """
-        if not _compat.is_concrete(self._single()._boundaries, batches):
+        if not _jax.is_concrete(self._single()._boundaries, batches):
             raise TypeError("capacities set the sizes of buffers: find them outside jit")
         found = choose.capacity_for(self._boundaries, batches, repeats)._asdict()
         if self._column_starts is None:
@@ -257,7 +258,7 @@ class PackedBatch:
     def _starts_within(self, size: int, what: str) -> jax.Array:
         """`row_starts`, tied to a check that no graph has more than `size` nodes."""
         ok = require(
-            _compat.at_trace_time(lambda sizes: sizes <= size, self.sizes),
+            staged(lambda sizes: sizes <= size, compile=False)(self.sizes),
             f"{what} {size}, but a graph has more nodes than that",
         )
         return depending_on(ok, self.row_starts)
@@ -267,10 +268,10 @@ class PackedBatch:
             raise ValueError("the features of the graphs must all be (nodes, ...) with equal `...`")
         lengths = np.array([len(x) for x in parts], self.row_starts.dtype)
         ok: Any = True
-        if not _compat.is_concrete(self.row_starts):
+        if not _jax.is_concrete(self.row_starts):
             ok = require(self.sizes == lengths, "the features of a graph do not match its nodes")
         elif wrong := np.flatnonzero(
-            (sizes := np.diff(_compat.to_host(self.row_starts))) != lengths
+            (sizes := np.diff(_jax.to_host(self.row_starts))) != lengths
         ).tolist():
             i = wrong[0]
             raise ValueError(f"graph {i} has {sizes[i]} nodes, but features for {lengths[i]}")
@@ -283,8 +284,8 @@ class PackedBatch:
 def concatenate_values(parts: Sequence[Any]) -> Any:
     """With JAX's promotion, but on the host where that can be, so that nothing compiles."""
     dtype = jnp.result_type(*{x.dtype for x in parts})
-    if _compat.is_concrete(parts):
-        return np.concatenate([validation.checked_cast(_compat.to_host(x), dtype) for x in parts])
+    if _jax.is_concrete(parts):
+        return np.concatenate([validation.checked_cast(_jax.to_host(x), dtype) for x in parts])
     return jnp.concatenate(parts, dtype=dtype)
 
 

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse._core.array import SparseArray
-from ndsparse._core.staging import staged
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.operands import array_operand, takes_sparse
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.common.split import common_split, widen
 from ndsparse._ops.elementwise.align import sample
 from ndsparse._ops.shape.slicing import keep_capacity
+from ndsparse._run import staged
 
 
 @staged

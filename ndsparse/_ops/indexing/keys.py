@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.checks import depending_on, require
-from ndsparse._core.staging import staged, staged_for_host
 from ndsparse._core.validation import as_buffer, as_indices, as_signed, index_dtype_for
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.rows import extremes, require_in_range
 from ndsparse._ops.elementwise.nonzero import nonzero
+from ndsparse._run import staged
 
 # Among the axes of a result: one that None inserts, and the block that index arrays make.
 NEW, QUERIES = "new", "queries"
@@ -103,7 +103,7 @@ def _is_mask(item: Any) -> bool:
 
 
 def _window(item: slice, size: int) -> range:
-    if not _compat.is_concrete(item.start, item.stop, item.step):
+    if not _jax.is_concrete(item.start, item.stop, item.step):
         raise IndexError(
             "a slice with traced bounds has no static size: index with start + jnp.arange(size), "
             "or use ndsparse.dynamic_slice"
@@ -112,7 +112,7 @@ def _window(item: slice, size: int) -> range:
     return range(size)[slice(*bounds)]
 
 
-_read_extremes = staged_for_host(extremes)
+_read_extremes = staged(extremes, for_host=True)
 
 
 @staged
@@ -124,14 +124,14 @@ def _wrapped(index: jax.Array, *, size: int) -> jax.Array:
 
 def _stays_on_device(index: Any, beside: jax.Array | None) -> bool:
     is_long = isinstance(index, jax.Array) and index.size >= _LONG_INDEX
-    if not is_long or beside is None or _compat.is_tracing():
+    if not is_long or beside is None or _jax.is_tracing():
         return False
     return not index.committed or (len(index.devices()) == 1 and index.sharding == beside.sharding)
 
 
 def checked_if_traced(index: Any, axis: int, size: int, mode: str | None) -> Any:
     """A signed `index`, tied to a check of its range unless `mode` says what to do outside it."""
-    if mode is not None or _compat.is_concrete(index):
+    if mode is not None or _jax.is_concrete(index):
         return index
     ok = require(
         ((index >= -size) & (index < size)).all(),
@@ -144,17 +144,17 @@ def checked_if_traced(index: Any, axis: int, size: int, mode: str | None) -> Any
 def _from_start(index: Any, axis: int, size: int, beside: Any, mode: str | None) -> Any:
     dtype = index_dtype_for([size])
     first, last = (0, size - 1) if mode == "clip" else (-1, size)
-    if not _compat.is_concrete(index):
+    if not _jax.is_concrete(index):
         index = checked_if_traced(as_signed(index, size), axis, size, mode)
         return jnp.where(index < 0, index + size, index).clip(first, last).astype(dtype)
     if mode in ("clip", "drop"):
-        index = as_indices(_compat.to_host(index), np.dtype(np.int64))
+        index = as_indices(_jax.to_host(index), np.dtype(np.int64))
         return np.asarray(np.where(index < 0, index + size, index).clip(first, last), dtype)
     if _stays_on_device(index, beside):
         ends = _read_extremes(index)
         require_in_range(ends, axis, size)
         return index if ends[0] >= 0 and index.dtype == dtype else _wrapped(index, size=size)
-    index = _compat.to_host(index)
+    index = _jax.to_host(index)
     require_in_range(index, axis, size)
     index = index.astype(dtype)
     return np.where(index < 0, index + size, index)
@@ -163,15 +163,13 @@ def _from_start(index: Any, axis: int, size: int, beside: Any, mode: str | None)
 def _mask_indices(mask: Any, sizes: tuple[int, ...]) -> Any:
     if mask.shape != sizes:
         raise IndexError(f"a mask of shape {mask.shape} does not fit axes of sizes {sizes}")
-    if not _compat.is_concrete(mask):
+    if not _jax.is_concrete(mask):
         raise IndexError(
             "a traced boolean mask selects an unknown number of cells: index with "
             "nonzero(mask, size=...), or keep the shape with where(mask, A, 0)"
         )
     return (
-        _compat.at_trace_time(nonzero, mask)
-        if is_sparse(mask)
-        else np.nonzero(_compat.to_host(mask))
+        staged(nonzero, compile=False)(mask) if is_sparse(mask) else np.nonzero(_jax.to_host(mask))
     )
 
 

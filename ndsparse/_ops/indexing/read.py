@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_signed
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
@@ -34,6 +33,7 @@ from ndsparse._ops.indexing.keys import (
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel, squeeze
 from ndsparse._ops.shape.slicing import map_plain_axis, slice_axes
 from ndsparse._ops.shape.transpose import permute, transpose
+from ndsparse._run import staged
 
 
 @staged
@@ -60,6 +60,12 @@ def _window_sparse(a: SparseArray, starts: Sequence[Any], *, extents: Shape) -> 
         ]
     )
     return entries.like(a, entries.keep_in_range(a, indices - origin, extents))
+
+
+@staged
+def _window_plain(a: SparseArray, start: Any, *, axis: int, size: int) -> SparseArray:
+    cut = lambda x, i: jax.lax.dynamic_slice_in_dim(x, jnp.maximum(start, 0), size, i)
+    return map_plain_axis(a, axis, cut)
 
 
 def _pick(a: SparseArray, picks: dict[int, Any]) -> SparseArray:
@@ -118,17 +124,17 @@ _places_on_device = staged(_places_among)
 def _select_distinct(a: SparseArray, axis: int, picks: Any) -> SparseArray | None:
     """Index a later sparse axis in one pass, if `picks` are concrete and none repeats."""
     is_later = is_sparse_axis(a, axis) and axis > a.n_batch and a._base is a
-    if not (is_later and picks.ndim == 1 and picks.size and _compat.is_concrete(picks)):
+    if not (is_later and picks.ndim == 1 and picks.size and _jax.is_concrete(picks)):
         return None
     if not affordable(a.shape[axis], a.nse + picks.size):
         return None
     find_places = _places_among if isinstance(picks, np.ndarray) else _places_on_device
     table, flags = find_places(picks, size=a.shape[axis])
-    are_distinct, ascend = _compat.to_host(flags)
+    are_distinct, ascend = _jax.to_host(flags)
     if not are_distinct:
         return None
     result = _renumber(a, table, axis=axis - a.n_batch, size=picks.size)
-    result = fit(result, None, "") if _compat.is_concrete(result.indices) else result
+    result = fit(result, None, "") if _jax.is_concrete(result.indices) else result
     return result if ascend else _restore_order(result, n_keys=axis - a.n_batch + 1)
 
 
@@ -156,13 +162,13 @@ def _steps(a: SparseArray, selection: Selection, nse: int | None) -> list[Any]:
     arrays = {axis: x for axis, x in selection.arrays.items() if x.ndim}
     selection, cells = selection._replace(arrays=arrays), math.prod(selection.query_shape)
     at_once = [(arrays, range(len(selection.query_shape)), nse)]
-    if len(arrays) < 2 or not (cells and _compat.is_concrete(arrays)):
+    if len(arrays) < 2 or not (cells and _jax.is_concrete(arrays)):
         return at_once
     groups = selection.groups
     if len(groups) < 2 or not all(is_sparse_axis(a, axis) for axis in arrays):
         return at_once
     steps = [(selection.group_arrays(group), group.query_axes, None) for group in groups]
-    if not _compat.is_concrete(a.indices):
+    if not _jax.is_concrete(a.indices):
         copies = [most_repeats([*x.values()], [a.shape[i] for i in x]) for x, *_ in steps]
         if not affordable(a.nse * math.prod(copies), a.nse):
             return at_once
@@ -277,10 +283,7 @@ def dynamic_slice(a: SparseArray, start_indices: Sequence[Any], slice_sizes: Seq
     starts = [jnp.where(x < 0, x + n, x) for x, n in zip(signed, a.shape, strict=True)]
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         if not is_sparse_axis(a, axis) and size != a.shape[axis]:
-            cut = lambda x, i, start=start, size=size: jax.lax.dynamic_slice_in_dim(
-                x, jnp.maximum(start, 0), size, i
-            )
-            a = map_plain_axis(a, axis, cut)
+            a = _window_plain(a, start, axis=axis, size=size)
     if (extents := by_kind(a, sizes)[1]) == a._sparse_shape:
         return a
     return trim(_window_sparse(a, by_kind(a, starts)[1], extents=extents))

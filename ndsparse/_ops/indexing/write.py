@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import canonical
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.structure.coordinates import gather_clipped, gather_or, unravel_coordinates
 from ndsparse._kernels.structure.search import count_preceding
@@ -31,6 +30,7 @@ from ndsparse._ops.indexing.keys import NEW, QUERIES, Selection, mode_among, par
 from ndsparse._ops.indexing.read import getitem
 from ndsparse._ops.shape.broadcast import broadcast_to
 from ndsparse._ops.shape.slicing import as_slice
+from ndsparse._run import staged
 
 Mode = str | None
 
@@ -243,7 +243,7 @@ def _lists_no_cells(key: Any, a: SparseArray) -> bool:
     """Whether `key` is a sparse mask of the whole array that is traced, or true where absent."""
     if not (entries.is_sparse(key) and key.dtype == bool and key.shape == a.shape):
         return False
-    return not _compat.is_concrete(key) or bool(_compat.to_host(key.fill_value).any())
+    return not _jax.is_concrete(key) or bool(_jax.to_host(key.fill_value).any())
 
 
 def _write_where(a: SparseArray, mask: SparseArray, op: str, value: Any, nse: int | None) -> Any:

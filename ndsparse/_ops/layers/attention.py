@@ -11,13 +11,13 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
-from ndsparse._core.staging import staged
 from ndsparse._kernels.layers.attention import attend
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.products.aggregate import inexact_dtype, stacked_matrix
 from ndsparse._ops.shape.reshape import with_rank
+from ndsparse._run import staged
 
 
 def _attend_stack(q: Any, k: Any, v: Any, a: SparseArray, scale: float) -> jax.Array:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import depending_on
 from ndsparse._core.operation import operation
@@ -29,6 +28,7 @@ from ndsparse._ops.layers.window import (
 from ndsparse._ops.plans.base import Expected, Plan
 from ndsparse._ops.plans.patterns import dummy_array, pattern_of, with_pattern
 from ndsparse._ops.shape.reshape import with_rank
+from ndsparse._run import staged
 
 PerAxis = int | Sequence[int]
 
@@ -138,7 +138,7 @@ class ConvPlan(Plan):
             x = _with_sparse_axes(x, output.n_sparse)
             ndim = max(x.ndim, output.ndim)
             x, output = (
-                _compat.at_trace_time(with_rank, dummy_array(a), ndim=ndim) for a in (x, output)
+                staged(with_rank, compile=False)(dummy_array(a), ndim=ndim) for a in (x, output)
             )
         leading, spatial = x._sparse_shape[: -len(window)], x._sparse_shape[-len(window) :]
         geometry = transposed_slides_over if transpose else slides_over
@@ -159,7 +159,7 @@ class ConvPlan(Plan):
                 "at their defaults"
             )
         structures = structure_of(x), None if output is None else structure_of(output)
-        self._tables = _compat.at_trace_time(neighbour_tables, *structures, slides=slides)
+        self._tables = neighbour_tables(*structures, slides=slides)
         # One channel stands for any number.
         sites = lambda a: pattern_of(a._buffers, a._sparse_shape, (1,))
         self._x = Expected.of(sites(x), (*x._sparse_shape, 1), [x.n_sparse])

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.layers.convolution import convolve
 from ndsparse._ops.products.dtypes import kernel_dtype
+from ndsparse._run import staged
 
 # Groups of up to this many channels would leave most of a matrix product's tile empty, and are
 # quicker as a sum of depthwise convolutions.

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse._core.array import SparseArray
-from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.layers.window import Slides
+from ndsparse._run import staged
 
 
 def _find(x: SparseArray, columns: Sequence[jax.Array], wanted: jax.Array) -> jax.Array:

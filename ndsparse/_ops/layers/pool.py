@@ -12,7 +12,6 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import zero_unless
 from ndsparse._core.checks import depending_on, require_unwrapped
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.layers.extremum import row_extremum
 from ndsparse._kernels.matrix import Matrix
@@ -25,6 +24,7 @@ from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.layers.window import Slides, reached_windows, slides_over
 from ndsparse._ops.products.aggregate import inexact_dtype
 from ndsparse._ops.products.dtypes import kernel_dtype
+from ndsparse._run import staged
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 

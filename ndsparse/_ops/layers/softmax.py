@@ -7,11 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import plan_assembly
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.layers.softmax import run_log_softmax, run_softmax
@@ -20,6 +18,7 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes, data_axis, inverse, is_sparse_axis
 from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.resize import structure_of
+from ndsparse._run import staged
 
 Axes = int | Sequence[int] | None
 
@@ -84,8 +83,7 @@ def _softmax(a: SparseArray, axis: Axes, log: bool) -> SparseArray:
     kept = tuple(axis - a.n_batch for axis in sparse if axis not in axes)
     batch = [axis for axis in axes if axis < a.n_batch]
     dense = [axis for axis in axes if axis >= a.ndim - a.n_dense]
-    ids, source = _compat.at_trace_time(
-        _runs,
+    ids, source = _runs(
         structure_of(a),
         kept=kept,
         merged=tuple((axis, a.shape[axis]) for axis in batch),

@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.canonical import plan_assembly
 from ndsparse._core.capacity import affordable, choose_capacity
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import count_stored, resize, structure_of
+from ndsparse._run import staged
 
 
 class Slide(NamedTuple):
@@ -182,7 +181,7 @@ def reached_windows(
     Returns:
         Their structure, and the sorted pairs `(window, entry)` as the indices of a COO matrix.
     """
-    windows, links = _compat.at_trace_time(_group_by_window, structure_of(x), slides=slides)
+    windows, links = _group_by_window(structure_of(x), slides=slides)
     ask = None if affordable(windows.nse, x.nse) else "pass nse="
     nse, ok = choose_capacity(count_stored(windows), nse, bound=windows.nse, what=what, ask=ask)
-    return _compat.at_trace_time(resize, windows, ok, nse=nse), links
+    return resize(windows, ok, nse=nse), links

@@ -7,19 +7,19 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.staging import staged
 from ndsparse._kernels.solvers import primitives
 from ndsparse._kernels.solvers.superlu import as_scipy, splu
 from ndsparse._ops.linalg.factors import Lines, Structure
+from ndsparse._run import staged
 
 _label_rows = staged(primitives.label_rows)
 
 
 def host_matrices(a: BCSR, data: Any) -> list[Any]:
     """Each batch element in SciPy, with these concrete values."""
-    buffers = [_compat.to_host(x) for x in (data, a.indices, a.indptr)]
+    buffers = [_jax.to_host(x) for x in (data, a.indices, a.indptr)]
     batch = np.broadcast_shapes(*(x.shape[:-1] for x in buffers))
     buffers = [np.broadcast_to(x, batch + x.shape[-1:]) for x in buffers]
     return [as_scipy([x[element] for x in buffers]) for element in np.ndindex(batch)]
@@ -37,7 +37,7 @@ def labels_of(graph: Any, *, above: bool) -> np.ndarray:
     """`label_rows` of a SciPy matrix. It is sequential work, and so runs on the CPU."""
     with jax.default_device("cpu"):
         buffers = (x.astype(np.int32) for x in (graph.indices, graph.indptr))
-        return _compat.to_host(_compat.at_trace_time(_label_rows, *buffers, above=above))
+        return _jax.to_host(_label_rows(*buffers, above=above))
 
 
 def in_level_order(matrix: Any) -> tuple[Any, np.ndarray, np.ndarray]:

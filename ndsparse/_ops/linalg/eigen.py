@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._ops.common.operands import array_operand
 from ndsparse._ops.linalg import tolerances
 from ndsparse._ops.linalg.eigen_derivatives import with_derivatives
@@ -26,6 +25,7 @@ from ndsparse._ops.linalg.lobpcg import (
 from ndsparse._ops.linalg.shift_invert import nearest_pairs
 from ndsparse._ops.linalg.systems import unless_failed, working_dtype
 from ndsparse._ops.products.matmul import matmul
+from ndsparse._run import staged
 
 _MOST_ITERATIONS = 2000
 _UNFINISHED = (

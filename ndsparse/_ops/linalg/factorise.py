@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import to_device
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.solvers.superlu import HostFactors, factorise_on_host
 from ndsparse._kernels.structure.compressed import transpose_rows
@@ -36,6 +35,7 @@ from ndsparse._ops.linalg.systems import (
     working_dtype,
 )
 from ndsparse._ops.shape.diagonal import tril
+from ndsparse._run import staged
 
 # The condition number times epsilon is a loose bound on the error. Between these, a trial decides.
 _SAFE_BOUND, _HOPELESS_BOUND = 1e-3, 0.1
@@ -113,7 +113,7 @@ def factor(A: SparseArray, *, check: bool = True) -> Factors:
     [0.5, 2.0]
     """
     a = square_rows(A, "factor")
-    if not _compat.is_concrete(a.indices, a.indptr) or (values := concrete_values(a)) is None:
+    if not _jax.is_concrete(a.indices, a.indptr) or (values := concrete_values(a)) is None:
         return SolvePlan(a)(a)
     factors, singular, _ = pivoted_factors(a, values)
     if check:

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._kernels.solvers.primitives import substitute
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._kernels.vanishing import unless_differentiated
 from ndsparse._ops.linalg.refinement import System
 from ndsparse._ops.linalg.systems import on_columns, right_hand_side, times, unless_failed
+from ndsparse._run import staged
 
 _UNSOLVED = (
     "is singular to working precision, or the pivots of its plan do not suit its values, or it is "
@@ -163,7 +163,7 @@ class Factors:
                 the same message comes in a run-time error.
         """
         b = right_hand_side(b, self.shape)
-        is_eager = _compat.is_concrete(self, b) and not _compat.is_tracing()
+        is_eager = _jax.is_concrete(self, b) and not _jax.is_tracing()
         x, failed = solve_with(
             self, b, transpose=bool(transpose), checks=bool(check), raises=check and not is_eager
         )

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.staging import staged
 from ndsparse._ops.building.create import eye
 from ndsparse._ops.common import entries
 from ndsparse._ops.elementwise import ufuncs
@@ -30,6 +29,7 @@ from ndsparse._ops.linalg.solve import solve
 from ndsparse._ops.linalg.solve_plan import SolvePlan
 from ndsparse._ops.linalg.systems import square_rows, working_dtype
 from ndsparse._ops.products.matmul import matmul
+from ndsparse._run import staged
 
 # A shift at an eigenvalue, such as a Laplacian's zero, gives an inverse that is mostly rounding
 # error. If it fails for this long, the next attempt lowers it by this many epsilons of a row.
@@ -100,7 +100,7 @@ def _attempts_on_host(a: BCSR, shifted: BCSR, sigma: Any, *options: Any, k: int)
 
 def _attempts_in_program(a: BCSR, shifted: BCSR, sigma: Any, *options: Any, k: int) -> Any:
     # Without a pattern to plan for, every solve has to factorise on the host.
-    has_pattern = _compat.is_concrete(shifted.indices, shifted.indptr)
+    has_pattern = _jax.is_concrete(shifted.indices, shifted.indptr)
     plan = SolvePlan(shifted) if has_pattern else lambda matrix: matrix
     step = _step_off(a, sigma)
     attempt = lambda step: _attempt(a, plan(_lowered(shifted, step)), sigma, step, *options, k=k)
@@ -133,15 +133,15 @@ def nearest_pairs(A: Any, sigma: Any, v0: Any, maxiter: Any, tol: Any, k: int) -
     dtype = working_dtype(A.dtype)
     a = square_rows(A, "eigsh with a shift").astype(dtype)
     constant, sigma, v0 = (
-        x if _compat.is_concrete(x) else lax.stop_gradient(x) for x in (a, sigma, v0)
+        x if _jax.is_concrete(x) else lax.stop_gradient(x) for x in (a, sigma, v0)
     )
-    if _compat.is_concrete(a.indices, a.indptr):
+    if _jax.is_concrete(a.indices, a.indptr):
         constant = a._replace(data=constant.data)
     shift = lambda a, sigma: square_rows(
         ufuncs.subtract(a, ufuncs.multiply(eye(a.shape[0], dtype=dtype), sigma)).astype(dtype),
         "eigsh",
     )
-    operands = constant, _compat.at_trace_time(shift, constant, sigma), sigma, v0, maxiter, tol
-    attempts = _attempts_on_host if _compat.is_concrete(operands) else _attempts_in_program
-    found, inverted = _compat.at_trace_time(attempts, *operands, k=k)
+    operands = constant, staged(shift, compile=False)(constant, sigma), sigma, v0, maxiter, tol
+    attempts = _attempts_on_host if _jax.is_concrete(operands) else _attempts_in_program
+    found, inverted = staged(attempts, compile=False)(*operands, k=k)
     return _differentiable(a, inverted, sigma, found)

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._kernels.solvers.callback import superlu_solve
 from ndsparse._ops.linalg.factorise import pivoted_factors
 from ndsparse._ops.linalg.factors import Factors, solve_with, with_batch_rank
@@ -33,6 +32,7 @@ from ndsparse._ops.linalg.systems import (
     working_dtype,
 )
 from ndsparse._ops.shape.reshape import with_rank
+from ndsparse._run import staged
 
 # A plan costs several factorisations, which fewer or larger matrices would not repay.
 _FEWEST_FOR_A_PLAN, _LARGEST_FOR_A_PLAN = 16, 2**14
@@ -92,10 +92,10 @@ def _solve(a: BCSR, b: jax.Array) -> Any:
         def on_device(b: jax.Array) -> Any:
             return solve_with(factors, b, transpose=False, checks=False)
 
-        if _compat.is_concrete(is_accurate):
+        if _jax.is_concrete(is_accurate):
             return on_device(b) if is_accurate else _solve_on_host(a, b)
         return jax.lax.cond(is_accurate, on_device, lambda b: _solve_on_host(a, b), b)
-    if _compat.is_concrete(a) and not _compat.is_concrete(b):
+    if _jax.is_concrete(a) and not _jax.is_concrete(b):
         factors, singular, condition = pivoted_factors(a, a.data)
         if condition * jnp.finfo(dtype).eps <= TOLERATED_ERROR:
             return factors.solve(b, check=False), singular

@@ -6,13 +6,12 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import to_device
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
-from ndsparse._core.staging import staged
 from ndsparse._kernels.solvers import primitives
 from ndsparse._kernels.solvers.superlu import as_scipy, factorise_on_host
 from ndsparse._kernels.structure.take import take_entries
@@ -22,14 +21,15 @@ from ndsparse._ops.linalg.factors import Factors, Structure, with_batch_rank
 from ndsparse._ops.linalg.systems import SINGULAR, square_rows, working_dtype
 from ndsparse._ops.plans.base import Expected, Plan
 from ndsparse._ops.plans.patterns import dummy_array, pattern_of
+from ndsparse._run import staged
 
 schedule_by_levels = staged(primitives.schedule_by_levels)
 
 
 def concrete_values(a: SparseArray) -> Any:
     """The values, also under a derivative that is taken outside jit. None if they are traced."""
-    values = a.data if _compat.is_concrete(a.data) else jax.lax.stop_gradient(a.data)
-    return values if _compat.is_concrete(values) else None
+    values = a.data if _jax.is_concrete(a.data) else jax.lax.stop_gradient(a.data)
+    return values if _jax.is_concrete(values) else None
 
 
 def lay_out(pattern: Any, filled: Any, orders: Any, scales: Any, nse: int) -> Any:
@@ -47,7 +47,7 @@ def lay_out(pattern: Any, filled: Any, orders: Any, scales: Any, nse: int) -> An
     return (
         structure,
         source,
-        _compat.at_trace_time(schedule_by_levels, *structure[:2], levels, n_levels=count),
+        schedule_by_levels(*structure[:2], levels, n_levels=count),
     )
 
 
@@ -92,16 +92,12 @@ class SolvePlan(Plan):
     @operation
     def __init__(self, a: SparseArray | Pattern) -> None:
         model = dummy_array(a)
-        if (
-            not _compat.is_concrete(model.indices)
-            or model.ndim - model.n_batch != 2
-            or model.n_dense
-        ):
+        if not _jax.is_concrete(model.indices) or model.ndim - model.n_batch != 2 or model.n_dense:
             raise ValueError(
                 f"a SolvePlan needs concrete indices along two sparse axes, got {model}: make the "
                 "plan outside jit and pass it in, or use A.fix_pattern()"
             )
-        rows = _compat.at_trace_time(square_rows, model, what="a SolvePlan")
+        rows = staged(square_rows, compile=False)(model, what="a SolvePlan")
         pattern, *others = analysis.host_matrices(rows, np.ones(rows.indices.shape))
         if any((other != pattern).nnz for other in others):
             raise ValueError(f"the matrices of {model} differ in pattern: use linalg.factor")
@@ -111,7 +107,7 @@ class SolvePlan(Plan):
         )
         chosen = None
         if values is not None and values.size:
-            first = _compat.to_host(values).reshape(-1, a.nse)[0, : pattern.nnz]
+            first = _jax.to_host(values).reshape(-1, a.nse)[0, : pattern.nnz]
             chosen = _pivots_for(as_scipy((first, pattern.indices, pattern.indptr)))
         if (chosen := chosen or _pivots_for(analysis.with_dominant_entries(pattern))) is None:
             raise np.linalg.LinAlgError(f"every matrix on this pattern {SINGULAR}")
@@ -145,5 +141,5 @@ def _pivots_for(matrix: Any) -> Any:
 
 
 def _first_pattern(a: SparseArray) -> Pattern:
-    first = lambda x: to_device(_compat.to_host(x)[(0,) * a.n_batch])
+    first = lambda x: to_device(_jax.to_host(x)[(0,) * a.n_batch])
     return pattern_of(a._buffers.map_structure(first), a._sparse_shape, ())

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.checks import depending_on, require
 from ndsparse._kernels.kernel import accumulator_dtype
@@ -37,7 +37,7 @@ def square_rows(A: Any, what: str) -> BCSR:
 
 
 def has_one_concrete_pattern(a: BCSR) -> bool:
-    return _compat.is_concrete(a.indices, a.indptr) and a.indptr.size == a.indptr.shape[-1]
+    return _jax.is_concrete(a.indices, a.indptr) and a.indptr.size == a.indptr.shape[-1]
 
 
 def right_hand_side(b: Any, shape: tuple[int, ...]) -> jax.Array:
@@ -68,7 +68,7 @@ def on_columns(solve: Callable[[BCSR, jax.Array], Any], a: BCSR, b: jax.Array) -
     wide, ndim = accumulator_dtype(dtype), max(a.ndim, b.ndim)
     a, b = with_rank(a, ndim), with_rank(b[:, None] if is_vector else b, ndim)  # type: ignore[assignment]
     b = jnp.broadcast_to(b, np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:])
-    data, b = _compat.vary_alike([a.data.astype(wide), b.astype(wide), a.indices])[:2]
+    data, b = _jax.vary_alike([a.data.astype(wide), b.astype(wide), a.indices])[:2]
     x, report = solve(a._replace(data=data), b)
     return (x[..., 0] if is_vector else x).astype(dtype), report
 
@@ -86,9 +86,9 @@ def power_of_two_above(x: jax.Array) -> jax.Array:
 
 def unless_failed(failed: Any, x: jax.Array, reason: str) -> jax.Array:
     """`x`, or an error that names the first matrix whose flag is set."""
-    if not _compat.is_concrete(failed):
+    if not _jax.is_concrete(failed):
         return depending_on(require(~failed, f"a matrix {reason}"), x)
-    if (flags := _compat.to_host(failed)).any():
+    if (flags := _jax.to_host(failed)).any():
         element = f" at batch index {tuple(np.argwhere(flags)[0].tolist())}" if flags.ndim else ""
         raise np.linalg.LinAlgError(f"the matrix{element} {reason}")
     return x

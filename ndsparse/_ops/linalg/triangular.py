@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._kernels.solvers.primitives import substitute
 from ndsparse._kernels.structure.fused import transpose_values
 from ndsparse._ops.common import entries
@@ -19,6 +18,7 @@ from ndsparse._ops.linalg.systems import (
     times,
     unless_failed,
 )
+from ndsparse._run import staged
 
 
 def lacks_a_pivot(a: BCSR) -> jax.Array:

@@ -7,17 +7,16 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.pattern import Pattern
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Static
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.plans.patterns import dummy_array
 from ndsparse._ops.shape.reshape import with_rank
+from ndsparse._run import staged
 
 
 class Plan:
@@ -101,7 +100,7 @@ class Expected:
             return array, True
         structures = structure_of(array), structure_of(dummy_array(self.pattern))
         return array, require(
-            _compat.at_trace_time(_same_entries, *structures),
+            _same_entries(*structures),
             f"the entries of {name} are not where this plan expects them: make a new plan",
         )
 

@@ -10,7 +10,6 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import zero_unless
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
-from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import without_fill
@@ -19,6 +18,7 @@ from ndsparse._ops.common.split import update_layout
 from ndsparse._ops.elementwise.align import sample
 from ndsparse._ops.plans.patterns import dummy_array, dummy_array_of_rank
 from ndsparse._ops.shape.reshape import with_rank
+from ndsparse._run import staged
 
 
 def _check_shapes(x: Any, a: SparseArray) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.pattern import FORMATS, Pattern
 from ndsparse._core.storage import Buffers
 from ndsparse._ops.shape.reshape import with_rank
+from ndsparse._run import staged
 
 
 def dummy_array(source: SparseArray | Pattern) -> SparseArray:
@@ -27,7 +27,7 @@ def dummy_array(source: SparseArray | Pattern) -> SparseArray:
 
 
 def dummy_array_of_rank(source: SparseArray | Pattern, ndim: int) -> SparseArray:
-    return _compat.at_trace_time(with_rank, dummy_array(source), ndim=ndim)
+    return staged(with_rank, compile=False)(dummy_array(source), ndim=ndim)
 
 
 def pattern_of(structure: Buffers, extents: tuple[int, ...], dense: tuple[int, ...]) -> Pattern:

@@ -5,11 +5,9 @@ from typing import Any
 
 import jax
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
-from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common.axes import as_axes, by_kind
 from ndsparse._ops.common.resize import structure_of
@@ -17,6 +15,7 @@ from ndsparse._ops.common.split import make_sparse, widen
 from ndsparse._ops.plans.base import Expected, Plan
 from ndsparse._ops.plans.patterns import dummy_array, pattern_of, split_like, with_pattern
 from ndsparse._ops.shape.transpose import plan_transpose
+from ndsparse._run import staged
 
 
 @staged
@@ -58,11 +57,9 @@ class TransposePlan(Plan):
         moved = [axis for i, axis in enumerate(axes) if axis != i]
         if not (moved or model.n_sparse):
             raise ValueError(f"axes {axes} leave {a} as it is, so there is nothing to plan")
-        wide = _compat.at_trace_time(make_sparse, model, axes=moved)
+        wide = staged(make_sparse, compile=False)(model, axes=moved)
         sparse = tuple(axis - wide.n_batch for axis in by_kind(wide, axes)[1])
-        structure, self.permutation = _compat.at_trace_time(
-            plan_transpose, structure_of(wide), axes=sparse
-        )
+        structure, self.permutation = plan_transpose(structure_of(wide), axes=sparse)
         extents = tuple(wide._sparse_shape[axis] for axis in sparse)
         self.pattern = pattern_of(structure, extents, wide._dense_shape)
         self._a = Expected.of(a, model.shape[wide.n_batch :], ())

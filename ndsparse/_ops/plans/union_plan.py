@@ -7,12 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
-from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.merge import merge_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import after_check
@@ -27,6 +25,7 @@ from ndsparse._ops.plans.patterns import (
     with_pattern,
 )
 from ndsparse._ops.shape.reshape import with_rank
+from ndsparse._run import staged
 
 
 @staged
@@ -100,7 +99,7 @@ class UnionPlan(Plan):
     ) -> None:
         ndim = max(dummy_array(a).ndim, dummy_array(b).ndim)
         left, right = dummy_array_of_rank(a, ndim), dummy_array_of_rank(b, ndim)
-        self.pattern, self._sources = _compat.at_trace_time(_plan, left, right, nse=nse)
+        self.pattern, self._sources = staged(_plan, compile=False)(left, right, nse=nse)
         self._a = Expected.of(a, left.shape[self.pattern.n_batch :], ())
         self._b = Expected.of(b, right.shape[self.pattern.n_batch :], ())
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.layers.extremum import row_extremum
 from ndsparse._kernels.matrix import Matrix
@@ -19,6 +18,7 @@ from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.products import sparse_dense
 from ndsparse._ops.shape.reshape import expand_dims, with_rank
+from ndsparse._run import staged
 
 REDUCTIONS = ("mean", "max", "min")
 

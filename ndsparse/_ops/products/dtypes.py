@@ -1,7 +1,6 @@
 """The dtypes in which products are computed."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ import numpy as np
 
 from ndsparse._core.errors import CuSparseEfficiencyWarning
 from ndsparse._kernels.backend import current_backend
+from ndsparse._run.replay import warn
 
 
 def kernel_dtype(dtype: Any) -> np.dtype:
@@ -19,7 +19,7 @@ def kernel_dtype(dtype: Any) -> np.dtype:
 
 @functools.cache
 def _warn_off_vendor_path(dtype: np.dtype) -> None:
-    warnings.warn(
+    warn(
         f"cuSPARSE and hipSPARSE have no product of dtype {dtype}, so backend('vendor') does not "
         "use them for it: cast the operands to float32",
         CuSparseEfficiencyWarning,

@@ -1,6 +1,5 @@
 """Matrix products in the calling conventions of NumPy, lax and BLAS."""
 
-import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +11,7 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation, promoting_operation
 from ndsparse._core.pattern import Pattern
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import requested_dtype
-from ndsparse._eager.route import jit_when_worthwhile
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.spmm import primitives
 from ndsparse._ops.common import entries
@@ -29,6 +26,7 @@ from ndsparse._ops.products.labels import Labels, Shape, align_for_matmul, check
 from ndsparse._ops.products.sparse_sparse.contraction import contract_sparse
 from ndsparse._ops.products.sparse_sparse.product_plan import ProductPlan, align_with_pattern
 from ndsparse._ops.shape.reshape import with_rank
+from ndsparse._run import staged
 
 
 def contract_pair(
@@ -56,16 +54,6 @@ def _refuse_sizing(**options: Any) -> None:
                 f"{name}={value} is for a product of two sparse arrays; with a dense operand the "
                 "result is dense, so leave it out"
             )
-
-
-@functools.lru_cache(maxsize=256)
-def _times_dense(cls: type[SparseArray], static: Any) -> Any:
-    """`a @ x` from bare buffers, so that a small eager product runs no Python past this look-up."""
-
-    def sparse_matmul(buffers: Any, x: jax.Array) -> jax.Array:
-        return sparse_dense.contract(*align_for_matmul(cls._new(static, buffers), x))
-
-    return jit_when_worthwhile(sparse_matmul)
 
 
 @promoting_operation
@@ -104,11 +92,6 @@ def matmul(
     >>> matmul(a, jnp.ones(2)).tolist(), matmul(a, a).data.tolist()
     ([2.0, 2.0], [4.0, 4.0])
     """
-    is_ordinary = reduce == "sum" and combine == "multiply"
-    is_plain = nse is None and plan is None and is_ordinary and isinstance(b, jax.Array)
-    is_plain = is_plain and not sparse_output and isinstance(a, SparseArray)
-    if is_plain and a._base is a and a._fill is None:
-        return _times_dense(type(a), a._static)(a._buffers, b)  # type: ignore[arg-type]
     a, b = factor_operand(a), factor_operand(b)
     reduce = "sum" if reduce == "add" else reduce
     dense_output = dense_output or sparse_output is False

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import affordable
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.entrywise.primitives import PER_ENTRY, entry_product
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.products.dtypes import kernel_dtype
 from ndsparse._ops.products.labels import Labels
+from ndsparse._run import staged
 
 
 class Spelling(NamedTuple):

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries
-from ndsparse._core.staging import staged
 from ndsparse._kernels.backend import current_backend
 from ndsparse._kernels.blocks.primitives import block_product
 from ndsparse._kernels.matrix import Matrix, product_rows
@@ -28,6 +27,7 @@ from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.products.dtypes import product_dtype
 from ndsparse._ops.products.labels import Labels
 from ndsparse._ops.products.over_entries import Spelling, contract_over_entries, fits_one_pass
+from ndsparse._run import staged
 
 # With fewer, a batch of products with one column each is as quick.
 _MANY_CHANNELS = 4
@@ -162,7 +162,7 @@ def contract(
         return product_unless_wrapped(multiply, a, x, dtype)
     a = after_check(require_zero_fill(a, "a product"), a._replace(fill=None))
     y = product_unless_wrapped(multiply, a, x, dtype)
-    if _compat.is_concrete(fill) or not jnp.issubdtype(fill.dtype, jnp.inexact):
+    if _jax.is_concrete(fill) or not jnp.issubdtype(fill.dtype, jnp.inexact):
         return y
     return _with_derivative_of_fill(y, fill, a, jnp.asarray(x), labels)
 
@@ -174,7 +174,7 @@ def _with_derivative_of_fill(y: Any, fill: Any, a: Any, x: Any, labels: Any) -> 
 
 
 @functools.partial(_with_derivative_of_fill.defjvp, symbolic_zeros=True)
-@_compat.lenient_modes()
+@_jax.lenient_modes()
 def _add_derivative_of_fill(labels: Any, primals: Any, tangents: Any) -> Any:
     (_, fill, a, x), (y_dot, fill_dot, _, x_dot) = primals, tangents
     y = _with_derivative_of_fill(*primals, labels)

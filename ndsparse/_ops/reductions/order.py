@@ -8,13 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.capacity import affordable
 from ndsparse._core.checks import require
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.structure.coordinates import in_range, precedes
@@ -45,6 +43,7 @@ from ndsparse._ops.reductions.reduce import (
 )
 from ndsparse._ops.shape.reshape import ravel
 from ndsparse._ops.shape.slicing import flip
+from ndsparse._run import staged
 
 _DIGIT = 2**16
 
@@ -338,7 +337,7 @@ def _cumsum(a: SparseArray, axis: int, nse: int | None) -> SparseArray:
     if axis >= a.ndim - a.n_dense:
         return a._replace(data=jnp.cumsum(a.data, data_axis(a, axis), a.dtype))
     flat, length = make_sparse(a, [axis]), a.shape[axis]
-    runs = _compat.at_trace_time(_runs_to_next_entry, structure_of(flat), axis=axis)
+    runs = _runs_to_next_entry(structure_of(flat), axis=axis)
     bound = min(flat.nse * length, math.prod(flat._sparse_shape))
     capacity, ok = capacity_for_runs(
         runs.total, nse, bound=bound, inputs=flat.nse, what="cumsum", ask="pass nse="

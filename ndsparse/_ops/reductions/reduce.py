@@ -13,7 +13,6 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import requested_dtype
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.structure.fused import sum_groups
@@ -28,6 +27,7 @@ from ndsparse._ops.reductions.fibres import fibres_to_reduce, has_few_fibres
 from ndsparse._ops.shape.diagonal import diagonal
 from ndsparse._ops.shape.reshape import reshape_kinds
 from ndsparse._ops.shape.transpose import transpose
+from ndsparse._run import staged
 
 Axes = tuple[int, ...]
 _DENSE: dict[str, Callable[..., Any]] = {

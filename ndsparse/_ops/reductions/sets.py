@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import affordable
 from ndsparse._core.errors import CapacityError
@@ -39,12 +39,12 @@ class UniqueAll(NamedTuple):
 
 
 def _tally(a: SparseArray, equal_nan: bool) -> UniqueCounts:
-    if not _compat.is_concrete(a):
+    if not _jax.is_concrete(a):
         raise CapacityError(
             "the number of distinct values is unknown while tracing: call it outside jit"
         )
-    stored = np.broadcast_to(_compat.to_host(entries.stored_mask(a)), (*a._batch_shape, a.nse))
-    found = _compat.to_host(a.data)[stored].ravel()
+    stored = np.broadcast_to(_jax.to_host(entries.stored_mask(a)), (*a._batch_shape, a.nse))
+    found = _jax.to_host(a.data)[stored].ravel()
     block = math.prod(a.shape[a.n_batch :])
     absent = block - np.asarray(stored.sum(-1)).astype(object) * math.prod(a._dense_shape)
     fills = np.broadcast_to(a.fill_value, a._batch_shape)
@@ -97,7 +97,7 @@ def _first_positions(inverse: Any, count: int) -> np.ndarray:
         return np.unique(inverse, return_index=True)[1]
     flat = entries.to_bcoo(widen(ravel(inverse), 0, 0))
     used = int(flat.count_stored())
-    places, labels = (_compat.to_host(x)[:used] for x in (flat.indices[:, 0], flat.data))
+    places, labels = (_jax.to_host(x)[:used] for x in (flat.indices[:, 0], flat.data))
     first = np.full(count, flat.size, np.int64)
     np.minimum.at(first, labels, places)
     if used < flat.size:
@@ -145,9 +145,7 @@ def isin(
     """Whether each cell of `element` occurs among `test_elements`. Sparse if `element` is."""
     tests = array_operand(list(test_elements) if isinstance(test_elements, set) else test_elements)
     if entries.is_sparse(tests):
-        tests = (
-            _tally(tests, equal_nan=True).values if _compat.is_concrete(tests) else todense(tests)
-        )
+        tests = _tally(tests, equal_nan=True).values if _jax.is_concrete(tests) else todense(tests)
     # A search costs each cell a logarithm, where comparing would cost all of the tests.
     method = "compare_all" if tests.size <= 32 else "binary_search"
     found = elemwise(lambda x: jnp.isin(x, tests, method=method), element)

@@ -10,7 +10,6 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import requested_dtype
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common import entries
@@ -21,6 +20,7 @@ from ndsparse._ops.elementwise.apply import combine
 from ndsparse._ops.reductions import order, reduce
 from ndsparse._ops.reductions.fibres import fibres_to_reduce
 from ndsparse._ops.reductions.reduce import Axes, reduce_with, result_dtype
+from ndsparse._run import staged
 
 
 def _squared(x: jax.Array) -> jax.Array:

@@ -6,19 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse._core import uniform_fills
+from ndsparse._core import plain
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_shape, index_dtype_for
-from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.coordinates import unravel_coordinates
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.shape.reshape import Shape, reshape_kinds, with_rank
+from ndsparse._run import staged, uniform_fills
 
 
 def broadcast_shapes(*shapes: Any) -> Shape:
@@ -57,9 +56,7 @@ def with_batch_and_dense_shape(a: SparseArray, shape: Shape, *, share: bool) -> 
             if a._fill is None
             else uniform_fills.like(a._fill, jnp.broadcast_to(a._fill, batch))
         )
-        a = a._replace(
-            data=eagerly(jnp.broadcast_to)(a.data, shape=(*batch, a.nse, *dense)), fill=fill
-        )
+        a = a._replace(data=plain.broadcast_to(a.data, shape=(*batch, a.nse, *dense)), fill=fill)
     return a if share else a.unshare()
 
 

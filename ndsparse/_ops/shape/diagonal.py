@@ -4,7 +4,6 @@ import jax.numpy as jnp
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
-from ndsparse._core.staging import staged
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
@@ -15,6 +14,7 @@ from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.common.runs import find_runs
 from ndsparse._ops.common.split import widen
+from ndsparse._run import staged
 
 
 def _clamped_offset(offset: int, rows: int, columns: int) -> int:

@@ -8,11 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ndsparse._core import plain
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import index_dtype_for
-from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.reshape import reshape_coordinates
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes, by_kind
@@ -20,6 +19,7 @@ from ndsparse._ops.common.converted import moved_alike
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.split import widen
 from ndsparse._ops.shape.transpose import transpose
+from ndsparse._run import staged
 
 Shape = tuple[int, ...]
 
@@ -55,11 +55,13 @@ def reshape_kinds(a: SparseArray, batch: Shape, sparse: Shape, dense: Shape) -> 
     if batch != a._batch_shape:
         own = _index_batch_shape(a, batch)
         a, own = (a.unshare(), batch) if own is None else (a, own)
-        buffers = a._buffers.map_structure(eagerly(lambda x: x.reshape(own + x.shape[a.n_batch :])))
-        buffers = buffers.map_values(eagerly(lambda x: x.reshape(batch + x.shape[a.n_batch :])))
+        buffers = a._buffers.map_structure(
+            lambda x: plain.reshape(x, shape=own + x.shape[a.n_batch :])
+        )
+        buffers = buffers.map_values(lambda x: plain.reshape(x, shape=batch + x.shape[a.n_batch :]))
         a = a._wrap(buffers, a._sparse_shape)
     if dense != a._dense_shape:
-        a = a._replace(data=eagerly(lambda x: x.reshape(*batch, a.nse, *dense))(a.data))
+        a = a._replace(data=plain.reshape(a.data, shape=(*batch, a.nse, *dense)))
     return a if sparse == a._sparse_shape else _reshape_sparse_axes(a, extents=sparse)
 
 

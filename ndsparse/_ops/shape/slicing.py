@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries
-from ndsparse._core.staging import staged
 from ndsparse._core.validation import as_signed
-from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._kernels.structure.take import take_entries
@@ -26,16 +24,16 @@ from ndsparse._ops.common.resize import resize, trim
 from ndsparse._ops.common.rows import take_row_window
 from ndsparse._ops.common.runs import find_runs
 from ndsparse._ops.shape.reshape import ravel, reshape
+from ndsparse._run import staged
 
 
 def map_plain_axis(a: SparseArray, axis: int, function: Any) -> SparseArray:
     """Apply `function(leaf, leaf_axis)` to the leaves that hold this batch or dense axis."""
-    apply = lambda x, axis: eagerly(lambda x: function(x, axis))(x)
     if axis >= a.n_batch:
-        return a._replace(data=apply(a.data, data_axis(a, axis)))
-    buffers = a._buffers.map_values(lambda x: apply(x, axis))
+        return a._replace(data=function(a.data, data_axis(a, axis)))
+    buffers = a._buffers.map_values(lambda x: function(x, axis))
     if a.indices.shape[axis] == a.shape[axis]:
-        buffers = jax.tree.map(lambda x: apply(x, axis), a._buffers)._replace(fill=buffers.fill)
+        buffers = jax.tree.map(lambda x: function(x, axis), a._buffers)._replace(fill=buffers.fill)
     return a._wrap(buffers, a._sparse_shape)
 
 
@@ -106,7 +104,7 @@ def roll(a: SparseArray, shift: Any, axis: Any = None) -> SparseArray:
     shift = shift.todense() if entries.is_sparse(shift) else shift
     if axis is None:
         return entries.like(a, reshape(roll(ravel(a), shift, 0), a.shape))
-    if any(np.ndim(x) > 1 for x in (shift, axis) if _compat.is_concrete(x)):
+    if any(np.ndim(x) > 1 for x in (shift, axis) if _jax.is_concrete(x)):
         raise ValueError("shift and axis must be integers, or flat sequences of them")
     shifts = list(shift) if np.iterable(shift) else [shift]
     axes = [as_axis(i, a.ndim) for i in np.atleast_1d(axis)]

@@ -4,16 +4,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-
-from ndsparse import _compat
+from ndsparse import _jax
+from ndsparse._core import plain
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO, coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
-from ndsparse._eager.route import eagerly
 from ndsparse._kernels.structure.compressed import transpose_rows
 from ndsparse._kernels.structure.fused import transpose_values
 from ndsparse._kernels.structure.sort import sort_entries
@@ -24,17 +21,18 @@ from ndsparse._ops.common.converted import moved_alike
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.common.split import widen
+from ndsparse._run import staged
 
 
 def _permute_batch_and_dense(a: SparseArray, axes: Sequence[int]) -> SparseArray:
     batch, _, dense = by_kind(a, tuple(axes))
     buffers = a._buffers
     if batch != tuple(range(a.n_batch)):
-        permute = eagerly(lambda x: x.transpose(*batch, *range(a.n_batch, x.ndim)))
+        permute = lambda x: plain.transpose(x, axes=(*batch, *range(a.n_batch, x.ndim)))
         buffers = buffers.map_structure(permute).map_values(permute)
     if list(dense) != sorted(dense):
         order = (*range(a.n_batch + 1), *(data_axis(a, axis) for axis in dense))
-        buffers = buffers._replace(data=eagerly(jnp.transpose)(buffers.data, axes=order))
+        buffers = buffers._replace(data=plain.transpose(buffers.data, axes=order))
     return a._wrap(buffers, a._sparse_shape)
 
 
@@ -54,10 +52,10 @@ def plan_transpose(structure: SparseArray, *, axes: tuple[int, ...]) -> tuple[Bu
     return entries.like(structure, permuted)._buffers._replace(data=None), source
 
 
-_take = staged(take_entries)
+_take = staged(take_entries, at_once=True)
 
 
-@staged
+@staged(at_once=True)
 def _transpose_compressed(a: BCSR) -> BCSR:
     indices, indptr, data = transpose_values(a.indices, a.indptr, a.data, a._sparse_shape[1])
     return BCSR._wrap(Buffers(data, indices, indptr, a._fill), a._sparse_shape[::-1])
@@ -69,11 +67,11 @@ def _permute_within_kinds(a: SparseArray, axes: Sequence[int]) -> SparseArray:
     if list(sparse) == sorted(sparse):
         return a
     # Concrete indices under traced values are sorted at trace time instead.
-    in_one_pass = _compat.is_concrete(a) or not _compat.is_concrete(a.indices)
+    in_one_pass = _jax.is_concrete(a) or not _jax.is_concrete(a.indices)
     if in_one_pass and entries.keeps_bcsr(a, a._sparse_shape[::-1]):
-        return _compat.at_trace_time(_transpose_compressed, a)
-    structure, source = _compat.at_trace_time(plan_transpose, structure_of(a), axes=sparse)
-    data = _compat.at_trace_time(_take, a.data, source)
+        return _transpose_compressed(a)
+    structure, source = plan_transpose(structure_of(a), axes=sparse)
+    data = _take(a.data, source)
     cls = BCOO if structure.indptr is None else BCSR
     extents = tuple(a._sparse_shape[axis] for axis in sparse)
     return cls._wrap(structure._replace(data=data, fill=a._fill), extents)
@@ -89,6 +87,9 @@ def permute(a: SparseArray, axes: Sequence[int]) -> SparseArray:
     order = [*leading, *leaving(batch), *sparse, *leaving(dense), *trailing]
     widened = widen(_permute_batch_and_dense(a, order), len(leading), len(trailing))
     return entries.like(a, _permute_within_kinds(widened, [order.index(axis) for axis in axes]))
+
+
+_permuted = staged(operation(permute), compile=False)
 
 
 @takes_sparse
@@ -113,8 +114,7 @@ def transpose(a: SparseArray, axes: Sequence[int] | None = None) -> SparseArray:
         return moved_alike(a, lambda a: permute(a, axes), lambda x: x.transpose(axes))
     extents = tuple(a.shape[axis] for axis in sparse)
     cls = BCSR if entries.keeps_bcsr(a, extents) else BCOO
-    compute = lambda: _compat.at_trace_time(operation(permute), a, axes=axes)._buffers
-    return cls._lazy_transpose(a, axes, compute)
+    return cls._lazy_transpose(a, axes, _permuted)
 
 
 @takes_sparse
@@ -147,9 +147,9 @@ def moveaxis(a: SparseArray, source: Any, destination: Any) -> SparseArray:
 def prepare(a: SparseArray) -> SparseArray:
     if a.n_sparse != 2:
         raise ValueError(f"only an array with two sparse axes can be prepared, not {a.n_sparse}")
-    structure, source = _compat.at_trace_time(plan_transpose, structure_of(a), axes=(1, 0))
+    structure, source = plan_transpose(structure_of(a), axes=(1, 0))
     # COO needs no indptr, but plans have one shape for both formats.
     indptr = structure.indptr
     if indptr is None:
-        indptr = _compat.at_trace_time(lambda source: source[..., :1], source)
+        indptr = staged(lambda source: source[..., :1], compile=False)(source)
     return a._replace(plan=(structure.indices, indptr, source))

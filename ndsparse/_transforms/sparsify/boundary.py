@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.pattern import FORMATS
 from ndsparse._core.storage import Buffers
@@ -116,7 +116,7 @@ class Boundary(NamedTuple):
     def pack(self, values: Sequence[Any]) -> list[Any]:
         """Plain pytrees: an array for a dense value, and the buffers needed of a sparse one."""
         return [
-            jax.tree.map(lambda leaf, i=i: _compat.vary_like(leaf, self.types[i]), self._pack(i, x))
+            jax.tree.map(lambda leaf, i=i: _jax.vary_like(leaf, self.types[i]), self._pack(i, x))
             for i, x in enumerate(values)
         ]
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import without_fill
@@ -33,7 +33,7 @@ def _function_of(primitive: Any, params: tuple[tuple[str, Any], ...]) -> Callabl
     """One object for each operation, so that its compiled program is found again."""
 
     def function(*operands: Any) -> Any:
-        operands = tuple(_compat.vary_alike(jnp.broadcast_arrays(*operands)))
+        operands = tuple(_jax.vary_alike(jnp.broadcast_arrays(*operands)))
         return primitive.bind(*operands, **dict(params))
 
     function.__name__ = primitive.name

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import affordable
 from ndsparse._core.storage import Buffers
@@ -125,7 +125,7 @@ def _batched_by_step(a: SparseArray) -> SparseArray:
     if a.n_batch or a.n_sparse < 2:
         return a
     length, widest = a.shape[0], min(a.nse, math.prod(a._sparse_shape[1:]))
-    if _compat.is_concrete(a.indices):
+    if _jax.is_concrete(a.indices):
         rows = np.asarray(entries.to_bcoo(a).indices)[:, 0]
         widest = int(np.bincount(rows[(rows >= 0) & (rows < length)]).max(initial=0))
     return update_layout(a, 1, None, None) if affordable(length * widest, a.nse) else a
@@ -170,7 +170,7 @@ class _Scanned:
 
 
 def scan(run: Run, eqn: Any, operands: Values) -> Values:
-    n_constants, n_carry = _compat.scan_operand_counts(eqn)
+    n_constants, n_carry = _jax.scan_operand_counts(eqn)
     constants, init = operands[:n_constants], operands[n_constants : n_constants + n_carry]
     length, types = eqn.params["length"], types_of(eqn.outvars)
     xs = _Scanned(operands[n_constants + n_carry :], length)

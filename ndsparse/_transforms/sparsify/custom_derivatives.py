@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._core.checks import depending_on, require
@@ -104,7 +104,7 @@ class _Call:
     def __init__(self, run: Run, eqn: Any, operands: Values, body: Any) -> None:
         self._run, self._eqn, self._body = run, eqn, body
         self._types, self._result_types = types_of(eqn.invars), types_of(eqn.outvars)
-        self._traced = [i for i, x in enumerate(operands) if not _compat.is_concrete(x)]
+        self._traced = [i for i, x in enumerate(operands) if not _jax.is_concrete(x)]
         self._concrete = _replaced(operands, self._traced, [None] * len(self._traced))
         self._inexact = [i for i, aval in enumerate(self._result_types) if _is_inexact(aval)]
         traced = [operands[i] for i in self._traced]
@@ -149,7 +149,7 @@ class _Call:
 
         def dense_derivative(dense: Values, dense_seeds: Values) -> Any:
             def call(*primals: Any) -> list[Any]:
-                results = _compat.bind_equation(self._eqn, *_replaced(dense, moving, primals))
+                results = _jax.bind_equation(self._eqn, *_replaced(dense, moving, primals))
                 return [results[i] for i in self._inexact]
 
             return derive(call, [dense[i] for i in moving], dense_seeds)
@@ -216,8 +216,8 @@ class _Call:
 
 
 def call_with_rule(run: Run, eqn: Any, operands: Values) -> Values:
-    body, reverse_only = _compat.custom_derivative_parts(eqn)
-    if _compat.is_concrete([x._base if is_sparse(x) else x for x in operands]):
+    body, reverse_only = _jax.custom_derivative_parts(eqn)
+    if _jax.is_concrete([x._base if is_sparse(x) else x for x in operands]):
         return run(body, operands)
     operands = [deferred.build(x) if deferred.holds_sparse(x) else x for x in operands]
     return _Call(run, eqn, operands, body).apply(operands, reverse_only=reverse_only)

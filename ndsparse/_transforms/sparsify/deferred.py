@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries
 from ndsparse._ops.common import entries
@@ -22,6 +22,7 @@ from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.elementwise import align
 from ndsparse._ops.elementwise.apply import is_constant
 from ndsparse._ops.shape.broadcast import broadcast_to
+from ndsparse._run import staged
 from ndsparse._transforms import lax_forms
 
 Shape = tuple[int, ...]
@@ -100,15 +101,15 @@ def can_fold(operands: Sequence[Any], aval: Any) -> bool:
     """Whether `fold` computes a result of this type now, even under jit."""
     if not aval.shape and all(map(is_constant, operands)):
         return True
-    return _is_small_index(aval.shape, aval.dtype) and _compat.is_concrete(operands)
+    return _is_small_index(aval.shape, aval.dtype) and _jax.is_concrete(operands)
 
 
 def fold(function: Callable[..., Any], operands: Sequence[Any], shape: Shape, dtype: Any) -> Any:
     """Call `function`. Even under jit, constants stay constants and concrete indices concrete."""
     if not shape and all(map(is_constant, operands)):
-        return np.asarray(_compat.at_trace_time(function, *operands))[()]
+        return np.asarray(staged(function, compile=False)(*operands))[()]
     if _is_small_index(shape, dtype):
-        return _compat.at_trace_time(function, *operands)
+        return staged(function, compile=False)(*operands)
     return function(*operands)
 
 
@@ -153,7 +154,7 @@ def build(x: Any) -> Any:
         return broadcast_to(x.core, x.shape)
     if isinstance(x, Formula) and x.function is not None:
         return fold(x.function, [build(operand) for operand in x.operands], x.shape, x.dtype)
-    on_host = _is_small_index(x.shape, x.dtype) and _compat.is_concrete(x)
+    on_host = _is_small_index(x.shape, x.dtype) and _jax.is_concrete(x)
     if isinstance(x, Broadcast):
         return (np.broadcast_to if on_host else jnp.broadcast_to)(build(x.core), x.shape)
     length = math.prod(x.shape)

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.operation import operation
-from ndsparse._eager.interrupts import lenient
+from ndsparse._jax import lenient
 from ndsparse._ops.common.axes import inverse
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
@@ -38,7 +38,7 @@ _HIGHER_ORDER = {
 _IDENTITIES = ("stage", "pvary")
 _INDEX_SHAPING = ("concatenate", "stack", "reshape", "squeeze", "slice", "rev")
 
-_compat.hide_from_source_lines(os.path.dirname(__file__))
+_jax.hide_from_source_lines(os.path.dirname(__file__))
 
 
 def _is_plain(x: Any) -> bool:
@@ -80,18 +80,18 @@ def _run_dense(eqn: Any, operands: Values) -> Values:
     if eqn.primitive.name in _INDEX_SHAPING and _can_fold(eqn, arrays):
         bind, aval = functools.partial(eqn.primitive.bind, **eqn.params), eqn.outvars[0].aval
         return [deferred.fold(bind, arrays, aval.shape, aval.dtype)]
-    return _compat.bind_equation(eqn, *arrays)
+    return _jax.bind_equation(eqn, *arrays)
 
 
 def _run_equation(eqn: Any, operands: Values, caller: str) -> Values:
     name = eqn.primitive.name
-    line = lambda: _compat.source_line(eqn) or caller
+    line = lambda: _jax.source_line(eqn) or caller
     has_sparse = any(map(deferred.holds_sparse, operands))
     is_ordinary = all(map(_is_plain, operands)) and not _may_make_mask(eqn)
     if name in _INLINED and (not is_ordinary or all(map(is_constant, operands))):
         return run(eqn.params[_INLINED[name]], operands, line())
     on_fixed_mask = any(map(deferred.is_deferred, operands)) and name == "custom_jvp_call"
-    if name in _HIGHER_ORDER and (has_sparse or (on_fixed_mask and _compat.is_concrete(operands))):
+    if name in _HIGHER_ORDER and (has_sparse or (on_fixed_mask and _jax.is_concrete(operands))):
         return _HIGHER_ORDER[name](functools.partial(run, caller=line()), eqn, operands)
     try:
         if (result := _deferred_result(eqn, operands)) is not None:
@@ -135,7 +135,7 @@ def _as_value(x: Any, aval: Any) -> Any:
 @lenient
 def run(closed: Any, arguments: Values, caller: str = "") -> list[Any]:
     """Evaluate a jaxpr. `caller` is the line to blame for equations that have none of their own."""
-    jaxpr, constants = _compat.open_jaxpr(closed)
+    jaxpr, constants = _jax.open_jaxpr(closed)
     values: dict[Any, Any] = {}
 
     def read(atom: Any) -> Any:
@@ -159,14 +159,14 @@ def run(closed: Any, arguments: Values, caller: str = "") -> list[Any]:
 def _dense_type(x: Any) -> Any:
     if not is_sparse(x):
         return x
-    return _compat.type_with_shape(x._base.data, x.shape)
+    return _jax.type_with_shape(x._base.data, x.shape)
 
 
 def _as_result(x: Any, aval: Any) -> Any:
     x = deferred.build(x)
     if is_sparse(x) or not deferred.is_numeric(aval):
         return x
-    return _compat.vary_like(jnp.asarray(x), aval)
+    return _jax.vary_like(jnp.asarray(x), aval)
 
 
 @operation

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.products.labels import Labels
@@ -15,6 +15,7 @@ from ndsparse._ops.products.sparse_sparse.phases import (
     require_zero_fills,
 )
 from ndsparse._ops.products.sparse_sparse.roles import Outline
+from ndsparse._run import staged
 
 
 def contract_sparse(
@@ -38,10 +39,12 @@ def contract_sparse(
 def _multiply(a: SparseArray, b: SparseArray, *, labels: Any, dtype: Any, options: Any) -> Any:
     ok = require_zero_fills(a, b)
     has_options = any(value is not None and value is not False for value in options.values())
-    if not has_options and _compat.is_concrete(a._buffers, b._buffers):
+    if not has_options and _jax.is_concrete(a._buffers, b._buffers):
         arrangement = matrices.choose_arrangement(labels, (Outline.of(a), Outline.of(b)), False)
         if arrangement.roles.result.sparse:
-            return _compat.at_trace_time(functools.partial(multiply_now, a, b, arrangement, dtype))
+            return staged(
+                functools.partial(multiply_now, a, b, arrangement, dtype), compile=False
+            )()
     return plan_contraction(a, b, labels, **options)(
         operand_values(a), operand_values(b), dtype, ok
     )

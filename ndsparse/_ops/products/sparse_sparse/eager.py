@@ -5,10 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse import _compat
 from ndsparse._core.array import SparseArray
-from ndsparse._core.invariants import checked_if_debugging
-from ndsparse._core.staging import staged, staged_for_host
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.spgemm.primitives import (
     CORRUPT,
@@ -26,6 +23,8 @@ from ndsparse._ops.products.sparse_sparse.phases import (
     require_int32,
     result_pattern,
 )
+from ndsparse._run import staged
+from ndsparse._run.arrays import validated_if_debugging
 
 
 @staged
@@ -50,15 +49,14 @@ def _list_columns_and_values(
     return structure._replace(data=values)
 
 
-@staged_for_host
+@staged(for_host=True)
 def _to_host(counts: jax.Array) -> jax.Array:
     """A program of its own, as it would commit the other results to their device."""
     return counts
 
 
 def _read_size(counts: jax.Array) -> int:
-    on_cpu = counts.devices().pop().platform == "cpu"
-    host = _compat.to_host(counts) if on_cpu else _to_host(counts)
+    host = _to_host(counts)
     least, most = (host.min(initial=0), host.max(initial=0)) if host.ndim else (host.item(),) * 2
     if least == CORRUPT:
         raise ValueError(CORRUPT_ROWS)
@@ -83,6 +81,6 @@ def multiply_now(
     )
     if arrangement.result_is_csr:
         buffers = buffers._replace(indptr=indptr)
-    return checked_if_debugging(
+    return validated_if_debugging(
         with_pattern(result_pattern(buffers, arrangement.roles), buffers.data)
     )

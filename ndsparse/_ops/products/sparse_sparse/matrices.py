@@ -9,11 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
 from ndsparse._core import canonical
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import affordable
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.kernel import map_batch
@@ -34,6 +32,7 @@ from ndsparse._ops.products.sparse_sparse.roles import (
     Split,
     assign_roles,
 )
+from ndsparse._run import staged
 
 # The kernels take time and memory for every row and column. Past this many for each entry, only
 # the occupied ones are numbered.
@@ -278,7 +277,7 @@ def arrange(
     made, tables = [None] * len(arrays), Tables()
     if not all(arrangement.given_as_csr):
         structures = [structure_of(a) for a in arrays]
-        made, tables = _compat.at_trace_time(_arrange, structures, arrangement=arrangement)
+        made, tables = _arrange(structures, arrangement=arrangement)
     pairs = zip(made, arrays, strict=True)
     return [form or CsrForm(Csr(a.indices, a._buffers.indptr)) for form, a in pairs], tables
 
@@ -319,4 +318,4 @@ def to_structure(csr: Csr, tables: Tables, arrangement: Arrangement) -> tuple[Bu
     """The result's index buffers from its matrix, and the `source` of its entries in the matrix."""
     if arrangement.result_is_csr:
         return Buffers(None, *csr), None
-    return _compat.at_trace_time(_to_structure, csr, tables, arrangement=arrangement)
+    return _to_structure(csr, tables, arrangement=arrangement)

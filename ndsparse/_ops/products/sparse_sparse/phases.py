@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import to_device
@@ -16,7 +16,6 @@ from ndsparse._core.capacity import affordable, as_capacity, choose_capacity
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.errors import CapacityError
 from ndsparse._core.pattern import Pattern
-from ndsparse._core.staging import staged
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.spgemm.portable import TOO_MANY
 from ndsparse._kernels.spgemm.primitives import (
@@ -34,6 +33,7 @@ from ndsparse._ops.products.labels import Labels
 from ndsparse._ops.products.sparse_sparse import matrices
 from ndsparse._ops.products.sparse_sparse.matrices import CsrForm
 from ndsparse._ops.products.sparse_sparse.roles import Outline, Roles
+from ndsparse._run import staged
 
 _WHAT = "a product of two sparse arrays"
 CORRUPT_ROWS = "a matrix has corrupt indices: its rows must ascend from 0, and end within nse"
@@ -134,11 +134,11 @@ def require_int32(nse: int) -> None:
 def _most_terms(a: Csr, b: Csr) -> float:
     """An entry of one factor meets at most the fullest line of the other, if that is concrete."""
     most = math.inf
-    if _compat.is_concrete(b.indptr):
-        most = a.indices.shape[-1] * int(np.diff(_compat.to_host(b.indptr)).max(initial=0))
-    if _compat.is_concrete(a):
+    if _jax.is_concrete(b.indptr):
+        most = a.indices.shape[-1] * int(np.diff(_jax.to_host(b.indptr)).max(initial=0))
+    if _jax.is_concrete(a):
         columns, ends = np.broadcast_arrays(
-            _compat.to_host(a.indices), _compat.to_host(a.indptr)[..., -1:]
+            _jax.to_host(a.indices), _jax.to_host(a.indptr)[..., -1:]
         )
         stored = np.nonzero(np.arange(columns.shape[-1]) < ends)
         element = np.ravel_multi_index(stored[:-1], columns.shape[:-1]) if columns.ndim > 1 else 0
@@ -150,21 +150,21 @@ def _most_terms(a: Csr, b: Csr) -> float:
 
 
 def _product_pattern(a: Csr, b: Csr, columns: int, nse: int | None) -> Csr:
-    indptr, counts = _compat.at_trace_time(count_entries, a, b, columns=columns)
-    counts = _compat.to_host(counts) if _compat.is_concrete(counts) else counts
+    indptr, counts = count_entries(a, b, columns=columns)
+    counts = _jax.to_host(counts) if _jax.is_concrete(counts) else counts
     rows, nse_a, nse_b = indptr.shape[-1] - 1, a.indices.shape[-1], b.indices.shape[-1]
     bound = min(rows, nse_a) * min(columns, nse_b)
-    if nse is None and not _compat.is_concrete(counts):
+    if nse is None and not _jax.is_concrete(counts):
         bound = int(min(bound, _most_terms(a, b)))
     cheap = affordable(bound * math.prod(counts.shape), a.indices.size + b.indices.size)
     ask = None if cheap else "pass nse= or plan= to ndsparse.matmul, or dense_output=True"
     nse, ok = choose_capacity(counts, nse, bound=bound, what=_WHAT, ask=ask)
     require_int32(nse)
     # Wherever the host sees the count anyway.
-    if ok is not True or _compat.is_concrete(counts):
+    if ok is not True or _jax.is_concrete(counts):
         ok &= require(counts != CORRUPT, CORRUPT_ROWS)
     indptr = depending_on(ok, indptr)
-    return Csr(_compat.at_trace_time(_fill, a, b, indptr, columns=columns, nse=nse), indptr)
+    return Csr(_fill(a, b, indptr, columns=columns, nse=nse), indptr)
 
 
 def result_pattern(structure: Any, roles: Roles) -> Pattern:

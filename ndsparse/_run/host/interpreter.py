@@ -13,10 +13,10 @@ import jax
 import numpy as np
 from jax.extend.core import set_current_trace
 
-from ndsparse import _compat
-from ndsparse._eager import agreement, arithmetic, handlers, library, movement
-from ndsparse._eager.agreement import NeedsCompiler, Rounding, is_half, is_inexact
+from ndsparse import _jax
 from ndsparse._kernels.kernel import Kernel
+from ndsparse._run.host import agreement, arithmetic, handlers, library, movement
+from ndsparse._run.host.agreement import NeedsCompiler, Rounding, is_half, is_inexact
 
 # Costs are estimates in microseconds. A clock would make the route differ between two runs.
 _PRIMITIVE_COST, _ELEMENT_COST = 100, 0.002
@@ -28,14 +28,12 @@ _result_kinds: dict[Any, tuple[np.dtype, bool]] = {}
 
 
 class _HostTracer(jax.core.Tracer):
-    __slots__ = ("is_constant", "is_uniform", "original", "rounding", "value")
+    __slots__ = ("is_constant", "is_uniform", "rounding", "value")
     aval: Any
 
     def __init__(self, trace: Any, value: np.ndarray, is_weak: bool) -> None:
         super().__init__(trace, _type_of(value.shape, value.dtype, weak_type=is_weak))
         self.value = value
-        # The JAX array that this stands for, if it came from one.
-        self.original: jax.Array | None = None
         self.rounding = Rounding.NONE
         self.is_constant = self.is_uniform = False
 
@@ -79,7 +77,7 @@ def _is_uniform(name: str, args: Sequence[_HostTracer], result: np.ndarray) -> b
     return is_broadcast or all(x.is_uniform or x.value.shape == () != result.shape for x in args)
 
 
-class HostTrace(_compat.Trace):
+class HostTrace(_jax.Trace):
     """One run of one function, for arrays that live on `device`."""
 
     def __init__(self, device: Any) -> None:
@@ -91,7 +89,7 @@ class HostTrace(_compat.Trace):
     def run(self, function: Callable[..., Any], args: Any) -> Any:
         """The leaves of `function(*args)` as tracers, and their tree."""
         try:
-            with set_current_trace(self), _compat.through_jit(), np.errstate(all="ignore"):
+            with set_current_trace(self), _jax.through_jit(), np.errstate(all="ignore"):
                 results = function(*jax.tree.map(self._stage_argument, args))
             leaves, tree = jax.tree.flatten(results)
             return list(map(self.stage_value, leaves)), tree
@@ -110,9 +108,8 @@ class HostTrace(_compat.Trace):
             raise NeedsCompiler("an array lives elsewhere")
         aval = jax.typeof(x)
         self._spend(aval.size * _ELEMENT_COST)
-        tracer = self._wrap(_compat.to_host(x), aval.dtype, aval.weak_type)
+        tracer = self._wrap(_jax.to_host(x), aval.dtype, aval.weak_type)
         agreement.refuse_subnormals(tracer.value)
-        tracer.original = x if isinstance(x, jax.Array) else None
         return tracer
 
     def _wrap(self, value: Any, dtype: Any, is_weak: bool) -> _HostTracer:
@@ -158,7 +155,7 @@ class HostTrace(_compat.Trace):
         else:
             return None
         with set_current_trace(self):
-            return jax.core.eval_jaxpr(*_compat.open_jaxpr(program), *args)
+            return jax.core.eval_jaxpr(*_jax.open_jaxpr(program), *args)
 
     def _evaluate(self, primitive: Any, args: list[_HostTracer], params: Any) -> Any:
         name, operands = primitive.name, [x.value for x in args]
@@ -168,7 +165,10 @@ class HostTrace(_compat.Trace):
                 target, args, params["result_avals"], op, self._is_for_cpu
             )
             threads = handlers.pool_size() if is_divided else 1
-            return handlers.call_handler(operands, params, threads, self._is_for_cpu)
+            try:
+                return handlers.call_handler(operands, params, threads, self._is_for_cpu)
+            except RuntimeError as error:
+                raise NeedsCompiler("the compiled program words this error") from error
         if _only_moves(name):
             return movement.RULES[name](*operands, **params)
         is_complex = any(x.dtype.kind == "c" for x in operands)

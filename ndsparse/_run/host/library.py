@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 
 # Not `atan`, `asinh` and `acosh`, whose bits depend on the size and on the code around them.
 NAMES = frozenset(
@@ -33,4 +33,4 @@ def evaluate(primitive: Any, operands: Sequence[np.ndarray], params: Any, device
     pieces = [np.pad(x.ravel(), (0, -size % _PIECE)).reshape(-1, _PIECE) for x in operands]
     with jax.core.eval_context(), jax.disable_jit(False), jax.default_device(device):
         results = list(map(_program(primitive, **params), *pieces))
-    return np.concatenate([_compat.to_host(x) for x in results])[:size].reshape(shape)
+    return np.concatenate([_jax.to_host(x) for x in results])[:size].reshape(shape)

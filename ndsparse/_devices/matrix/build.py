@@ -8,19 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import as_values
-from ndsparse._eager.interrupts import lenient
+from ndsparse._devices.matrix.exchange import Halo, Ring
+from ndsparse._devices.matrix.line import DeviceLine
+from ndsparse._devices.matrix.matrix import DistributedMatrix
+from ndsparse._jax import lenient
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.resize import resize_axis
-from ndsparse._transforms.distributed.exchange import Halo, Ring
-from ndsparse._transforms.distributed.line import DeviceLine
-from ndsparse._transforms.distributed.matrix import DistributedMatrix
 
 # For each own rank, a vector of records.
 Records = Mapping[int, np.ndarray]
@@ -43,13 +43,13 @@ def _read(part: Any, first_row: int) -> tuple[np.ndarray, tuple[int, int]]:
     a = operand(part)
     if not isinstance(a, SparseArray) or not a.ndim == a.n_sparse == 2:
         raise ValueError(f"distribute takes matrices with two sparse axes, not {a!r}")
-    if not _compat.is_concrete(a):
+    if not _jax.is_concrete(a):
         raise ValueError("distribute makes its plan on the host: call it outside jit")
     shape = first_row + a.shape[0], a.shape[1]
     if first_row < 0 or max(shape) > _LARGEST_INDEX:
         raise ValueError(f"rows {first_row} to {shape[0]} of {shape[1]} columns do not fit int32")
     listed = without_fill(a, "a product").to_bcoo()
-    data, indices = _compat.to_host(listed.data), _compat.to_host(listed.indices)
+    data, indices = _jax.to_host(listed.data), _jax.to_host(listed.indices)
     count = np.searchsorted(indices[:, 0], a.shape[0])
     records = np.empty(count, _entry_dtype(data.dtype))
     records["row"], records["column"] = indices[:count].T
@@ -293,7 +293,7 @@ def shard_rows(
     def part(rank: int) -> np.ndarray:
         share = _share(line, total, "rows", pad)
         start, stop = min(rank * share, total), min((rank + 1) * share, total)
-        x = _compat.to_host(as_values(read(start, stop)))
+        x = _jax.to_host(as_values(read(start, stop)))
         if len(x) != stop - start:
             raise ValueError(f"asked for rows {start} to {stop}, but got {len(x)} rows")
         # A device may keep this memory, which the caller could write to.

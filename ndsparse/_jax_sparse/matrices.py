@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
-from ndsparse._core import canonical, seal, validation
+from ndsparse import _jax
+from ndsparse._core import canonical, plain, seal, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO, checked_coordinates, coo
 from ndsparse._core.bcsr import BCSR, checked_structure
 from ndsparse._core.operation import operation
-from ndsparse._core.staging import staged
 from ndsparse._core.storage import Buffers, wide_to_host
 from ndsparse._core.strays import without_strays
 from ndsparse._interop.export import register_for_export
@@ -24,6 +23,7 @@ from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common.axes import as_axes
 from ndsparse._ops.products.dtypes import kernel_dtype
 from ndsparse._ops.products.matmul import matmul
+from ndsparse._run import staged
 
 
 def _matrix_shape(cls: type, shape: Any) -> tuple[int, ...]:
@@ -50,7 +50,7 @@ class _Matrix(JAXSparse):
                 f"data has shape {self.data.shape}, but there are {len(structure[0])} indices: "
                 "pass one value for each"
             )
-        if _compat.is_concrete(self):
+        if _jax.is_concrete(self):
             # Converting reports bad buffers here, and not at their first use.
             self._canonical()
 
@@ -92,8 +92,8 @@ class _Matrix(JAXSparse):
     def _canonical(self) -> SparseArray:
         if self._converted is not None:
             return self._converted
-        array = _compat.at_trace_time(type(self)._convert, self)
-        if _compat.is_concrete(self):
+        array = staged(type(self)._convert, compile=False)(self)
+        if _jax.is_concrete(self):
             self._converted = array
         return array
 
@@ -145,7 +145,7 @@ class _Matrix(JAXSparse):
         if order == (0, 1):
             return self._replace(data=self.data)
         swapped = self._swap_axes()
-        if _compat.is_concrete(self):
+        if _jax.is_concrete(self):
             swapped._converted = self._canonical().T
         return swapped
 
@@ -156,7 +156,7 @@ class _Matrix(JAXSparse):
     @operation
     def _multiply(self, other: Any, reflected: bool) -> Any:
         is_dense = isinstance(other, jax.Array | np.ndarray) and other.ndim <= 2
-        is_traced = not _compat.is_concrete(self._vectors[1:])
+        is_traced = not _jax.is_concrete(self._vectors[1:])
         if is_dense and is_traced and current_backend() == Backend():
             # Sorting on every call would cost several times as much as the product.
             return self._multiply_as_given(other, reflected)
@@ -219,7 +219,7 @@ class COO(_Matrix):
         if row.shape != col.shape:
             raise ValueError(f"row has {len(row)} indices and col {len(col)}: they must pair up")
         self.shape, self._sorted = _matrix_shape(COO, shape), (rows_sorted, cols_sorted)
-        xp: Any = np if _compat.is_concrete(row, col) else jnp
+        xp: Any = np if _jax.is_concrete(row, col) else jnp
         pairs = checked_coordinates(xp.stack([row, col], -1), self.shape, index_base)[0]
         data = validation.as_values(data)
         if data.shape == row.shape:  # `_store` reports a mismatch.
@@ -238,7 +238,7 @@ class COO(_Matrix):
     @classmethod
     def _from_array(cls, array: SparseArray) -> Self:
         pairs = array.to_bcoo().indices
-        row, col = _compat.at_trace_time(jnp.unstack, pairs, axis=1)
+        row, col = plain.unstack(pairs, axis=1)
         return cls.tree_unflatten((array.shape, (True, False)), (array.data, row, col))
 
     def _swap_axes(self) -> "COO":
@@ -248,7 +248,7 @@ class COO(_Matrix):
     def _convert(self) -> SparseArray:
         if self._sorted == (False, True):
             return self._swap_axes()._convert().T
-        xp: Any = np if _compat.is_concrete(self.row, self.col) else jnp
+        xp: Any = np if _jax.is_concrete(self.row, self.col) else jnp
         return BCOO((self.data, xp.stack([self.row, self.col], -1)), shape=self.shape, check=False)
 
     def _as_given(self) -> SparseArray:

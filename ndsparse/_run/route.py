@@ -8,19 +8,19 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ndsparse import _compat
-from ndsparse._eager.agreement import NeedsCompiler
-from ndsparse._eager.interpreter import HostTrace
-from ndsparse._eager.interrupts import call_safely
-from ndsparse._eager.ownership import with_own_memory
+from ndsparse import _jax
+from ndsparse._jax import call_safely
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend, current_backend
+from ndsparse._run.host.agreement import NeedsCompiler
+from ndsparse._run.host.interpreter import HostTrace
+from ndsparse._run.ownership import with_own_memory
 
 # In elements of one operand. Larger work is always compiled; large work from its second call on.
 _LARGEST, _LARGE, _SMALL = 2**22, 2**19, 2**15
@@ -81,7 +81,7 @@ def _placement(leaves: Sequence[Any]) -> tuple[Any, Any]:
         raise NeedsCompiler("an operand is sharded")
     committed = {x.sharding for x in arrays if x.committed}
     if not committed:
-        return _compat.default_device(), None
+        return _jax.default_device(), None
     sharding = committed.pop()
     if committed or sharding.memory_kind != "device":
         raise NeedsCompiler("the operands are committed to several places")
@@ -97,62 +97,25 @@ def _as_value(x: Any) -> Any:
     return x.value.item()
 
 
-def _run_on_host(function: Any, args: Any, history: _History, keeps_operands: bool) -> Any:
-    device, sharding = _placement(jax.tree.leaves(args))
+def _run_on_host(function: Any, operands: Sequence[Any], history: _History) -> Any:
+    device, sharding = _placement(operands)
     trace = HostTrace(device)
-    with _compat.lenient_modes():
-        leaves, tree = trace.run(function, args)
+    with _jax.lenient_modes():
+        leaves, tree = trace.run(function, operands)
         history.cost += trace.cost
-        are_new = [not keeps_operands or x.original is None for x in leaves]
-        new = iter(jax.device_put([*map(_as_value, itertools.compress(leaves, are_new))], sharding))
-    pairs = zip(leaves, are_new, strict=True)
-    return tree.unflatten([next(new) if is_new else x.original for x, is_new in pairs])
+        return tree.unflatten(jax.device_put(list(map(_as_value, leaves)), sharding))
 
 
-def _with_own_memory(leaves: list[Any], tree: Any, args: Any) -> Any:
-    owned = with_own_memory(leaves)
-    return args if owned is leaves else tree.unflatten(owned)
-
-
-def _on_host_or(
-    otherwise: Callable[..., Any], function: Callable[..., Any], key: Any, args: Any, options: Any
-) -> Any:
-    """`function` on the host, or else `otherwise`. Calls with one `key` share their history."""
-    if _compat.is_tracing():
-        return otherwise(*args, **options)
-    leaves, tree = jax.tree.flatten(args)
-    types = [(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves]
-    history = _history_of(hash((key, tree, *types, *options.items())))
+def run(function: Any, jitted: Any, static: Any, operands: Sequence[Any]) -> tuple[Any, bool]:
+    """`function(static, *operands)` for concrete arrays, and whether `jitted` is what ran."""
+    types = [(getattr(x, "shape", None), getattr(x, "dtype", None)) for x in operands]
+    history = _history_of(hash((function, static, *types)))
     if (history.is_compiled and not forced.value) or not _host_may_serve():
-        return otherwise(*_with_own_memory(leaves, tree, args), **options)
-    history.count_call(max((getattr(x, "size", 1) for x in leaves), default=0))
+        return jitted(static, *with_own_memory(operands)), True
+    history.count_call(max((getattr(x, "size", 1) for x in operands), default=0))
     if forced.value or not history.is_compiled:
-        bound = functools.partial(function, **options)
-        # Whatever goes wrong, the compiled program gives the result or the right error.
-        with contextlib.suppress(Exception):
-            return call_safely(_run_on_host, bound, args, history, otherwise is function)
+        bound = functools.partial(function, static)
+        with contextlib.suppress(NeedsCompiler):
+            return call_safely(_run_on_host, bound, operands, history), False
         history.is_compiled = True
-    return call_safely(otherwise, *_with_own_memory(leaves, tree, args), **options)
-
-
-def jit_when_worthwhile(
-    function: Callable[..., Any], static: Sequence[str] = (), **jit_options: Any
-) -> Any:
-    """Like `jax.jit`, for a function whose keyword arguments are all static.
-
-    The result's `jitted` is the plain jitted function.
-    """
-    jitted = jax.jit(function, static_argnames=static, inline=True, **jit_options)
-    call: Any = lambda *args, **options: _on_host_or(jitted, function, function, args, options)
-    call.jitted = jitted
-    return call
-
-
-def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` of arrays, on the host while its shapes are new, and then called as it is.
-
-    This suits a closure, which `jit` would compile anew each time, and a function that may return
-    an operand, which must stay the same object.
-    """
-    key = getattr(function, "__code__", function)
-    return lambda *args, **options: _on_host_or(function, function, key, args, options)
+    return call_safely(jitted, static, *with_own_memory(operands)), True

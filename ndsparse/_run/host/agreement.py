@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse._eager import library
+from ndsparse._run.host import library
 
 
 class NeedsCompiler(Exception):

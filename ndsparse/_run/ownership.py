@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import find_top_trace
+
+from ndsparse import _jax
 
 _WRITABLE = frozenset([np.ndarray, np.memmap])
 _MAY_HOLD_WRITABLE = _WRITABLE | {list, tuple, dict}
@@ -31,16 +32,8 @@ def _frozen_within(x: Any) -> Any:
     return _frozen(x)
 
 
-def _runs_at_once() -> bool:
-    """Unlike `grad` and `vmap`, `jit` reads its constants before its call returns."""
-    trace = find_top_trace(())
-    while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
-        trace = getattr(trace, "parent_trace", None)
-    return trace is None
-
-
 def with_own_memory(operands: Sequence[Any]) -> Any:
     """The operands, with copies for NumPy arrays, also for those in lists, tuples and dicts."""
-    if _MAY_HOLD_WRITABLE.isdisjoint(map(type, operands)) or not _runs_at_once():
+    if _MAY_HOLD_WRITABLE.isdisjoint(map(type, operands)) or not _jax.runs_at_once():
         return operands
     return tuple(map(_frozen_within, operands))

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import to_device
 from ndsparse._core.checks import depending_on, require_unwrapped
 from ndsparse._core.validation import as_values
+from ndsparse._devices.matrix.exchange import Halo, Ring
+from ndsparse._devices.matrix.line import DeviceLine
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common import entries
-from ndsparse._transforms.distributed.exchange import Halo, Ring
-from ndsparse._transforms.distributed.line import DeviceLine
 
 
 @jax.tree_util.register_dataclass
@@ -146,7 +146,7 @@ def _on_devices(function: Callable[..., Any], a: DistributedMatrix, *dense: jax.
     def on_device(blocks: Any, exchange: Any, *parts: jax.Array) -> Any:
         return function(*jax.tree.map(lambda x: x[0], (blocks, exchange)), *parts)
 
-    with _compat.lenient_modes():
+    with _jax.lenient_modes():
         return line.map(on_device)(a._blocks, a._exchange, *dense)
 
 

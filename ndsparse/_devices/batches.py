@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
@@ -130,7 +130,7 @@ def split_rows(a: SparseArray, mesh: jax.sharding.Mesh, axis_name: str) -> RowBl
     The result multiplies dense operands with `@`, and `ndsparse.grad` differentiates it.
     """
     a = operand(a)
-    if not is_sparse(a) or not a.ndim == a.n_sparse == 2 or not _compat.is_concrete(a):
+    if not is_sparse(a) or not a.ndim == a.n_sparse == 2 or not _jax.is_concrete(a):
         raise ValueError(f"split_rows takes a matrix with two sparse axes, outside jit; got {a}")
     if axis_name not in mesh.axis_names:
         raise ValueError(f"the mesh has no axis {axis_name!r}: choose one of {mesh.axis_names}")

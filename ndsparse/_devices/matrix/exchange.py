@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse._core.array import SparseArray
+from ndsparse._devices.matrix.line import DeviceLine
 from ndsparse._kernels.structure.coordinates import gather_or
 from ndsparse._ops.common import entries
 from ndsparse._ops.products.matmul import matmul
-from ndsparse._transforms.distributed.line import DeviceLine
 
 
 def _add_to_rows(x: jax.Array, rows: jax.Array, terms: jax.Array) -> jax.Array:

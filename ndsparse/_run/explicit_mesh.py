@@ -5,17 +5,13 @@ from typing import Any
 
 import jax
 
-from ndsparse._core.storage import Storage
+from ndsparse._run.arrays import holds_indices
 
 
 def _sharded_batch(args: Any) -> tuple[tuple[int, ...], jax.NamedSharding] | None:
     """The batch shape and its sharding, of the first sparse operand whose batch is split."""
-    is_sparse = lambda x: isinstance(x, Storage)
-    for a in filter(is_sparse, jax.tree.leaves(args, is_sparse)):
-        sharding = jax.typeof(a._base._buffers.data).sharding
-        if any(spec := tuple(sharding.spec)[: a.n_batch]):
-            return a._base.shape[: a.n_batch], jax.NamedSharding(sharding.mesh, jax.P(*spec))
-    return None
+    arrays = filter(holds_indices, jax.tree.leaves(args, holds_indices))
+    return next(filter(None, (a._batch_sharding() for a in arrays)), None)
 
 
 def call_with_inferred_shardings(function: Callable[..., Any], *args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Leaving the thread's settings as they were, wherever Ctrl-C strikes.
+"""JAX's settings: reading them, easing the strict ones, and restoring them after Ctrl-C.
 
 A `with` block is not enough: the interrupt can come in `__enter__` or `__exit__`, ours or JAX's.
 """
@@ -7,18 +7,52 @@ import contextlib
 import contextvars
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
 from jax.extend.core import find_top_trace, set_current_trace
-
-from ndsparse import _compat
+from jaxlib._jax import config as runtime_config
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # JAX has no public list of its settings.
 _SETTINGS: list[Any] = [x for x in jax.config._value_holders.values() if hasattr(x, "get_local")]
+
+
+def default_device() -> Any:
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+# JAX's opt-in checks on the user's code, each with the setting that turns it off.
+_STRICT_MODES: list[tuple[Any, str]] = [
+    (jax.numpy_rank_promotion, "allow"),
+    (jax.numpy_dtype_promotion, "standard"),
+    (jax.transfer_guard_host_to_device, "allow"),
+    (jax.transfer_guard_device_to_host, "allow"),
+    (jax.transfer_guard_device_to_device, "allow"),
+]
+_LENIENT_VALUES = (None, "allow", "standard")
+
+
+def has_strict_modes() -> bool:
+    return any(mode.value not in _LENIENT_VALUES for mode, _ in _STRICT_MODES)
+
+
+@contextlib.contextmanager
+def lenient_modes() -> Iterator[None]:
+    """Allow implicit promotion and transfers, which index arithmetic and sizing rely on."""
+    with contextlib.ExitStack() as stack:
+        for mode, off in _STRICT_MODES:
+            if mode.value not in _LENIENT_VALUES:
+                stack.enter_context(mode(off))
+        yield
+
+
+def settings() -> tuple[Any, ...]:
+    """All that can change what a function traces to, user contexts included. It is hashable."""
+    return runtime_config.trace_context(), jax.debug_nans.value
 
 
 class _Snapshot:
@@ -74,11 +108,11 @@ def call_safely(function: Callable[..., Any], /, *args: Any, **options: Any) -> 
 
 def lenient(function: Function) -> Function:
     """`function` under `lenient_modes`, which it cannot leave switched on."""
-    eased = _compat.lenient_modes()(function)
+    eased = lenient_modes()(function)
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
-        if _compat.has_strict_modes():
+        if has_strict_modes():
             return call_safely(eased, *args, **options)
         return function(*args, **options)
 

@@ -11,17 +11,20 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from ndsparse import _compat
-from ndsparse._core.storage import Storage, is_array
-from ndsparse._eager.route import jit_when_worthwhile
+from ndsparse import _jax
 from ndsparse._kernels.structure.fused import keep_indices_apart
+from ndsparse._run import route
+from ndsparse._run.arrays import holds_indices
 
 
 class _Stages(NamedTuple):
-    """Two programs. The first takes the known inputs, and the second its results and all inputs."""
+    """Two programs. The first takes the known inputs, and the second its results and all inputs.
 
-    early: Callable[..., list[Any]]
-    late: Callable[..., list[Any]]
+    Each is a function and its jitted form.
+    """
+
+    early: tuple[Callable[..., Any], Callable[..., Any]]
+    late: tuple[Callable[..., Any], Callable[..., Any]]
     # For each output: whether `early` gives it, and its position among that program's results.
     outputs: list[tuple[bool, int]]
 
@@ -44,15 +47,15 @@ def _needed_for(outputs: Sequence[Any], equations: Sequence[Any], given: set[Any
 
 
 def _program(inputs: Sequence[Any], equations: Sequence[Any], outputs: Sequence[Any]) -> Any:
-    def run(*arguments: Any) -> list[Any]:
+    def run(_: None, *arguments: Any) -> tuple[list[Any], None]:
         values = dict(zip(inputs, arguments, strict=True))
         read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
         for eqn in equations:
-            results = _compat.bind_equation(eqn, *map(read, eqn.invars))
+            results = _jax.bind_equation(eqn, *map(read, eqn.invars))
             values.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in outputs]
+        return [read(atom) for atom in outputs], None
 
-    return jit_when_worthwhile(run)
+    return run, jax.jit(run, static_argnums=0, inline=True)
 
 
 @functools.lru_cache(maxsize=512)
@@ -86,39 +89,34 @@ def _split(jaxpr: Any, is_known: tuple[bool, ...]) -> _Stages | None:
     return _Stages(early, _program([*handed_over, *inputs], late, late_outputs), outputs)
 
 
-def _known_leaves(args: Any) -> list[bool]:
+def known_leaves(args: Any) -> list[bool]:
     """Which leaves are concrete indices. Stored values never count, even integer ones."""
-    is_known = lambda x: _holds_indices(x) and _compat.is_concrete(x)
-
-    def flags(x: Any) -> Any:
-        if not isinstance(x, Storage):
-            return is_known(x) or type(x) in (bool, int)
-        return x._buffers.map_values(lambda _: False).map_structure(is_known)
-
-    return jax.tree.leaves([flags(x) for x in jax.tree.leaves(args, is_array)])
-
-
-def has_concrete_indices(args: Any) -> bool:
-    """Whether `call_with_early_index_work` could help. A mesh types even constants by device."""
-    leaves = zip(jax.tree.leaves(args), _known_leaves(args), strict=True)
-    has_mesh = not jax.sharding.get_abstract_mesh().empty
-    return not has_mesh and any(is_known and np.ndim(x) for x, is_known in leaves)
+    flags: list[bool] = []
+    for x in jax.tree.leaves(args, holds_indices):
+        if not holds_indices(x):
+            flags.append(type(x) in (bool, int) or (_holds_indices(x) and _jax.is_concrete(x)))
+            continue
+        # An array without values has empty ones.
+        for leaf, is_index in zip(jax.tree.leaves(x), x._which_are_indices(), strict=True):
+            is_bare = is_index or (isinstance(leaf, np.ndarray) and not leaf.size)
+            flags.append(is_bare and _holds_indices(leaf) and _jax.is_concrete(leaf))
+    return flags
 
 
-def call_with_early_index_work(jitted: Any, args: Any, options: dict[str, Any]) -> Any:
-    """`jitted(*args, **options)`, with concrete results wherever concrete indices decide them."""
-    arrays = filter(is_array, jax.tree.leaves(args, is_array))
-    apart = _compat.is_concrete([a._buffers.indices for a in arrays])
+def split_call(jitted: Any, call: Any, args: Any, operands: Any, is_known: Sequence[bool]) -> Any:
+    """`jitted(call, *operands)`, with concrete outputs wherever concrete indices decide them."""
+    arrays = filter(holds_indices, jax.tree.leaves(args, holds_indices))
+    pairs = (zip(jax.tree.leaves(a), a._which_are_indices(), strict=True) for a in arrays)
+    apart = _jax.is_concrete([x for pair in pairs for x, is_index in pair if is_index])
     with keep_indices_apart(apart):
-        traced = jitted.trace(*args, **options)
-    jaxpr, constants = _compat.open_jaxpr(traced.jaxpr)
-    inputs = [*constants, *jax.tree.leaves(args)]
-    is_known = (*map(_compat.is_concrete, constants), *_known_leaves(args))
-    if (stages := _split(jaxpr, is_known)) is None:
+        traced = jitted.trace(call, *operands)
+    jaxpr, constants = _jax.open_jaxpr(traced.jaxpr)
+    inputs, flags = [*constants, *operands], (*map(_jax.is_concrete, constants), *is_known)
+    if (stages := _split(jaxpr, flags)) is None:
         with keep_indices_apart(apart):
-            return jitted(*args, **options)
-    known = [x for x, flag in zip(inputs, is_known, strict=True) if flag]
-    early = _compat.at_trace_time(stages.early, *known)
-    late = stages.late(*early, *inputs)
+            return jitted(call, *operands)
+    known = [x for x, flag in zip(inputs, flags, strict=True) if flag]
+    (early, _), _ = _jax.outside_trace(route.run, *stages.early, None, known)
+    late, _ = stages.late[1](None, *early, *inputs)
     leaves = [early[i] if is_early else late[i] for is_early, i in stages.outputs]
     return traced.out_tree.unflatten(leaves)

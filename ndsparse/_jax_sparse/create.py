@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
-from ndsparse._legacy.matrices import COO, CSC, CSR
+from ndsparse._jax_sparse.matrices import COO, CSC, CSR
 from ndsparse._ops.building import create
 from ndsparse._ops.building.random import random
 from ndsparse._ops.common.keywords import takes_placement

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 from jax.extend.core import set_current_trace, take_current_trace
 
-from ndsparse import _compat
+from ndsparse._jax.traces import Trace
 
 
-class _Fork(_compat.Trace):
+class _Fork(Trace):
     """Hands an operation to `inner` if it involves a value of that trace, and else to `outer`."""
 
     def __init__(self, outer: Any, inner: Any) -> None:

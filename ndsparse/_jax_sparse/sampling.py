@@ -13,10 +13,10 @@ from ndsparse._core.bcoo import checked_coordinates, coo
 from ndsparse._core.bcsr import checked_structure
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
-from ndsparse._core.staging import staged
 from ndsparse._ops.common import entries
 from ndsparse._ops.elementwise.align import sample
 from ndsparse._ops.products.matmul import dot_general_labels, sampled_matmul
+from ndsparse._run import staged
 
 Shape = tuple[int, ...]
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ndsparse import _compat
+from ndsparse import _jax
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +67,7 @@ class DeviceLine:
     def own_parts(self, x: jax.Array) -> dict[int, np.ndarray]:
         """The inverse of `stack`."""
         return {
-            shard.index[0].start or 0: _compat.to_host(shard.data)[0]
-            for shard in x.addressable_shards
+            shard.index[0].start or 0: _jax.to_host(shard.data)[0] for shard in x.addressable_shards
         }
 
     def largest(self, numbers: Any) -> np.ndarray:
@@ -89,7 +88,7 @@ class DeviceLine:
         # JAX would narrow 64-bit integers.
         words = self.stack({rank: row.view(np.uint32) for rank, row in rows.items()})
         everywhere = jax.NamedSharding(self.mesh, jax.P())
-        return _compat.to_host(jax.jit(_unchanged, out_shardings=everywhere)(words)).view(np.int64)
+        return _jax.to_host(jax.jit(_unchanged, out_shardings=everywhere)(words)).view(np.int64)
 
     def together(self, work: Callable[[], Any]) -> Any:
         """`work()`. If it raises in any process it raises in all, so that none is left waiting."""

@@ -1,0 +1,275 @@
+"""Running a repeated eager call without the Python of its operation.
+
+An operation decides what to run from shapes, dtypes and options, and from the few numbers that it
+reads back, such as a size. So it is run once on stand-ins for its arrays, which note each program
+and each reading. Later calls run those same programs, and follow the readings that they make.
+
+A stand-in refuses every other use. An operation that needs one is simply never replayed.
+"""
+
+import contextvars
+import dataclasses
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from ndsparse import _jax
+from ndsparse._run.arrays import LAYOUT, Layout, call_in_layout
+
+_REMEMBERED_CALLS, _MOST_LEAVES, _LARGEST_CONSTANT = 1024, 64, 2**12
+# A reading that was not seen before repeats the programs before it, so too many end the replays.
+_PATIENCE = 8
+_PLAIN = frozenset([int, bool, str, range, type, type(...), type(jax.numpy.float32)])
+
+RECORDER: contextvars.ContextVar[Any] = contextvars.ContextVar("recorder", default=None)
+
+
+class _Unrecordable(Exception):
+    pass
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise _Unrecordable
+
+
+class _StandIn:
+    """For the value at `_position` among those of a recording."""
+
+    def __init__(self, recorder: "_Recorder", position: int) -> None:
+        self._recorder, self._position = recorder, position
+
+    def __getattribute__(self, name: str) -> Any:
+        own = object.__getattribute__(self, "__dict__")
+        if name in own or name in ("__class__", "__dict__"):
+            return object.__getattribute__(self, name)
+        getattr(own["_recorder"].values[own["_position"]], name)  # It may lack the attribute too.
+        _refuse()
+
+    __array__ = __bool__ = __eq__ = __float__ = __hash__ = __index__ = __len__ = _refuse  # type: ignore[assignment]
+    __repr__ = __str__ = _refuse  # type: ignore[assignment]
+
+
+class _Shaped(_StandIn):
+    shape = dtype = ndim = size = weak_type = aval = None  # type: ignore[assignment]
+
+    def __init__(self, recorder: "_Recorder", position: int) -> None:
+        super().__init__(recorder, position)
+        aval = jax.typeof(recorder.values[position])
+        vars(self).update(shape=aval.shape, dtype=aval.dtype, ndim=aval.ndim, size=aval.size)
+        vars(self).update(weak_type=aval.weak_type, aval=aval)
+
+
+class _Array(_Shaped, jax.Array):  # type: ignore[misc]
+    pass
+
+
+class _NumPyArray(_Shaped):
+    __class__ = np.ndarray  # type: ignore[assignment]
+
+
+class _Float(_StandIn):
+    """So that `A * s` is one recording for all `s`. Operations ask only whether it is zero."""
+
+    __class__ = float  # type: ignore[assignment]
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        if type(other) not in (int, float):
+            _refuse()
+        return self._recorder.decide(functools.partial(operator.eq, other), self)
+
+
+@dataclasses.dataclass
+class _Node:
+    """Steps that each add values, and then either a reading that picks what follows, or the end."""
+
+    steps: list[Callable[[list[Any]], Any]] = dataclasses.field(default_factory=list)
+    reading: Callable[[list[Any]], Any] | None = None
+    following: dict[Any, "_Node"] = dataclasses.field(default_factory=dict)
+    finish: Any = None
+
+    def merge(self, other: "_Node") -> None:
+        for outcome, node in other.following.items():
+            if self.following.setdefault(outcome, node) is not node:
+                self.following[outcome].merge(node)
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self.first = self._last = _Node()
+        # False once a program has run on the host, or the operation has warned.
+        self.is_complete = True
+
+    def stand_in(self, value: Any) -> _StandIn:
+        self.values.append(value)
+        kind = {float: _Float, np.ndarray: _NumPyArray}.get(type(value), _Array)
+        return kind(self, len(self.values) - 1)
+
+    def values_of(self, operands: Sequence[Any]) -> list[Any]:
+        return [self.values[x._position] if isinstance(x, _StandIn) else x for x in operands]
+
+    def _position_of(self, x: Any) -> int:
+        if isinstance(x, _StandIn):
+            return x._position
+        # No stand-in can have led to this value, so it is the same in every call.
+        if np.size(x) > _LARGEST_CONSTANT:
+            _refuse()
+        self._last.steps.append(lambda values: values.append(x))
+        self.values.append(x)
+        return len(self.values) - 1
+
+    def add_program(self, program: Any, operands: Sequence[Any], outputs: Any) -> list[_StandIn]:
+        self.is_complete &= program is not None
+        positions = list(map(self._position_of, operands))
+        run = lambda values: values.extend(program(*[values[i] for i in positions])[0])
+        self._last.steps.append(run)
+        return list(map(self.stand_in, outputs))
+
+    def decide(self, function: Callable[[Any], Any], x: _StandIn) -> Any:
+        node, position, self._last = self._last, x._position, _Node()
+        node.reading = lambda values: function(values[position])
+        outcome = node.reading(self.values)
+        node.following[outcome] = self._last
+        return outcome
+
+    def read(self, x: _StandIn) -> np.ndarray:
+        self.decide(lambda value: _jax.to_host(value).tobytes(), x)
+        return _jax.to_host(self.values[x._position])
+
+    def finish(self, result: Any) -> Any:
+        leaves, tree = call_in_layout(Layout.AS_HELD, jax.tree.flatten, result)
+        if not all(isinstance(x, _StandIn | np.generic) or type(x) in _PLAIN for x in leaves):
+            _refuse()
+        positions = list(map(self._position_of, leaves))
+        self._last.finish = lambda values: tree.unflatten([values[i] for i in positions])
+        return self._last.finish(self.values)
+
+
+def decide(function: Callable[[Any], Any], x: Any) -> Any:
+    """`function(x)`: a hashable outcome, read on the host, that the operation may depend on."""
+    return x._recorder.decide(function, x) if isinstance(x, _StandIn) else function(x)
+
+
+def warn(message: str, category: type[Warning], stacklevel: int) -> None:
+    """`warnings.warn`, for a warning that a replay would leave out."""
+    if RECORDER.get():
+        _refuse()
+    warnings.warn(message, category, stacklevel=stacklevel + 1)
+
+
+@dataclasses.dataclass
+class _Calls:
+    """The calls of one operation with one signature."""
+
+    count: int = 0
+    first: _Node | None = None
+    patience: int = _PATIENCE
+    needs_floats: bool = False
+
+
+@functools.lru_cache(maxsize=_REMEMBERED_CALLS)
+def _calls_with(*signature: Any) -> _Calls:
+    return _Calls()
+
+
+def _describe(leaves: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
+    """The values that get stand-ins, each once, and what an operation can know of the leaves."""
+    values: list[Any] = []
+    known: list[Any] = []
+    places: dict[int, int] = {}
+    for x in leaves:
+        kind = type(x)
+        if kind is _jax.ConcreteArray or (kind is np.ndarray and _is_as_jax_holds_it(x.dtype)):
+            if (place := places.setdefault(id(x), len(values))) == len(values):
+                values.append(x)
+            known += (
+                (place, x.shape, x.dtype) if kind is np.ndarray else (place, x.aval, x.sharding)
+            )
+        elif kind is float:
+            values.append(x)
+            known.append(float)
+        elif kind in _PLAIN or isinstance(x, np.dtype):
+            known += (kind, x)
+        elif kind is slice and {type(x.start), type(x.stop), type(x.step)} <= {int, type(None)}:
+            known += (kind, x.start, x.stop, x.step)
+        elif isinstance(x, complex | np.number | np.bool_):
+            known += (kind, repr(x))
+        else:
+            return None
+    return values, known
+
+
+def _is_as_jax_holds_it(dtype: np.dtype) -> bool:
+    """Wider values are checked on their way in."""
+    return (
+        dtype.kind in "biufc" and dtype.isnative and jax.dtypes.canonicalize_dtype(dtype) == dtype
+    )
+
+
+def replaying(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    """`function(*args, **options)`, for a function without side effects."""
+    if _jax.is_tracing() or RECORDER.get():
+        return function(*args, **options)
+    leaves, tree = call_in_layout(Layout.AS_HELD, jax.tree_util.tree_flatten, (args, options))
+    if len(leaves) > _MOST_LEAVES or (described := _describe(leaves)) is None:
+        return function(*args, **options)
+    values, known = described
+    signature = function, tree, _jax.settings(), *known
+    calls = _calls_with(*signature)
+    if has_fixed_floats := calls.needs_floats:
+        calls = _calls_with(*signature, repr([x for x in values if type(x) is float]))
+    if node := calls.first:
+        found = list(values)
+        while node:
+            for step in node.steps:
+                step(found)
+            if node.reading is None:
+                calls.patience = _PATIENCE
+                return node.finish(found)
+            node = node.following.get(node.reading(found))
+        calls.patience -= 1
+    calls.count += 1
+    if calls.patience <= 0:
+        calls.first = None
+    if calls.count == 1 or calls.patience <= 0:
+        return function(*args, **options)
+    try:
+        return contextvars.copy_context().run(
+            _record, function, calls, tree, leaves, values, has_fixed_floats
+        )
+    except Exception:
+        # A stand-in was refused, or the call is at fault, and then it raises again.
+        pass
+    result = function(*args, **options)
+    if not has_fixed_floats and float in map(type, values):
+        calls.needs_floats = True
+    else:
+        calls.patience = 0
+    return result
+
+
+def _record(
+    function: Any, calls: _Calls, tree: Any, leaves: Any, values: Any, has_fixed_floats: bool
+) -> Any:
+    recorder = _Recorder()
+    stand_ins = [recorder.stand_in(x) for x in values]
+    floats = (x for x in stand_ins if type(x) is _Float)
+    arrays = {id(x): y for x, y in zip(values, stand_ins, strict=True) if type(x) is not float}
+    operands = [
+        next(floats) if type(x) is float and not has_fixed_floats else arrays.get(id(x), x)
+        for x in leaves
+    ]
+    args, options = tree.unflatten(operands)
+    RECORDER.set(recorder)
+    LAYOUT.set(Layout.UNSEALED)
+    result = recorder.finish(function(*args, **options))
+    if recorder.is_complete and calls.first:
+        calls.first.merge(recorder.first)
+    elif recorder.is_complete:
+        calls.first = recorder.first
+    return result
