@@ -183,7 +183,7 @@ JITTED_ONCE = list(_elementwise()) + _lines("""
     nd.tree_with_data(a, nd.tree_data(b))
     nd.linalg.solve(banded, vector)
     nd.linalg.spsolve(banded.data, banded.indices, banded.indptr, vector)
-    nd.linalg.lobpcg_standard(banded, jnp.stack([vector, 1 / vector], 1), 3)
+    nd.linalg.lobpcg_standard(banded, jnp.stack([vector, 1 / vector], 1), 3, tol=0)
     nd.bcoo_fromdense(dense, nse=small.nse, n_batch=1), nd.bcoo_todense(small)
     nd.bcsr_fromdense(dense, nse=small.nse, n_batch=1)
     nd.bcoo_extract(small, dense), nd.bcoo_multiply_dense(small, dense)

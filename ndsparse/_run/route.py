@@ -92,7 +92,7 @@ def _as_value(x: Any) -> Any:
     if not x.aval.weak_type:
         # A view would follow changes to a NumPy operand, or keep a larger array alive.
         return np.array(x.value, order="C")
-    if jax.typeof(x.value.item()) != x.aval:
+    if x.value.ndim or jax.typeof(x.value.item()) != x.aval:
         raise NeedsCompiler("only a Python scalar has a weak type")
     return x.value.item()
 

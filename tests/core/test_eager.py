@@ -21,7 +21,7 @@ from jax import lax
 import ndsparse as nd
 from ndsparse import _jax
 from ndsparse._kernels.structure.segment import segment_reduce
-from ndsparse._run import route
+from ndsparse._run import route, staged
 from ndsparse._run.host import library
 from ndsparse._run.host.agreement import NeedsCompiler
 from ndsparse._run.host.interpreter import HostTrace
@@ -314,7 +314,7 @@ def test_a_compiled_call_keeps_no_numpy_operand():
     # JAX keeps a NumPy buffer that starts on a 64-byte boundary.
     x = memory[-memory.ctypes.data % 64 // 4 :][:64]
     with route.forced("compiled"):
-        result = route.eagerly(jax.device_put)(x).block_until_ready()
+        result = staged(jax.device_put)(x).block_until_ready()
     x[:] = 0
     assert result.tolist() == [1] * 64
 
@@ -342,10 +342,10 @@ def interrupted(call, step):
 
 
 def test_ctrl_c_leaves_the_settings_as_they_were():
-    double = route.jit_when_worthwhile(lambda x: x * _jax.at_trace_time(np.float32, 2))
+    double = staged(lambda x: x * staged(np.float32, compile=False)(2))
     settings_now = lambda: (
         _jax.is_tracing(),
-        _jax._sees_through_jit.get(),
+        _jax.traces._sees_through_jit.get(),
         jax.config.jax_disable_jit,
         jax.numpy_rank_promotion.value,
         np.geterr(),
