@@ -17,7 +17,6 @@ from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.checks import depending_on
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.structure.compressed import count_picked
@@ -109,9 +108,8 @@ def take_rows(a: SparseArray, indices: Sequence[Any], nse: int | None) -> Sparse
     return _copy_rows(a, runs, ok, nse=nse, depth=len(indices), query_shape=query_shape)
 
 
-@staged
-def _find_window(a: SparseArray, first: Any, *, rows: int) -> Runs:
-    ends = (first + jnp.asarray([0, rows], a.indices.dtype))[(None,) * a.n_batch]
+def _find_window(a: SparseArray, first: Any, rows: int) -> Runs:
+    ends = (first + jnp.asarray([0, rows])).astype(a.indices.dtype)[(None,) * a.n_batch]
     if isinstance(a, BCSR):
         bounds = take_entries(a.indptr, ends)
     else:
@@ -119,9 +117,15 @@ def _find_window(a: SparseArray, first: Any, *, rows: int) -> Runs:
     return Runs.of(bounds[..., :1], jnp.diff(bounds))
 
 
+@staged(for_host=True)
+def _count_window(a: SparseArray, starts: Any, *, rows: int) -> jax.Array:
+    return _find_window(a, starts[a.n_batch], rows).total.max(initial=0)
+
+
 @staged
-def _copy_window(a: SparseArray, first: Any, runs: Runs, *, rows: int, nse: int) -> SparseArray:
-    extents = (rows, *a._sparse_shape[1:])
+def _copy_window(a: SparseArray, starts: Any, *, rows: int, nse: int) -> SparseArray:
+    first = jnp.asarray(starts[a.n_batch]).astype(a.indices.dtype)
+    runs, extents = _find_window(a, first, rows), (rows, *a._sparse_shape[1:])
     data, indices = take_runs(a.data, runs, nse), take_runs(a.indices, runs, nse)
     if not isinstance(a, BCSR):
         indices = pad_unless(runs.slots(nse).used, indices.at[..., 0].add(-first), extents)
@@ -130,13 +134,16 @@ def _copy_window(a: SparseArray, first: Any, runs: Runs, *, rows: int, nse: int)
     return BCSR._wrap(Buffers(data, indices, indptr, a._fill), extents)
 
 
-def take_row_window(a: SparseArray, window: range) -> SparseArray:
-    """Consecutive indices of the first sparse axis: one run, however many rows it spans."""
-    first, rows = np.asarray(window.start, a.indices.dtype), len(window)
-    runs = _find_window(structure_of(a), first, rows=rows)
-    bound = min(a.nse, rows * math.prod(a._sparse_shape[1:]))
-    nse, _ = choose_capacity(runs.total, None, bound=bound, what="a slice")
-    return _copy_window(a, first, runs, rows=rows, nse=nse)
+def take_row_window(a: SparseArray, starts: Any, rows: int) -> SparseArray:
+    """Consecutive indices of the first sparse axis: one run, however many rows it spans.
+
+    `starts` has a number for each axis, of which only that axis's counts.
+    """
+    if _jax.is_concrete((structure := structure_of(a), starts)):
+        nse = int(_count_window(structure, starts, rows=rows))
+    else:
+        nse = min(a.nse, rows * math.prod(a._sparse_shape[1:]))
+    return _copy_window(a, starts, rows=rows, nse=nse)
 
 
 @staged

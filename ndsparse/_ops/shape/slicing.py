@@ -1,5 +1,6 @@
 """Windows, flips, rolls and borders."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,7 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.validation import as_signed
-from ndsparse._kernels.structure.compact import compact_entries
-from ndsparse._kernels.structure.coordinates import pad_unless
+from ndsparse._kernels.structure.coordinates import Extents, pad_unless
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes, as_axis, by_kind, data_axis, is_sparse_axis
@@ -121,45 +121,64 @@ def as_slice(window: range) -> slice:
     return slice(window.start, None if window.stop < 0 else window.stop, window.step)
 
 
+def _cut(x: jax.Array, axis: int, *, lowest: Any, size: int, step: int) -> jax.Array:
+    span = (size - 1) * abs(step) + 1 if size else 0
+    x = jax.lax.dynamic_slice_in_dim(x, lowest, span, axis, allow_negative_indices=False)
+    x = jax.lax.slice_in_dim(x, 0, span, abs(step), axis)
+    return x if step > 0 else jnp.flip(x, axis)
+
+
+def _keep_grid(a: SparseArray, lowest: Sequence[Any], extents: Extents, steps: Extents) -> Any:
+    """Along each sparse axis, keep `extents` indices that rise by `steps` from `lowest`."""
+    if isinstance(a, BCSR) and extents[0] == a._sparse_shape[0]:
+        columns, off_grid = jnp.divmod(a.indices - lowest[1], steps[1])
+        return entries.keep_columns(a, jnp.where(off_grid == 0, columns, -1), extents[1])
+    indices = entries.to_bcoo(a).indices - jnp.stack(lowest)
+    if max(steps) > 1:
+        indices, off_grid = jnp.divmod(indices, np.asarray(steps, indices.dtype))
+        indices = pad_unless(~off_grid.any(-1), indices, extents)
+    return entries.keep_in_range(a, indices, extents)
+
+
 @staged
-def _slice(a: SparseArray, *, windows: tuple[range, ...]) -> SparseArray:
-    result = a
-    for axis, window in enumerate(windows):
-        if not is_sparse_axis(a, axis) and window != range(a.shape[axis]):
-            cut = lambda x, i, window=window: x[(slice(None),) * i + (as_slice(window),)]
+def _slice(a: SparseArray, starts: Any, *, sizes: Extents, steps: Extents) -> SparseArray:
+    result, lowest = a, []
+    for axis, (size, step) in enumerate(zip(sizes, steps, strict=True)):
+        is_cut = size != a.shape[axis]
+        low = starts[axis] + min((size - 1) * step, 0) if is_cut and size else 0
+        if is_sparse_axis(a, axis):
+            lowest.append(jnp.asarray(low).astype(a.indices.dtype))
+        elif is_cut or step < 0:
+            cut = functools.partial(_cut, lowest=low, size=size, step=step)
             result = map_plain_axis(result, axis, cut)
-    sparse = by_kind(a, windows)[1]
-    ascending = [range(0) if not w else w if w.step > 0 else w[::-1] for w in sparse]
-    whole = [range(size) for size in a._sparse_shape]
-    if isinstance(result, BCSR) and ascending[0] == whole[0] and ascending[1] != whole[1]:
-        window = ascending[1]
-        step = window.step if len(window) > 1 else 1
-        columns, off_grid = jnp.divmod(result.indices - window.start, step)
-        result = entries.keep_columns(result, jnp.where(off_grid == 0, columns, -1), len(window))
-    elif ascending != whole:
-        indices, extents = entries.to_bcoo(result).indices, tuple(map(len, sparse))
-        origin = tuple(window.start for window in ascending)
-        steps = [window.step if len(window) > 1 else 1 for window in ascending]
-        if max(steps) > 1:
-            shifted = indices - np.asarray(origin, indices.dtype)
-            indices, off_grid = jnp.divmod(shifted, np.asarray(steps, indices.dtype))
-            indices, origin = pad_unless(~off_grid.any(-1), indices, extents), (0,) * len(steps)
-        result = entries.rebuild(result, *compact_entries(indices, extents, origin), extents)
-    for axis, window in enumerate(sparse):
-        if window.step < 0 and len(window) > 1:
+    extents, strides = by_kind(a, sizes)[1], by_kind(a, steps)[1]
+    if extents != a._sparse_shape:
+        result = _keep_grid(result, lowest, extents, tuple(map(abs, strides)))
+    for axis, step in enumerate(strides):
+        if step < 0:
             result = _flip_sparse_axis(result, axis)
     return keep_capacity(a, result) if result.shape == a.shape else entries.like(a, result)
 
 
+def slice_from(a: SparseArray, starts: Any, *, sizes: Extents, steps: Extents) -> SparseArray:
+    """Keep `sizes[axis]` indices of each axis, from `starts[axis]` on, all of them in range.
+
+    Only programs read the `starts`, so windows of one size share them, wherever they lie.
+    """
+    steps = tuple(step if size > 1 else 1 for size, step in zip(sizes, steps, strict=True))
+    if a.n_sparse and steps[a.n_batch] == 1 and 0 < sizes[a.n_batch] < a.shape[a.n_batch]:
+        a = take_row_window(a, starts, sizes[a.n_batch])
+    if sizes == a.shape and -1 not in steps:
+        return a
+    result = _slice(a, starts, sizes=sizes, steps=steps)
+    return result if result._sparse_shape == a._sparse_shape else trim(result)
+
+
 def slice_axes(a: SparseArray, windows: Sequence[range]) -> SparseArray:
     """Keep the indices `windows[axis]` of each axis."""
-    windows = list(windows)
-    if a.n_sparse and (rows := windows[a.n_batch]).step == 1 and 0 < len(rows) < a.shape[a.n_batch]:
-        a, windows[a.n_batch] = take_row_window(a, rows), range(len(rows))
-    if windows == [range(size) for size in a.shape]:
-        return a
-    result = _slice(a, windows=tuple(windows))
-    return result if result._sparse_shape == a._sparse_shape else trim(result)
+    starts = np.array([w.start if w else 0 for w in windows], jax.dtypes.canonicalize_dtype(int))
+    sizes, steps = tuple(map(len, windows)), tuple(window.step for window in windows)
+    return slice_from(a, starts, sizes=sizes, steps=steps)
 
 
 def slice_axis(a: SparseArray, axis: int, window: slice) -> SparseArray:
