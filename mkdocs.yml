@@ -2,6 +2,7 @@ site_name: ndsparse
 theme: readthedocs
 nav:
   - index.md
+  - essentials.md
   - arrays.md
   - operations.md
   - transformations.md
@@ -18,8 +19,15 @@ nav:
   - performance.md
   - limits.md
   - growth.md
-  - architecture.md
   - api.md
+  - synonyms.md
+  - CHANGELOG.md
+  - CONTRIBUTING.md
+  - architecture.md
+hooks:
+  - tools/site_pages.py
+validation:
+  anchors: warn
 plugins:
   - search
   - mkdocstrings:
