@@ -8,6 +8,7 @@ import jax
 from ndsparse import _jax
 from ndsparse._core.errors import CapacityError
 from ndsparse._kernels.check import within_limit
+from ndsparse._run.replay import decide
 
 # A traced result may always reserve this many entries, however small its inputs are.
 _AFFORDABLE_ENTRIES = 2**22
@@ -26,6 +27,11 @@ def as_capacity(nse: Any) -> int:
 
 def affordable(bound: int, input_entries: int) -> bool:
     return bound <= max(_AFFORDABLE_ENTRIES, _AFFORDABLE_GROWTH * input_entries)
+
+
+def largest(counts: Any) -> int:
+    """The highest of concrete counts."""
+    return decide(lambda counts: int(_jax.to_host(counts).max(initial=0)), counts)
 
 
 def choose_capacity(
@@ -48,7 +54,7 @@ def choose_capacity(
         return nse, True
     message = f"{what} needs {{}} entries, but nse={nse}: pass a larger nse"
     if _jax.is_concrete(counts):
-        needed = int(_jax.to_host(counts).max(initial=0))
+        needed = largest(counts)
         if nse is not None and needed > nse:
             raise CapacityError(message.format(needed))
         return needed if nse is None else nse, True

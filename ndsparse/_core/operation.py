@@ -50,13 +50,14 @@ def aliased(result: Any) -> Any:
     return result._alias() if isinstance(result, Storage) else result
 
 
-def operation(function: Function, has_effects: bool = False) -> Function:
+def operation(function: Function, replay: bool = True) -> Function:
     """Keep results fixed that lie on a fixed operand's pattern, and ease JAX's strict modes.
 
-    A repeated eager call is replayed, unless the function `has_effects` besides its result.
+    A repeated eager call is replayed. Turn `replay` off for a function with side effects, or one
+    whose Python numbers change from call to call and that hands them on as arrays.
     """
     run: Any = functools.partial(replaying, function)
-    if has_effects or function.__name__ == "__init__":
+    if not replay or function.__name__ == "__init__":
         run = lambda args, options: function(*args, **options)
 
     @functools.wraps(function)
@@ -73,7 +74,7 @@ def operation(function: Function, has_effects: bool = False) -> Function:
     return cast(Function, call)
 
 
-operation_with_effects = functools.partial(operation, has_effects=True)
+unreplayed_operation = functools.partial(operation, replay=False)
 
 
 def promoting_operation(function: Function) -> Function:

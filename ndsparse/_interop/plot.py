@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ndsparse._core.operation import operation_with_effects
+from ndsparse._core.operation import unreplayed_operation
 from ndsparse._interop import host, raster
 from ndsparse._interop.optional import import_optional
 from ndsparse._ops.common.operands import operand
@@ -50,7 +50,7 @@ def _new_grid(frame: raster.Frame) -> list[Any]:
     return [figure.add_subplot(rows, columns, i + 1) for i in range(frame.panels)]
 
 
-@operation_with_effects
+@unreplayed_operation
 def spy(
     a: Any,
     *,

@@ -7,6 +7,7 @@ and each reading. Later calls run those same programs, and follow the readings t
 A stand-in refuses every other use. An operation that needs one is simply never replayed.
 """
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -19,12 +20,14 @@ import jax
 import numpy as np
 
 from ndsparse import _jax
-from ndsparse._run.arrays import LAYOUT, Layout, call_in_layout
+from ndsparse._run.arrays import Layout, call_in_layout
 
 _REMEMBERED_CALLS, _MOST_LEAVES, _LARGEST_CONSTANT = 1024, 64, 2**12
-# A reading that was not seen before repeats the programs before it, so too many end the replays.
-_PATIENCE = 8
+# An outcome that was not seen before repeats the programs up to its reading, so past this many
+# recordings of one call, its readings are taken to be ever new.
+_MOST_RECORDINGS = 64
 _PLAIN = frozenset([int, bool, str, range, type, type(...), type(jax.numpy.float32)])
+_flatten = jax.tree_util.tree_flatten
 
 RECORDER: contextvars.ContextVar[Any] = contextvars.ContextVar("recorder", default=None)
 
@@ -62,6 +65,9 @@ class _Shaped(_StandIn):
         aval = jax.typeof(recorder.values[position])
         vars(self).update(shape=aval.shape, dtype=aval.dtype, ndim=aval.ndim, size=aval.size)
         vars(self).update(weak_type=aval.weak_type, aval=aval)
+
+    def __len__(self) -> int:
+        return self.aval.shape[0]
 
 
 class _Array(_Shaped, jax.Array):  # type: ignore[misc]
@@ -102,13 +108,20 @@ class _Recorder:
     def __init__(self) -> None:
         self.values: list[Any] = []
         self.first = self._last = _Node()
-        # False once a program has run on the host, or the operation has warned.
+        # False once a program has run on the host.
         self.is_complete = True
 
     def stand_in(self, value: Any) -> _StandIn:
         self.values.append(value)
         kind = {float: _Float, np.ndarray: _NumPyArray}.get(type(value), _Array)
         return kind(self, len(self.values) - 1)
+
+    def stand_in_for(self, leaves: Any, values: Any, keeps_floats: bool) -> list[Any]:
+        """`leaves`, with stand-ins for those among them that `_describe` gave as `values`."""
+        stand_ins = list(map(self.stand_in, values))
+        floats = (x for x in stand_ins if type(x) is _Float and not keeps_floats)
+        arrays = {id(x): y for x, y in zip(values, stand_ins, strict=True)}
+        return [next(floats, x) if type(x) is float else arrays.get(id(x), x) for x in leaves]
 
     def values_of(self, operands: Sequence[Any]) -> list[Any]:
         return [self.values[x._position] if isinstance(x, _StandIn) else x for x in operands]
@@ -141,8 +154,9 @@ class _Recorder:
         self.decide(lambda value: _jax.to_host(value).tobytes(), x)
         return _jax.to_host(self.values[x._position])
 
-    def finish(self, result: Any) -> Any:
-        leaves, tree = call_in_layout(Layout.AS_HELD, jax.tree.flatten, result)
+    def run(self, function: Callable[..., Any], args: Any, options: Any) -> Any:
+        RECORDER.set(self)
+        leaves, tree = call_in_layout(Layout.AS_HELD, _flatten, function(*args, **options))
         if not all(isinstance(x, _StandIn | np.generic) or type(x) in _PLAIN for x in leaves):
             _refuse()
         positions = list(map(self._position_of, leaves))
@@ -166,10 +180,21 @@ def warn(message: str, category: type[Warning], stacklevel: int) -> None:
 class _Calls:
     """The calls of one operation with one signature."""
 
-    count: int = 0
+    was_made: bool = False
     first: _Node | None = None
-    patience: int = _PATIENCE
+    recordings: int = 0
+    # Whether the operation uses the values of Python floats, or refuses stand-ins altogether.
     needs_floats: bool = False
+    is_refused: bool = False
+
+    def add(self, recording: _Node) -> None:
+        self.recordings += 1
+        if self.recordings > _MOST_RECORDINGS:
+            self.first, self.is_refused = None, True
+        elif self.first:
+            self.first.merge(recording)
+        else:
+            self.first = recording
 
 
 @functools.lru_cache(maxsize=_REMEMBERED_CALLS)
@@ -215,61 +240,33 @@ def replaying(function: Callable[..., Any], args: Any, options: dict[str, Any]) 
     """`function(*args, **options)`, for a function without side effects."""
     if _jax.is_tracing() or RECORDER.get():
         return function(*args, **options)
-    leaves, tree = call_in_layout(Layout.AS_HELD, jax.tree_util.tree_flatten, (args, options))
+    leaves, tree = call_in_layout(Layout.AS_HELD, _flatten, (args, options))
     if len(leaves) > _MOST_LEAVES or (described := _describe(leaves)) is None:
         return function(*args, **options)
     values, known = described
     signature = function, tree, _jax.settings(), *known
     calls = _calls_with(*signature)
-    if has_fixed_floats := calls.needs_floats:
+    if keeps_floats := calls.needs_floats:
         calls = _calls_with(*signature, repr([x for x in values if type(x) is float]))
-    if node := calls.first:
-        found = list(values)
-        while node:
-            for step in node.steps:
-                step(found)
-            if node.reading is None:
-                calls.patience = _PATIENCE
-                return node.finish(found)
-            node = node.following.get(node.reading(found))
-        calls.patience -= 1
-    calls.count += 1
-    if calls.patience <= 0:
-        calls.first = None
-    if calls.count == 1 or calls.patience <= 0:
+    node, found = calls.first, list(values)
+    while node:
+        for step in node.steps:
+            step(found)
+        if node.reading is None:
+            return node.finish(found)
+        node = node.following.get(node.reading(found))
+    if calls.is_refused or not calls.was_made:
+        calls.was_made = True
         return function(*args, **options)
-    try:
-        return contextvars.copy_context().run(
-            _record, function, calls, tree, leaves, values, has_fixed_floats
-        )
-    except Exception:
-        # A stand-in was refused, or the call is at fault, and then it raises again.
-        pass
-    result = function(*args, **options)
-    if not has_fixed_floats and float in map(type, values):
-        calls.needs_floats = True
-    else:
-        calls.patience = 0
-    return result
-
-
-def _record(
-    function: Any, calls: _Calls, tree: Any, leaves: Any, values: Any, has_fixed_floats: bool
-) -> Any:
     recorder = _Recorder()
-    stand_ins = [recorder.stand_in(x) for x in values]
-    floats = (x for x in stand_ins if type(x) is _Float)
-    arrays = {id(x): y for x, y in zip(values, stand_ins, strict=True) if type(x) is not float}
-    operands = [
-        next(floats) if type(x) is float and not has_fixed_floats else arrays.get(id(x), x)
-        for x in leaves
-    ]
-    args, options = tree.unflatten(operands)
-    RECORDER.set(recorder)
-    LAYOUT.set(Layout.UNSEALED)
-    result = recorder.finish(function(*args, **options))
-    if recorder.is_complete and calls.first:
-        calls.first.merge(recorder.first)
-    elif recorder.is_complete:
-        calls.first = recorder.first
+    # A stand-in may be refused in any way. If the call itself is at fault, it raises again below.
+    with contextlib.suppress(Exception):
+        operands = recorder.stand_in_for(leaves, values, keeps_floats)
+        result = contextvars.copy_context().run(recorder.run, function, *tree.unflatten(operands))
+        if recorder.is_complete:
+            calls.add(recorder.first)
+        return result
+    result = function(*args, **options)
+    calls.needs_floats = not keeps_floats and float in map(type, values)
+    calls.is_refused = not calls.needs_floats
     return result

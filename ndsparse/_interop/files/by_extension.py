@@ -17,7 +17,7 @@ import jax
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import to_device
-from ndsparse._core.operation import operation_with_effects
+from ndsparse._core.operation import unreplayed_operation
 from ndsparse._core.validation import (
     as_indices,
     as_shape,
@@ -91,7 +91,7 @@ def _narrowed(a: SparseArray, named: Any) -> SparseArray:
     return a._wrap(jax.tree.map(to_device, buffers), a._sparse_shape)
 
 
-@operation_with_effects
+@unreplayed_operation
 def load(
     path: PathLike,
     *,
@@ -154,7 +154,7 @@ def load(
     return asarray(result, format=format, n_batch=n_batch, n_dense=n_dense)
 
 
-@operation_with_effects
+@unreplayed_operation
 def save(path: PathLike, a: Any, *, header: bool = True) -> None:
     """Write a sparse array. A failure leaves any earlier file of that name as it was.
 
@@ -182,7 +182,7 @@ def save(path: PathLike, a: Any, *, header: bool = True) -> None:
         frostt.write(stream, a, header) if module is frostt else module.write(stream, a)
 
 
-@operation_with_effects
+@unreplayed_operation
 def save_npz(filename: PathLike | BinaryIO, matrix: Any, compressed: bool = True) -> None:
     """Write ndsparse's `.npz` format, with the arguments of pydata's `sparse.save_npz`.
 
@@ -205,7 +205,7 @@ def save_npz(filename: PathLike | BinaryIO, matrix: Any, compressed: bool = True
         npz.write(file, matrix, compressed)
 
 
-@operation_with_effects
+@unreplayed_operation
 def load_npz(filename: PathLike | BinaryIO) -> SparseArray:
     """Read an `.npz` of ndsparse, SciPy or pydata `sparse` from any path or open binary file.
 

@@ -56,6 +56,12 @@ def extremes(index: jax.Array) -> jax.Array:
     return jnp.stack([index.min(initial=0), index.max(initial=0)])
 
 
+def outlier(index: jax.Array, *, size: int) -> jax.Array:
+    """An element of `index` that is out of range, or else zero."""
+    least, most = extremes(index.astype(jnp.promote_types(index.dtype, np.int32)))
+    return jnp.where(least < -size, least, jnp.where(most >= size, most, 0))
+
+
 def most_repeats(indices: Sequence[Any], sizes: Sequence[int]) -> int:
     """How often indices that broadcast can name one cell."""
     if not _jax.is_concrete(indices):
@@ -97,12 +103,20 @@ def _copy_rows(
     return entries.like(a, coo(data, entries.pack(columns, slots.used, extents), extents, a._fill))
 
 
+@staged
+def _read_cells(a: SparseArray, indices: Sequence[Any], *, query_shape: Extents) -> SparseArray:
+    """With an index for every sparse axis, each query finds one entry at most."""
+    runs, nse = _find_rows(a, indices), math.prod(query_shape)
+    return _copy_rows(a, runs, True, nse=nse, depth=len(indices), query_shape=query_shape)
+
+
 def take_rows(a: SparseArray, indices: Sequence[Any], nse: int | None) -> SparseArray:
     """Index the leading sparse axes by arrays that broadcast, counted from the start."""
     query_shape = jax.lax.broadcast_shapes(*(x.shape for x in indices))
     queries, rest = math.prod(query_shape), a._sparse_shape[len(indices) :]
+    if not rest:
+        return _read_cells(a, indices, query_shape=query_shape)
     runs = _find_rows(structure_of(a), indices)
-    nse = nse if rest else queries
     bound = _bound_for_rows(a, indices, runs.total, nse)
     nse, ok = _capacity_for_rows(runs.total, nse, bound=bound, inputs=a.nse + queries)
     return _copy_rows(a, runs, ok, nse=nse, depth=len(indices), query_shape=query_shape)
@@ -158,29 +172,23 @@ def _count_picked(indptr: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 @staged(for_host=True)
-def _count_with_extremes(indptr: jax.Array, rows: jax.Array) -> jax.Array:
+def _outlier_and_count(indptr: jax.Array, rows: jax.Array) -> jax.Array:
     """In one array, so that the host waits only once."""
-    return jnp.concatenate([extremes(rows), _count_picked(indptr, rows).ravel()])
+    first = outlier(rows, size=indptr.shape[-1] - 1)
+    return jnp.concatenate([first[None], _count_picked(indptr, rows).ravel()])
 
 
 def _checked_count(indptr: Any, rows: Any) -> Any:
     """The entries in `rows`, for each batch element. Concrete rows must be in range."""
-    if isinstance(rows, jax.core.Tracer):
-        return _count_picked(indptr, rows)
     axis, height = indptr.ndim - 1, indptr.shape[-1] - 1
-    is_traced, is_cpu = isinstance(indptr, jax.core.Tracer), jax.default_backend() == "cpu"
-    if isinstance(rows, jax.Array) and not (is_traced or is_cpu):
-        both = _count_with_extremes(indptr, rows)
-        require_in_range(both[:2], axis, height)
-        return both[2:].astype(indptr.dtype).reshape(indptr.shape[:-1])
-    chosen = _jax.to_host(rows)
-    require_in_range(chosen, axis, height)
-    if is_traced or not is_cpu:
+    is_too_wide = isinstance(rows, np.ndarray) and rows.dtype.itemsize > indptr.dtype.itemsize
+    if _jax.is_concrete(rows) and (is_too_wide or not _jax.is_concrete(indptr)):
+        require_in_range(_jax.to_host(rows), axis, height)
+    if not _jax.is_concrete(indptr, rows):
         return _count_picked(indptr, rows)
-    # NumPy reads the buffer in place, sooner than a compiled program would start.
-    pointers, chosen = _jax.to_host(indptr), chosen.astype(np.intp)
-    lengths = pointers[..., 1:].take(chosen, -1) - pointers[..., :-1].take(chosen, -1)
-    return lengths.sum(-1, np.int64)
+    both = _outlier_and_count(indptr, rows)
+    require_in_range(both[:1], axis, height)
+    return both[1:].astype(indptr.dtype).reshape(indptr.shape[:-1])
 
 
 def take_compressed_rows(a: SparseArray, rows: Any, nse: int | None) -> BCSR:

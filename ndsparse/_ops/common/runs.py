@@ -9,7 +9,7 @@ import numpy as np
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.capacity import affordable, choose_capacity
+from ndsparse._core.capacity import affordable, choose_capacity, largest
 from ndsparse._core.checks import depending_on
 from ndsparse._kernels.structure.runs import Runs, Slots
 from ndsparse._kernels.structure.search import count_preceding, find_cells
@@ -44,10 +44,8 @@ def capacity_for_runs(
 
     `inputs` is the size of the operands. If `bound` dwarfs that, a traced result needs `nse`.
     """
-    if _jax.is_concrete(total):
-        total = _jax.to_host(total)
-        if total.max(initial=0) == np.iinfo(total.dtype).max:
-            raise ValueError(f"{what} has more entries than {total.dtype} indices can count")
+    if _jax.is_concrete(total) and largest(total) == np.iinfo(total.dtype).max:
+        raise ValueError(f"{what} has more entries than {total.dtype} indices can count")
     remedy = None if affordable(bound * total.size, inputs * total.size) else ask
     return choose_capacity(total, nse, bound=bound, what=what, ask=remedy)
 

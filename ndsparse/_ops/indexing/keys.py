@@ -83,7 +83,7 @@ def mode_among(mode: Any, *allowed: str) -> str | None:
 
 
 def _as_item(item: Any) -> Any:
-    if item is None or item is Ellipsis or isinstance(item, slice):
+    if item is None or item is Ellipsis or type(item) in (int, slice):
         return item
     if is_sparse(item):
         if _is_mask(item):
@@ -103,6 +103,8 @@ def _is_mask(item: Any) -> bool:
 
 
 def _window(item: slice, size: int) -> range:
+    if {type(item.start), type(item.stop), type(item.step)} <= {int, type(None)}:
+        return range(size)[item]
     if not _jax.is_concrete(item.start, item.stop, item.step):
         raise IndexError(
             "a slice with traced bounds has no static size: index with start + jnp.arange(size), "
@@ -143,6 +145,10 @@ def checked_if_traced(index: Any, axis: int, size: int, mode: str | None) -> Any
 
 def _from_start(index: Any, axis: int, size: int, beside: Any, mode: str | None) -> Any:
     dtype = index_dtype_for([size])
+    if type(index) is int:
+        if -size <= index < size:
+            return np.array(index % size, dtype)
+        index = np.asarray(index)
     first, last = (0, size - 1) if mode == "clip" else (-1, size)
     if not _jax.is_concrete(index):
         index = checked_if_traced(as_signed(index, size), axis, size, mode)

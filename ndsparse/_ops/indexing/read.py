@@ -12,8 +12,9 @@ from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable
-from ndsparse._core.operation import operation
-from ndsparse._core.validation import as_signed
+from ndsparse._core.checks import read_flags
+from ndsparse._core.operation import operation, unreplayed_operation
+from ndsparse._core.validation import as_signed, index_dtype_for
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis, by_kind, data_axis, is_sparse_axis
@@ -31,7 +32,7 @@ from ndsparse._ops.indexing.keys import (
     parse,
 )
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel, squeeze
-from ndsparse._ops.shape.slicing import map_plain_axis, slice_axes
+from ndsparse._ops.shape.slicing import map_plain_axis, slice_from
 from ndsparse._ops.shape.transpose import permute, transpose
 from ndsparse._run import staged
 
@@ -106,19 +107,12 @@ def _restore_order(a: SparseArray, *, n_keys: int) -> SparseArray:
     return entries.like(a, entries.reorder(listed, listed.indices, a._sparse_shape, n_keys))
 
 
-def _places_among(picks: Any, *, size: int) -> tuple[Any, Any]:
+@staged
+def _places_among(picks: Any, *, size: int) -> tuple[jax.Array, jax.Array]:
     """Each coordinate's place among `picks`, or -1; and whether they are distinct, and ascend."""
-    xp: Any = np if isinstance(picks, np.ndarray) else jnp
-    table, places = xp.full(size, -1, np.int32), xp.arange(len(picks), dtype=np.int32)
-    if xp is np:
-        table[picks] = places
-    else:
-        table = table.at[picks].set(places)
-    are_distinct = xp.count_nonzero(table >= 0) == len(picks)
-    return table, xp.stack([are_distinct, (picks[1:] > picks[:-1]).all()])
-
-
-_places_on_device = staged(_places_among)
+    table = jnp.full(size, -1, np.int32).at[picks].set(jnp.arange(len(picks), dtype=np.int32))
+    are_distinct = jnp.count_nonzero(table >= 0) == len(picks)
+    return table, jnp.stack([are_distinct, (picks[1:] > picks[:-1]).all()])
 
 
 def _select_distinct(a: SparseArray, axis: int, picks: Any) -> SparseArray | None:
@@ -128,9 +122,8 @@ def _select_distinct(a: SparseArray, axis: int, picks: Any) -> SparseArray | Non
         return None
     if not affordable(a.shape[axis], a.nse + picks.size):
         return None
-    find_places = _places_among if isinstance(picks, np.ndarray) else _places_on_device
-    table, flags = find_places(picks, size=a.shape[axis])
-    are_distinct, ascend = _jax.to_host(flags)
+    table, flags = _places_among(picks, size=a.shape[axis])
+    are_distinct, ascend = read_flags(flags)
     if not are_distinct:
         return None
     result = _renumber(a, table, axis=axis - a.n_batch, size=picks.size)
@@ -189,23 +182,48 @@ def _compressed_rows_in(key: Any, a: SparseArray) -> Any:
     return rows if rows.dtype.kind == "i" else None
 
 
-@operation
+_take_compressed_rows = operation(take_compressed_rows)
+
+
+# The numbers in a key become arrays here, so that one replay of `_select` serves them all.
+@unreplayed_operation
 def getitem(a: SparseArray, key: Any, nse: int | None = None, mode: str | None = None) -> Any:
     mode = mode_among(mode, "clip", "promise_in_bounds")
     if mode != "clip" and (rows := _compressed_rows_in(key, a)) is not None:
         rows = checked_if_traced(rows, a.n_batch, a._sparse_shape[0], mode)
-        return take_compressed_rows(a, rows, nse)
-    selection = parse(key, a.shape, a._base.indices, mode)
-    picks = {axis: x for axis, x in selection.arrays.items() if x.ndim == 0}
+        return _take_compressed_rows(a, rows, nse)
+    windows, arrays, layout = parse(key, a.shape, a._base.indices, mode)
+    kept = [
+        windows.get(i, range(n)) for i, n in enumerate(a.shape) if i not in arrays or arrays[i].ndim
+    ]
+    starts = np.array([w.start if w else 0 for w in kept], index_dtype_for(a.shape))
+    sizes, steps = tuple(map(len, kept)), tuple(w.step for w in kept)
+    return _select(a, arrays, starts if windows else None, sizes, steps, layout, nse)
+
+
+@operation
+def _select(
+    a: SparseArray,
+    arrays: dict[int, Any],
+    starts: np.ndarray | None,
+    sizes: Shape,
+    steps: Shape,
+    layout: tuple[Any, ...],
+    nse: int | None,
+) -> Any:
+    """Integers first, then slices, then index arrays. `starts` is for the axes that remain."""
+    selection = Selection({}, arrays, layout)
+    picks = {axis: x for axis, x in arrays.items() if x.ndim == 0}
     result = _pick(a, picks) if picks else a
     axes: list[Any] = [axis for axis in range(a.ndim) if axis not in picks]
-    result = slice_axes(result, [selection.windows.get(i, range(a.shape[i])) for i in axes])
+    if starts is not None:
+        result = slice_from(result, starts, sizes=sizes, steps=steps)
     queries = [(QUERIES, i) for i in range(len(selection.query_shape))]
     for arrays, made, capacity in _steps(a, selection, nse) if queries else ():
         result, place = _gather(result, {axes.index(i): x for i, x in arrays.items()}, capacity)
         axes = [axis for axis in axes if axis not in arrays]
         axes[place:place] = [queries[i] for i in made]
-    wanted = [x for part in selection.layout for x in (queries if part == QUERIES else [part])]
+    wanted = [x for part in layout for x in (queries if part == QUERIES else [part])]
     result = transpose(result, [axes.index(part) for part in wanted if part != NEW])
     if NEW in wanted:
         result = expand_dims(result, [place for place, part in enumerate(wanted) if part == NEW])

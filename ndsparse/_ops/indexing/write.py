@@ -12,7 +12,7 @@ from ndsparse import _jax
 from ndsparse._core import canonical
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
-from ndsparse._core.operation import operation
+from ndsparse._core.operation import operation, unreplayed_operation
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.structure.coordinates import gather_clipped, gather_or, unravel_coordinates
 from ndsparse._kernels.structure.search import count_preceding
@@ -258,6 +258,13 @@ def _write_where(a: SparseArray, mask: SparseArray, op: str, value: Any, nse: in
 
 
 @operation
+def _updated(a: SparseArray, arrays: Any, values: Any, nse: int | None, **how: Any) -> SparseArray:
+    result = _update(a, arrays, values, **how)
+    result = result if how["grows"] else a._replace(data=result)
+    return trim(result, nse, f"at[...].{how['op']}", a.nse)
+
+
+@unreplayed_operation
 def _write(
     a: SparseArray, key: Any, op: str, values: Any, nse: int | None, mode: Mode
 ) -> SparseArray:
@@ -272,17 +279,17 @@ def _write(
         return ufuncs.add(base, _embed(a, selection, values, op), nse=nse)
     keeps_zero = op == "multiply" or (is_constant(values) and values == 0)
     grows = a.n_sparse > 0 and not (keeps_zero and a._fill is None)
-    result = _update(
+    return _updated(
         a,
         selection.arrays,
         values,
+        nse,
         windows=tuple(selection.windows.items()),
         layout=selection.layout,
         op=op,
         grows=grows,
         repeats_matter=op in ("add", "multiply") and _may_repeat(a, selection),
     )
-    return trim(result if grows else a._replace(data=result), nse, f"at[...].{op}", a.nse)
 
 
 class At:
