@@ -3,7 +3,7 @@
 import sys as _sys
 import typing as _typing
 
-from ndsparse import _old_paths, linalg as linalg
+from ndsparse import _stored, linalg as linalg
 from ndsparse._constants import (
     bool as bool,
     complex64 as complex64,
@@ -412,5 +412,5 @@ if not _typing.TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-_old_paths.install(linalg, _sys.modules[__name__])
+_stored.install(_sys.modules[__name__], linalg)
 _submodules.install(_sys.modules[__name__])

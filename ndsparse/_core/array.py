@@ -43,6 +43,7 @@ def _method(name: str) -> Any:
     def method(self: "SparseArray", *args: Any, **kwargs: Any) -> Any:
         return getattr(_api(), name)(self, *args, **kwargs)
 
+    method.__name__ = name
     method.__doc__ = f"`ndsparse.{name}` of this array."
     return method
 

@@ -192,9 +192,6 @@ class _Fixed(SparseArray):
             )
         return self._fixed.structure(len(batch))._replace(data=data, fill=fill)
 
-    def __reduce__(self) -> Any:
-        return fix, (self._unfixed(),)
-
     def _replace(self, **changes: Any) -> Any:
         return self._fix_if_on_pattern(super()._replace(**changes))
 
@@ -257,8 +254,7 @@ def _flatten_with_keys(array: _Fixed) -> tuple[Any, Any]:
     return list(zip(keys, values, strict=False)), static
 
 
-CLASSES = (FixedBCOO, FixedBCSR, FixedBatchBCOO, FixedBatchBCSR)
-for _cls in CLASSES:
+for _cls in (FixedBCOO, FixedBCSR, FixedBatchBCOO, FixedBatchBCSR):
     jax.tree_util.register_pytree_with_keys(
         _cls, _flatten_with_keys, _cls.tree_unflatten, _cls.tree_flatten
     )

@@ -129,8 +129,8 @@ class Pattern:
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles of ae8d494 hold the static part as a plain tuple. JAX narrows 64-bit indices on
-        # loading if 64-bit mode is off, so the axes must fit what is left.
+        # For pickles of version 0.1, whose static part may be a plain tuple. JAX narrows their
+        # 64-bit indices if 64-bit mode is off, so the axes must fit what is left.
         validation.index_dtype_for(state["_static"][1])
         self.__dict__.update(state, _static=PatternStatic(*state["_static"]))
 

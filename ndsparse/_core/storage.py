@@ -17,7 +17,7 @@ from ndsparse._core.tangents import Indices, refuse_placeholder
 from ndsparse._run import staged, uniform_fills
 from ndsparse._run.arrays import HoldsIndices
 
-_WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
+WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 
 
 class _View(NamedTuple):
@@ -178,20 +178,10 @@ class Storage(HoldsIndices):
         alias.__dict__.update(self.__dict__)
         return alias
 
-    def __reduce__(self) -> Any:
-        buffers = tuple(jax.tree.map(wide_to_host, self._buffers))
-        return type(self)._unpickle, (tuple(self._static), buffers)
-
     @classmethod
     def _unpickle(cls, static: Any, children: Any) -> Self:
-        def to_device(x: Any, narrow: Callable[[Any], Any]) -> Any:
-            is_wide = isinstance(x, np.ndarray) and x.dtype.name in _WIDE_DTYPES
-            return staged(jax.device_put, compile=False)(narrow(x)) if is_wide else x
-
-        index_dtype = validation.index_dtype_for(static[0], np.int64)
-        as_indices = functools.partial(validation.as_indices, dtype=index_dtype)
-        buffers = Buffers(*children).map_values(lambda x: to_device(x, validation.as_values))
-        return cls.tree_unflatten(static, buffers.map_structure(lambda x: to_device(x, as_indices)))
+        # Pickles of version 0.1 call this.
+        return cls.tree_unflatten(static, jax.tree.map(wide_to_device, Buffers(*children)))
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
@@ -374,10 +364,10 @@ class Storage(HoldsIndices):
         return self
 
 
-def wide_to_host(x: Any) -> Any:
-    """For a pickle. JAX would narrow its own 64-bit arrays unchecked, if loaded in 32-bit mode."""
-    is_wide = isinstance(x, jax.Array) and x.dtype.name in _WIDE_DTYPES
-    return _jax.to_host(x) if is_wide and _jax.is_concrete(x) else x
+def wide_to_device(x: Any) -> Any:
+    """A leaf of a pickle. Without 64-bit mode, one that does not fit 32 bits raises."""
+    is_wide = isinstance(x, np.ndarray) and x.dtype.name in WIDE_DTYPES
+    return staged(jax.device_put, compile=False)(validation.as_values(x)) if is_wide else x
 
 
 def is_array(x: Any) -> bool:

@@ -15,9 +15,8 @@ from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO, checked_coordinates, coo
 from ndsparse._core.bcsr import BCSR, checked_structure
 from ndsparse._core.operation import operation
-from ndsparse._core.storage import Buffers, wide_to_host
+from ndsparse._core.storage import Buffers
 from ndsparse._core.strays import without_strays
-from ndsparse._interop.export import register_for_export
 from ndsparse._kernels.backend import Backend, backend, current_backend
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common.axes import as_axes
@@ -54,11 +53,8 @@ class _Matrix(JAXSparse):
             # Converting reports bad buffers here, and not at their first use.
             self._canonical()
 
-    def __getstate__(self) -> dict[str, Any]:
-        buffers = {name: wide_to_host(getattr(self, name)) for name in self._buffer_names}
-        return self.__dict__ | buffers | {"_converted": None}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # For pickles of version 0.1.
         self.__dict__.update(state)
         data, *structure = self._vectors
         if isinstance(data, jax.Array | np.ndarray):
@@ -385,7 +381,3 @@ def csr_matvec(mat: CSR, v: Any, transpose: bool = False) -> jax.Array:
 def csr_matmat(mat: CSR, B: Any, *, transpose: bool = False) -> jax.Array:
     """`mat @ B` or `mat.T @ B`, for a dense matrix."""
     return _apply(mat, B, 2, transpose)
-
-
-for _cls in (COO, CSR, CSC):
-    register_for_export(_cls)

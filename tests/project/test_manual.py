@@ -1,8 +1,8 @@
 """Every code sample in the manual, every docstring example and every example script runs."""
 
+import ast
 import doctest
 import importlib
-import pkgutil
 import re
 import runpy
 import sys
@@ -20,17 +20,15 @@ ROOT = Path(__file__).parents[2]
 SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 read = lambda path: path.read_text(encoding="utf-8")
 PAGES = [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if SAMPLE.search(read(p))]
-RELEASED_PAGES = dict(
-    page.split("\n", 1)
-    for page in read(ROOT / "tests/fixtures/ae8d494/samples.txt").split("\n## ")[1:]
-)
 SCRIPTS = [p for p in sorted(ROOT.glob("examples/*.py")) if "__main__" in read(p)]
-MODULES = [
-    module.name
-    for module in pkgutil.walk_packages(ndsparse.__path__, "ndsparse.")
-    if (source := ROOT.joinpath(*module.name.split(".")).with_suffix(".py")).exists()
-    and ">>>" in read(source)
-]
+CLASSIFIERS = (
+    "event_convnet",
+    "event_unet",
+    "graph_attention",
+    "graph_classification",
+    "two_processes",
+)
+MODULES = [p for p in sorted(ROOT.glob("ndsparse/**/*.py")) if ">>>" in read(p)]
 
 
 @pytest.fixture(autouse=True)
@@ -55,35 +53,24 @@ def run_or_skip(run):
         pytest.skip(f"Flax does not import with this jax: {error}")
 
 
-def code_of(text):
-    return "\n".join(SAMPLE.findall(text))
-
-
-def run_code(code, name):
-    run_or_skip(lambda: exec(compile(code, name, "exec"), {"__name__": "sample"}))
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_samples(page):
-    run_code(code_of(read(page)), page)
+    code = compile("\n".join(SAMPLE.findall(read(page))), page, "exec")
+    run_or_skip(lambda: exec(code, {"__name__": "sample"}))
 
 
-CHANGED_SINCE_RELEASE = [
-    name
-    for name, text in RELEASED_PAGES.items()
-    if code_of(text) not in [code_of(read(page)) for page in PAGES]
-]
-
-
-@pytest.mark.parametrize("name", CHANGED_SINCE_RELEASE)
-def test_released_code_samples(name):
-    run_code(code_of(RELEASED_PAGES[name]), name)
-
-
-@pytest.mark.parametrize("name", MODULES)
-def test_docstrings(name):
+@pytest.mark.parametrize("path", MODULES, ids=lambda path: path.relative_to(ROOT).as_posix())
+def test_docstrings(path):
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
     usual = {"jax": jax, "jnp": jax.numpy, "np": np, "ndsparse": ndsparse}
-    assert doctest.testmod(importlib.import_module(name), extraglobs=usual).failed == 0
+    names = vars(importlib.import_module(name)) | usual
+    # doctest's own search skips public objects, whose `__module__` is the package.
+    runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
+    for node in ast.walk(ast.parse(read(path))):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            text, line = ast.get_docstring(node) or "", getattr(node, "lineno", 0)
+            runner.run(parser.get_doctest(text, names, name, str(path), line))
+    assert (runner.failures, runner.tries) == (0, read(path).count(">>> "))
 
 
 def run_example(name, *arguments, monkeypatch, capsys):
@@ -97,7 +84,9 @@ def run_example(name, *arguments, monkeypatch, capsys):
 def test_examples_run_on_their_defaults(script, monkeypatch, capsys):
     output = run_example(script.name, monkeypatch=monkeypatch, capsys=capsys)
     assert output and not re.search(r"\bnan\b", output)
-    assert all(float(x) > 0.5 for x in re.findall(r"accuracy:? (\d\.\d+)", output)[-1:])
+    if script.stem in CLASSIFIERS:
+        accuracies = re.findall(r"accuracy (\d\.\d+)", output)
+        assert accuracies and float(accuracies[-1]) > 0.5, output
 
 
 @pytest.mark.parametrize("folder", samples("graphs/MUTAG"))

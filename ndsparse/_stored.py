@@ -1,0 +1,250 @@
+"""The names and the form in which pickles and exports hold our objects.
+
+They name `ndsparse`, `ndsparse.linalg` and `ndsparse.stored`, and no private module, so code can
+move. Every name in the tables here is in users' files: add to them, but take nothing out.
+"""
+
+import copyreg
+import dataclasses
+import inspect
+import json
+import sys
+import types
+from typing import Any
+
+import jax
+import numpy as np
+
+from ndsparse._core import fixed, validation
+from ndsparse._core.bcoo import BCOO
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.buffers import Buffers, Static
+from ndsparse._core.pattern import FORMATS, Pattern, PatternStatic
+from ndsparse._core.seal import unsealed
+from ndsparse._core.storage import WIDE_DTYPES, Storage, wide_to_device
+from ndsparse._jax import is_concrete, to_host
+from ndsparse._jax_sparse.matrices import COO, CSC, CSR, _Matrix
+from ndsparse._kernels.solvers.primitives import Schedule
+from ndsparse._kernels.spgemm.primitives import Csr
+from ndsparse._ops.graphs.packed import PackedBatch
+from ndsparse._ops.layers.conv import ConvPlan
+from ndsparse._ops.linalg.factors import Factors, Lines, Structure
+from ndsparse._ops.linalg.lobpcg import Convergence
+from ndsparse._ops.linalg.solve_plan import SolvePlan
+from ndsparse._ops.plans.base import Expected
+from ndsparse._ops.plans.transpose_plan import TransposePlan
+from ndsparse._ops.plans.union_plan import UnionPlan
+from ndsparse._ops.products.sparse_sparse.matrices import CsrForm
+from ndsparse._ops.products.sparse_sparse.phases import Contraction, Recipe
+from ndsparse._ops.products.sparse_sparse.product_plan import ProductPlan
+from ndsparse._ops.products.sparse_sparse.roles import Roles, Split
+from ndsparse._ops.reductions.sets import UniqueAll, UniqueCounts, UniqueInverse
+
+# Raise it when the children or the static part of a class change, and go on reading the old ones.
+VERSION = 1
+
+# Pytree classes, by their stored names.
+_NODES: dict[str, Any] = {
+    "BCOO": BCOO,
+    "BCSR": BCSR,
+    "COO": COO,
+    "CSC": CSC,
+    "CSR": CSR,
+    "Contraction": Contraction,
+    "ConvPlan": ConvPlan,
+    "Expected": Expected,
+    "Factors": Factors,
+    "FixedBCOO": fixed.FixedBCOO,
+    "FixedBCSR": fixed.FixedBCSR,
+    "FixedBatchBCOO": fixed.FixedBatchBCOO,
+    "FixedBatchBCSR": fixed.FixedBatchBCSR,
+    "PackedBatch": PackedBatch,
+    "Pattern": Pattern,
+    "ProductPlan": ProductPlan,
+    "SharedBCOO": BCOO._shared,
+    "SharedBCSR": BCSR._shared,
+    "SolvePlan": SolvePlan,
+    "TransposePlan": TransposePlan,
+    "UnionPlan": UnionPlan,
+}
+# Named tuples: those among children and static parts, and those that functions return.
+_RECORDS: dict[str, Any] = {
+    "Buffers": Buffers,
+    "Convergence": Convergence,
+    "Csr": Csr,
+    "CsrForm": CsrForm,
+    "FixedStatic": fixed.FixedStatic,
+    "Lines": Lines,
+    "PatternStatic": PatternStatic,
+    "Recipe": Recipe,
+    "Roles": Roles,
+    "Schedule": Schedule,
+    "Split": Split,
+    "Static": Static,
+    "Structure": Structure,
+    "UniqueAll": UniqueAll,
+    "UniqueCounts": UniqueCounts,
+    "UniqueInverse": UniqueInverse,
+}
+
+# Version 0.1 named the module that defined a thing. These modules are gone.
+_GONE = {
+    "_interop": "trees",
+    "_legacy": "create functions matrices sampling",
+    "_ops": """aliases asarray broadcast capacity concatenate contract convert create diagonal
+        lobpcg locate index matmul order random rearrange reduce reshape slicing solve statistics
+        transpose ufuncs""",
+    "_ops.learning": "attention conv pool softmax",
+    "_ops.planned": "expected gather matrices phases product_plan roles transpose_plan union_plan",
+    "_transforms": "devices",
+    "_transforms.distributed": "build matrix",
+}
+# These are still there, but without the names listed.
+_LEFT = {
+    "_core.invariants": "validate",
+    "_kernels.spgemm": "Csr",
+    "_ops.elementwise": "elemwise map_values",
+    "_transforms.sparsify.custom_derivatives": "as_tangent",
+}
+_OLD_NAMES = {"Matrix": CsrForm, "_Matrix": _Matrix}
+
+
+def _require_known(version: int) -> None:
+    if version > VERSION:
+        raise ValueError(
+            f"this was stored in format {version}, but this release of ndsparse reads formats up "
+            f"to {VERSION}: upgrade ndsparse"
+        )
+
+
+def _wide_to_host(x: Any) -> Any:
+    """JAX would narrow its own 64-bit arrays unchecked, if they were loaded in 32-bit mode."""
+    is_wide = isinstance(x, jax.Array) and x.dtype.name in WIDE_DTYPES
+    return to_host(x) if is_wide and is_concrete(x) else x
+
+
+def _map_own_leaves(function: Any, children: Any) -> Any:
+    """Pickle reaches the nodes among the children by itself."""
+    return jax.tree.map(function, children, is_leaf=lambda x: type(x) in _NODES.values())
+
+
+def _reduce(node: Any) -> tuple[Any, ...]:
+    if dataclasses.is_dataclass(node):
+        children, static = {f.name: getattr(node, f.name) for f in dataclasses.fields(node)}, None
+    else:
+        with unsealed():
+            children, static = node.tree_flatten()
+    return restore, (VERSION, type(node), static, _map_own_leaves(_wide_to_host, children))
+
+
+def restore(version: int, cls: Any, static: Any, children: Any) -> Any:
+    """What a pickle calls to rebuild an object."""
+    _require_known(version)
+    children = _map_own_leaves(wide_to_device, children)
+    if dataclasses.is_dataclass(cls):
+        return cls(**children)  # type: ignore[operator]
+    with unsealed():
+        node = cls.tree_unflatten(static, children)
+    # Indices may fit 32 bits where their axes do not.
+    if isinstance(node, Storage | Pattern):
+        validation.index_dtype_for(node._static.sparse_shape)
+    elif isinstance(node, _Matrix):
+        validation.index_dtype_for(node.shape)
+    return node
+
+
+def _encode(x: Any) -> Any:
+    if isinstance(x, fixed.FixedPattern):
+        structure = tuple(jax.device_get(x.structure()))
+        return {"pattern": _encode((x.format, x.sparse_shape, x.batch_shape, x.nse, structure))}
+    if isinstance(x, np.ndarray):
+        return {"array": x.ravel().tolist(), "dtype": x.dtype.name, "shape": x.shape}
+    if not isinstance(x, tuple):
+        return x
+    items, name = [_encode(item) for item in x], type(x).__qualname__
+    return {"record": name, "items": items} if name in _RECORDS else items
+
+
+def _decode(x: Any) -> Any:
+    if isinstance(x, list):
+        return tuple(map(_decode, x))
+    if not isinstance(x, dict):
+        return x
+    if "version" in x:
+        _require_known(x["version"])
+        return _decode(x["static"])
+    if "record" in x:
+        return _RECORDS[x["record"]](*_decode(x["items"]))
+    if "array" in x:
+        return np.array(x["array"], x["dtype"]).reshape(x["shape"])
+    format, sparse_shape, batch_shape, nse, structure = _decode(x["pattern"])
+    buffers = Buffers(*structure)._replace(data=np.zeros((*batch_shape, nse), bool))
+    return fixed.FixedPattern(FORMATS[format]._wrap(buffers, sparse_shape))
+
+
+def _register_for_export(name: str, cls: type, from_children: Any = None) -> None:
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"ndsparse.{name}",
+        serialize_auxdata=lambda x: json.dumps({"version": VERSION, "static": _encode(x)}).encode(),
+        deserialize_auxdata=lambda stored: _decode(json.loads(stored)),
+        from_children=from_children,
+    )
+
+
+def _publish(thing: Any, module: str, name: str) -> None:
+    """Pickle stores a function or a class by these two attributes. The first name given stays."""
+    is_named = inspect.isfunction(thing) or inspect.isclass(thing)
+    if not (is_named and thing.__module__.startswith("ndsparse._")):
+        return
+    thing.__module__, thing.__qualname__ = module, name
+    if inspect.isclass(thing):
+        _publish_all({x: inspect.getattr_static(thing, x) for x in dir(thing)}, module, f"{name}.")
+
+
+def _publish_all(members: dict[str, Any], module: str, prefix: str = "") -> None:
+    # Synonyms come after a thing's own name, and subclasses after the bases whose methods they use.
+    def rank(name: str) -> tuple[bool, int]:
+        thing = members[name]
+        return getattr(thing, "__name__", None) != name, len(getattr(thing, "__mro__", ()))
+
+    for name in sorted(members, key=rank):
+        if not (prefix and inspect.isclass(members[name])):
+            _publish(members[name], module, prefix + name)
+
+
+def _new_module(path: str) -> types.ModuleType:
+    return sys.modules.setdefault(path, types.ModuleType(path))
+
+
+def _restore_old_paths(names: dict[str, Any]) -> None:
+    def look_up(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(f"{name!r} was private, and has moved")
+        return names[name]
+
+    for package, modules in _GONE.items():
+        _new_module(f"ndsparse.{package}")
+        for module in modules.split():
+            vars(_new_module(f"ndsparse.{package}.{module}"))["__getattr__"] = look_up
+    for module, left in _LEFT.items():
+        vars(sys.modules[f"ndsparse.{module}"]).update({x: names[x] for x in left.split()})
+
+
+def install(*public_modules: types.ModuleType) -> None:
+    names = _NODES | _RECORDS | {"FixedPattern": fixed.FixedPattern, "restore": restore}
+    vars(_new_module("ndsparse.stored")).update(names)
+    for module in public_modules:
+        public = {name: getattr(module, name) for name in module.__all__}
+        _publish_all(public, module.__name__)
+        names |= public
+    _publish_all(names, "ndsparse.stored")
+    _restore_old_paths(names | _OLD_NAMES)
+    for name, cls in _NODES.items():
+        copyreg.pickle(cls, _reduce)
+        _register_for_export(name, cls)
+    for name, cls in _RECORDS.items():
+        jax.export.register_namedtuple_serialization(cls, serialized_name=f"ndsparse.{name}")
+    # Exports of version 0.1 have these names. JAX takes one name for a class, hence the dummies.
+    for name, cls in {"_SharedBCOO": BCOO._shared, "_SharedBCSR": BCSR._shared}.items():
+        _register_for_export(name, type(name, (), {}), cls.tree_unflatten)
