@@ -27,6 +27,11 @@ class Entries(NamedTuple):
         return np.array(self.coords, np.int64).reshape(len(self.coords), len(self.values))
 
 
+def is_builtin(dtype: np.dtype) -> bool:
+    """False for bfloat16 and its kin. `dtype.isbuiltin` is also 0 for any unpickled dtype."""
+    return np.dtype(dtype.type).isbuiltin == 1
+
+
 def require_concrete(a: SparseArray, what: str) -> None:
     if not isinstance(a, SparseArray):
         raise TypeError(f"{what} takes a BCOO or BCSR, got {type(a).__name__}: use asarray first")

@@ -14,7 +14,7 @@ from ndsparse._interop import host
 def to_scipy(a: SparseArray, copy: bool = True) -> Any:
     host.require_concrete(a, "to_scipy")
     host.require_zero_fill(a, "a SciPy array")
-    if a.dtype.isbuiltin != 1 or a.dtype == np.float16:
+    if not host.is_builtin(a.dtype) or a.dtype == np.float16:
         raise TypeError(f"SciPy's sparse arrays cannot hold {a.dtype}: use A.astype('float32')")
     if not a.ndim:
         raise ValueError("SciPy's sparse arrays have at least one axis: use A.reshape(1)")

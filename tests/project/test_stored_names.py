@@ -65,6 +65,14 @@ def test_results_and_errors():
     assert reloaded(nd.CapacityError("full")).args == ("full",)
 
 
+@pytest.mark.parametrize("extension", ["npz", "mtx"])
+def test_unpickled_dtypes_are_ordinary_ones(extension, tmp_path):
+    a = reloaded(jax.device_get(nd.asarray(X)))
+    nd.save(tmp_path / f"a.{extension}", a)
+    np.testing.assert_array_equal(nd.load(tmp_path / f"a.{extension}").todense(), X)
+    np.testing.assert_array_equal(a.to_scipy().toarray(), X)
+
+
 def test_a_newer_format_is_refused():
     with mock.patch.object(_stored, "VERSION", 2):
         pickled, export = pickle.dumps(nd.eye(2)), exported(nd.eye(2))

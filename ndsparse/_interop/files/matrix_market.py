@@ -119,7 +119,7 @@ def write(file: BinaryIO, a: SparseArray) -> None:
         raise ValueError(f"Matrix Market holds matrices, not shape {a.shape}: use .npz or .tns")
     host.require_zero_fill(a, "a Matrix Market file")
     coords, values = host.entries_of(a)
-    if a.dtype.isbuiltin != 1 or a.dtype == np.float16:
+    if not host.is_builtin(a.dtype) or a.dtype == np.float16:
         values = values.astype(np.float32)
     field = {"f": "real", "c": "complex"}.get(values.dtype.kind, "integer")
     # Most readers know no unsigned field, so a comment tells ours.

@@ -22,7 +22,7 @@ VERSION = 1
 
 def _portable(values: np.ndarray) -> np.ndarray:
     """NumPy's file format has no name for bfloat16 and its kin, so they are stored as bits."""
-    return values if values.dtype.isbuiltin == 1 else values.view(f"u{values.dtype.itemsize}")
+    return values if host.is_builtin(values.dtype) else values.view(f"u{values.dtype.itemsize}")
 
 
 def write(file: BinaryIO, a: SparseArray, compressed: bool = True) -> None:
@@ -56,7 +56,7 @@ def _read_own(members: dict[str, np.ndarray]) -> SparseArray:
     if (format := members["format"].item()) not in ("bcoo", "bcsr"):
         raise ValueError(f"its format is {format!r}, not 'bcoo' or 'bcsr'")
     dtype, shape = jnp.dtype(members["dtype"].item()), tuple(members["shape"].tolist())
-    values = lambda name: members[name] if dtype.isbuiltin == 1 else members[name].view(dtype)
+    values = lambda name: members[name] if host.is_builtin(dtype) else members[name].view(dtype)
     data, indices = values("data"), members["indices"]
     batch = shape[: indices.ndim - (2 if format == "bcoo" else 1)]
     if data.shape[: len(batch)] != batch:
