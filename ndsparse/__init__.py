@@ -55,7 +55,6 @@ from ndsparse._interop.files.by_extension import (
 )
 from ndsparse._interop.plot import spy as spy
 from ndsparse._jax_sparse import submodules as _submodules
-from ndsparse._jax_sparse.create import empty as empty, eye as eye, random_bcoo as random_bcoo
 from ndsparse._jax_sparse.functions import (
     bcoo_broadcast_in_dim as bcoo_broadcast_in_dim,
     bcoo_concatenate as bcoo_concatenate,
@@ -96,6 +95,7 @@ from ndsparse._jax_sparse.matrices import (
     csr_matvec as csr_matvec,
     csr_todense as csr_todense,
 )
+from ndsparse._jax_sparse.random import random_bcoo as random_bcoo
 from ndsparse._jax_sparse.sampling import (
     bcoo_dot_general_sampled as bcoo_dot_general_sampled,
     bcoo_extract as bcoo_extract,
@@ -138,6 +138,8 @@ from ndsparse._ops.building.concatenate import (
 )
 from ndsparse._ops.building.create import (
     diags as diags,
+    empty as empty,
+    eye as eye,
     full as full,
     full_like as full_like,
     ones as ones,

@@ -24,14 +24,18 @@ from ndsparse._run import staged
 FORMATS: dict[str, type[SparseArray]] = {"bcoo": BCOO, "bcsr": BCSR}
 
 
-def class_of(format: str, n_sparse: int) -> type[SparseArray]:
-    if format not in FORMATS:
+def class_of(format: str | type, n_sparse: int) -> type[SparseArray]:
+    """What every `format=` means. SciPy's and pydata's names and classes choose the nearer one."""
+    name = str(getattr(format, "__name__", format)).lower()
+    if name in ("bcoo", "coo") or (name == "gcxs" and n_sparse != 2):
+        return BCOO
+    if name not in ("bcsr", "csr", "gcxs"):
         raise ValueError(f"unknown format {format!r}: choose one of {tuple(FORMATS)}")
-    if format == "bcsr" and n_sparse != 2:
+    if n_sparse != 2:
         raise ValueError(
             f"BCSR has two sparse axes, not {n_sparse}: change n_batch or n_dense, or use BCOO"
         )
-    return FORMATS[format]
+    return BCSR
 
 
 class PatternStatic(NamedTuple):
@@ -80,7 +84,7 @@ class Pattern:
         check: bool = True,
     ) -> None:
         indices, _, extents, dense = checked_coordinates(indices, shape, index_base)
-        class_of(format, len(extents))
+        format = class_of(format, len(extents)).format
         if check:
             indices, _ = without_strays(indices, extents)
         unique, source, slot = canonical.plan_assembly(indices, extents=extents)

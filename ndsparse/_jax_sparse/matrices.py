@@ -1,8 +1,9 @@
 """COO, CSR and CSC: matrices that keep their buffers as given, and compute through BCOO or BCSR."""
 
 import abc
+import numbers
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from ndsparse._core.storage import Buffers
 from ndsparse._core.strays import without_strays
 from ndsparse._kernels.backend import Backend, backend, current_backend
 from ndsparse._kernels.kernel import accumulator_dtype
+from ndsparse._ops.building.create import MATRIX_FORMATS
 from ndsparse._ops.common.axes import as_axes
 from ndsparse._ops.products.dtypes import kernel_dtype
 from ndsparse._ops.products.matmul import matmul
@@ -166,6 +168,29 @@ class _Matrix(JAXSparse):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         raise TypeError("a sparse matrix is never made dense implicitly: call A.todense()")
+
+    def _lacks(self, what: str) -> str:
+        return f"{type(self).__name__} has no {what}: call to_bcsr() first, for every operation"
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(self._lacks("indexing, and no operator but @"))
+
+    def _refuse_operator(self, other: Any) -> Any:
+        # A BCOO or BCSR on the other side takes this matrix as an operand.
+        if isinstance(other, numbers.Number | np.generic | np.ndarray | jax.Array | _Matrix):
+            self._refuse()
+        return NotImplemented
+
+    if not TYPE_CHECKING:
+        __getitem__ = __iter__ = __neg__ = __pos__ = __abs__ = __invert__ = _refuse
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse_operator
+        __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __pow__ = _refuse_operator
+        __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __xor__ = _refuse_operator
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_") and name in dir(BCSR) and not hasattr(type(self), name):
+                raise AttributeError(self._lacks(repr(name)))
+            return object.__getattribute__(self, name)
 
 
 def _index_vectors(cls: type, *buffers: Any) -> list[Any]:
@@ -333,6 +358,9 @@ class CSC(_Compressed):
 
     def _as_given(self) -> SparseArray:
         return self._swap_axes()._as_given().T
+
+
+MATRIX_FORMATS.update(coo=COO._from_array, csr=CSR._from_array, csc=CSC._from_array)
 
 
 def _apply(mat: Any, x: Any, ndim: int, transpose: bool) -> jax.Array:

@@ -1,5 +1,6 @@
 """The names shared with `jax.experimental.sparse`: the same program runs on both libraries."""
 
+import functools
 import inspect
 import warnings
 
@@ -431,8 +432,45 @@ def test_eye_and_empty_take_a_layout():
 
 
 @pytest.mark.parametrize(
+    ("name", "format"), [("coo", "bcoo"), ("csr", "bcsr"), ("gcxs", "bcsr"), (nd.BCSR, "bcsr")]
+)
+def test_format_means_the_same_everywhere(name, format, tmp_path):
+    a, cells = nd.eye(2), np.int32([[0, 0], [1, 1]])
+    nd.save(tmp_path / "a.npz", a)
+    identities = [
+        a.asformat(name),
+        nd.eye(2, format=name),
+        nd.identity(2, format=name),
+        nd.asarray(np.eye(2), format=name),
+        nd.diags([1.0, 1.0], format=name),
+        nd.from_coords(tuple(cells.T), np.ones(2), (2, 2), format=name),
+        nd.Pattern(cells, (2, 2), format=name).ones(float),
+        nd.vstack([a[:1], a[1:]], format=name),
+        nd.load(tmp_path / "a.npz", format=name),
+    ]
+    for result in identities:
+        assert result.format == format
+        np.testing.assert_array_equal(result.todense(), np.eye(2))
+    for make in (nd.empty, nd.zeros, nd.ones, functools.partial(nd.random, jax.random.key(0))):
+        assert make((2, 2), format=name).format == format
+
+
+@pytest.mark.parametrize("cls", [nd.COO, nd.CSR, nd.CSC])
+def test_a_missing_operation_names_the_conversion(cls):
+    a = nd.eye(2, sparse_format=cls.__name__.lower())
+    assert type(a) is cls and type(nd.empty((2, 2), sparse_format=cls.__name__.lower())) is cls
+    for use in ("a.sum()", "a + a", "2 * a", "np.ones(2) * a", "a > 0", "-a", "a[0]", "list(a)"):
+        with pytest.raises((AttributeError, TypeError), match=r"to_bcsr\(\)"):
+            eval(use)
+    with pytest.raises(AttributeError, match="no attribute 'bogus'"):
+        _ = a.bogus
+    assert_same(a + nd.eye(2), 2 * np.eye(2))
+
+
+@pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: nd.eye(2, format="csc"), "unknown format 'csc'"),
         (lambda: nd.eye(2, sparse_format="dia"), "unknown format 'dia'"),
         (lambda: nd.eye(2, sparse_format="csr", format="bcsr"), "contradicts"),
         (lambda: nd.empty((2, 2, 2), sparse_format="coo"), "two sparse axes"),

@@ -9,7 +9,9 @@ import scipy.sparse
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.base import JAXSparse
+from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
+from ndsparse._core.pattern import class_of
 from ndsparse._core.validation import as_values
 from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.building.concatenate import concatenate
@@ -44,11 +46,8 @@ def from_numpy(x: Any, fill_value: Any = None, *, format: str = "bcoo") -> Spars
     return differs.with_data(sample(x, differs)).with_fill(fill_value)
 
 
-def asformat(a: SparseArray, format: Any) -> SparseArray:
-    name = getattr(format, "__name__", format).lower()
-    if name not in ("bcoo", "coo", "bcsr", "csr", "gcxs"):
-        raise ValueError(f"there is no format like {format!r}: choose 'bcoo' or 'bcsr'")
-    return a.to_bcoo() if "coo" in name or (name == "gcxs" and a.n_sparse != 2) else a.to_bcsr()
+def asformat(a: SparseArray, format: str | type) -> SparseArray:
+    return a.to_bcsr() if class_of(format, a.n_sparse) is BCSR else a.to_bcoo()
 
 
 def issparse(x: Any) -> bool:

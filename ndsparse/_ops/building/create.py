@@ -1,6 +1,7 @@
 """Making arrays from nothing and from diagonals."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +14,16 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.capacity import as_capacity
 from ndsparse._core.operation import operation
-from ndsparse._core.pattern import class_of
+from ndsparse._core.pattern import FORMATS, class_of
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.keywords import takes_placement
 from ndsparse._ops.common.split import update_layout
 from ndsparse._run import staged
+
+# What makes a COO, CSR or CSC, by its `sparse_format`. They lie above this layer, and enter here.
+MATRIX_FORMATS: dict[str, Callable[[SparseArray], Any]] = {}
 
 
 def value_dtype(dtype: Any) -> np.dtype:
@@ -273,6 +277,64 @@ def diags(
     return _in_layout(coo(data, indices, (rows, columns)), format, n_batch, n_dense)
 
 
-def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, **layout: Any) -> SparseArray:
-    """Ones on the `k`-th diagonal of an `N` by `M` matrix. Takes the options of `diags`."""
-    return diags(1, k, (N, N if M is None else M), value_dtype(dtype), **layout)
+def _in_sparse_format(
+    make: Callable[..., SparseArray], name: str, format: str | None = None, **layout: Any
+) -> Any:
+    """`jax.experimental.sparse` gives classes of their own for "coo", "csr" and "csc"."""
+    if name not in MATRIX_FORMATS and name not in FORMATS:
+        raise ValueError(f"unknown format {name!r}: choose one of {(*FORMATS, *MATRIX_FORMATS)}")
+    if format is not None and name != "bcoo" and not name == format == "bcsr":
+        raise ValueError(f"format={format!r} contradicts sparse_format={name!r}: pass one")
+    if name in FORMATS:
+        return make(format=format or name, **layout)
+    array = make(**layout)
+    if not array.ndim == array.n_sparse == 2:
+        raise ValueError(f"format {name!r} has two sparse axes only, so {array} needs 'bcoo'")
+    return MATRIX_FORMATS[name](array)
+
+
+@takes_placement
+def empty(
+    shape: Sequence[int],
+    dtype: Any = None,
+    index_dtype: Any = "int32",
+    sparse_format: str = "bcoo",
+    **kwds: Any,
+) -> SparseArray | Any:
+    """An array without entries.
+
+    Args:
+        shape: the shape of the whole array.
+        dtype: of the values.
+        index_dtype: int32 or int64.
+        sparse_format: the keyword of `jax.experimental.sparse`. Unlike `format`, it takes "coo",
+            "csr" and "csc" for the classes `COO`, `CSR` and `CSC`, which only multiply.
+        **kwds: `format`, `n_batch`, `n_dense` and `nse`, as for `zeros`.
+
+    >>> empty((2, 3), format="csr").format, empty((2, 3), sparse_format="csr")
+    ('bcsr', CSR(float32[2, 3], nse=0))
+    """
+    make = functools.partial(zeros, shape, dtype, index_dtype=index_dtype)
+    return _in_sparse_format(make, sparse_format, **kwds)
+
+
+@takes_placement
+def eye(
+    N: int,
+    M: int | None = None,
+    k: int = 0,
+    dtype: Any = None,
+    index_dtype: Any = "int32",
+    sparse_format: str = "bcoo",
+    **kwds: Any,
+) -> SparseArray | Any:
+    """Ones on the `k`-th diagonal of an `N` by `M` matrix.
+
+    It takes `format`, `n_batch` and `n_dense`. `sparse_format` is as for `empty`.
+
+    >>> eye(2, k=1).todense().tolist()
+    [[0.0, 1.0], [0.0, 0.0]]
+    """
+    shape = (N, N if M is None else M)
+    make = functools.partial(diags, 1, k, shape, value_dtype(dtype), index_dtype=index_dtype)
+    return _in_sparse_format(make, sparse_format, **kwds)
