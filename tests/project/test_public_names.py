@@ -8,7 +8,7 @@ import numpy as np
 import ndsparse as nd
 from ndsparse._protocols.numpy_functions import _counterpart
 
-REFERENCE = Path(__file__).parents[2] / "docs/api.md"
+REFERENCE = [Path(__file__).parents[2] / "docs" / page for page in ("api.md", "synonyms.md")]
 
 # A new export that NumPy also has becomes an overload. List it here if it means the same,
 # and otherwise in `_UNRELATED` of `_protocols/numpy_functions.py`.
@@ -36,7 +36,8 @@ OVERLOADED = """
 
 
 def test_the_reference_lists_each_public_name_once():
-    listed = re.findall(r"\bndsparse\.(\w+)", REFERENCE.read_text(encoding="utf-8"))
+    text = "".join(page.read_text(encoding="utf-8") for page in REFERENCE)
+    listed = re.findall(r"\bndsparse\.(\w+)", text)
     assert sorted(listed) == sorted(nd.__all__)
 
 
