@@ -24,7 +24,7 @@ from product_oracle import (
 import ndsparse
 from ndsparse._kernels import native
 from ndsparse._kernels.matrix import Matrix
-from ndsparse._kernels.spmm import cuda, gpu, primitives, vendor
+from ndsparse._kernels.spmm import choose, cuda, primitives, tuning, vendor
 
 VENDOR_HANDLERS = {"vendor_spmm", "vendor_sddmm"}
 HANDLERS = {
@@ -188,7 +188,7 @@ def test_ordering_by_column(most, dtype, deterministic):
 @needs_gpu
 @pytest.mark.parametrize("fits_one_key", [True, False])
 def test_ordering_a_shared_pattern(fits_one_key, deterministic, monkeypatch):
-    monkeypatch.setattr(cuda, "can_order_by_column", lambda _: fits_one_key)
+    monkeypatch.setattr(choose, "can_order_by_column", lambda *_: fits_one_key)
     rng = np.random.default_rng(3)
     structure = Structure.random(rng, (200, 70_000), 20_000, batch=(3, 1))
     operands = make_operands(rng, structure, "float32", 5, (3, 2), (1, 2))
@@ -213,7 +213,7 @@ def test_listing_rows_by_column(batch, most):
 @pytest.mark.parametrize("name", ["auto", "vendor"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "complex64"])
 def test_a_batch_in_slices_of_the_width(name, dtype, monkeypatch):
-    for module, limit in [(gpu, "_WIDEST"), (gpu, "_SLICE_WIDTH"), (cuda, "WIDEST_PRODUCT")]:
+    for module, limit in [(choose, "WIDEST"), (choose, "WIDEST_PRODUCT"), (tuning, "SLICE_WIDTH")]:
         monkeypatch.setattr(module, limit, 8)
     rng = np.random.default_rng(11)
     structure = Structure.random(rng, (31, 17), 200, batch=(3, 1))

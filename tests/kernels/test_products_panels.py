@@ -1,39 +1,22 @@
 """The GPU's product through panels in shared memory, also on matrices that it is not chosen for."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from product_oracle import Structure, assert_same, check, every_form, make_operands, needs_gpu
 
 import ndsparse
 from ndsparse._kernels.matrix import Matrix
-from ndsparse._kernels.spmm import launch, primitives
+from ndsparse._kernels.spmm import choose, primitives
 
 
 @pytest.fixture
 def always(monkeypatch):
-    monkeypatch.setattr(launch, "panels_pay", lambda *_: True)
+    monkeypatch.setattr(choose, "_panels_pay", lambda *_: True)
     jax.clear_caches()
     with jax.enable_x64(True):
         yield
     jax.clear_caches()
-
-
-@pytest.mark.parametrize(
-    ("n", "density", "batch", "width", "pays"),
-    [
-        (4096, 0.01, 1, 4096, True),
-        (4096, 0.001, 1, 4096, False),
-        (4096, 0.01, 1, 64, False),
-        (1024, 0.05, 64, 64, True),
-        (1024, 0.01, 64, 64, False),
-        (1024, 0.05, 640, 8, False),
-    ],
-)
-def test_only_full_and_wide_products_take_panels(n, density, batch, width, pays):
-    sizes = int(density * n * n), (n, n), batch, width, jnp.dtype("float32")
-    assert launch.panels_pay(*sizes) == pays
 
 
 @needs_gpu

@@ -15,6 +15,7 @@ import ndsparse
 from ndsparse import BCOO, BCSR
 from ndsparse._kernels import native
 from ndsparse._kernels.layers import attention_native
+from ndsparse._kernels.spmm import choose
 from ndsparse._ops.products.aggregate import aggregate
 
 
@@ -217,12 +218,12 @@ def value_and_gradients(function, *args):
 
 @pytest.fixture
 def transposing(request, monkeypatch):
-    """Prepares a pattern so that a GPU's gradient finds its columns in the named way."""
-    if request.param == "sorted":
-        monkeypatch.setattr(attention_native, "_MOST_COUNTED", 0)
+    """Prepares a pattern so that a GPU's gradient goes the named way."""
+    if request.param == "long tiles":
         monkeypatch.setattr(attention_native, "_ENOUGH_THREADS", 1)
-    with ndsparse.backend(deterministic=request.param == "stable"):
-        yield lambda a: a.prepare() if request.param == "prepared" else a
+    if request.param == "general sort":
+        monkeypatch.setattr(choose, "can_order_by_column", lambda *_: False)
+    return lambda a: a.prepare() if request.param == "prepared" else a
 
 
 def attention_by_hand(q, k, v, mask):
@@ -247,13 +248,13 @@ def attend_and_pull(function, mask, *args):
 @pytest.mark.parametrize(
     ("cls", "batch", "heads", "depth", "value_depth", "transposing"),
     [
-        (BCSR, (), 4, 16, 16, "counted"),
-        (BCSR, (), 5, 16, 16, "sorted"),
+        (BCSR, (), 4, 16, 16, "sorted"),
+        (BCSR, (), 5, 16, 16, "long tiles"),
         (BCOO, (), 3, 8, 20, "prepared"),
         (BCSR, (), 1, 4, 3, "prepared"),
-        (BCOO, (2,), 2, 19, 32, "sorted"),
-        (BCOO, (2,), 3, 4, 4, "counted"),
-        (BCSR, (2,), 3, 8, 8, "stable"),
+        (BCOO, (2,), 2, 19, 32, "long tiles"),
+        (BCOO, (2,), 3, 4, 4, "sorted"),
+        (BCSR, (2,), 3, 8, 8, "general sort"),
     ],
     indirect=["transposing"],
 )
@@ -272,11 +273,10 @@ def test_attention_on_skewed_rows_and_columns(cls, batch, heads, depth, value_de
     )
 
 
-def test_deterministic_attention_is_repeatable():
+def test_attention_is_repeatable():
     a, q, k = padded(BCOO, skewed(300, 1200).T), normal(1200, 4, 16), normal(300, 4, 16)
     run = jax.jit(lambda a, *args: value_and_gradients(lambda *x: ndsparse.attention(*x, a), *args))
-    with ndsparse.backend(deterministic=True):
-        runs = {b"".join(x.tobytes() for x in jax.tree.leaves(run(a, q, k, k))) for _ in range(4)}
+    runs = {b"".join(x.tobytes() for x in jax.tree.leaves(run(a, q, k, k))) for _ in range(4)}
     assert len(runs) == 1
 
 
@@ -374,7 +374,7 @@ def test_attention_is_fused_unless_the_portable_back_end_is_chosen(backend, dtyp
 
 
 @pytest.mark.parametrize(
-    ("cls", "transposing"), [(BCOO, "counted"), (BCSR, "sorted")], indirect=["transposing"]
+    ("cls", "transposing"), [(BCOO, "sorted"), (BCSR, "long tiles")], indirect=["transposing"]
 )
 def test_corrupt_indices_are_survived(cls, transposing):
     a, x, rng = padded(cls, skewed(40, 900)), normal(900, 2, 4), np.random.default_rng(0)

@@ -9,7 +9,7 @@ import numpy as np
 
 import ndsparse as nd
 from ndsparse._kernels.solvers.primitives import label_rows
-from ndsparse._kernels.spmm.launch import panels_pay
+from ndsparse._kernels.spmm import choose
 
 
 def small_integers(rng, *shape):
@@ -85,7 +85,7 @@ def pruned_layers(rng, layout):
 
     dense = layout.dense(rng, layout.columns, 580), layout.dense(rng, layout.rows, 580)
     a = layout.array(rng)
-    assert panels_pay(a.nse, a.shape[-2:], layout.batch, 580, a.dtype)
+    assert choose._panels_pay(choose.Sizes(a.shape[-2:], a.nse, 580, a.dtype, layout.batch))
     return function, (a, *dense)
 
 

@@ -6,7 +6,6 @@
 
 #include <cfloat>
 
-#include "gpu/layers/counting_sort.cuh"
 #include "gpu/layers/walk.cuh"
 #include "gpu/spmm/values.cuh"
 
@@ -254,14 +253,12 @@ void Attention(Stream stream, Buffer q, Buffer k, Buffer v, Buffer rows, Buffer 
   });
 }
 
-// Unless `is_given`, the entries are first listed by column into `pairs`, with `ranks` and
-// `scratch`.
+// `transposed_rows` and `transposed_columns` list the entries of the transposed matrix.
 void AttentionGradients(Stream stream, Buffer q, Buffer k, Buffer v, Buffer out, Buffer statistics,
-                        Buffer g, Buffer rows, Buffer columns, Buffer given_rows,
-                        Buffer given_columns, AnyResult dq, AnyResult dk, AnyResult dv,
+                        Buffer g, Buffer rows, Buffer columns, Buffer transposed_rows,
+                        Buffer transposed_columns, AnyResult dq, AnyResult dk, AnyResult dv,
                         AnyResult summaries, AnyResult query_shares, AnyResult key_shares,
-                        AnyResult pairs, AnyResult ranks, AnyResult scratch, int64_t n_batch,
-                        float scale, int64_t span, int64_t tile, bool is_given) {
+                        int64_t n_batch, float scale, int64_t span, int64_t tile) {
   WithFloatType(q, [&](auto zero) {
     using T = decltype(zero);
     const AttentionBackward<T> job({q, k, v, *dq, n_batch, scale}, out, statistics, g, *dq, *dk,
@@ -271,8 +268,8 @@ void AttentionGradients(Stream stream, Buffer q, Buffer k, Buffer v, Buffer out,
     Require(job.out.is_own() && job.statistics.is_own() && job.g.is_own(),
             "an operand lacks the whole batch");
     Require(summaries->size_bytes() == 2 * statistics.size_bytes(), "each row needs a summary");
-    const EntryList by_column(is_given ? given_rows : *pairs, is_given ? given_columns : *pairs,
-                              *dq, n_batch, job.columns, job.rows);
+    const EntryList by_column(transposed_rows, transposed_columns, *dq, n_batch, job.columns,
+                              job.rows);
     Require(by_column.nse() == list.nse(), "the transposed matrix has another capacity");
 
     const QueryPass<T> query_pass{{job, shape},
@@ -289,12 +286,7 @@ void AttentionGradients(Stream stream, Buffer q, Buffer k, Buffer v, Buffer out,
     const Walk queries(query_pass, list, job.rows, shape, *query_shares);
     const Walk keys(key_pass, by_column, job.columns, shape, *key_shares);
     Chain chain(stream);
-    if (!is_given) {
-      const Transposition work(rows, columns, *pairs, *ranks, *scratch, n_batch, job.rows,
-                               job.columns);
-      TransposeByCounting(chain, work);
-    }
-    Start(chain, queries, /*needs_previous=*/false);
+    Start(chain, queries);
     Start(chain, keys);
     Finish(chain, queries, keys);
   });

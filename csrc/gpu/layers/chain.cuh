@@ -1,5 +1,5 @@
 // Launches that overlap. From sm_90 on, a kernel may start before the one in front of it has ended,
-// which hides the two microseconds between them, and lets a small kernel run beside a large one.
+// which hides the two microseconds between them.
 #pragma once
 
 #include "gpu/layers/launch.cuh"
@@ -41,25 +41,13 @@ class Chain {
               const Arguments&... arguments) {
     cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    Submit({grid, kLayerThreads, shared_bytes, stream_, &overlap, can_overlap_ && has_begun_},
-           kernel, arguments...);
-  }
-
-  // For a kernel whose blocks wait for each other. It starts after all earlier work.
-  template <typename... Parameters, typename... Arguments>
-  void LaunchCooperative(dim3 grid, void (*kernel)(Parameters...), const Arguments&... arguments) {
-    cudaLaunchAttribute together = {cudaLaunchAttributeCooperative};
-    together.val.cooperative = 1;
-    Submit({grid, kLayerThreads, 0, stream_, &together, 1}, kernel, arguments...);
-  }
-
- private:
-  template <typename... Arguments>
-  void Submit(const cudaLaunchConfig_t& config, const Arguments&... arguments) {
-    ThrowIfFailed(cudaLaunchKernelEx(&config, arguments...));
+    const cudaLaunchConfig_t config = {grid,    kLayerThreads, shared_bytes,
+                                       stream_, &overlap,      can_overlap_ && has_begun_};
+    ThrowIfFailed(cudaLaunchKernelEx(&config, kernel, arguments...));
     has_begun_ = true;
   }
 
+ private:
   Stream stream_;
   bool can_overlap_, has_begun_ = false;
 };

@@ -19,8 +19,8 @@ auto BindAttention() {
 }
 
 NDSPARSE_HANDLER(attention, Attention, (BindAttention<5, 3>()), kGraphCompatible);
-NDSPARSE_HANDLER(attention_backward, AttentionGradients,
-                 (BindAttention<10, 9>().Attr<bool>("is_given")), kGraphCompatible);
+NDSPARSE_HANDLER(attention_backward, AttentionGradients, (BindAttention<10, 6>()),
+                 kGraphCompatible);
 NDSPARSE_HANDLER(extremum, RowExtremum, (Bind<4, 3>().Attr<bool>("is_max").Attr<bool>("adds")),
                  kGraphCompatible);
 

@@ -106,11 +106,10 @@ __device__ bool StageOffsets(const EntryList& list, const WalkShape& shape, Offs
   return __syncthreads_or(has_entries);
 }
 
-// Writes the rows that lie within one block, and leaves shares of the others. A walk that
-// `needs_previous` waits for the kernel in front of it; another runs beside that kernel.
+// Writes the rows that lie within one block, and leaves shares of the others.
 template <typename Pass, int kBits>
 __global__ void __launch_bounds__(kLayerThreads, Pass::kResidentBlocks)
-    WalkTiles(const __grid_constant__ Walk<Pass> walk, bool needs_previous) {
+    WalkTiles(const __grid_constant__ Walk<Pass> walk) {
   using Sum = typename Pass::Sum;
   constexpr int kInFlight = Pass::kInFlight, kNoRow = -2;
   extern __shared__ uint4 walk_memory[];
@@ -119,7 +118,7 @@ __global__ void __launch_bounds__(kLayerThreads, Pass::kResidentBlocks)
   Offsets* const staged = reinterpret_cast<Offsets*>(continued + kLayerThreads) + 2;
   const Pass& pass = walk.pass;
   const WalkShape& shape = walk.shape;
-  if (needs_previous || blockIdx.x + 1 == gridDim.x) AwaitPrevious();
+  AwaitPrevious();
   AdmitNext();
   if (!StageOffsets(walk.list, shape, staged)) return;
 
@@ -264,15 +263,15 @@ __global__ void __launch_bounds__(kLayerThreads)
 }
 
 template <typename Pass, int kBits = 0>
-void Start(Chain& chain, const Walk<Pass>& walk, bool needs_previous = true) {
+void Start(Chain& chain, const Walk<Pass>& walk) {
   const WalkShape& shape = walk.shape;
   if constexpr (1 << kBits < kWarpSize) {
-    if (shape.head_bits > kBits) return Start<Pass, kBits + 1>(chain, walk, needs_previous);
+    if (shape.head_bits > kBits) return Start<Pass, kBits + 1>(chain, walk);
   }
   const dim3 grid(shape.elements * shape.blocks, CeilDiv(shape.width, 1 << shape.span_bits));
   const size_t shared_bytes =
       kLayerThreads * sizeof(typename Pass::Sum) + (shape.block_length() + 3) * sizeof(Offsets);
-  chain.Launch(grid, shared_bytes, WalkTiles<Pass, kBits>, walk, needs_previous);
+  chain.Launch(grid, shared_bytes, WalkTiles<Pass, kBits>, walk);
 }
 
 // Writes the rows that `Start` leaves: the empty ones, and those of several blocks.

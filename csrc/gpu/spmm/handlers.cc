@@ -35,8 +35,8 @@ using Factor = ffi::Span<const double>;
 // that ByColumn wrote, and only with kKeysAndValues do the payloads stand in for `data`.
 enum class Encoding : int64_t { kCsr, kCoo, kKeysAndValues, kKeys };
 
-// The kernels count the bytes of a dense row, up to 16 for each value, in an `int`.
-constexpr int64_t kWidestRow = 1 << 26;
+// The members of `Route`, in ndsparse/_kernels/spmm/choose.py, that Multiply serves.
+enum class Route : int64_t { kVector, kTiles, kScatter };
 
 ValueType ValueTypeOf(const Buffer& buffer) {
   switch (buffer.element_type()) {
@@ -91,13 +91,19 @@ Pattern MakePattern(Encoding encoding, const Buffer& indices, const Buffer& indp
   return pattern;
 }
 
-Launch MakeLaunch(Stream stream, ValueType type, int64_t width, const LaunchShape& shape,
+// The kernels count the bytes of a dense row, up to 16 for each value, in an `int`.
+int WidthOf(const Buffer& dense) {
+  const int64_t width = TrailingDim(dense, 1);
+  Require(width <= INT32_MAX / 16, "a dense row is too wide for the GPU products");
+  return static_cast<int>(width);
+}
+
+Launch MakeLaunch(Stream stream, ValueType type, int width, const LaunchShape& shape,
                   Result& first_rows) {
-  Require(width <= kWidestRow, "a dense row is too wide for the GPU products");
   const Launch launch = {stream,
                          type,
                          AsIndex<int>(first_rows->dimensions()[0]),
-                         static_cast<int>(width),
+                         width,
                          {AsIndex<int>(shape.tile_size), AsIndex<int>(shape.n_tiles),
                           first_rows->typed_data<int32_t>(), shape.search_ahead != 0},
                          AsIndex<int>(shape.threads),
@@ -108,66 +114,67 @@ Launch MakeLaunch(Stream stream, ValueType type, int64_t width, const LaunchShap
   return launch;
 }
 
+struct Multiplication {
+  ValueType type;
+  int width;
+  Pattern pattern;
+  Values values;
+  Operand x;
+  Output output;
+};
+
 // `operands` is data, x, indices and indptr, after c if there is one. `y` is c's buffer.
-void Multiply(Stream stream, ffi::RemainingArgs operands, Result y, Result first_rows, Result sums,
-              ffi::RemainingRets for_sweep, int64_t n_batch, int64_t encoding_code, bool transpose,
-              LaunchShape launch_shape, Factor alpha, Factor beta) {
+Multiplication Unpack(ffi::RemainingArgs operands, const Buffer& y, int64_t n_batch,
+                      Encoding encoding, bool transpose, Factor alpha, Factor beta) {
   const auto operand = [&](int i) { return operands.get<Buffer>(operands.size() - 4 + i).value(); };
   const Buffer data = operand(0), x = operand(1), indices = operand(2), indptr = operand(3);
-  const Encoding encoding{encoding_code};
-  const int64_t n_in = TrailingDim(x, 2), n_out = TrailingDim(*y, 2), width = TrailingDim(x, 1);
+  const int64_t n_in = TrailingDim(x, 2), n_out = TrailingDim(y, 2);
   const Pattern pattern = MakePattern(encoding, indices, indptr, transpose ? n_in : n_out,
-                                      transpose ? n_out : n_in, *y, n_batch);
-  const Launch launch = MakeLaunch(stream, ValueTypeOf(data), width, launch_shape, first_rows);
-  const Operand dense = MakeOperand(x, *y, n_batch);
-  const Output output = {y->untyped_data(), {alpha[0], alpha[1]}, {beta[0], beta[1]}};
-
-  Values values = {MakeOperand(data, *y, n_batch)};
+                                      transpose ? n_out : n_in, y, n_batch);
+  Values values = {MakeOperand(data, y, n_batch)};
   if (encoding == Encoding::kKeysAndValues) {
     const int stride = sizeof(uint64_t) / ffi::ByteWidth(data.element_type());
     values = {pattern.columns, stride};
     values.data += sizeof(int32_t);
   }
+  const Output output = {y.untyped_data(), {alpha[0], alpha[1]}, {beta[0], beta[1]}};
+  return {ValueTypeOf(data), WidthOf(x), pattern, values, MakeOperand(x, y, n_batch), output};
+}
 
-  const int* is_swept = nullptr;
-  if (!for_sweep.empty()) {
-    const auto part = [&](int i) { return *for_sweep.get<Buffer>(i).value(); };
-    is_swept =
-        TrySweep(launch, pattern, values, dense, output,
-                 {part(0).typed_data<int32_t>(), TrailingDim(part(0), 1), part(1).untyped_data()});
-  }
-  SearchAhead(launch, pattern, is_swept);
-  if (transpose) {
-    MultiplyTransposed(launch, pattern, values, dense, output, sums->untyped_data());
-  } else if (width == 1 && encoding <= Encoding::kCoo) {
-    MultiplyVector(launch, pattern, values, dense, output, sums->untyped_data());
+void Multiply(Stream stream, ffi::RemainingArgs operands, Result y, Result first_rows, Result sums,
+              int64_t n_batch, int64_t encoding_code, int64_t route_code, LaunchShape launch_shape,
+              Factor alpha, Factor beta) {
+  const Encoding encoding{encoding_code};
+  const Route route{route_code};
+  const Multiplication job =
+      Unpack(operands, *y, n_batch, encoding, route == Route::kScatter, alpha, beta);
+  const Launch launch = MakeLaunch(stream, job.type, job.width, launch_shape, first_rows);
+  SearchAhead(launch, job.pattern);
+  if (route == Route::kScatter) {
+    MultiplyTransposed(launch, job.pattern, job.values, job.x, job.output, sums->untyped_data());
+  } else if (route == Route::kVector) {
+    Require(job.width == 1 && encoding <= Encoding::kCoo, "this is no product with a vector");
+    MultiplyVector(launch, job.pattern, job.values, job.x, job.output, sums->untyped_data());
   } else {
-    MultiplyMatrix(launch, pattern, values, dense, output, sums->untyped_data());
+    Require(route == Route::kTiles, "this handler does not serve that route");
+    MultiplyMatrix(launch, job.pattern, job.values, job.x, job.output, sums->untyped_data());
   }
   ThrowIfLaunchFailed();
 }
 
-// `operands` is as for Multiply.
 void MultiplyPanels(Stream stream, ffi::RemainingArgs operands, Result y, int64_t n_batch,
                     Factor alpha, Factor beta) {
-  const auto operand = [&](int i) { return operands.get<Buffer>(operands.size() - 4 + i).value(); };
-  const Buffer data = operand(0), x = operand(1), indices = operand(2), indptr = operand(3);
-  const Pattern pattern = MakePattern(Encoding::kCsr, indices, indptr, TrailingDim(*y, 2),
-                                      TrailingDim(x, 2), *y, n_batch);
-  const int64_t width = TrailingDim(x, 1);
-  Require(!pattern.is_int64 && pattern.nse < INT32_MAX, "indices must be int32");
-  Require(width <= kWidestRow, "a dense row is too wide for the GPU products");
-  const Launch launch{stream, ValueTypeOf(data), AsIndex<int>(BatchSize(*y, n_batch)),
-                      static_cast<int>(width)};
-  MultiplyByPanels(launch, pattern, {MakeOperand(data, *y, n_batch)}, MakeOperand(x, *y, n_batch),
-                   {y->untyped_data(), {alpha[0], alpha[1]}, {beta[0], beta[1]}});
+  const Multiplication job =
+      Unpack(operands, *y, n_batch, Encoding::kCsr, /*transpose=*/false, alpha, beta);
+  Require(!job.pattern.is_int64 && job.pattern.nse < INT32_MAX, "indices must be int32");
+  const Launch launch{stream, job.type, AsIndex<int>(BatchSize(*y, n_batch)), job.width};
+  MultiplyByPanels(launch, job.pattern, job.values, job.x, job.output);
   ThrowIfLaunchFailed();
 }
 
 void Sddmm(Stream stream, Buffer x, Buffer y, Buffer indices, Buffer indptr, Result samples,
            Result first_rows, int64_t n_batch, int64_t encoding, LaunchShape launch_shape) {
-  const Launch launch =
-      MakeLaunch(stream, ValueTypeOf(x), TrailingDim(x, 1), launch_shape, first_rows);
+  const Launch launch = MakeLaunch(stream, ValueTypeOf(x), WidthOf(x), launch_shape, first_rows);
   const Pattern pattern = MakePattern(Encoding{encoding}, indices, indptr, TrailingDim(x, 2),
                                       TrailingDim(y, 2), *samples, n_batch);
   SearchAhead(launch, pattern);
@@ -209,10 +216,9 @@ auto BindMultiply() {
       .Ret<Buffer>()
       .Ret<Buffer>()
       .Ret<Buffer>()
-      .RemainingRets()
       .Attr<int64_t>("n_batch")
       .Attr<int64_t>("encoding")
-      .Attr<bool>("transpose")
+      .Attr<int64_t>("route")
       .Attr<LaunchShape>("launch")
       .Attr<Factor>("alpha")
       .Attr<Factor>("beta");

@@ -69,17 +69,8 @@ struct ColumnOrder {
   int column_bits;
 };
 
-struct SweepWorkspace {
-  int* integers;
-  int64_t n_integers;
-  void* values;  // (nse)
-};
-
-// Null if this GPU cannot sweep. Otherwise the device decides from the pattern, and says there.
-const int* TrySweep(const Launch&, const Pattern&, const Values&, const Operand& x, const Output&,
-                    const SweepWorkspace&);
-// Goes before each of those below. Where `*is_swept`, it leaves their tiles empty.
-void SearchAhead(const Launch&, const Pattern&, const int* is_swept = nullptr);
+// Goes before each of those below.
+void SearchAhead(const Launch&, const Pattern&);
 // `carries` is (batch, tiles, 2, width) in the accumulator's type; see carry.cuh.
 void MultiplyVector(const Launch&, const Pattern&, const Values&, const Operand& x, const Output&,
                     void* carries);

@@ -79,21 +79,9 @@ class Reader {
     return IsColumn(column) ? static_cast<int>(column) : -1;
   }
 
-  __device__ int Column(int64_t entry) const { return CheckColumn(__ldg(ColumnAddress(entry))); }
-
-  // Where a row starts, for any row up to and including `n_rows`. Only for an `nse` that is an int.
+  // Where a row starts, up to and including row `n_rows`. Only for CSR whose `nse` is an int.
   __device__ int FirstEntry(int row) const {
-    if (pattern_.is_csr) return row ? Clamp<int64_t>(__ldg(rows_ + row), 0, pattern_.nse) : 0;
-    int low = 0, high = pattern_.nse;
-    while (low < high) {
-      const int middle = low + (high - low) / 2;
-      if (Row(middle) < row) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    return low;
+    return row ? Clamp<int64_t>(__ldg(rows_ + row), 0, pattern_.nse) : 0;
   }
 
   // Not for CSR. Padding lies in the row after the last.

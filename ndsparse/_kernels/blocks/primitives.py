@@ -24,6 +24,7 @@ from ndsparse._kernels.kernel import (
 )
 from ndsparse._kernels.matrix import Matrix, PreparedTranspose
 from ndsparse._kernels.spmm import vendor
+from ndsparse._kernels.spmm.choose import uses_vendor
 from ndsparse._kernels.spmm.portable import rows_and_columns
 from ndsparse._kernels.structure.compressed import compress, transpose_rows
 from ndsparse._kernels.structure.coordinates import as_int32
@@ -31,6 +32,7 @@ from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.take import take_entries
 
 _NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+_VENDOR_HANDLER = "vendor_block_spmm"
 
 
 def _products(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -105,18 +107,13 @@ def _call_widened(
     return [sums.astype(result.dtype)]
 
 
-def _asks_for_vendor(platform: str, backend: Backend) -> bool:
-    is_asked_for = backend.name == "vendor" and not backend.deterministic
-    return is_asked_for and native.has_handler(platform, "vendor_block_spmm")
-
-
 def _native_product(
     platform: str, results: Any, *operands: Any, n_batch: int, backend: Backend
 ) -> Any:
     data, x, indices, indptr = operands[:4]
     (result,), shape = results, (indptr.shape[-1] - 1, x.shape[-3])
     sizes = shape, math.prod(result.shape[:n_batch]), x.shape[-1]
-    if _asks_for_vendor(platform, backend) and vendor.takes_blocks(data, *sizes):
+    if uses_vendor(platform, backend, _VENDOR_HANDLER) and vendor.takes_blocks(data, *sizes):
         return [vendor.block_spmm(result, data, x, Matrix(indices, indptr))]
     ids = indices, indices, indptr  # The first is not read.
     return _call_handler(platform, result, (data, x), ids, n_batch=n_batch, is_sampled=False)
@@ -129,7 +126,7 @@ def _native_sample(
     (result,), shape = results, (left.shape[-3], right.shape[-3])
     sizes = shape, math.prod(result.shape[:n_batch]), left.shape[-1]
     suits_vendor = vendor.takes_blocks(result, *sizes) and vendor.samples_blocks(result)
-    if _asks_for_vendor(platform, backend) and suits_vendor:
+    if uses_vendor(platform, backend, _VENDOR_HANDLER) and suits_vendor:
         return [vendor.block_sddmm(result, left, right.mT, Matrix(indices, indptr))]
     ids = expand_indptr(indptr, indices.shape[-1]), indices, indices  # The last is not read.
     return _call_handler(platform, result, (left, right), ids, n_batch=n_batch, is_sampled=True)
@@ -153,7 +150,8 @@ def _transposed_types(data: Spec, x: Spec, source: Spec, indices: Spec, indptr: 
 def _fits_transposed(platform: str, data: Any, *rest: Any, backend: Backend, **_: Any) -> bool:
     # Tensor cores and cuSPARSE need the blocks copied.
     is_large_half = data.dtype.itemsize == 2 and min(data.shape[-2:]) >= 8
-    needs_copy = (platform != "cpu" and is_large_half) or _asks_for_vendor(platform, backend)
+    is_vendor = uses_vendor(platform, backend, _VENDOR_HANDLER)
+    needs_copy = (platform != "cpu" and is_large_half) or is_vendor
     return not needs_copy and _fits(platform, data, *rest)
 
 

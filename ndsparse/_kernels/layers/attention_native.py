@@ -13,7 +13,7 @@ from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.kernel import Spec, accumulator_dtype
 from ndsparse._kernels.layers.entry_list import entry_list, fits_entry_list
 from ndsparse._kernels.matrix import Matrix
-from ndsparse._kernels.spmm import cuda
+from ndsparse._kernels.spmm import choose, cuda
 from ndsparse._kernels.spmm.gpu import sorted_transpose
 
 # On a GPU, one warp at most holds a head, four values to a thread.
@@ -21,10 +21,6 @@ _QUAD, _DEEPEST = 4, 128
 _BLOCK_THREADS, _CACHE_LINE_BYTES, _MOST_SPANS, _SHARE_FLOATS = 128, 128, 2**16 - 1, 16
 # A GPU tile is this many entries: short ones fill the device, and long ones leave less to join.
 _SHORTEST_TILE, _LONGEST_TILE, _ENOUGH_THREADS, _STAGED_FOR_EACH_THREAD = 16, 64, 2**19, 12
-# Beyond this many entries, a counting sort's scattered writes miss L2 and a radix sort is quicker.
-_MOST_COUNTED = 2**21
-# Besides a count for each column, it keeps a total for each block and pads to a quad.
-_MOST_COUNTING_BLOCKS = 512
 
 
 def _power_of_two(least: int) -> int:
@@ -111,30 +107,18 @@ def forward(
     )
 
 
-def _by_column(
-    matrix: Matrix, shape: tuple[int, int], deterministic: bool
-) -> Sequence[jax.Array] | None:
-    """The entry list of the transpose, or None to leave it to the handler's counting sort."""
+def _by_column(matrix: Matrix, shape: tuple[int, int]) -> Sequence[jax.Array]:
+    """The entry list of the transpose."""
     if matrix.transpose:
         return entry_list(matrix.transpose.matrix)
-    if matrix.nse <= _MOST_COUNTED and not deterministic:
-        return None
     encoded = cuda.EncodedMatrix.of(matrix, shape)
-    if cuda.can_order_by_column(encoded):
+    if choose.can_order_by_column(shape, matrix.nse, math.prod(encoded.batch)):
         return cuda.list_by_column(encoded)
     return entry_list(sorted_transpose(matrix, shape).matrix)
 
 
-def _counting_workspace(matrix: Matrix, n_columns: int) -> list[Spec]:
-    """The pairs, their ranks, and the counts of csrc/gpu/layers/counting_sort.cuh."""
-    batch = np.broadcast_shapes(*(x.shape[: matrix.n_batch] for x in matrix.operands))
-    n_counts = math.prod(batch) * n_columns + _MOST_COUNTING_BLOCKS + _QUAD
-    shapes = (*batch, matrix.nse, 2), (*batch, matrix.nse), (n_counts,)
-    return [Spec(shape, np.int32) for shape in shapes]
-
-
 def backward(
-    platform: str, results: Any, *operands: Any, n_batch: int, backend: Backend, scale: float
+    platform: str, results: Any, *operands: Any, n_batch: int, scale: float, **_: Any
 ) -> Sequence[jax.Array]:
     (q, k, v, out, statistics, g), matrix = operands[:6], Matrix.from_operands(*operands[6:])
     params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(scale)}
@@ -142,14 +126,10 @@ def backward(
     if platform == "cpu":
         return _call_on_cpu("attention_backward", results, operands[:6], listed, params)
     gpu = _GpuLaunch(results[0].shape[:n_batch], q, v, matrix.nse)
-    shape = (q.shape[-3], k.shape[-3])
-    given = _by_column(matrix, shape, backend.deterministic)
-    workspace = [Spec((1,), np.int32)] * 3 if given else _counting_workspace(matrix, shape[1])
+    by_column = _by_column(matrix, (q.shape[-3], k.shape[-3]))
     summaries = Spec(gpu.spec(q.shape[-3], _QUAD).shape, np.float32)
-    specs = [*(gpu.spec(x.shape[-3]) for x in (q, k, v)), summaries, *[gpu.shares] * 2, *workspace]
+    specs = [*(gpu.spec(x.shape[-3]) for x in (q, k, v)), summaries, *[gpu.shares] * 2]
     dense = [*map(gpu.widen, (q, k, v, out)), gpu.widen(statistics, 2), gpu.widen(g)]
-    params.update(gpu.params, is_given=given is not None)
-    return _narrow(
-        native.call("attention_backward", specs, *dense, *listed, *(given or listed), **params),
-        results,
-    )
+    params.update(gpu.params)
+    outputs = native.call("attention_backward", specs, *dense, *listed, *by_column, **params)
+    return _narrow(outputs, results)

@@ -12,13 +12,12 @@ from ndsparse._kernels import native
 from ndsparse._kernels.kernel import Spec, accumulator_dtype
 from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm import launch
+from ndsparse._kernels.spmm.choose import Route
 from ndsparse._kernels.spmm.launch import Launch
 from ndsparse._kernels.structure.coordinates import as_int32
 from ndsparse._kernels.structure.take import take_entries
 
 Factor = tuple[float, float]
-# The kernels count the bytes of a dense row in an `int`.
-WIDEST_PRODUCT = 2**26
 
 
 class Encoding(enum.IntEnum):
@@ -62,18 +61,6 @@ class EncodedMatrix(NamedTuple):
 
 def _first_rows(batch: int, grid: Launch) -> Spec:
     return Spec((batch, grid.n_tiles + 1), np.int32)
-
-
-def fits(shape: tuple[int, int], batch: int) -> bool:
-    """Offsets are 64-bit, but each of these counts is an `int`."""
-    return max(*shape, batch) < 2**31 - 1
-
-
-def can_order_by_column(matrix: EncodedMatrix) -> bool:
-    """Whether the batch element and the column fit one 31-bit key, and the entries an `int`."""
-    n_patterns = math.prod(matrix.batch)
-    key_bits = (n_patterns - 1).bit_length() + matrix.shape[1].bit_length()
-    return fits(matrix.shape, n_patterns) and key_bits < 32 and n_patterns * matrix.nse < 2**31
 
 
 def _by_column(matrix: EncodedMatrix, payload: tuple[int, ...], *data: jax.Array) -> Any:
@@ -122,42 +109,34 @@ def multiply(
     data: jax.Array,
     x: jax.Array,
     matrix: EncodedMatrix,
-    transpose: bool,
+    route: Route,
     alpha: Factor,
     beta: Factor,
 ) -> jax.Array:
-    """SpMM, or with `c` addmm. Transposed, it adds atomically."""
+    """SpMM, or with `c` addmm, by `VECTOR`, `TILES` or `SCATTER`."""
     batch, width = math.prod(result.shape[:-2]), result.shape[-1]
     wide = accumulator_dtype(result.dtype)
     sums: tuple[int, ...]
-    for_sweep: list[Spec] = []
-    if transpose:
+    if route == Route.SCATTER:
         grid = launch.for_entries(matrix.nse, matrix.n_pointers, batch, width)
         sums = (0,) if wide == result.dtype else result.shape
     else:
         grid = launch.for_product(matrix.nse + matrix.shape[0], batch, width, result.dtype)
         sums = (batch, grid.n_tiles, 2, width)
-        for_sweep = launch.sweep_workspace(matrix.nse, matrix.shape, batch, width, result.dtype)
-        if for_sweep:
-            grid = grid._replace(search_ahead=True)
     return native.call(
         "spmm" if c is None else "addmm",
-        [result, _first_rows(batch, grid), Spec(sums, wide), *for_sweep],
+        [result, _first_rows(batch, grid), Spec(sums, wide)],
         *([] if c is None else [jnp.broadcast_to(c, result.shape)]),
         data,
         x,
         matrix.indices,
         matrix.indptr,
         aliases=None if c is None else {0: 0},
-        transpose=transpose,
+        route=int(route),
         alpha=alpha,
         beta=beta,
         **matrix.attributes(grid),
     )[0]
-
-
-def fits_panels(nse: int, x: jax.Array) -> bool:
-    return nse < 2**31 - 1 and x.shape[-1] * x.dtype.itemsize % 16 == 0
 
 
 def multiply_by_panels(

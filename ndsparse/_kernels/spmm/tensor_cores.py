@@ -11,27 +11,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from ndsparse._kernels.kernel import Spec, map_batch
+from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.matrix import Matrix
+from ndsparse._kernels.spmm import tuning
 from ndsparse._kernels.structure.coordinates import in_range
 from ndsparse._kernels.structure.expand import coordinate_pairs
-
-# Hopper breaks even near 60. The margin is for GPUs with slower tensor cores.
-_MOST_CELLS_PER_ENTRY = 50
-# Smaller products take less time than the check of their operands.
-_FEWEST_TERMS, _NARROWEST = 2**29, 128
-
-
-def pays(matrix: Matrix, shape: tuple[int, int], batch: int, dense: Spec | jax.Array) -> bool:
-    """Also bounds the workspace: by the dense operands, and 32 bytes for each entry."""
-    cells, width = math.prod(shape), dense.shape[-1]
-    return (
-        dense.dtype.itemsize == 2
-        and width >= _NARROWEST
-        and batch * matrix.nse * width >= _FEWEST_TERMS
-        and cells <= _MOST_CELLS_PER_ENTRY * matrix.nse
-        and cells <= min(sum(shape) * width + 16 * matrix.nse, 2**31 // batch)
-    )
 
 
 def _cells(matrix: Matrix, shape: tuple[int, int]) -> jax.Array:
@@ -55,7 +39,8 @@ def spmm(
 ) -> jax.Array:
     """`by_entries` takes over where an absent cell would meet an infinity or a NaN in `x`."""
     cells = _cells(matrix, shape)
-    is_full = (cells < math.prod(shape)).sum(-1).mean() >= math.prod(shape) / _MOST_CELLS_PER_ENTRY
+    n_entries = (cells < math.prod(shape)).sum(-1).mean()
+    is_full = n_entries >= math.prod(shape) / tuning.DENSE_MOST_CELLS_PER_ENTRY
 
     def by_cells() -> jax.Array:
         dense = map_batch(functools.partial(_lay_out, shape), matrix.n_batch)(data, cells)
