@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from ndsparse._run.host.agreement import NeedsCompiler
 from ndsparse._run.host.arithmetic import Rule
 
 
@@ -69,7 +70,7 @@ def _bitcast(x: Any, *, new_dtype: Any) -> Any:
 
 def _sort(*operands: Any, dimension: int, num_keys: int, **_: Any) -> Any:
     if any(x.dtype.kind == "c" for x in operands[:num_keys]):
-        raise NotImplementedError("NumPy orders complex numbers in its own way")
+        raise NeedsCompiler("NumPy orders complex numbers in its own way")
     keys = [x.astype(np.float32) if x.dtype.kind == "V" else x for x in operands[:num_keys]]
     order = np.lexsort(keys[::-1], dimension)
     return [np.take_along_axis(x, order, dimension) for x in operands]
@@ -143,7 +144,7 @@ def _scatter(
     if combine is None:
         target[key] = updates
     elif x.dtype.kind == "c" and combine in (np.minimum, np.maximum):
-        raise NotImplementedError("NumPy orders complex numbers in its own way")
+        raise NeedsCompiler("NumPy orders complex numbers in its own way")
     elif len(key) == 1 and not isinstance(key[0], slice):
         # NumPy's quick loop needs vectors of one dtype.
         places = key[0].reshape(math.prod(updates.shape))
