@@ -17,8 +17,8 @@ from ndsparse._core.pattern import class_of
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import fit
 from ndsparse._run import staged
+from ndsparse._run.replay import decide
 
-_SHORT_LIST = 2**14
 _COMBINERS = {"add": "sum", "sum": "sum", "max": "max", "min": "min", "last": "last"}
 
 
@@ -64,7 +64,7 @@ def from_coords(
         shape = validation.as_shape(shape)
         result, is_inside = _assemble_unchecked(coords, values, mask, shape=shape, **options)
         # On the host, the error can name the coordinate.
-        result = result if is_inside else None
+        result = result if decide(bool, is_inside) else None
     if result is None:
         result = _assemble(coords, values, mask, shape, require, **options)[0]
     return result if nse is None else fit(result, nse, "from_coords")
@@ -73,9 +73,9 @@ def from_coords(
 def _suits_device(coords: Any, values: Any) -> bool:
     """Whether a concrete list is better checked where it lies. Integers need more checks."""
     columns = coords if isinstance(coords, tuple) else (coords,)
-    are_long = all(isinstance(x, jax.Array) and x.size > _SHORT_LIST for x in columns)
+    are_on_device = all(isinstance(x, jax.Array) and x.size for x in columns)
     is_float = isinstance(values, jax.Array) and jnp.issubdtype(values.dtype, jnp.inexact)
-    return bool(columns) and are_long and is_float and not _jax.is_tracing()
+    return bool(columns) and are_on_device and is_float and not _jax.is_tracing()
 
 
 @staged

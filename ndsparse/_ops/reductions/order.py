@@ -48,7 +48,6 @@ from ndsparse._run import staged
 _DIGIT = 2**16
 
 
-@staged
 def _arg_extreme(a: SparseArray, *, axes: Axes, op: str, stored_only: bool) -> SparseArray:
     fibres = fibres_to_reduce(a, axes, stored_only, in_runs=True)
     values, fill = fibres.values, entries.fill_like_data(fibres.array)
@@ -108,6 +107,15 @@ def sort_keys(values: jax.Array) -> jax.Array:
         bits = values.astype(unsigned) ^ (sign if values.dtype.kind == "i" else unsigned(0))
     digits = [(bits >> unsigned(shift)) % unsigned(_DIGIT) for shift in range(width - 16, -1, -16)]
     return jnp.stack(digits, -1).astype(np.int32)
+
+
+def count_below(ascending: jax.Array, x: jax.Array, *, or_equal: bool) -> jax.Array:
+    """For each of `x`, how many of the vector `ascending` come before it in a sort."""
+    dtype = jnp.result_type(ascending, x)
+    keys, queries = (sort_keys(jnp.ravel(y).astype(dtype)) for y in (ascending, x))
+    if or_equal:
+        queries = queries.at[:, -1].add(1)
+    return count_preceding(keys, queries, (_DIGIT,) * keys.shape[-1]).reshape(jnp.shape(x))
 
 
 class _Ordered(NamedTuple):
@@ -379,9 +387,12 @@ def _cumprod(a: SparseArray, axis: int) -> SparseArray:
     return entries.like(a, trim(_running_products(make_sparse(a, [axis]), axis=axis)))
 
 
+_argsort = staged(jnp.argsort)
+
+
 @takes_sparse
 def argsort(
     a: SparseArray, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> jax.Array:
     """The indices that sort along an axis. No two in a line are equal, so the result is dense."""
-    return jnp.argsort(todense(a), axis, descending=descending)
+    return _argsort(todense(a), axis=axis, descending=descending)

@@ -119,7 +119,6 @@ def _sum_batches_with_fill(a: SparseArray, axes: Axes) -> SparseArray:
     return total._replace(data=data, fill=total._fill + moves)
 
 
-@staged
 def _reduce(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
     result = ufuncs.astype(a, accumulator_dtype(dtype))
     batch, sparse, dense = (
@@ -146,7 +145,6 @@ def _reduce(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
     return ufuncs.astype(result, dtype)
 
 
-@staged
 def _reduce_stored(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> SparseArray:
     """Like `_reduce`, without the absent cells."""
     result = ufuncs.astype(a.with_fill(None), accumulator_dtype(dtype))
@@ -163,16 +161,24 @@ def _reduce_stored(a: SparseArray, *, op: str, axes: Axes, dtype: Any) -> Sparse
     return ufuncs.astype(result, dtype)
 
 
+@staged
+def _reduce_and_arrange(
+    a: SparseArray, *, core: Callable[..., SparseArray], axes: Axes, keepdims: bool, **static: Any
+) -> Any:
+    result = core(a, axes=axes, **static)
+    if keepdims:
+        shape = tuple(1 if i in axes else size for i, size in enumerate(a.shape))
+        result = reshape_kinds(result, *by_kind(a, shape))
+    return entries.like(a, result) if result.ndim else todense(result)
+
+
 def reduce_with(
     core: Callable[..., SparseArray], a: Any, axis: Any, keepdims: bool, **static: Any
 ) -> Any:
     """Run `core(a, axes=...)`, which removes the axes. A result without axes is a JAX scalar."""
     axes = tuple(sorted(as_axes(axis, a.ndim)))
-    result = trim(core(a, axes=axes, **static))
-    if keepdims:
-        shape = tuple(1 if i in axes else size for i, size in enumerate(a.shape))
-        result = reshape_kinds(result, *by_kind(a, shape))
-    return entries.like(a, result) if result.ndim else todense(result)
+    result = _reduce_and_arrange(a, core=core, axes=axes, keepdims=bool(keepdims), **static)
+    return result if {*by_kind(a, range(a.ndim))[1]} <= {*axes} else trim(result)
 
 
 def require_cells(a: SparseArray, axis: Any, what: str) -> None:

@@ -20,7 +20,6 @@ from ndsparse._ops.elementwise.apply import combine
 from ndsparse._ops.reductions import order, reduce
 from ndsparse._ops.reductions.fibres import fibres_to_reduce
 from ndsparse._ops.reductions.reduce import Axes, reduce_with, result_dtype
-from ndsparse._run import staged
 
 
 def _squared(x: jax.Array) -> jax.Array:
@@ -33,7 +32,6 @@ def _root(variance: jax.Array) -> jax.Array:
     return jnp.where(flat, 0, jnp.sqrt(jnp.where(flat, 1, variance)))
 
 
-@staged
 def _moment(
     a: SparseArray,
     *,
@@ -314,13 +312,18 @@ def nanreduce(a: SparseArray, method: Any, axis: Any = None, *, keepdims: bool =
 def vector_norm(a: SparseArray, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
     """The `ord`-norm of the vectors along one or more axes."""
     dtype = result_dtype(jnp.linalg.norm, a.dtype)
-    size = ufuncs.abs(ufuncs.astype(a, jnp.promote_types(a.dtype, accumulator_dtype(dtype))))
+    wide = ufuncs.astype(a, jnp.promote_types(a.dtype, accumulator_dtype(dtype)))
     if ord == 0:
-        result = reduce.sum(ufuncs.astype(a, bool), axis, size.dtype, keepdims=keepdims)
+        real = jnp.finfo(wide.dtype).dtype
+        result = reduce.sum(ufuncs.astype(a, bool), axis, real, keepdims=keepdims)
     elif math.isinf(ord):
-        result = (reduce.max if ord > 0 else reduce.min)(size, axis, keepdims=keepdims)
+        result = (reduce.max if ord > 0 else reduce.min)(ufuncs.abs(wide), axis, keepdims=keepdims)
+    elif ord == 1:
+        result = reduce.sum(ufuncs.abs(wide), axis, keepdims=keepdims)
     else:
-        result = ufuncs.power(reduce.sum(ufuncs.power(size, ord), axis, keepdims=keepdims), 1 / ord)
+        is_even = ord == 2 and wide.dtype.kind != "c"
+        powers = ufuncs.power(wide if is_even else ufuncs.abs(wide), ord)
+        result = ufuncs.power(reduce.sum(powers, axis, keepdims=keepdims), 1 / ord)
     return ufuncs.astype(result, dtype)
 
 
