@@ -25,6 +25,7 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind, inverse
 from ndsparse._ops.common.resize import resize, resize_axis, structure_of
 from ndsparse._ops.common.runs import capacity_for_runs, checked_slots, find_runs
+from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._ops.shape.transpose import permute
 from ndsparse._run import staged
 
@@ -81,6 +82,7 @@ def choose_elements(condition: jax.Array, a: SparseArray, b: SparseArray) -> Spa
     if a._fill is not None or b._fill is not None:
         a, b = a.with_fill(a.fill_value), b.with_fill(b.fill_value)
     buffers = [resize(x, True, nse=max(a.nse, b.nse)).unshare()._buffers for x in (a, b)]
+    condition = with_rank(jnp.asarray(condition), a.ndim)
     condition = condition.reshape(condition.shape[: a.n_batch])
     choose = lambda x, y: jnp.where(along_entries(condition, x.ndim), x, y)
     return a._wrap(jax.tree.map(choose, *buffers), a._sparse_shape)

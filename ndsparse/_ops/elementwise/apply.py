@@ -1,5 +1,6 @@
 """Applying a function cell by cell to any mix of sparse arrays, dense arrays and scalars."""
 
+import contextvars
 import functools
 import math
 import numbers
@@ -36,6 +37,7 @@ from ndsparse._ops.elementwise.stored_values import mapped_data
 from ndsparse._ops.shape.broadcast import broadcast_shapes, with_sparse_shape
 from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._run import staged, uniform_fills
+from ndsparse._run.replay import RECORDER, decide
 
 Function = Callable[..., Any]
 
@@ -61,22 +63,6 @@ def _is_uniform_where_absent(x: Any) -> bool:
     return uniform_fills.is_uniform(x._base._fill if is_sparse(x) else x)
 
 
-_at_once = staged(lambda *args, function: function(*args), at_once=True)
-
-
-def _maps_zero_to_zero(function: Function, stage: bool, *dtypes_or_constants: Any) -> bool:
-    run = (
-        functools.partial(_at_once, function=function) if stage else staged(function, compile=False)
-    )
-    args = [np.zeros((), x) if isinstance(x, np.dtype) else x for x in dtypes_or_constants]
-    # A function that closes over traced values has no answer until the program runs.
-    program = jax.make_jaxpr(function)(*args)
-    if not _jax.is_concrete(program.consts):
-        return False
-    with jax.debug_nans(False), jax.debug_infs(False):
-        return not np.asarray(run(*args)).any()
-
-
 def cache_by_constants(function: Function) -> Function:
     """`lru_cache`, but it tells apart numbers that are equal, as 0, 0.0 and -0.0 are."""
 
@@ -87,7 +73,41 @@ def cache_by_constants(function: Function) -> Function:
     return lambda *args: cached(tuple(repr(x) for x in args if is_constant(x)), *args)
 
 
-_cached_maps_zero_to_zero = cache_by_constants(_maps_zero_to_zero)
+_call = staged(lambda *args, function: function(*args))
+_is_zero = staged(lambda *args, function: (function(*args) == 0).all(), for_host=True)
+
+
+@functools.cache
+def _test_for_zero(function: Function) -> Function:
+    """An operation, so that it is quick for a number that changes at every call."""
+    return operation(lambda *scalars: bool(_is_zero(*scalars, function=function)))
+
+
+def _scalars(dtypes_or_constants: Sequence[Any]) -> list[Any]:
+    return [np.zeros((), x) if isinstance(x, np.dtype) else x for x in dtypes_or_constants]
+
+
+@cache_by_constants
+def _gives_zero(function: Function, *dtypes_or_constants: Any) -> bool:
+    # The answer is part of a replay, but the program that finds it is not.
+    unrecorded = contextvars.copy_context()
+    unrecorded.run(RECORDER.set, None)
+    with jax.debug_nans(False), jax.debug_infs(False):
+        return unrecorded.run(_test_for_zero(function), *_scalars(dtypes_or_constants))
+
+
+def _maps_zero_to_zero(function: Function, args: Sequence[Any], is_users: bool) -> bool:
+    """For sparse arrays and constants. A replay asks again, with its own value of a float."""
+    known = [x.dtype if is_sparse(x) else x for x in args]
+    if not is_users:
+        place = next((i for i, x in enumerate(known) if isinstance(x, float)), 0)
+        before, after = known[:place], known[place + 1 :]
+        return decide(lambda x: _gives_zero(function, *before, x, *after), known[place])
+    # A function that closes over traced values has no answer until the program runs.
+    if not _jax.is_concrete(jax.make_jaxpr(function)(*_scalars(known)).consts):
+        return False
+    with jax.debug_nans(False), jax.debug_infs(False):
+        return not np.asarray(staged(function, compile=False)(*_scalars(known))).any()
 
 
 def _masked(function: Function, stored: jax.Array, values: Sequence[Any], ndim: int) -> jax.Array:
@@ -288,13 +308,12 @@ def apply(
 
     if not stage:
         _require_no_table(function, args, supporting[0].n_dense)
-    keeps_zero: Any = _cached_maps_zero_to_zero if stage else _maps_zero_to_zero
     fills = (
         support is None
         and bool(extents)
         and not (
             all(x._fill is None if is_sparse(x) else is_constant(x) for x in args)
-            and keeps_zero(function, stage, *(x.dtype if is_sparse(x) else x for x in args))
+            and _maps_zero_to_zero(function, args, is_users=not stage)
         )
     )
     is_whole_function = stage and support is None and len(own) == len(args)
@@ -378,7 +397,8 @@ def combine(function: Function, *args: Any, nse: int | None = None, stage: bool 
     """`function` with NumPy's meaning: dense if an argument is a dense array, otherwise sparse."""
     args = tuple(map(operand, args))
     if any(map(is_dense, args)) or not any(map(is_sparse, args)):
-        return function(*(todense(x) if is_sparse(x) else x for x in args))
+        dense = [todense(x) if is_sparse(x) else x for x in args]
+        return _call(*dense, function=function) if stage else function(*dense)
     return apply(function, *args, nse=nse, stage=stage)
 
 

@@ -58,17 +58,19 @@ def flatnonzero(a: SparseArray, *, size: int | None = None, fill_value: int = 0)
     return nonzero(ravel(a), size=size, fill_value=fill_value)[0]
 
 
-@staged(at_once=True)
-def _differing(a: SparseArray) -> SparseArray:
-    """True at the stored cells that differ from the fill value."""
-    differs = ~agree(a.data, entries.fill_like_data(a))
-    return a._replace(data=zero_unless(entries.stored_mask(a), differs), fill=None)
+def _differing(a: SparseArray) -> jax.Array:
+    """Counts that add up to the stored cells that differ from the fill value."""
+    differs = zero_unless(entries.stored_mask(a), ~agree(a.data, entries.fill_like_data(a)))
+    return differs.sum() if differs.size < 2**31 else differs
+
+
+_differing_for_host = staged(_differing, for_host=True)
 
 
 @operation
 def count_differing(a: SparseArray) -> Any:
-    differs = _differing(a._base).data
-    return int(_jax.to_host(differs).sum()) if _jax.is_concrete(differs) else differs.sum()
+    a = a._base
+    return int(_differing_for_host(a).sum()) if _jax.is_concrete(a) else _differing(a).sum()
 
 
 @operation

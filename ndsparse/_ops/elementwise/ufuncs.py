@@ -28,7 +28,6 @@ from ndsparse._ops.elementwise.apply import (
 )
 from ndsparse._ops.elementwise.nonzero import nonzero
 from ndsparse._ops.shape.broadcast import broadcast_shapes
-from ndsparse._ops.shape.reshape import with_rank
 
 
 def _named(wrapper: Function, name: str, summary: str) -> Function:
@@ -159,8 +158,7 @@ def where(condition: Any, x: Any = None, y: Any = None, /, *, nse: int | None = 
         raise ValueError("where takes both x and y, or neither")
     args = [operand(condition), operand(x), operand(y)]
     if _chooses_whole_elements(*args):
-        flags = with_rank(jnp.asarray(condition), args[1].ndim)
-        result = like(args[1], choose_elements(flags, *common_split(args[1:])))
+        result = like(args[1], choose_elements(args[0], *common_split(args[1:])))
         return trim(result, nse, "where", floor=result.nse)
     for support in ((1, 2), (0, 2)):
         chosen = [args[i] for i in support]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ndsparse._core import plain
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._kernels.kernel import accumulator_dtype
@@ -57,8 +58,11 @@ def _aggregate_stack(a: SparseArray, x: jax.Array, reduce: str, adds: bool) -> j
     matrix, shape = stacked_matrix(a, [i - a.n_batch for i in stacking if x.shape[i] != 1])
     x = x.reshape(*x.shape[: a.n_batch], shape[1], x.shape[-1])
     if reduce == "mean":
+        sums = spmm(a.data, x, matrix, shape)
         counts = jnp.maximum(_row_counts(a, matrix, shape), 1)
-        y = spmm(a.data, x, matrix, shape) / counts.astype(x.dtype)
+        # This changes no count. But XLA would multiply by the reciprocal of a broadcast divisor,
+        # which leaves the mean of 49 ones short of one.
+        y = sums / jnp.maximum(counts, sums != sums).astype(x.dtype)
     else:
         y = row_extremum(a.data, x, matrix, shape[0], reduce, adds=adds)
     return y.reshape(*y.shape[:-2], *a._sparse_shape[:-1], y.shape[-1])
@@ -83,6 +87,12 @@ def _aggregate(a: SparseArray, x: jax.Array, *, reduce: str, adds: bool) -> jax.
     return y.astype(dtype).squeeze(vector_axes)
 
 
+def _flipped(x: Any) -> Any:
+    if x.ndim < 2:
+        return x
+    return x.mT if entries.is_sparse(x) else plain.transpose(x, axes=(*range(x.ndim - 2), -1, -2))
+
+
 def aggregate(a: Any, x: Any, reduce: str, combine: str = "multiply") -> jax.Array:
     """`a @ x` with the mean, maximum or minimum of the products in place of their sum.
 
@@ -102,6 +112,5 @@ def aggregate(a: Any, x: Any, reduce: str, combine: str = "multiply") -> jax.Arr
     run = functools.partial(_aggregate, reduce=reduce, adds=adds)
     if entries.is_sparse(a):
         return run(without_fill(a, "a product"), x)
-    flipped = lambda z: z.mT if z.ndim > 1 else z
-    y = run(without_fill(flipped(x), "a product"), flipped(jnp.asarray(a)))
-    return y.mT if min(a.ndim, x.ndim) > 1 else y
+    y = run(without_fill(_flipped(x), "a product"), _flipped(a))
+    return _flipped(y) if min(a.ndim, x.ndim) > 1 else y

@@ -25,6 +25,7 @@ from ndsparse._ops.products.over_entries import Spelling, contract_over_entries,
 from ndsparse._ops.shape.diagonal import diagonal
 from ndsparse._ops.shape.reshape import expand_dims, with_rank
 from ndsparse._ops.shape.transpose import moveaxis
+from ndsparse._run import staged
 
 # An array, and a label for each of its axes.
 Term = tuple[Any, tuple[Any, ...]]
@@ -33,9 +34,14 @@ Term = tuple[Any, tuple[Any, ...]]
 def _arranged(term: Term, labels: Sequence[Any]) -> Any:
     """The array with its axes in the order of `labels`, and size 1 for those that it lacks."""
     x, own = term
-    x = x.transpose(tuple(own.index(label) for label in labels if label in own))
-    missing = [axis for axis, label in enumerate(labels) if label not in own]
-    return x if not missing else (expand_dims if is_sparse(x) else jnp.expand_dims)(x, missing)
+    order = tuple(own.index(label) for label in labels if label in own)
+    missing = tuple(axis for axis, label in enumerate(labels) if label not in own)
+    if is_sparse(x):
+        return expand_dims(x.transpose(order), missing) if missing else x.transpose(order)
+    return x if own == tuple(labels) else _arrange_dense(x, order=order, missing=missing)
+
+
+_arrange_dense = staged(lambda x, *, order, missing: jnp.expand_dims(x.transpose(order), missing))
 
 
 def _summed(term: Term, needed: set[Any]) -> Term:
@@ -67,6 +73,15 @@ def _labels_in(terms: Sequence[Term], out: Sequence[Any]) -> set[Any]:
 
 
 def _merged(terms: Sequence[Term], labels: tuple[Any, ...]) -> Any:
+    if len(terms) == 1 and {*terms[0][1]} == {*labels}:
+        return _arranged(terms[0], labels)
+    arrays, inputs = zip(*terms, strict=True)
+    return _dense_einsum(arrays, inputs=inputs, labels=labels)
+
+
+@staged
+def _dense_einsum(arrays: Sequence[Any], *, inputs: Any, labels: tuple[Any, ...]) -> jax.Array:
+    terms = list(zip(arrays, inputs, strict=True))
     numbers = {label: number for number, label in enumerate(_labels_in(terms, labels))}
     operands = [x for array, own in terms for x in (array, [numbers[label] for label in own])]
     return jnp.einsum(*operands, [numbers[label] for label in labels], precision="highest")

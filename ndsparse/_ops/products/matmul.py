@@ -203,7 +203,7 @@ def addmm(c: Any, a: Any, b: Any, *, alpha: Any = 1, beta: Any = 1) -> jax.Array
 
 
 @staged
-def _sample_product(x: jax.Array, y: jax.Array, a: SparseArray) -> jax.Array:
+def _sample_product(x: jax.Array, y: jax.Array, a: SparseArray, *, batch: Shape) -> jax.Array:
     dtype = jnp.result_type(x, y)
     matrix = sparse_dense.matrix_of(a)
     operands = [with_rank(z, a.ndim).astype(product_dtype(dtype)) for z in (x, y.mT)]
@@ -222,7 +222,8 @@ def _sample_product(x: jax.Array, y: jax.Array, a: SparseArray) -> jax.Array:
             z.reshape(*z.shape[: a.n_batch], rows, x.shape[-1])
             for z, rows in zip(operands, shape, strict=True)
         ]
-    return primitives.sddmm(operands[0], operands[1], matrix).astype(dtype)
+    data = primitives.sddmm(operands[0], operands[1], matrix).astype(dtype)
+    return jnp.broadcast_to(data, (*batch, a.nse))
 
 
 @operation
@@ -242,7 +243,6 @@ def sampled_matmul(x: Any, y: Any, pattern: SparseArray | Pattern) -> SparseArra
         x, y = (z if entries.is_sparse(z) else entries.whole(jnp.asarray(z), 0) for z in (x, y))
         x, y, a, labels = align_with_pattern(x, y, pattern)
         return contract_sparse(x, y, labels, pattern=a)
-    x, y = jnp.asarray(x), jnp.asarray(y)
     a = pattern.ones() if isinstance(pattern, Pattern) else pattern
     check_matmul_shapes(x.shape, y.shape)
     if min(x.ndim, y.ndim, a.ndim) < 2 or (x.shape[-2], y.shape[-1]) != a.shape[-2:]:
@@ -252,5 +252,4 @@ def sampled_matmul(x: Any, y: Any, pattern: SparseArray | Pattern) -> SparseArra
     stack = np.broadcast_shapes(a.shape[:-2], x.shape[:-2], y.shape[:-2])
     if stack[a.n_batch :] != a.shape[a.n_batch : -2]:
         raise ValueError(f"the sparse axes of pattern {a.shape} cannot grow to {stack}")
-    data = _sample_product(x, y, a)
-    return a._replace(data=jnp.broadcast_to(data, (*stack[: a.n_batch], a.nse)), fill=None)
+    return a._replace(data=_sample_product(x, y, a, batch=stack[: a.n_batch]), fill=None)
