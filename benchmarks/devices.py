@@ -11,6 +11,7 @@ import time
 import jax
 import numpy as np
 import scipy.sparse
+from workloads import laplacian
 
 import ndsparse as nd
 
@@ -23,7 +24,7 @@ def make_mesh(size, kind="Auto"):
 
 
 def median_times(programs, *args, repeats=15):
-    """The programs take turns, so that a busy moment costs them all alike."""
+    """The programs take turns, so that drift costs them all alike."""
 
     def once(program):
         start = time.perf_counter()
@@ -32,6 +33,10 @@ def median_times(programs, *args, repeats=15):
 
     rounds = [[once(program) for program in programs] for _ in range(repeats + 1)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+
+def assert_close(got, want):
+    np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())
 
 
 def sharded_batches(size):
@@ -45,24 +50,23 @@ def sharded_batches(size):
             programs = [jax.jit(wrap(f)) for f in (nd.matmul, nd.map_shards(nd.matmul, mesh, "d"))]
             with jax.set_mesh(mesh):
                 plain, mapped = median_times(programs, *args)
+                results = [nd.tree_data(program(*args)) for program in programs]
+            jax.tree.map(assert_close, *results)
             print(
                 f"batch {kind} {name}, {size} devices: jit={plain:.2f} map_shards={mapped:.2f} "
                 f"ratio={plain / mapped:.2f}"
             )
 
 
-def stencil(side):
-    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
-    return scipy.sparse.kronsum(scipy.sparse.kronsum(line, line), line, "csr").astype(np.float32)
-
-
 def distributed(name, matrix, size):
     mesh = make_mesh(size)
     a = nd.distribute(matrix, mesh, "d", pad=True)
-    x = nd.shard_rows(np.ones((matrix.shape[0], WIDTH), np.float32), mesh, "d", pad=True)
+    whole = np.random.default_rng(0).random((matrix.shape[0], WIDTH), np.float32)
+    x = nd.shard_rows(whole, mesh, "d", pad=True)
     products = {"A @ X": lambda a, x: a @ x, "A.T @ X": lambda a, x: a.T @ x}
     for spelling, product in products.items():
         program = jax.jit(product).lower(a, x).compile()
+        assert_close(np.asarray(program(a, x))[: len(whole)], product(matrix, whole))
         use = program.memory_analysis()
         memory = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
         print(
@@ -80,8 +84,8 @@ def main():
     sharded_batches(2)
     n = 64**3
     matrices = {
-        "stencil 32^3": stencil(32),
-        "stencil 64^3": stencil(64),
+        "stencil 32^3": laplacian(32, 3),
+        "stencil 64^3": laplacian(64, 3),
         "random": scipy.sparse.random_array((n, n), density=16 / n, dtype=np.float32, rng=0),
     }
     for name, matrix in matrices.items():

@@ -13,7 +13,7 @@ import numpy as np
 
 import ndsparse
 
-DEGREE = 16
+DEGREE, RATE = 16, 1e-3
 
 
 def matrix(entries, rng):
@@ -25,8 +25,8 @@ def matrix(entries, rng):
 
 
 def measure(a, grad, x):
-    """Seconds to trace and compile, and the median seconds of a step."""
-    step = jax.jit(lambda a, x: a - 1e-6 * grad(lambda a: jnp.sum((a @ x) ** 2))(a))
+    """Seconds to trace and compile, the median seconds of a step, and the step's new values."""
+    step = jax.jit(lambda a, x: a - RATE * grad(lambda a: jnp.sum((a @ x) ** 2))(a))
     start = time.perf_counter()
     step.lower(a, x).compile()
     compile_time, laps = time.perf_counter() - start, []
@@ -34,7 +34,14 @@ def measure(a, grad, x):
         start = time.perf_counter()
         step(a, x).block_until_ready()
         laps.append(time.perf_counter() - start)
-    return compile_time, statistics.median(laps[2:])
+    return compile_time, statistics.median(laps[2:]), step(a, x).data
+
+
+def step_by_scipy(a, x):
+    m, x = a.to_scipy(), np.asarray(x)
+    (rows, columns), cotangent = m.tocoo().coords, 2 * (m @ x)
+    slopes = sum(g[rows] * feature[columns] for g, feature in zip(cotangent.T, x.T, strict=True))
+    return m.data - RATE * slopes
 
 
 def main():
@@ -48,8 +55,11 @@ def main():
     for entries in options.entries:
         a = matrix(entries, rng)
         x = jnp.asarray(rng.random((a.shape[1], options.width), np.float32))
-        times = measure(a, ndsparse.grad, x), measure(a.fix_pattern(), jax.grad, x)
-        for name, plain, fixed in zip(("compile", "step"), *times, strict=True):
+        *times, results = zip(
+            measure(a, ndsparse.grad, x), measure(a.fix_pattern(), jax.grad, x), strict=True
+        )
+        np.testing.assert_allclose(results, [step_by_scipy(a, x)] * 2, atol=1e-5)
+        for name, (plain, fixed) in zip(("compile", "step"), times, strict=True):
             cells = f"{1e3 * plain:9.2f} ms{1e3 * fixed:9.2f} ms{fixed / plain:6.2f}"
             print(f"{entries:>10,} {name:8}{cells}")
 

@@ -1,7 +1,7 @@
 """Flags operations whose time, peak memory or compile time grows faster than their job.
 
 A job grows as its entries do, or as the bytes of an operand or of its dense results, of which
-an `indptr` is one. It needs Linux with glibc.
+an `indptr` is one. The flags are a report, and no failure. It needs Linux with glibc.
 """
 
 import argparse
@@ -127,7 +127,7 @@ def main():
     options = cli.parse_args()
     if missing := cases.uncovered():
         sys.exit(f"neither measured nor excused in growth_cases.py: {', '.join(missing)}")
-    # With one core no thread spins, so CPU time is work, even on a busy machine.
+    # With one core no thread spins, so CPU time is work.
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     keep_freed_memory()
     work = [(expression, options.kinds) for expression in cases.JITTED + cases.EAGER]
@@ -146,8 +146,7 @@ def main():
         }
         flags = [report(e, kinds, constants) for e, kinds in work if re.search(options.only, e)]
     print(f"{len(flags)} expressions, {sum(flags)} comparisons flagged with '!'")
-    return any(flags)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

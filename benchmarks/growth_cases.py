@@ -181,6 +181,24 @@ JITTED_ONCE = list(_elementwise()) + _lines("""
     nd.random(jax.random.key(picks[0]), a.shape, nse=a.nse, n_batch=1)
     nd.random_bcoo(jax.random.key(picks[0]), a.shape, nse=a.nse, n_batch=1)
     nd.tree_with_data(a, nd.tree_data(b))
+    nd.atleast_1d(a), nd.atleast_2d(a), nd.issparse(a), nd.stored_mask(a)
+    nd.hstack([a, b]), nd.vstack([a, b]), nd.block([[matrix, None], [None, matrix]])
+    nd.identity(len(vector)), nd.diag(matrix)
+    nd.meshgrid(matrix[7], jnp.ones(2))
+    nd.from_blocks(nd.to_blocks(matrix, (2, 2)))
+    nd.delete(a, slice(5, 50), 2), nd.drop(a, a > 0.5)
+    nd.take_along_axis(a, picks[None, None, :2], 2, nse=a.nse)
+    nd.flatnonzero(small, size=small.data.size)
+    nd.isin(a, vector[:8]), nd.searchsorted(vector[:8], a)
+    nd.average(a, 2, x[:, 0]), nd.median(a, 2)
+    nd.cumprod(a, 2)
+    nd.argsort(small)
+    nd.keep_top_k(a, 2)
+    nd.inner(a, x.T), nd.vdot(a, b)
+    nd.kronsum(banded, nd.eye(2))
+    nd.conv_transpose(image, jnp.ones((2, 2, 1, 2)), (2, 2), nse=4 * image.nse)
+    nd.linalg.solve_triangular(banded, vector, lower=True)
+    nd.linalg.ilu0(banded).solve(vector, check=False), nd.linalg.ic0(banded)(vector)
     nd.linalg.solve(banded, vector)
     nd.linalg.spsolve(banded.data, banded.indices, banded.indptr, vector)
     nd.linalg.lobpcg_standard(banded, jnp.stack([vector, 1 / vector], 1), 3, tol=0)
@@ -213,7 +231,12 @@ EAGER = _lines("""
     a + b, a * b, a.sum(1), a[:, picks]
     a @ hop
     a[a > 0.5]
+    nd.matrix_power(banded, 3), nd.linalg.matrix_power(banded, 2)
+    nd.linalg.factor(banded).solve(vector), nd.linalg.SolvePlan(banded)(banded).solve(vector)
+    nd.pack([matrix, matrix]).matrix
+    nd.from_numpy(dense)
     nd.unique_counts(a), nd.unique_values(a)
+    nd.unique(a), nd.unique_all(a), nd.unique_inverse(a)
     nd.asnumpy(small)
     nd.asarray(matrix.to_scipy())
     repr(a)
@@ -227,7 +250,15 @@ EAGER = _lines("""
 """)
 
 EXCUSED = {
-    "a type, made by other operations": "JAXSparse SparseArray RowBlocks DistributedMatrix",
+    "a type, made by other operations": (
+        "JAXSparse SparseArray RowBlocks DistributedMatrix PackedBatch linalg.Convergence "
+        "linalg.Factors"
+    ),
+    "a dtype or a constant": (
+        "bool complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 "
+        "uint32 uint64 e inf nan newaxis pi"
+    ),
+    "its number of steps depends on the spectrum": "linalg.eigsh linalg.svds",
     "an error or a warning": (
         "CapacityError CuSparseEfficiencyWarning SparseEfficiencyError SparseEfficiencyWarning"
     ),

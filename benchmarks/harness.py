@@ -1,7 +1,8 @@
 """Times ndsparse beside its peers, on the same work in one run.
 
-A benchmark lists `Row`s and hands them to `run`. Each cell is the median in ms; a result that
-disagrees with the row's is marked WRONG. `lead` is the fastest peer's time over ndsparse's.
+A benchmark lists `Row`s and hands them to `run`. Each column's whole result is compared with the
+first peer's, and one that differs is marked WRONG, with its relative error. Otherwise the cell is
+the median in ms. `lead` is the fastest peer's time over ndsparse's.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import compare
 import jax
 import numpy as np
 import peers
@@ -34,7 +36,10 @@ class Row:
         makers: by library, a function that prepares operands and returns the call to time, or
             something false where the library cannot take part. "ndsparse" is ours, and longer
             names that start with it are further columns rather than rivals.
-        expected: gives the sum of the right result; without it, the first maker is believed.
+        expected: gives the right result; without it, the first maker is believed.
+        tolerance: for `compare.error`.
+        judged: turns a result into what is compared, outside the timing.
+        warm_ups: calls before the one that is checked.
         compulsory_bytes: gives the size of operands and result, for the share of the roofline.
     """
 
@@ -43,8 +48,10 @@ class Row:
     makers: Mapping[str, Any]
     group: str = ""
     variant: str = ""
-    expected: Callable[[], float] | None = None
-    tolerance: float = 2e-3
+    expected: Callable[[], Any] | None = None
+    tolerance: float = 1e-3
+    judged: Callable[[Any], Any] = lambda result: result
+    warm_ups: int = 0
     compulsory_bytes: Callable[[], int] | None = None
 
     @property
@@ -66,7 +73,7 @@ def parser(description):
     add("--seed", type=int, default=0)
     add("--only", type=_words, default=[], help="regular expressions for row names, with commas")
     add("--skip", type=_words, default=[], help="columns to leave out, with commas")
-    add("--rounds", type=int, default=1, help="keep each column's best median, on a busy machine")
+    add("--rounds", type=int, default=1, help="keep each column's best of so many medians")
     add("--bandwidth", type=float, default=3000 if peers.GPU else None, help="of memory, in GB/s")
     add("--scratch", action="store_true", help="measure ndsparse's temporary memory")
     add("--json", type=Path, help="write the results here, after every row")
@@ -110,18 +117,24 @@ def scratch_share(call):
 
 
 def measure(row, options):
-    cells, expected = {}, row.expected and row.expected()
+    cells, errors = {}, {}
+    expected = row.expected and compare.arrays(row.expected())
     record = {"name": row.name, "group": row.group or row.operation, "variant": row.variant}
     for column, make in row.makers.items():
         if not make or column in options.skip:
             continue
         try:
             call = make()
-            got = peers.total(peers.wait(call()))
-            expected = got if expected is None else expected
-            is_right = np.isclose(got, expected, rtol=row.tolerance)
-            medians = (median_ms(call) for _ in range(options.rounds))
-            cells[column] = min(medians) if is_right else "WRONG"
+            # The last call is checked, since one that repeats can change its route.
+            for _ in range(row.warm_ups):
+                peers.wait(call())
+            got = compare.arrays(row.judged(peers.wait(call())))
+            errors[column] = compare.error(got, expected) if expected else 0.0
+            expected, got = expected or got, None
+            if errors[column] <= row.tolerance:
+                cells[column] = min(median_ms(call) for _ in range(options.rounds))
+            else:
+                cells[column] = f"WRONG({errors[column]:.0e})"
             if options.scratch and column == report.OURS and isinstance(call, peers.Jitted):
                 record["scratch"] = scratch_share(call)
         except Exception as error:
@@ -133,7 +146,7 @@ def measure(row, options):
     ours = cells.get(report.OURS)
     if options.bandwidth and row.compulsory_bytes and isinstance(ours, float):
         record["roofline"] = row.compulsory_bytes() / (options.bandwidth * 1e6) / ours
-    return {**record, "ms": cells, "lead": report.lead(cells)}
+    return {**record, "ms": cells, "errors": errors, "lead": report.lead(cells)}
 
 
 def hardware():

@@ -18,6 +18,7 @@ import scipy.sparse as sp
 import workloads
 from harness import Row
 from peers import GPU, Jitted, tensor, torch
+from workloads import normal, with_int32
 
 import ndsparse as nd
 
@@ -31,37 +32,10 @@ if torch:
     torch.backends.cuda.matmul.allow_tf32 = True  # as JAX's products do by default
 
 
-def normal(rng, *shape, scale=1.0):
-    return rng.normal(0, scale, shape).astype(np.float32)
-
-
 def averaging(m):
     """The matrix that takes each node to the mean of itself and its neighbours."""
     m = sp.csr_array(m + sp.eye_array(m.shape[0]))
     return with_int32(sp.diags_array(1 / m.sum(1)) @ m)
-
-
-def with_int32(m):
-    m = sp.csr_array(m, dtype=np.float32).sorted_indices()
-    return sp.csr_array((m.data, m.indices.astype("i"), m.indptr.astype("i")), m.shape)
-
-
-def as_cuda_graph(call):
-    """torch's many small launches, recorded once."""
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            call()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-
-    # The graph reads the tensors that `call` holds.
-    def replay(_alive=call):
-        graph.replay()
-        return result
-
-    return replay
 
 
 # Three graph convolutions
@@ -111,7 +85,7 @@ def gcn_peers(problem):
     return {
         "jax_segments": segments,
         "torch": torch and (lambda: gcn_by_torch(*problem())),
-        "torch_graph": torch and GPU and (lambda: as_cuda_graph(gcn_by_torch(*problem()))),
+        "torch_graph": torch and GPU and (lambda: peers.as_cuda_graph(gcn_by_torch(*problem()))),
     }
 
 
@@ -291,7 +265,6 @@ def gat(options):
         rng = np.random.default_rng(options.seed)
         m = averaging(workloads.powerlaw(options.scale / 2, options.seed))
         n = m.shape[0]
-        # With a mean of one, the gradients do not cancel in the sum that checks them.
         return (1 + normal(rng, n, 4, 32), normal(rng, n, 4), normal(rng, n, 4)), m
 
     segments = lambda inputs, m: Jitted(jax.grad(gat_by_segments), inputs, *m.tocoo().coords)

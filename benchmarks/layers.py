@@ -1,11 +1,10 @@
-"""Graph and image layers, forward and backward: ndsparse beside what JAX and torch users write.
+"""Graph layers, forward and backward: ndsparse beside what JAX and torch users write.
 
 Rows:
   attention   4 heads of 16, against gathers and segment sums in JAX and in torch
   maximum     matmul(A, X, reduce="max") of width 64, against the same and torch.sparse.mm
-  conv        submanifold 3x3x3 with 32 channels at 1% occupancy, against the dense convolution
-
-The ndsparse column starts from the bare array, so for conv it includes the search for neighbours.
+  window      on a GPU, attention to the last 32 or 1,024 of 16,384 positions, with 8 heads of 64
+              in bf16, against cuDNN's fused kernel
 
 example: layers.py --edges Email-Enron.txt.gz --only attention --skip torch_compiled
 """
@@ -19,13 +18,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import peers
+import scipy.sparse as sp
 import workloads
 from jax import lax
 from peers import GPU, Jitted, torch
 
 import ndsparse
 
-HEADS, DEPTH, CHANNELS, OCCUPANCY = 4, 16, 32, 0.01
+HEADS, DEPTH = 4, 16
 
 
 def edge_list(path, seed):
@@ -94,9 +94,11 @@ def torch_attention(edges, q, k, v):
     return torch.zeros_like(q).index_add_(0, rows, weights[..., None] * v.index_select(0, columns))
 
 
+attend = with_gradients(lambda a, *qkv: ndsparse.attention(*qkv, a))
+
+
 def attention_row(name, load):
     inputs = lambda: [features(seed, load().shape[0], HEADS, DEPTH) for seed in range(4)]
-    attend = with_gradients(lambda a, *qkv: ndsparse.attention(*qkv, a))
     in_torch = lambda function: torch_with_gradients(function, torch_edges(load()), *inputs())
     makers = {
         "jax": lambda: Jitted(with_gradients(segment_attention), load().tocoo().coords, *inputs()),
@@ -145,57 +147,26 @@ def maximum_row(name, load):
     return harness.Row("maximum", name, makers)
 
 
-def scattered(side, rng):
-    """Independent cells, so that most sites have no neighbour."""
-    return rng.random((side,) * 3, np.float32)
+def window_row(width, options):
+    length = round(1024 * options.scale)
 
-
-def surface(side, rng):
-    """The distance from a sphere, whose nearest cells have neighbours as a scanned object's do."""
-    offsets = np.indices((side,) * 3, np.float32).T - side / 2 + rng.random(3, np.float32)
-    radius = side * np.sqrt(side * OCCUPANCY / (4 * np.pi * 1.5))
-    return np.abs(np.linalg.norm(offsets, axis=-1) - radius)
-
-
-def conv_row(shape_of, options, batch=2):
-    side = 16 * max(1, round(4 * options.scale ** (1 / 3)))
-    count, grid = int(OCCUPANCY * side**3), (side,) * 3
-    kernel = features(0, 3, 3, 3, CHANNELS, CHANNELS) / CHANNELS
-    values = lambda seed: features(seed, batch, count, CHANNELS)
-
-    @functools.cache
-    def sites():
+    def inputs():
         rng = np.random.default_rng(options.seed)
-        cells = [np.argpartition(shape_of(side, rng), count, None)[:count] for _ in range(batch)]
-        indices = np.stack(np.unravel_index(np.sort(cells), grid), -1).astype(np.int32)
-        return ndsparse.BCOO((values(1), indices), shape=(batch, *grid, CHANNELS))
+        return [workloads.normal(rng, length, 8, 64).astype(jnp.bfloat16) for _ in range(4)]
 
-    def dense():
-        def run(mask, cotangent, x, kernel):
-            numbers = ("NXYZC", "XYZIO", "NXYZC")
-            layer = lambda *a: lax.conv_general_dilated(*a, (1, 1, 1), "SAME", None, None, numbers)
-            y, pull = jax.vjp(layer, x, kernel)
-            for_x, for_kernel = pull(cotangent)
-            return y * mask, for_x * mask, for_kernel
+    def fused(_, q, k, v):
+        window = {"is_causal": True, "local_window_size": (width - 1, 0)}
+        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **window)
 
-        spread = lambda data: sites().with_data(data).todense()
-        mask = spread(np.ones((batch, count, 1), bool))
-        return Jitted(run, mask, spread(values(2)), spread(values(1)), kernel)
-
-    def sparse(plan):
-        def layer(structure, data, kernel):
-            x, plan = structure
-            x = x.with_data(data)
-            return (plan(x, kernel) if plan else ndsparse.conv(x, kernel, submanifold=True)).data
-
-        return Jitted(with_gradients(layer), (sites(), plan), values(2), values(1), kernel)
+    def band():
+        m = sp.diags_array([1.0] * width, offsets=-np.arange(width), shape=(length, length))
+        return peers.bcsr(ndsparse, workloads.with_int32(m)).prepare()
 
     makers = {
-        "jax_dense": dense,
-        "ndsparse": lambda: sparse(None),
-        "ndsparse_planned": lambda: sparse(ndsparse.ConvPlan(sites(), (3, 3, 3), submanifold=True)),
+        "cudnn": lambda: Jitted(with_gradients(fused), None, *inputs()),
+        "ndsparse": lambda: Jitted(attend, band(), *inputs()),
     }
-    return harness.Row("conv", shape_of.__name__, makers, variant=f"{batch}x{side}^3")
+    return harness.Row("window", str(width), makers, tolerance=4e-2)
 
 
 def rows(options):
@@ -210,7 +181,7 @@ def rows(options):
             for row in (attention_row, maximum_row)
             for name, load in loaders.items()
         ),
-        *(conv_row(shape_of, options) for shape_of in (scattered, surface)),
+        *(window_row(width, options) for width in (32, 1024) if GPU),
     ]
 
 

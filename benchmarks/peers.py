@@ -1,7 +1,7 @@
 """The libraries that ndsparse is timed against, and their forms of one operand.
 
 Import this before jax starts a back end. A library that is missing or off the device is None.
-For all of them: pip install sparse torch mkl sparse_dot_mkl (and cupy on a GPU).
+docs/performance.md says how to install them all.
 """
 
 import functools
@@ -15,6 +15,7 @@ from pathlib import Path
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 for _runtime in Path(sys.prefix, "lib").glob("libmkl_rt.so*"):
     os.environ.setdefault("MKL_RT", str(_runtime))
+    os.environ.setdefault("PYPARDISO_MKL_RT", str(_runtime))
 warnings.simplefilter("ignore")
 
 import jax  # noqa: E402
@@ -37,11 +38,22 @@ def optional(name):
 
 torch = optional("torch")
 cupy = optional("cupy") if GPU else None
+cupy_sparse = cupy and optional("cupyx.scipy.sparse")
 mkl = None if GPU else optional("sparse_dot_mkl")
 
 
 def versions():
-    names = ("jax", "scipy", "torch", "mkl", "sparse", "cupy-cuda13x", "nvidia-cusparse")
+    names = (
+        "jax",
+        "scipy",
+        "torch",
+        "mkl",
+        "sparse",
+        "cvxopt",
+        "pyamg",
+        "cupy-cuda13x",
+        "nvidia-cusparse",
+    )
     found = {name: [*importlib.metadata.distributions(name=name)] for name in names}
     return {name: installed[0].version for name, installed in found.items() if installed}
 
@@ -62,21 +74,6 @@ def release_memory():
         cupy.get_default_memory_pool().free_all_blocks()
 
 
-def total(out):
-    """The sum of a result's values, whichever library holds it."""
-    if isinstance(out, tuple | list):
-        return sum(map(total, out))
-    if torch and isinstance(out, torch.Tensor):
-        out = out.coalesce() if out.is_sparse else out
-        return float(
-            (out if out.layout == torch.strided else out.values()).sum(dtype=torch.float64)
-        )
-    values = out.data if hasattr(out, "nse") or hasattr(out, "nnz") else out
-    if isinstance(values, jax.Array):
-        return float(values.sum(dtype=np.float32)) if GPU else total(np.asarray(values))
-    return float(values.sum(dtype=np.float64))
-
-
 def bound(function, *args):
     return lambda: function(*args)
 
@@ -91,6 +88,24 @@ class Jitted:
         return self.function(*self.args)
 
 
+def as_cuda_graph(call):
+    """torch's many small launches, recorded once."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+
+    # The graph reads the tensors that `call` holds.
+    def replay(_alive=call):
+        graph.replay()
+        return result
+
+    return replay
+
+
 def tensor(x):
     if x.dtype == jnp.bfloat16:
         return tensor(x.view(np.int16)).view(torch.bfloat16)
@@ -103,7 +118,7 @@ def torch_csr(m, dtype=None):
 
 
 def cupy_csr(m):
-    return optional("cupyx.scipy.sparse").csr_matrix(sp.csr_matrix(m))
+    return cupy_sparse.csr_matrix(sp.csr_matrix(m))
 
 
 def bcsr(library, m, dtype=None):

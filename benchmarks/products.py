@@ -5,7 +5,6 @@ Rows:
   spmv_t, spmm_t    A.T @ x and A.T @ X, with nothing prepared
   prepared_t        A.prepare().T @ X, against peers that hold the transpose as CSR
   train             A @ X, then the gradients for the stored values and for X
-  eager             a 32 x 32 product without jit, against a dense one
 
 example: products.py --width 8 64 --only 'spmm ,train' --skip jax_bcoo --plot leads.png
 """
@@ -46,12 +45,6 @@ class Matrix:
         return self.scipy.T.tocsr()
 
     @cached_property
-    def sums(self):
-        """Along each axis: they give the sum of a product without computing it."""
-        ones = [np.ones(size) for size in self.scipy.shape]
-        return ones[0] @ self.scipy, self.scipy @ ones[1]
-
-    @cached_property
     def csr_buffers(self):
         m = self.scipy
         return jnp.asarray(m.data, self.dtype), jnp.asarray(m.indices), jnp.asarray(m.indptr)
@@ -90,7 +83,6 @@ class Dense:
         block = np.random.default_rng(seed).random((4099, width or 1), np.float32).astype(dtype)
         rows, last = np.prod(shape), (width,) * bool(width)
         self.numpy = np.resize(block, (rows, *last))
-        self.row_sums = np.resize(block.astype(np.float64).sum(1), rows)
         self.shape = (*shape, *last)
 
     @cached_property
@@ -118,7 +110,7 @@ def training_step(a, x, g):
 
 
 def torch_training_step(a, a_t, x, g):
-    return a @ x, torch.sparse.sampled_addmm(a, g, x.T, beta=0), a_t @ g
+    return a @ x, torch.sparse.sampled_addmm(a, g, x.T, beta=0).values(), a_t @ g
 
 
 def with_vendor_kernels(function):
@@ -148,8 +140,10 @@ class Case:
         shape = (*batch, rows if transpose else columns)
         return dense(shape, self.width, self.dtype, self.options.seed)
 
-    def product_sum(self, transpose):
-        return self.a.sums[transpose] @ self.operand(transpose).row_sums
+    def in_float32(self, function, operands):
+        """What judges half precision, in which some peers' own sums are wrong."""
+        widen = lambda x: x.astype(np.float32)
+        return Jitted(function, widen(self.a.bcoo(jax_sparse)), *map(widen, operands()))()
 
     def product_bytes(self):
         m, item = self.a.scipy, self.dtype.itemsize
@@ -164,15 +158,15 @@ class Case:
             and (lambda: make(with_vendor_kernels(function), self.a.bcsr)),
         }
 
-    def row(self, operation, makers, expected, products=1):
+    def row(self, operation, makers, function, operands, products=1):
         return harness.Row(
             operation,
             self.name,
             makers,
             group="spmv" if operation == "spmv_t" else operation,
             variant=self.variant,
-            expected=expected,
-            tolerance=2e-2 if self.is_half else 2e-3,
+            expected=bound(self.in_float32, function, operands) if self.is_half else None,
+            tolerance=2e-2 if self.is_half else 1e-3,
             compulsory_bytes=lambda: products * self.product_bytes(),
         )
 
@@ -199,7 +193,7 @@ class Case:
             **self.ours(f, lambda: [x().jax]),
         }
         operation = ("spmm" if self.width else "spmv") + "_t" * transpose
-        return self.row(operation, makers, lambda: self.product_sum(transpose))
+        return self.row(operation, makers, f, lambda: [x().jax])
 
     def prepared_row(self):
         x = lambda: self.operand(transpose=True)
@@ -211,7 +205,7 @@ class Case:
             "torch": torch and (lambda: bound(operator.matmul, torch_matrix(), x().torch)),
             **self.ours(transposed_product, lambda: [x().jax], lambda a: a.prepare()),
         }
-        return self.row("prepared_t", makers, lambda: self.product_sum(transpose=True))
+        return self.row("prepared_t", makers, transposed_product, lambda: [x().jax])
 
     def training_row(self):
         x, g = self.operand, lambda: self.operand(transpose=True)
@@ -224,35 +218,13 @@ class Case:
             and (lambda: Jitted(training_step, self.a.bcsr(jax_sparse), *operands())),
             **self.ours(training_step, operands),
         }
-        return self.row("train", makers, self.training_sum, products=3)
-
-    def training_sum(self):
-        """The samples' part is estimated from ten thousand or more of them."""
-        m, x, g = self.a.scipy, self.operand().numpy, self.operand(transpose=True).numpy
-        count = 4_000_000 // self.width
-        some = (
-            np.random.default_rng(0).integers(m.nnz, size=count) if m.nnz > count else range(m.nnz)
-        )
-        rows = np.searchsorted(m.indptr, some, side="right") - 1
-        samples = (g[rows].astype(np.float64) * x[m.indices[some]].astype(np.float64)).sum(1)
-        return self.product_sum(False) + self.product_sum(True) + samples.mean() * m.nnz
+        return self.row("train", makers, training_step, operands, products=3)
 
     def rows(self):
         if self.is_batch:
             return [self.product_row(False), self.training_row()] if self.width else []
         products = [self.product_row(False), self.product_row(True)]
         return [*products, self.prepared_row(), self.training_row()] if self.width else products
-
-
-def eager_row(seed):
-    m = workloads.uniform(32 / 65536, seed, degree=4)
-    product = lambda a: bound(operator.matmul, a, jnp.ones((32, 32), np.float32))
-    makers = {
-        "jax_dense": lambda: product(jnp.asarray(m.toarray())),
-        "ndsparse": lambda: product(peers.bcsr(ndsparse, m)),
-        "ndsparse_bcoo": lambda: product(peers.bcoo(ndsparse, m)),
-    }
-    return harness.Row("eager", "32x32", makers)
 
 
 def sources(options):
@@ -289,7 +261,7 @@ def main():
     needed = {row.workload for row in harness.select(rows, options)}
     with ThreadPoolExecutor() as pool:
         built.update(zip(needed, pool.map(lambda name: builders[name](), needed), strict=True))
-    harness.run(rows if options.matrix else [*rows, eager_row(options.seed)], options)
+    harness.run(rows, options)
 
 
 if __name__ == "__main__":

@@ -68,10 +68,6 @@ def rows(name, load):
         a, b = map(ours, load(name))
         return call(function, ndsparse.ProductPlan(a, b), a, b)
 
-    def expected():
-        a, b = load(name)
-        return (a @ (b @ np.ones(b.shape[1]))).sum()
-
     ours = functools.partial(peers.bcsr, ndsparse)
     rivals = {
         "scipy": not GPU and product(operator.matmul, lambda m: m),
@@ -85,11 +81,11 @@ def rows(name, load):
     }
     planned = {
         "ndsparse": lambda: with_plan(bound, lambda plan, a, b: plan(a, b)),
-        "ndsparse_jit": lambda: with_plan(Jitted, lambda plan, a, b: plan(a, b).data),
+        "ndsparse_jit": lambda: with_plan(Jitted, lambda plan, a, b: plan(a, b)),
     }
     return [
-        harness.Row("spgemm", name, rivals | whole, expected=expected),
-        harness.Row("planned", name, rivals | planned, expected=expected),
+        harness.Row("spgemm", name, rivals | whole),
+        harness.Row("planned", name, rivals | planned),
     ]
 
 

@@ -10,6 +10,7 @@ import functools
 import math
 from typing import NamedTuple
 
+import compare
 import harness
 import jax
 import jax.numpy as jnp
@@ -83,12 +84,13 @@ def softmax_by_hand(data, indices, extents):
 
 def transpose_by_hand(data, indices, extents):
     order = jnp.argsort(indices[:, -1], stable=True)
-    return Listed(data[order], indices[order])
+    return Listed(data[order], jnp.roll(indices[order], 1, -1), (extents[-1], *extents[:-1]))
 
 
 def slice_by_hand(data, indices, extents):
     kept = jnp.flatnonzero(indices[:, -1] < extents[-1] // 2, size=len(data), fill_value=len(data))
-    return Listed(data.at[kept].get(mode="fill", fill_value=0), indices.at[kept].get(mode="fill"))
+    values = data.at[kept].get(mode="fill", fill_value=0)
+    return Listed(values, indices.at[kept].get(mode="fill"), (*extents[:-1], extents[-1] // 2))
 
 
 def add_flipped_by_hand(data, indices, extents):
@@ -96,9 +98,8 @@ def add_flipped_by_hand(data, indices, extents):
     order = jnp.lexsort(both.T[::-1])
     both, values = both[order], jnp.concatenate([data, data])[order]
     slots = jnp.cumsum((both != jnp.roll(both, 1, 0)).any(1)) - 1
-    return Listed(
-        jax.ops.segment_sum(values, slots, len(both)), jnp.zeros_like(both).at[slots].set(both)
-    )
+    sums = jax.ops.segment_sum(values, slots, len(both))
+    return Listed(sums, jnp.zeros_like(both).at[slots].set(both), extents)
 
 
 def last(a):
@@ -140,17 +141,27 @@ OPERATIONS = {
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Listed:
-    """A sparse result by hand. As with an array, the harness compares its values alone."""
+    """A sparse result by hand."""
 
     data: jax.Array
     indices: jax.Array
-    nse = None
+    extents: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+
+def cells(name, result):
+    """What is compared. Code by hand that keeps the pattern returns its values alone."""
+    if isinstance(result, Listed):
+        n_batch, shape = result.indices.ndim - 2, result.data.shape
+        shape = (*shape[:n_batch], *result.extents, *shape[n_batch + 1 :])
+        return compare.from_bcoo(result.data, result.indices, shape)
+    keeps_pattern = name in ("scale", "tanh", "softmax")
+    return result.data if keeps_pattern and isinstance(result, nd.SparseArray) else result
 
 
 def prepared(function, data, operand, backward):
     def loss(data, operand):
         result = function(data, operand)
-        return ((result.data if hasattr(result, "nse") else result) ** 2).sum()
+        return ((result if isinstance(result, jax.Array) else result.data) ** 2).sum()
 
     return Jitted(jax.value_and_grad(loss) if backward else function, data, operand)
 
@@ -179,6 +190,7 @@ def survey(options):
                 "by_hand": functools.partial(by_hand, theirs, split, backward),
                 "ndsparse": functools.partial(ours, own, split, backward),
             },
+            judged=functools.partial(cells, name),
             variant="backward" if backward else "forward",
             compulsory_bytes=lambda split=split: 2 * array_of(split).nbytes,
         )

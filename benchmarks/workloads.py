@@ -1,10 +1,20 @@
 """Seeded sparse patterns, and matrices from files. `scale` multiplies the entry count."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
 import scipy.io
 import scipy.sparse as sp
+
+
+def normal(rng, *shape, scale=1.0):
+    return rng.standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def with_int32(m, dtype=np.float32):
+    m = sp.csr_array(m, dtype=dtype).sorted_indices()
+    return sp.csr_array((m.data, m.indices.astype("i"), m.indptr.astype("i")), m.shape)
 
 
 def with_random_values(rows, cols, shape, rng):
@@ -40,6 +50,13 @@ def stencil(scale, seed=0):
     line = sp.diags_array([1.0, 1.0, 1.0], offsets=[-1, 0, 1], shape=(side, side))
     m = sp.kronsum(sp.kronsum(line, line), line).tocoo()
     return with_random_values(m.row, m.col, m.shape, np.random.default_rng(seed))
+
+
+def laplacian(side, rank, shift=0.0, dtype=np.float32):
+    """Second differences on a grid with fixed edges, plus `shift` on the diagonal."""
+    line = sp.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
+    m = functools.reduce(sp.kronsum, [line] * rank)
+    return with_int32(m + shift * sp.eye_array(side**rank), dtype)
 
 
 def graph_batch(scale, seed=0, nodes=256, degree=8):
