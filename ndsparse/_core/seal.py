@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.random import unsafe_rbg_prng_impl
 
 from ndsparse import _jax
 from ndsparse._run.arrays import LAYOUT, Layout
@@ -24,28 +23,11 @@ REMEDY = (
 )
 # In every word of a seal, so that one from `zeros_like` or `ones_like` can be told apart.
 STAMP = np.uint32(0x5EA1)
-_ARITHMETIC_METHODS = (
-    *("all", "any", "astype", "clip", "conj", "conjugate", "cumsum", "dot"),
-    *("max", "mean", "min", "prod", "round", "std", "sum", "var"),
-)
+_KIND = _jax.key_kind("as in the seal on a sparse array's indices: use fix_pattern()")
 
 
 def is_sealing() -> bool:
     return LAYOUT.get() is Layout.SEALED
-
-
-class _Tag(str):
-    """JAX prints the tag of a key's dtype when it refuses one, so this tag prints the remedy."""
-
-    def __format__(self, _: str) -> str:
-        return f"{self!s}, as in the seal on a sparse array's indices: use fix_pattern()"
-
-    def __reduce__(self) -> Any:
-        return str, (str(self),)
-
-
-# Equal to one of JAX's own kinds of key, since `jax.export` and Orbax can store no others.
-_KIND = unsafe_rbg_prng_impl._replace(tag=_Tag(unsafe_rbg_prng_impl.tag))
 
 
 @contextlib.contextmanager
@@ -70,19 +52,6 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise TypeError(f"this would compute with the indices of a sparse array: {REMEDY}")
 
 
-def _as_seal(words: jax.Array) -> jax.Array:
-    seal = jax.random.wrap_key_data(words, impl=_KIND)
-    # NumPy and pickle refuse keys. They get float0, which holds nothing and refuses arithmetic too.
-    on_host = np.zeros(seal.shape, jax.dtypes.float0)
-    vars(seal).update(
-        dict.fromkeys(_ARITHMETIC_METHODS, _refuse),
-        __array__=lambda *_, **__: on_host,
-        __reduce_ex__=on_host.__reduce_ex__,
-        is_untouched=True,
-    )
-    return seal
-
-
 @functools.lru_cache(maxsize=256)
 def _constant(batch: tuple[int, ...], sharding: Any, is_committed: bool) -> jax.Array:
     if isinstance(sharding, jax.NamedSharding):
@@ -92,9 +61,10 @@ def _constant(batch: tuple[int, ...], sharding: Any, is_committed: bool) -> jax.
     words = np.full((*batch, *_KIND.key_shape), STAMP)
     with jax.core.eval_context(), _jax.without_mesh(), _jax.lenient_modes():
         if is_committed:
-            return _as_seal(jax.make_array_from_callback(words.shape, sharding, words.__getitem__))
+            placed = jax.make_array_from_callback(words.shape, sharding, words.__getitem__)
+            return _jax.inert_keys(placed, _KIND, _refuse)
         with jax.default_device(sharding and next(iter(sharding.device_set))):
-            return _as_seal(jax.device_put(words))
+            return _jax.inert_keys(jax.device_put(words), _KIND, _refuse)
 
 
 def _beside(indices: Any, batch: tuple[Any, ...]) -> jax.Array:

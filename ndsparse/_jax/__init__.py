@@ -18,12 +18,18 @@ from ndsparse._jax.jaxprs import (
     replace_in_partial_eval,
     scan_operand_counts,
     source_line,
+    wraps_a_call,
 )
+from ndsparse._jax.keys import inert_keys, key_kind
+from ndsparse._jax.pairing import Indices, PairingStatic
 from ndsparse._jax.partitioning import (
     axes_that_may_vary,
+    call_partitioned,
+    can_call_partitioned,
     device_tiles,
     is_partitioned,
     lower_on_plain_types,
+    on_every_device,
     tiled_sharding,
     type_with_shape,
     vary_alike,
@@ -45,4 +51,6 @@ from ndsparse._jax.traces import (
     to_host,
     trace_state,
 )
+from ndsparse._jax.value_trace import ValueTrace, ValueTracer, result_types
+from ndsparse._jax.versions import jaxlib_version
 from ndsparse._jax.vmap_axes import register_vmappable, vmap_axis_of

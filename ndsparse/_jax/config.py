@@ -14,6 +14,8 @@ import jax
 from jax.extend.core import find_top_trace, set_current_trace
 from jaxlib._jax import config as runtime_config
 
+from ndsparse._jax.versions import rely_on
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # JAX has no public list of its settings.
@@ -53,6 +55,25 @@ def lenient_modes() -> Iterator[None]:
 def settings() -> tuple[Any, ...]:
     """All that can change what a function traces to, user contexts included. It is hashable."""
     return runtime_config.trace_context(), jax.debug_nans.value
+
+
+def _check_settings() -> None:
+    """A setting that went unseen would have a call replayed under another, or left switched on."""
+    rely_on(jax.enable_x64 in _SETTINGS, "listing JAX's settings")
+    own = jax.make_user_context(default_value=False)
+    for setting, values in (
+        (jax.enable_x64, (False, True)),
+        (jax.default_device, (None, "cpu")),
+        (own, (False, True)),
+    ):
+        seen = set()
+        for value in values:
+            with setting(value):
+                seen.add(settings())
+        rely_on(len(seen) == 2, "reading all the settings that a trace depends on")
+
+
+_check_settings()
 
 
 class _Snapshot:

@@ -55,6 +55,11 @@ def scan_operand_counts(eqn: Any) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
+def wraps_a_call(eqn: Any) -> bool:
+    """Whether `custom_derivative_parts` can open this equation."""
+    return "call_jaxpr" in eqn.params or "_prim" in eqn.params
+
+
 def custom_derivative_parts(eqn: Any) -> tuple[Any, bool]:
     """The jaxpr of a call that has a derivative rule, and whether that is for reverse mode only."""
     if "call_jaxpr" in eqn.params:

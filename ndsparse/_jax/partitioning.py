@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.sharding import GSPMDSharding
 from jax.interpreters import mlir
 from jaxlib import xla_client
@@ -41,7 +43,7 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     if hasattr(context, "manual_axes"):
         manual = context.manual_axes
         return any(size > 1 and axis not in manual for axis, size in context.mesh.shape.items())
-    return getattr(context, "num_devices", 1) > 1
+    return context.num_devices > 1
 
 
 def with_stand_in_devices(ctx: Any) -> tuple[Any, Sequence[Any]] | None:
@@ -60,6 +62,54 @@ def with_stand_in_devices(ctx: Any) -> tuple[Any, Sequence[Any]] | None:
         return None
     axes = dataclasses.replace(module.axis_context, device_assignment=devices, abstract_mesh=None)
     return ctx.replace(module_context=module.replace(axis_context=axes)), devices
+
+
+def on_every_device(function: Any, ctx: Any) -> Any:
+    """`function` of whole operands, which each device of a partitioned program runs by itself."""
+    context = ctx.module_context.axis_context
+    whole: Any = {"in_specs": jax.P(), "out_specs": jax.P(), "check_vma": False}
+    if not hasattr(context, "manual_axes"):
+        mesh: Any = jax.sharding.AbstractMesh((context.num_devices,), ("devices",))
+        if stand_in := with_stand_in_devices(ctx):
+            # JAX would put the mesh of a `set_mesh` in the place of an abstract one.
+            mesh = jax.sharding.Mesh(stand_in[1], ("devices",))
+        return jax.shard_map(function, mesh=mesh, **whole)
+
+    def inside_shard_map(*operands: jax.Array) -> Any:
+        mesh, manual = context.mesh.abstract_mesh, jax.sharding.AxisType.Manual
+        mesh = mesh.update_axis_types(dict.fromkeys(context.manual_axes, manual))
+        with jax.sharding.use_abstract_mesh(mesh):
+            others = set(mesh.axis_names) - context.manual_axes
+            return jax.shard_map(function, axis_names=others, **whole)(*operands)
+
+    return inside_shard_map
+
+
+def can_call_partitioned() -> bool:
+    """Such a call holds an address, which differs between processes.
+
+    Those that share a compiled program wait for it under its cache key, so that must leave it out.
+    """
+    config: Any = jax.config
+    shares_programs = config.jax_share_binary_between_hosts and jax.process_count() > 1
+    return not shares_programs or config.jax_remove_custom_partitioning_ptr_from_cache_key
+
+
+def call_partitioned(
+    function: Callable[..., Any], partition: Any, labels: Any, description: str, operands: Any
+) -> Any:
+    """`function(*operands)`. `labels` name the axes of operands and results that may be split."""
+    mappings = tuple(
+        ArrayMapping(*(label or f"whole{i}_{axis}" for axis, label in enumerate(own)))
+        for i, own in enumerate(labels)
+    )
+    rule = SdyShardingRule(mappings[: len(operands)], mappings[len(operands) :])
+    # `custom_partitioning` refuses constant arrays, unless they lie inside a jitted function.
+    whole = custom_partitioning(lambda *operands: tuple(jax.jit(function)(*operands)))
+    whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+    # The call shows only an address, so a cache on disk could take one kernel for another.
+    with set_xla_metadata(ndsparse=description):
+        return whole(*operands)
 
 
 def device_tiles(sharding: Any, ndim: int, n_devices: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,11 @@ import numpy as np
 from jax.extend import core as extend_core
 from jaxlib import xla_client
 
+from ndsparse._jax.config import call_safely
+from ndsparse._jax.versions import rely_on
+
 ConcreteArray: Any = xla_client.ArrayImpl
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def is_concrete(*trees: Any) -> bool:
@@ -56,7 +61,7 @@ def through_jit() -> Iterator[None]:
 
 def _concrete_context_mesh() -> jax.sharding.AbstractMesh:
     mesh = jax.sharding.get_abstract_mesh()
-    return jax.sharding.AbstractMesh((), ()) if mesh.manual_axes else mesh
+    return _NO_MESH if mesh.manual_axes else mesh
 
 
 def trace_state() -> Any:
@@ -82,7 +87,32 @@ def is_tracing() -> bool:
 
 def runs_at_once() -> bool:
     """Unlike `grad` and `vmap`, `jit` reads its constants before its call returns."""
+    if extend_core.find_top_trace(()) is _EVAL_TRACE:
+        return True
+    _check_finding_jit()
+    return not _is_inside_jit()
+
+
+def _is_inside_jit() -> bool:
     trace = extend_core.find_top_trace(())
     while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
         trace = getattr(trace, "parent_trace", None)
-    return trace is None
+    return trace is not None
+
+
+def run_probe(function: Callable[[], Any]) -> None:
+    """Call `function` as if at the top level of a program, whatever is being traced."""
+
+    def apart() -> None:
+        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(_NO_MESH):
+            function()
+
+    call_safely(apart)
+
+
+@functools.cache
+def _check_finding_jit() -> None:
+    found = []
+    mapped = jax.vmap(lambda: found.append(_is_inside_jit()), axis_size=1)
+    run_probe(lambda: (mapped(), jax.eval_shape(mapped)))
+    rely_on(found == [False, True], "finding jit among the traces that are open")

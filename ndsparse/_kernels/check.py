@@ -25,27 +25,6 @@ def _call_handler(platform: str, results: Any, count: jax.Array, **params: Any) 
     return native.call("check", results, count, limit=params["limit"], message=params["message"])
 
 
-def _on_every_device(function: Any, ctx: Any) -> Any:
-    """`function` of whole operands, which each device of a partitioned program runs by itself."""
-    context = ctx.module_context.axis_context
-    whole: Any = {"in_specs": jax.P(), "out_specs": jax.P(), "check_vma": False}
-    if not hasattr(context, "manual_axes"):
-        mesh: Any = jax.sharding.AbstractMesh((context.num_devices,), ("devices",))
-        if stand_in := _jax.with_stand_in_devices(ctx):
-            # JAX would put the mesh of a `set_mesh` in the place of an abstract one.
-            mesh = jax.sharding.Mesh(stand_in[1], ("devices",))
-        return jax.shard_map(function, mesh=mesh, **whole)
-
-    def inside_shard_map(*operands: jax.Array) -> Any:
-        mesh, manual = context.mesh.abstract_mesh, jax.sharding.AxisType.Manual
-        mesh = mesh.update_axis_types(dict.fromkeys(context.manual_axes, manual))
-        with jax.sharding.use_abstract_mesh(mesh):
-            others = set(mesh.axis_names) - context.manual_axes
-            return jax.shard_map(function, axis_names=others, **whole)(*operands)
-
-    return inside_shard_map
-
-
 class _Check(Kernel):
     def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
         if not _jax.is_partitioned(ctx):
@@ -55,7 +34,7 @@ class _Check(Kernel):
         if self._is_native(platform, ctx.avals_out, ctx.avals_in, params):
             return self._lower_whole(platform, ctx, *values, **params)
         check = functools.partial(self._without_handler, **params)
-        everywhere = _on_every_device(check, ctx)
+        everywhere = _jax.on_every_device(check, ctx)
         return _jax.lower_on_plain_types(everywhere, ctx, *values)
 
     def _batch(self, operands: Any, axes: Any, /, **params: Any) -> Any:

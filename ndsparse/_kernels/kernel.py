@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from ndsparse import _jax
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend, current_backend
-from ndsparse._kernels.partition import Columns, call_on_parts, can_call_on_parts, label_axes
+from ndsparse._kernels.partition import Columns, call_on_parts, label_axes
 
 Spec = jax.ShapeDtypeStruct
 # rule(platform, result_specs, *operands, n_batch, backend, **params) gives the results.
@@ -157,9 +157,8 @@ class Kernel:
         self, platform: str | None, ctx: Any, *values: Any, **params: Any
     ) -> Any:
         is_native = self._is_native(platform, ctx.avals_out, ctx.avals_in, params)
-        if not (
-            is_native and can_call_on_parts() and (stand_in := _jax.with_stand_in_devices(ctx))
-        ):
+        stand_in = is_native and _jax.can_call_partitioned() and _jax.with_stand_in_devices(ctx)
+        if not stand_in:
             # The compiler splits plain JAX by itself.
             return self._lower_whole(None, ctx, *values, **params)
 

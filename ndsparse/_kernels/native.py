@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jaxlib.version
 import numpy as np
+
+from ndsparse._jax import jaxlib_version
 
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 PLATFORMS = tuple(_XLA_PLATFORMS)
@@ -35,8 +36,9 @@ def _load(platform: str) -> Module:
     except ImportError as error:
         return Module(f"built, but failed to load: {error}")
     # A handler that XLA refuses would keep the whole platform from starting.
-    if extension.jaxlib_version > jaxlib.version.__version_info__:
-        return Module(f"built for a newer jaxlib than {jaxlib.__version__}: reinstall ndsparse")
+    if extension.jaxlib_version > jaxlib_version.__version_info__:
+        installed = jaxlib_version.__version__
+        return Module(f"built for a newer jaxlib than {installed}: reinstall ndsparse")
     handlers = extension.handlers()
     for target, capsule in handlers.items():
         jax.ffi.register_ffi_target(f"ndsparse_{target}", capsule, _XLA_PLATFORMS[platform])
@@ -115,7 +117,7 @@ def call(
 
 def show_config() -> None:
     """Print which back ends were built and loaded, and whether they run on this machine."""
-    print(f"jax {jax.__version__}, jaxlib {jaxlib.__version__}")
+    print(f"jax {jax.__version__}, jaxlib {jaxlib_version.__version__}")
     for platform, module in modules.items():
         details = module.extension.build_info() if module.extension else {}
         status = _status_on_devices(platform)

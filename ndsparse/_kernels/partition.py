@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from ndsparse import _jax
 
@@ -43,14 +41,6 @@ def label_axes(
 
     of_operands = [labels(x, i in columns.operands) for i, x in enumerate(operands)]
     return of_operands + [labels(x, columns.reach_results) for x in results]
-
-
-def _propagation_rule(labels: Sequence[Labels], n_operands: int) -> SdyShardingRule:
-    mappings = tuple(
-        ArrayMapping(*(label or f"whole{i}_{axis}" for axis, label in enumerate(own)))
-        for i, own in enumerate(labels)
-    )
-    return SdyShardingRule(mappings[:n_operands], mappings[n_operands:])
 
 
 class _Grid(NamedTuple):
@@ -91,16 +81,6 @@ def _lead_with(devices: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     return moved.reshape(*moved.shape[: len(axes)], -1)
 
 
-def can_call_on_parts() -> bool:
-    """Such a call holds an address, which differs between processes.
-
-    Those that share a compiled program wait for it under its cache key, so that must leave it out.
-    """
-    config: Any = jax.config
-    shares_programs = config.jax_share_binary_between_hosts and jax.process_count() > 1
-    return not shares_programs or config.jax_remove_custom_partitioning_ptr_from_cache_key
-
-
 def call_on_parts(
     function: Callable[..., Sequence[jax.Array]],
     labels: Sequence[Labels],
@@ -132,10 +112,4 @@ def call_on_parts(
         mesh = jax.sharding.Mesh(np.array(devices), (_ALL_DEVICES,))
         return mesh, on_device, shardings[n_operands:], shardings[:n_operands]
 
-    # `custom_partitioning` refuses constant arrays, unless they lie inside a jitted function.
-    whole = custom_partitioning(lambda *operands: tuple(jax.jit(function)(*operands)))
-    rule = _propagation_rule(labels, n_operands)
-    whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
-    # The call shows only an address, so a cache on disk could take one kernel for another.
-    with set_xla_metadata(ndsparse=description):
-        return whole(*operands)
+    return _jax.call_partitioned(function, partition, labels, description, operands)

@@ -4,14 +4,12 @@ The function sees tracers, as it would under `jit`, so it takes the same decisio
 with `NeedsCompiler` as soon as it does something that would be slow here, or round otherwise.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from types import EllipsisType, NoneType
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from jax.extend.core import set_current_trace
 
 from ndsparse import _jax
 from ndsparse._kernels.kernel import Kernel
@@ -22,38 +20,42 @@ from ndsparse._run.host.agreement import NeedsCompiler, Rounding, is_half, is_in
 _PRIMITIVE_COST, _ELEMENT_COST = 100, 0.002
 _HIGHEST_COST = 300_000
 
-_type_of = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
 # The dtype and weakness of a primitive's result, by those of its operands and by its parameters.
 _result_kinds: dict[Any, tuple[np.dtype, bool]] = {}
 
 
-class _HostTracer(jax.core.Tracer):
-    __slots__ = ("is_constant", "is_uniform", "rounding", "value")
-    aval: Any
+class _HostTracer(_jax.ValueTracer):
+    __slots__ = ("is_constant", "is_uniform", "rounding")
 
     def __init__(self, trace: Any, value: np.ndarray, is_weak: bool) -> None:
-        super().__init__(trace, _type_of(value.shape, value.dtype, weak_type=is_weak))
-        self.value = value
+        super().__init__(trace, value, is_weak)
         self.rounding = Rounding.NONE
         self.is_constant = self.is_uniform = False
 
     def _moved(self, value: np.ndarray) -> "_HostTracer":
-        moved = _HostTracer(self._trace, value, self.aval.weak_type)
+        moved = _HostTracer(self.owner, value, self.aval.weak_type)
         moved.rounding = self.rounding
         moved.is_constant, moved.is_uniform = self.is_constant, self.is_uniform
         return moved
 
     # JAX's own forms of these two spend most of an operation's time on what NumPy does alike.
+    # Where NumPy refuses, JAX has its own answer or its own error.
     def reshape(self, *shape: Any, out_sharding: Any = None, **options: Any) -> Any:
-        value = self.value.reshape(*shape, **options)
+        try:
+            value = self.value.reshape(*shape, **options)
+        except (TypeError, ValueError):
+            return self.reshape_by_jax(*shape, **options)
         is_same = value.shape == self.value.shape
         return self if is_same else self._moved(value)
 
     def __getitem__(self, key: Any) -> Any:
         items = key if isinstance(key, tuple) else (key,)
-        if not all(type(item) in (int, slice, EllipsisType, NoneType) for item in items):
-            return self.aval._getitem(self, key)
-        return self._moved(np.asarray(self.value[key]))
+        if all(type(item) in (int, slice, EllipsisType, NoneType) for item in items):
+            try:
+                return self._moved(np.asarray(self.value[key]))
+            except (IndexError, TypeError):
+                pass
+        return self.index_by_jax(key)
 
 
 def _result_kind(primitive: Any, operands: Sequence[_HostTracer], params: Any) -> Any:
@@ -61,7 +63,7 @@ def _result_kind(primitive: Any, operands: Sequence[_HostTracer], params: Any) -
     dtypes = [x for x in params.values() if isinstance(x, np.dtype | bool)]
     key = primitive, *dtypes, *dict.fromkeys((x.value.dtype, x.aval.weak_type) for x in operands)
     if (kind := _result_kinds.get(key)) is None:
-        aval = primitive.abstract_eval(*(x.aval for x in operands), **params)[0]
+        (aval,) = _jax.result_types(primitive, operands, params)
         kind = _result_kinds[key] = aval.dtype, aval.weak_type
     return kind
 
@@ -77,7 +79,7 @@ def _is_uniform(name: str, args: Sequence[_HostTracer], result: np.ndarray) -> b
     return is_broadcast or all(x.is_uniform or x.value.shape == () != result.shape for x in args)
 
 
-class HostTrace(_jax.Trace):
+class HostTrace(_jax.ValueTrace):
     """One run of one function, for arrays that live on `device`."""
 
     def __init__(self, device: Any) -> None:
@@ -88,25 +90,24 @@ class HostTrace(_jax.Trace):
 
     def run(self, function: Callable[..., Any], args: Any) -> Any:
         """The leaves of `function(*args)` as tracers, and their tree."""
-        try:
-            with set_current_trace(self), _jax.through_jit(), np.errstate(all="ignore"):
-                results = function(*jax.tree.map(self._stage_argument, args))
-            leaves, tree = jax.tree.flatten(results)
-            return list(map(self.stage_value, leaves)), tree
-        finally:
-            self.invalidate()
+        with np.errstate(all="ignore"):
+            on_tracers = lambda *args: function(*jax.tree.map(self._stage_argument, args))
+            return self.call(on_tracers, args)
 
-    def stage_value(self, x: Any) -> Any:
-        if isinstance(x, _HostTracer) and x._trace is self:
-            return x
+    def give_up(self, reason: str) -> NoReturn:
+        raise NeedsCompiler(reason)
+
+    def tracer_for(self, x: Any) -> _HostTracer:
         tracer = self._stage_argument(x)
         tracer.is_constant = tracer.is_uniform = True
         return tracer
 
     def _stage_argument(self, x: Any) -> _HostTracer:
+        aval = jax.typeof(x)
+        if isinstance(x, jax.core.Tracer) or getattr(aval, "dtype", None) not in handlers.DTYPES:
+            raise NeedsCompiler("an operand is no concrete array of numbers")
         if isinstance(x, jax.Array) and x.devices() != {self._device}:
             raise NeedsCompiler("an array lives elsewhere")
-        aval = jax.typeof(x)
         self._spend(aval.size * _ELEMENT_COST)
         tracer = self._wrap(_jax.to_host(x), aval.dtype, aval.weak_type)
         agreement.refuse_subnormals(tracer.value)
@@ -122,44 +123,34 @@ class HostTrace(_jax.Trace):
         if self.cost > _HIGHEST_COST:
             raise NeedsCompiler("the work is large")
 
-    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
-        args = list(map(self.stage_value, args))
-        if (expanded := self._expand(primitive, args, params)) is not None:
-            return expanded
-        if primitive.multiple_results:
-            avals = primitive.abstract_eval(*(x.aval for x in args), **params)[0]
-            kinds = [(aval.dtype, aval.weak_type) for aval in avals]
-        else:
-            kinds = [_result_kind(primitive, args, params)]
-        values = self._evaluate(primitive, args, params)
-        values = values if primitive.multiple_results else [values]
-        self._spend(_PRIMITIVE_COST + _ELEMENT_COST * sum(map(np.size, values)))
-        results = [self._wrap(x, *kind) for x, kind in zip(values, kinds, strict=True)]
-        for result in results:
-            self._describe(result, primitive.name, args, params)
-        return results if primitive.multiple_results else results[0]
-
-    def _expand(self, primitive: Any, args: Any, params: Any) -> Sequence[Any] | None:
-        """The results of a primitive that stands for other primitives."""
+    def apply(self, primitive: Any, args: list[_HostTracer], params: Any) -> Sequence[Any]:
         if (kernel := Kernel.of_primitive.get(primitive)) is not None:
             specs = kernel.result_specs(*(x.value for x in args), **params)
             if _ELEMENT_COST * sum(spec.size for spec in specs) > _HIGHEST_COST:
                 raise NeedsCompiler("the result is large")
-            with set_current_trace(self):
+            with self.current():
                 return list(kernel.expand("cpu", specs, *args, **params))
-        if primitive.name == "cond":
-            index, *args = args
-            program = params["branches"][index.value]
-        elif primitive.name == "jit":
-            program = params["jaxpr"]
+        try:
+            values = self._evaluate(primitive, args, params)
+        except NotImplementedError as error:
+            raise NeedsCompiler(str(error)) from error
+        except (IndexError, TypeError, ValueError):
+            # If the operands are at fault, JAX words the error. If not, the rule is.
+            _jax.result_types(primitive, args, params)
+            raise
+        if primitive.multiple_results:
+            kinds = [(x.dtype, x.weak_type) for x in _jax.result_types(primitive, args, params)]
         else:
-            return None
-        with set_current_trace(self):
-            return jax.core.eval_jaxpr(*_jax.open_jaxpr(program), *args)
+            kinds, values = [_result_kind(primitive, args, params)], [values]
+        self._spend(_PRIMITIVE_COST + _ELEMENT_COST * sum(map(np.size, values)))
+        results = [self._wrap(x, *kind) for x, kind in zip(values, kinds, strict=True)]
+        for result in results:
+            self._describe(result, primitive.name, args, params)
+        return results
 
     def _evaluate(self, primitive: Any, args: list[_HostTracer], params: Any) -> Any:
         name, operands = primitive.name, [x.value for x in args]
-        if name == "ffi_call":
+        if name == "ffi_call" and params["target_name"].startswith("ndsparse_"):
             target, op = handlers.target_of(params), dict(params["attributes"]).get("op", "sum")
             is_divided = agreement.needs_pool_size(
                 target, args, params["result_avals"], op, self._is_for_cpu
@@ -199,12 +190,3 @@ class HostTrace(_jax.Trace):
             agreement.refuse_subnormals(value)
         hits = lambda: movement.count_terms(*(x.value for x in args), **params)
         result.rounding = agreement.of_arithmetic(name, args, value, params, self._is_for_cpu, hits)
-
-    def process_custom_jvp_call(self, _: Any, fun: Any, jvp: Any, args: Any, /, **__: Any) -> Any:
-        with set_current_trace(self):
-            return fun.call_wrapped(*args)
-
-    def process_custom_vjp_call(
-        self, _: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **__: Any
-    ) -> Any:
-        return self.process_custom_jvp_call(_, fun, None, args)
