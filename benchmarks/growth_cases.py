@@ -236,7 +236,7 @@ EAGER = _lines("""
     nd.pack([matrix, matrix]).matrix
     nd.from_numpy(dense)
     nd.unique_counts(a), nd.unique_values(a)
-    nd.unique(a), nd.unique_all(a), nd.unique_inverse(a)
+    nd.unique(a), nd.unique_all(small), nd.unique_inverse(a)
     nd.asnumpy(small)
     nd.asarray(matrix.to_scipy())
     repr(a)
