@@ -37,7 +37,8 @@ def assert_close(got, want):
     # Half precision may round a sum either way.
     tolerance = lambda x: max(1e-3, 2 * float(jnp.finfo(x.dtype).eps))
     close = jax.jit(lambda x, y: jnp.isclose(x, y, tolerance(x), tolerance(x)).all())
-    pairs = zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True)
+    with nd.unsealed():
+        pairs = zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True)
     for (path, x), y in pairs:
         assert x.shape == y.shape and x.dtype == y.dtype
         assert jnp.array_equal(x, y) if x.dtype.kind in "iu" else close(x, y), path

@@ -380,7 +380,7 @@ def test_corrupt_indices_are_survived(cls, transposing):
     a, x, rng = padded(cls, skewed(40, 900)), normal(900, 2, 4), np.random.default_rng(0)
     wild = lambda z: rng.choice([-(2**31), -1, 0, 3, 39, 40, 899, 900, 2**31 - 1], z.shape)
     mixed = lambda z: np.where(rng.random(z.shape) < 0.3, wild(z), z).astype(z.dtype)
-    a = jax.tree.map(lambda z: z if z.dtype == np.float32 else mixed(z), a)
+    a = jax.tree.map(lambda z: mixed(z) if z.dtype == np.int32 else z, a)
 
     @jax.jit
     def run(a):

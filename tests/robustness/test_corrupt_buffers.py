@@ -141,7 +141,8 @@ def check_corruptions(rng, run, operands, corruptions):
 @pytest.mark.parametrize(("family", "layout", "backend_name"), cases(jax.default_backend()))
 def test_corrupt_buffers_harm_only_their_own_results(family, layout, backend_name, request):
     rng = np.random.default_rng(0)
-    with chosen(layout, backend_name):
+    # Zeros are added to every leaf of the results, which a seal would refuse.
+    with chosen(layout, backend_name), nd.unsealed():
         function, operands = family(rng, layout)
         run = compile_with_own_buffers(function, operands)
         check_corruptions(rng, run, operands, [*CORRUPTIONS] * request.config.option.draws)

@@ -1,6 +1,7 @@
 """The ways in which the buffers of a batch of sparse arrays can go bad."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import ndsparse as nd
@@ -78,7 +79,7 @@ def corrupted(rng, tree, corruption):
     So a stray access soon leaves the buffer, or else lands in a sound element.
     """
     leaves, structure = jax.tree.flatten(tree)
-    integers = [i for i, leaf in enumerate(leaves) if leaf.dtype.kind == "i"]
+    integers = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.integer)]
     for i in rng.choice(integers, rng.integers(1, len(integers) + 1), replace=False):
         leaves[i] = np.array(leaves[i])
         for element in leaves[i][::2]:

@@ -90,21 +90,25 @@ def pruned_layers(rng, layout):
 
 
 def rearrangements(rng, layout):
+    # A check would keep bad picks from the kernels.
+    mode = "promise_in_bounds"
+
     def function(a, b, rows, columns):
         buffers = (a.data, a.indices, a.indptr) if a.format == "bcsr" else (a.data, a.indices)
         wide = a.with_data(jnp.repeat(a.data[:, None], 16, 1), n_dense=1)
         return {
-            "constructed": type(a)(buffers, shape=a.shape),
+            "constructed": type(a)(buffers, shape=a.shape, check=False),
             "converted": a.to_bcoo() if a.format == "bcsr" else a.to_bcsr(),
             "merged": (a + b, a * b, nd.maximum(a, b)),
             "sorted": (a.T, wide.transpose((1, 0, 2)), a.sum(0), wide.max(0)),
-            "picked": (nd.take(a, rows, 0, nse=2 * a.nse), a[rows, columns], a[2:, 1:-2]),
+            "picked": (nd.take(a, rows, 0, nse=2 * a.nse, mode=mode), a[2:, 1:-2]),
+            "cells": a.at[rows, columns].get(mode=mode),
             "reduced": (a.sum(1), a.max(1), a.diagonal(), nd.tril(a)),
             "dense": nd.BCOO.fromdense(
                 rows[:, None] % 3 * (columns[None, :5] % 2), nse=5 * len(rows)
             ),
             "laid out": a[:30, :30].todense(),
-            "wide rows": nd.take(a.astype(np.int32), rows, 0, nse=2 * a.nse),
+            "wide rows": nd.take(a.astype(np.int32), rows, 0, nse=2 * a.nse, mode=mode),
             "joined": (nd.concatenate([a, b]), nd.concatenate([a, b], 1)),
         }
 
