@@ -1,18 +1,39 @@
 """The NumPy face that BCOO and BCSR share. Every method delegates to an operation."""
 
+from __future__ import annotations
+
 import functools
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from ndsparse._core.operation import operation
+from ndsparse._core.signatures import (
+    Accumulation,
+    Axes,
+    Dense,
+    MatrixProduct,
+    Operator,
+    Reduction,
+    Shape,
+    SparseOperator,
+    Spread,
+    Unary,
+)
 from ndsparse._core.storage import Storage
 
-Axes = int | Sequence[int] | None
+if TYPE_CHECKING:
+    from ndsparse._core.bcoo import BCOO
+    from ndsparse._core.bcsr import BCSR
+    from ndsparse._core.pattern import Pattern
+    from ndsparse._methods import At
 
 
 @functools.cache
@@ -29,7 +50,7 @@ def _is_spmatrix_star(frame: Any) -> bool:
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
-    def method(self: "SparseArray", other: Any) -> Any:
+    def method(self: SparseArray, other: object) -> Any:
         other = _api().as_operand(other)
         if other is NotImplemented:
             return NotImplemented
@@ -40,7 +61,7 @@ def _operator(name: str, reflected: bool = False) -> Any:
 
 
 def _method(name: str) -> Any:
-    def method(self: "SparseArray", *args: Any, **kwargs: Any) -> Any:
+    def method(self: SparseArray, *args: Any, **kwargs: Any) -> Any:
         return getattr(_api(), name)(self, *args, **kwargs)
 
     method.__name__ = name
@@ -70,10 +91,10 @@ class SparseArray(Storage):
     @classmethod
     def fromdense(
         cls,
-        mat: Any,
+        mat: ArrayLike,
         *,
         nse: int | None = None,
-        index_dtype: Any = np.int32,
+        index_dtype: DTypeLike = np.int32,
         n_dense: int = 0,
         n_batch: int = 0,
     ) -> Self:
@@ -86,13 +107,18 @@ class SparseArray(Storage):
         return _api().fromdense(mat, cls.format, nse, index_dtype, n_batch, n_dense)
 
     @classmethod
-    def from_numpy(cls, x: Any, fill_value: Any = None) -> Self:
+    def from_numpy(cls, x: ArrayLike, fill_value: ArrayLike | None = None) -> Self:
         """Store the cells that differ from `fill_value`, as in pydata `sparse`."""
         return _api().from_numpy(x, fill_value, format=cls.format)
 
     @classmethod
     def from_scipy_sparse(
-        cls, mat: Any, *, index_dtype: Any = None, n_dense: int = 0, n_batch: int = 0
+        cls,
+        mat: scipy.sparse.sparray | scipy.sparse.spmatrix,
+        *,
+        index_dtype: DTypeLike | None = None,
+        n_dense: int = 0,
+        n_batch: int = 0,
     ) -> Self:
         """Copy a SciPy sparse array or matrix of any format, summing its duplicates."""
         return _api().from_scipy(mat, cls.format, index_dtype, n_batch, n_dense)
@@ -101,7 +127,7 @@ class SparseArray(Storage):
         """Every cell, as a JAX array."""
         return _api().todense(self)
 
-    def to_scipy(self, *, copy: bool = True) -> Any:
+    def to_scipy(self, *, copy: bool = True) -> scipy.sparse.csr_array | scipy.sparse.coo_array:
         """A `csr_array` for a BCSR matrix, and a `coo_array` for anything else.
 
         Args:
@@ -133,11 +159,11 @@ class SparseArray(Storage):
         """This array in buffers of its own, such as to keep it when the original is donated."""
         return jax.tree.map(jnp.copy, self)
 
-    def to_bcoo(self) -> Any:
+    def to_bcoo(self) -> BCOO:
         """The same array as BCOO."""
         return _api().keeping_fixed(_api().to_bcoo, self)
 
-    def to_bcsr(self) -> Any:
+    def to_bcsr(self) -> BCSR:
         """The same array as BCSR; it must have two sparse axes."""
         return _api().keeping_fixed(_api().to_bcsr, self)
 
@@ -148,7 +174,7 @@ class SparseArray(Storage):
         n_dense: int | None = None,
         on_inefficient: str | None = "error",
         nse: int | None = None,
-    ) -> Any:
+    ) -> SparseArray:
         """The same array with another split; BCOO unless two sparse axes remain.
 
         Args:
@@ -197,45 +223,49 @@ class SparseArray(Storage):
     unshare = operation(Storage.unshare)
 
     @property
-    def pattern(self) -> Any:
+    def pattern(self) -> Pattern:
         """The structure without the values."""
         return _api().Pattern.of(self)
 
-    def reshape(self, *shape: Any, order: str = "C") -> Any:
+    def reshape(self, *shape: Shape, order: str = "C") -> SparseArray:
         """`ndsparse.reshape` of this array."""
         return _api().reshape(self, shape[0] if len(shape) == 1 else shape, order=order)
 
-    def transpose(self, *order: Any, axes: Axes = None) -> Any:
+    def transpose(self, *order: Axes, axes: Axes = None) -> SparseArray:
         """`ndsparse.transpose` of this array."""
         return _api().transpose(self, order[0] if len(order) == 1 else order or axes)
 
     @property
-    def T(self) -> Any:
+    def T(self) -> SparseArray:
         """All axes reversed. Products use a transposed matrix without building it."""
         return _api().transpose(self)
 
     @property
-    def mT(self) -> Any:
+    def mT(self) -> SparseArray:
         """The last two axes swapped."""
         return _api().matrix_transpose(self)
 
     @property
-    def real(self) -> Any:
+    def real(self) -> SparseArray:
         return _api().real(self)
 
     @property
-    def imag(self) -> Any:
+    def imag(self) -> SparseArray:
         return _api().imag(self)
 
     @property
-    def at(self) -> Any:
+    def at(self) -> At:
         """Functional updates: `A.at[key].set(v)`, `add`, `multiply`, `min`, `max` and `get`."""
         return _api().At(self)
 
-    def __getitem__(self, key: Any) -> Any:
+    @overload
+    def __getitem__(self, key: tuple[int, ...]) -> Any: ...
+    @overload
+    def __getitem__(self, key: object) -> SparseArray | Any: ...
+    def __getitem__(self, key: object) -> Any:
         return _api().getitem(self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> NoReturn:
         raise TypeError("sparse arrays are immutable: use A = A.at[key].set(value)")
 
     def __len__(self) -> int:
@@ -243,7 +273,7 @@ class SparseArray(Storage):
             raise TypeError("len() of an array without axes")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[SparseArray | Any]:
         return (self[i] for i in range(len(self)))
 
     def item(self) -> Any:
@@ -272,10 +302,10 @@ class SparseArray(Storage):
     def __dlpack__(self, **_: Any) -> NoReturn:
         raise BufferError("DLPack has no sparse arrays: export A.todense(), or use A.to_torch()")
 
-    def __dlpack_device__(self) -> Any:
+    def __dlpack_device__(self) -> tuple[int, int]:
         return self.data.__dlpack_device__()  # type: ignore[attr-defined]
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         remedy, caller = "call A.todense()", sys._getframe(1)
         if caller.f_globals.get("__name__", "").startswith("scipy."):
             if caller.f_code.co_name == "_matmul_dispatch" and not _is_spmatrix_star(caller):
@@ -312,60 +342,139 @@ class SparseArray(Storage):
     def _repr_html_(self) -> str | None:
         return _api().describe_in_html(self)
 
-    all = _method("all")
-    any = _method("any")
-    argmax = _method("argmax")
-    argmin = _method("argmin")
-    astype = _method("astype")
-    clip = _method("clip")
-    compact = _method("compact")
-    conj = _method("conj")
-    conjugate = _method("conjugate")
-    count_stored = _method("count_stored")
-    cumsum = _method("cumsum")
-    diagonal = _method("diagonal")
-    dot = _method("dot")
-    map_values = _method("map_values")
-    max = _method("max")
-    mean = _method("mean")
-    min = _method("min")
-    nonzero = _method("nonzero")
-    prod = _method("prod")
-    ravel = _method("ravel")
-    repeat = _method("repeat")
-    round = _method("round")
-    sort = _method("sort")
-    squeeze = _method("squeeze")
-    std = _method("std")
-    stored_mask = _method("stored_mask")
-    sum = _method("sum")
-    swapaxes = _method("swapaxes")
-    take = _method("take")
-    trace = _method("trace")
-    var = _method("var")
-    broadcast_to = _method("broadcast_to")
-    cumprod = _method("cumprod")
-    isinf = _method("isinf")
-    isnan = _method("isnan")
-    flatten, amax, amin, round_, to_scipy_sparse = ravel, max, min, round, to_scipy
+    def astype(self, dtype: DTypeLike, /, *, copy: bool = False) -> Self:
+        """`ndsparse.astype` of this array."""
+        return _api().astype(self, dtype, copy=copy)
 
-    def matvec(self, x: Any) -> Any:
+    def broadcast_to(self, shape: Shape) -> SparseArray:
+        """`ndsparse.broadcast_to` of this array."""
+        return _api().broadcast_to(self, shape)
+
+    def clip(self, min: object = None, max: object = None) -> SparseArray | Any:
+        """`ndsparse.clip` of this array."""
+        return _api().clip(self, min, max)
+
+    def compact(
+        self, nse: int | None = None, *, remove_zeros: bool = False, check: bool = True
+    ) -> Self:
+        """`ndsparse.compact` of this array."""
+        return _api().compact(self, nse, remove_zeros=remove_zeros, check=check)
+
+    def count_stored(self) -> jax.Array:
+        """`ndsparse.count_stored` of this array."""
+        return _api().count_stored(self)
+
+    def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None) -> SparseArray:
+        """`ndsparse.cumprod` of this array."""
+        return _api().cumprod(self, axis, dtype)
+
+    def cumsum(
+        self, axis: int | None = None, dtype: DTypeLike | None = None, *, nse: int | None = None
+    ) -> SparseArray:
+        """`ndsparse.cumsum` of this array."""
+        return _api().cumsum(self, axis, dtype, nse=nse)
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> SparseArray:
+        """`ndsparse.diagonal` of this array."""
+        return _api().diagonal(self, offset, axis1, axis2)
+
+    def dot(self, b: object, *, sparse_output: bool | None = None, nse: int | None = None) -> Any:
+        """`ndsparse.dot` of this array."""
+        return _api().dot(self, b, sparse_output=sparse_output, nse=nse)
+
+    def map_values(self, function: Callable[[jax.Array], jax.Array]) -> Self:
+        """`ndsparse.map_values` of this array."""
+        return _api().map_values(self, function)
+
+    def nonzero(self, *, size: int | None = None, fill_value: int = 0) -> tuple[jax.Array, ...]:
+        """`ndsparse.nonzero` of this array."""
+        return _api().nonzero(self, size=size, fill_value=fill_value)
+
+    def ravel(self, order: str = "C") -> SparseArray:
+        """`ndsparse.ravel` of this array."""
+        return _api().ravel(self, order)
+
+    def repeat(
+        self, repeats: ArrayLike, axis: int | None = None, *, nse: int | None = None
+    ) -> SparseArray:
+        """`ndsparse.repeat` of this array."""
+        return _api().repeat(self, repeats, axis, nse=nse)
+
+    def round(self, decimals: int = 0) -> Self:
+        """`ndsparse.round` of this array."""
+        return _api().round(self, decimals)
+
+    def sort(
+        self, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+    ) -> SparseArray:
+        """`ndsparse.sort` of this array."""
+        return _api().sort(self, axis, descending=descending, stable=stable)
+
+    def squeeze(self, axis: Axes = None) -> SparseArray:
+        """`ndsparse.squeeze` of this array."""
+        return _api().squeeze(self, axis)
+
+    def stored_mask(self) -> jax.Array:
+        """`ndsparse.stored_mask` of this array."""
+        return _api().stored_mask(self)
+
+    def swapaxes(self, axis1: int, axis2: int) -> SparseArray:
+        """`ndsparse.swapaxes` of this array."""
+        return _api().swapaxes(self, axis1, axis2)
+
+    def take(
+        self,
+        indices: ArrayLike,
+        axis: int | None = None,
+        *,
+        nse: int | None = None,
+        mode: str | None = None,
+    ) -> SparseArray | Any:
+        """`ndsparse.take` of this array."""
+        return _api().take(self, indices, axis, nse=nse, mode=mode)
+
+    def trace(
+        self, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
+    ) -> Any:
+        """`ndsparse.trace` of this array."""
+        return _api().trace(self, offset, axis1, axis2, dtype)
+
+    all: Reduction = _method("all")
+    any: Reduction = _method("any")
+    argmax: Reduction = _method("argmax")
+    argmin: Reduction = _method("argmin")
+    max: Reduction = _method("max")
+    min: Reduction = _method("min")
+    mean: Accumulation = _method("mean")
+    prod: Accumulation = _method("prod")
+    sum: Accumulation = _method("sum")
+    std: Spread = _method("std")
+    var: Spread = _method("var")
+    conj: Unary = _method("conj")
+    conjugate: Unary = _method("conjugate")
+    isinf: Unary = _method("isinf")
+    isnan: Unary = _method("isnan")
+    amax: Reduction = max
+    amin: Reduction = min
+    flatten, round_, to_scipy_sparse = ravel, round, to_scipy
+
+    def matvec(self, x: Dense) -> jax.Array:
         """`self @ x`. With `rmatvec`, it lets SciPy's solvers take this array as an operator."""
         return self @ x
 
-    def rmatvec(self, x: Any) -> Any:
+    def rmatvec(self, x: Dense) -> jax.Array:
         """`self.conj().mT @ x`."""
         return (self.conj() if self.dtype.kind == "c" else self).mT @ x
 
     rmatmat = rmatvec
 
     @property
-    def nnz(self) -> Any:
+    def nnz(self) -> int | Any:
         """The number of stored cells that differ from the fill value. Compare `nse`."""
         return _api().count_differing(self)
 
     @property
-    def density(self) -> Any:
+    def density(self) -> float | Any:
         """`nnz` as a share of all cells."""
         return self.nnz / float(self.size) if self.size else float("nan")
 
@@ -377,7 +486,7 @@ class SparseArray(Storage):
         """
         return _api().stored_coordinates(self)
 
-    def asformat(self, format: Any) -> Any:
+    def asformat(self, format: str | type) -> SparseArray:
         """The same array as "bcoo" or "bcsr". pydata's and SciPy's names choose the nearer one."""
         return _api().asformat(self, format)
 
@@ -386,41 +495,41 @@ class SparseArray(Storage):
     tocoo = _Elsewhere("A.to_bcoo()")
     tocsr = _Elsewhere("A.to_bcsr()")
 
-    __neg__ = _method("negative")
-    __pos__ = _method("positive")
-    __abs__ = _method("abs")
-    __invert__ = _method("invert")
-    __eq__ = _operator("equal")
-    __ne__ = _operator("not_equal")
-    __lt__ = _operator("less")
-    __le__ = _operator("less_equal")
-    __gt__ = _operator("greater")
-    __ge__ = _operator("greater_equal")
-    __add__ = _operator("add")
-    __radd__ = _operator("add", reflected=True)
-    __sub__ = _operator("subtract")
-    __rsub__ = _operator("subtract", reflected=True)
-    __mul__ = _operator("multiply")
-    __rmul__ = _operator("multiply", reflected=True)
-    __truediv__ = _operator("divide")
-    __rtruediv__ = _operator("divide", reflected=True)
-    __floordiv__ = _operator("floor_divide")
-    __rfloordiv__ = _operator("floor_divide", reflected=True)
-    __mod__ = _operator("remainder")
-    __rmod__ = _operator("remainder", reflected=True)
-    __divmod__ = _operator("divmod")
-    __rdivmod__ = _operator("divmod", reflected=True)
-    __pow__ = _operator("power")
-    __rpow__ = _operator("power", reflected=True)
-    __matmul__ = _operator("matmul")
-    __rmatmul__ = _operator("matmul", reflected=True)
-    __and__ = _operator("bitwise_and")
-    __rand__ = _operator("bitwise_and", reflected=True)
-    __or__ = _operator("bitwise_or")
-    __ror__ = _operator("bitwise_or", reflected=True)
-    __xor__ = _operator("bitwise_xor")
-    __rxor__ = _operator("bitwise_xor", reflected=True)
-    __lshift__ = _operator("left_shift")
-    __rlshift__ = _operator("left_shift", reflected=True)
-    __rshift__ = _operator("right_shift")
-    __rrshift__ = _operator("right_shift", reflected=True)
+    __neg__: Unary = _method("negative")
+    __pos__: Unary = _method("positive")
+    __abs__: Unary = _method("abs")
+    __invert__: Unary = _method("invert")
+    __eq__: Operator = _operator("equal")
+    __ne__: Operator = _operator("not_equal")
+    __lt__: Operator = _operator("less")
+    __le__: Operator = _operator("less_equal")
+    __gt__: Operator = _operator("greater")
+    __ge__: Operator = _operator("greater_equal")
+    __add__: Operator = _operator("add")
+    __radd__: Operator = _operator("add", reflected=True)
+    __sub__: Operator = _operator("subtract")
+    __rsub__: Operator = _operator("subtract", reflected=True)
+    __mul__: SparseOperator = _operator("multiply")
+    __rmul__: SparseOperator = _operator("multiply", reflected=True)
+    __truediv__: SparseOperator = _operator("divide")
+    __rtruediv__: Operator = _operator("divide", reflected=True)
+    __floordiv__: Operator = _operator("floor_divide")
+    __rfloordiv__: Operator = _operator("floor_divide", reflected=True)
+    __mod__: Operator = _operator("remainder")
+    __rmod__: Operator = _operator("remainder", reflected=True)
+    __divmod__: Callable[[object], tuple[Any, Any]] = _operator("divmod")
+    __rdivmod__: Callable[[object], tuple[Any, Any]] = _operator("divmod", reflected=True)
+    __pow__: Operator = _operator("power")
+    __rpow__: Operator = _operator("power", reflected=True)
+    __matmul__: MatrixProduct = _operator("matmul")
+    __rmatmul__: MatrixProduct = _operator("matmul", reflected=True)
+    __and__: SparseOperator = _operator("bitwise_and")
+    __rand__: SparseOperator = _operator("bitwise_and", reflected=True)
+    __or__: Operator = _operator("bitwise_or")
+    __ror__: Operator = _operator("bitwise_or", reflected=True)
+    __xor__: Operator = _operator("bitwise_xor")
+    __rxor__: Operator = _operator("bitwise_xor", reflected=True)
+    __lshift__: Operator = _operator("left_shift")
+    __rlshift__: Operator = _operator("left_shift", reflected=True)
+    __rshift__: Operator = _operator("right_shift")
+    __rrshift__: Operator = _operator("right_shift", reflected=True)

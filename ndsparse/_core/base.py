@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
@@ -26,7 +27,7 @@ class JAXSparse(abc.ABC):
 
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, args: Sequence[Any], *, shape: Sequence[int]) -> None:
+    def __init__(self, args: Sequence[ArrayLike], *, shape: Sequence[int]) -> None:
         self.shape = validation.as_shape(shape)
 
     @abc.abstractmethod
@@ -82,7 +83,7 @@ class JAXSparse(abc.ABC):
         buffers, static = self.tree_flatten()
         return self.tree_unflatten(static, (data, *buffers[1:]))
 
-    def with_data(self, data: Any) -> Self:
+    def with_data(self, data: ArrayLike) -> Self:
         """The same indices with other values, given in the order of `self.data`."""
         data = jnp.asarray(validation.as_values(data))
         if data.shape != self.data.shape:
@@ -97,6 +98,6 @@ class JAXSparse(abc.ABC):
 JAXSparse.register(SparseArray)
 
 
-def has_data(x: Any) -> bool:
+def has_data(x: object) -> bool:
     """True for a sparse array of any format, COO, CSR and CSC included."""
     return isinstance(x, JAXSparse)

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ndsparse import _jax
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import require
 from ndsparse._core.operation import operation
+from ndsparse._core.signatures import Shape, Sizes
 from ndsparse._core.storage import Buffers, register_format
 from ndsparse._core.strays import without_strays
 
@@ -43,7 +46,7 @@ class BCOO(SparseArray):
     @operation
     def __new__(
         cls,
-        args: Sequence[Any],
+        args: Sequence[ArrayLike],
         *,
         shape: Sequence[int],
         indices_sorted: bool = False,
@@ -71,7 +74,7 @@ class _SharedBCOO(BCOO):
 register_format(BCOO, _SharedBCOO)
 
 
-def coo(data: Any, indices: Any, extents: Sequence[int], fill: Any = None) -> BCOO:
+def coo(data: Any, indices: Any, extents: Sequence[int], fill: jax.Array | None = None) -> BCOO:
     """A BCOO from canonical buffers, unchecked."""
     return BCOO._wrap(Buffers(data, indices, fill=fill), tuple(extents))
 
@@ -92,7 +95,9 @@ def counted_from_zero(indices: Any, index_base: int, name: str, padding: Any = F
     return xp.where(ok, indices - 1, 0)
 
 
-def checked_coordinates(indices: Any, shape: Any, index_base: int = 0) -> tuple[Any, Any, Any, Any]:
+def checked_coordinates(
+    indices: Any, shape: Shape, index_base: int = 0
+) -> tuple[Any, Sizes, Sizes, Sizes]:
     """`listed_coordinates`, with negative indices counted from the end."""
     indices, batch, extents, dense = listed_coordinates(indices, shape)
     indices = counted_from_zero(indices, index_base, "index")
@@ -101,7 +106,7 @@ def checked_coordinates(indices: Any, shape: Any, index_base: int = 0) -> tuple[
     return canonical.wrap_negative(indices, extents), batch, extents, dense
 
 
-def listed_coordinates(indices: Any, shape: Any) -> tuple[Any, Any, Any, Any]:
+def listed_coordinates(indices: Any, shape: Shape) -> tuple[Any, Sizes, Sizes, Sizes]:
     """Indices of a kernel dtype, and the batch, sparse and dense shapes."""
     if isinstance(indices, tuple) and any(
         not isinstance(x, tuple) and validation.as_buffer(x).ndim == 1 for x in indices

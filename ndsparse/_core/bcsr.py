@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ndsparse import _jax
 from ndsparse._core import canonical, plain, validation
@@ -43,7 +44,7 @@ class BCSR(SparseArray):
     @operation
     def __new__(
         cls,
-        args: Sequence[Any],
+        args: Sequence[ArrayLike],
         *,
         shape: Sequence[int],
         indices_sorted: bool = False,

@@ -3,20 +3,26 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from ndsparse._run import staged, uniform_fills
+
+# JAX, and code that needs only some of the buffers, put other things in the place of arrays.
+Leaf = jax.Array | Any
 
 
 class Buffers(NamedTuple):
     """The pytree children."""
 
-    data: Any
-    indices: Any
-    indptr: Any = None
+    data: Leaf
+    indices: Leaf
+    # None for BCOO.
+    indptr: Leaf = None
     # Has the batch shape. Without it, absent entries are structural zeros.
-    fill: Any = None
+    fill: Leaf = None
     # The indices, indptr and source positions of a prepared transpose. It is a plain tuple because
     # checkpoints hold its leaves under their positions.
-    plan: tuple[Any, ...] = ()
+    plan: tuple[Leaf, ...] = ()
 
     def map_structure(self, function: Callable[[Any], Any]) -> "Buffers":
         """Apply `function` to each index buffer. Concrete ones stay so inside a trace."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ndsparse import _jax
 from ndsparse._core.checks import depending_on, require_unwrapped
+from ndsparse._core.signatures import Dense
 from ndsparse._core.tangents import refuse_placeholder
 from ndsparse._kernels.structure import compressed
 from ndsparse._kernels.structure.coordinates import Extents, mask_for
@@ -22,7 +23,7 @@ from ndsparse._run import staged
 _HOST_SORT_LIMIT = 2**14
 
 
-def wrap_negative(indices: Any, extents: Extents) -> Any:
+def wrap_negative(indices: Dense, extents: Extents) -> Dense:
     if not _jax.is_concrete(indices):
         return jnp.where(indices < 0, indices + np.asarray(extents, indices.dtype), indices)
     host = _jax.to_host(indices)
@@ -31,7 +32,7 @@ def wrap_negative(indices: Any, extents: Extents) -> Any:
     return np.where(host < 0, host + np.asarray(extents, host.dtype), host)
 
 
-def with_marked_padding(indices: Any, extents: Extents) -> Any:
+def with_marked_padding(indices: Dense, extents: Extents) -> Dense:
     """Every index of an entry that is out of range becomes the size of its axis."""
     xp: Any = np if _jax.is_concrete(indices) else jnp
     indices, sizes = xp.asarray(indices), np.asarray(extents, indices.dtype)
@@ -64,8 +65,9 @@ def decompress(indices: jax.Array, indptr: jax.Array, *, extents: Extents) -> ja
 
 
 @staged
-def compress(pairs: jax.Array, *, extents: Extents) -> Any:
-    return compressed.compress(refuse_placeholder(pairs), extents=extents)
+def compress(pairs: jax.Array, *, extents: Extents) -> tuple[jax.Array, jax.Array]:
+    indices, indptr = compressed.compress(refuse_placeholder(pairs), extents=extents)
+    return indices, indptr
 
 
 @staged
@@ -104,7 +106,9 @@ def sum_duplicates(values: Any, source: jax.Array, slot: jax.Array, nse: int) ->
 
 
 @staged(at_once=True)
-def _sums_and_estimates(values: jax.Array, source: Any, slot: Any, *, nse: int) -> Any:
+def _sums_and_estimates(
+    values: jax.Array, source: jax.Array, slot: jax.Array, *, nse: int
+) -> list[jax.Array]:
     return [assemble(x, source, slot, nse=nse) for x in (values, values.astype(np.float32))]
 
 
@@ -137,7 +141,7 @@ def canonicalize(data: Any, indices: Any, extents: Extents, reduce: str = "sum")
     return assemble(data, source, slot, nse=unique.shape[-2], reduce=reduce), unique
 
 
-def to_device(buffer: Any) -> jax.Array:
+def to_device(buffer: Dense) -> jax.Array:
     """A copy on the device, which is concrete even inside a trace."""
     if isinstance(buffer, jax.Array):
         return buffer

@@ -1,12 +1,13 @@
 """Choosing the static number of entries of a result, and never exceeding it silently."""
 
 import operator
-from typing import Any
+from typing import Any, SupportsIndex
 
 import jax
 
 from ndsparse import _jax
 from ndsparse._core.errors import CapacityError
+from ndsparse._core.signatures import Dense, Ok
 from ndsparse._kernels.check import within_limit
 from ndsparse._run.replay import decide
 
@@ -15,7 +16,7 @@ _AFFORDABLE_ENTRIES = 2**22
 _AFFORDABLE_GROWTH = 4
 
 
-def as_capacity(nse: Any) -> int:
+def as_capacity(nse: SupportsIndex) -> int:
     if isinstance(nse, jax.core.Tracer):
         raise TypeError(
             "nse sets a buffer's size, so it must be a Python integer, not a traced one"
@@ -29,14 +30,14 @@ def affordable(bound: int, input_entries: int) -> bool:
     return bound <= max(_AFFORDABLE_ENTRIES, _AFFORDABLE_GROWTH * input_entries)
 
 
-def largest(counts: Any) -> int:
+def largest(counts: Dense) -> int:
     """The highest of concrete counts."""
     return decide(lambda counts: int(_jax.to_host(counts).max(initial=0)), counts)
 
 
 def choose_capacity(
     counts: Any, nse: int | None, *, bound: int, what: str, ask: str | None = None
-) -> tuple[int, Any]:
+) -> tuple[int, Ok]:
     """The capacity for a result that holds `counts` entries in each batch element.
 
     Args:

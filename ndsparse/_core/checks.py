@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _jax
+from ndsparse._core.signatures import Ok
 from ndsparse._kernels.check import within_limit
 from ndsparse._run import staged
 from ndsparse._run.replay import decide
@@ -35,7 +36,7 @@ def require(holds: Any, message: str) -> Any:
     return True
 
 
-def depending_on(ok: Any, x: Any) -> jax.Array:
+def depending_on(ok: Ok, x: jax.Array) -> jax.Array:
     """`x`, tied to a check."""
     return x if ok is True else jnp.where(ok, x, np.zeros((), x.dtype))
 
@@ -48,7 +49,7 @@ def _are_close(sums: jax.Array, estimates: jax.Array) -> jax.Array:
     return ~(abs(sums.astype(np.float32) - estimates) >= half_range).any()
 
 
-def require_unwrapped(sums: Any, estimates: Any, what: str) -> Any:
+def require_unwrapped(sums: jax.Array, estimates: jax.Array, what: str) -> Ok:
     """The flag of a check that integer `sums` fit their dtype, given their float32 `estimates`."""
     return require(
         _are_close(sums, estimates),

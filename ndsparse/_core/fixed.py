@@ -39,8 +39,8 @@ class FixedPattern:
             stored = ((host.indices >= 0) & (host.indices < extents)).all(-1, keepdims=True)
             host = host._replace(indices=np.where(stored, host.indices, extents))
         else:
-            stored = np.arange(a.nse) < host.indptr[..., -1:]
-            host = host._replace(indices=np.where(stored, host.indices, extents[1]))
+            used = np.arange(a.nse) < host.indptr[..., -1:]
+            host = host._replace(indices=np.where(used, host.indices, extents[1]))
         # Checkpoints hold the digest, so it must not depend on the index dtype or the machine.
         digest, word = (
             hashlib.sha256(),
@@ -127,7 +127,7 @@ class _BatchGuard(np.ndarray):
     Values that were shuffled along such an axis would lie on the patterns of other elements.
     """
 
-    @property
+    @property  # type: ignore[misc]
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         return super().shape or _NoAxes()
 
@@ -222,9 +222,9 @@ class FixedBatchBCSR(_Fixed, BCSR):
     """A BCSR with fixed patterns that differ along batch axes, which vmap must map too."""
 
 
-def _on(pattern: FixedPattern, a: Storage) -> Any:
+def _on(pattern: FixedPattern, a: Storage) -> SparseArray:
     """The values of `a` on `pattern`."""
-    cls: Any
+    cls: type[_Fixed]
     if pattern.format == "bcoo":
         cls = FixedBatchBCOO if pattern.batch_shape else FixedBCOO
     else:
@@ -232,7 +232,7 @@ def _on(pattern: FixedPattern, a: Storage) -> Any:
     return cls.tree_unflatten(FixedStatic(pattern, a.n_dense), (a.data, a._fill))
 
 
-def fix(a: Storage) -> Any:
+def fix(a: Storage) -> SparseArray:
     """`a` with its pattern fixed. Its indices are concrete."""
     return _on(FixedPattern(a), a)
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from ndsparse import _jax
 from ndsparse._core import canonical, plain, seal, validation
@@ -14,6 +16,7 @@ from ndsparse._core.bcoo import BCOO, checked_coordinates
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.operation import operation
+from ndsparse._core.signatures import Ok
 from ndsparse._core.storage import Buffers
 from ndsparse._core.strays import without_strays
 from ndsparse._kernels.kernel import map_batch
@@ -67,15 +70,15 @@ class Pattern:
 
     # `_source` is None if the caller's order is canonical, and `_slot` if no entry repeats.
     _structure: Buffers
-    _source: Any
-    _slot: Any
+    _source: jax.Array | None
+    _slot: jax.Array | None
     _static: PatternStatic
     _received_seal: Any = seal.ABSENT
 
     @operation
     def __init__(
         self,
-        indices: Any,
+        indices: ArrayLike,
         shape: Sequence[int],
         *,
         format: str = "bcoo",
@@ -88,6 +91,7 @@ class Pattern:
         if check:
             indices, _ = without_strays(indices, extents)
         unique, source, slot = canonical.plan_assembly(indices, extents=extents)
+        has_repeats = True
         if extents and nse is not None:
             counts = _count_listed(unique, extents=extents)
             nse, ok = choose_capacity(counts, nse, bound=unique.shape[-2], what="this pattern")
@@ -95,11 +99,11 @@ class Pattern:
         elif extents and _jax.is_concrete(slot):
             host = _jax.to_host(slot)
             repeats = (host[..., 1:] == host[..., :-1]) & (host[..., 1:] < host.shape[-1])
-            slot = slot if repeats.any() else None
-        structure = (unique,)
+            has_repeats = bool(repeats.any())
+        self._structure = Buffers(None, unique)
         if format == "bcsr":
-            structure = canonical.compress(unique, extents=extents)
-        self._structure, self._source, self._slot = Buffers(None, *structure), source, slot
+            self._structure = Buffers(None, *canonical.compress(unique, extents=extents))
+        self._source, self._slot = source, slot if has_repeats else None
         self._static = PatternStatic(format, extents, dense)
 
     @classmethod
@@ -163,7 +167,7 @@ class Pattern:
         return f"Pattern(shape={self.shape}, nse={self.nse}, format={self.format!r})"
 
     @operation
-    def ones(self, dtype: Any = bool) -> SparseArray:
+    def ones(self, dtype: DTypeLike = bool) -> SparseArray:
         """An array that holds one at every entry."""
         format, extents, dense = self._static
         data = plain.full(
@@ -172,7 +176,7 @@ class Pattern:
         return FORMATS[format]._wrap(self._structure._replace(data=data), extents)
 
     @operation
-    def with_data(self, data: Any, *, n_dense: int | None = None) -> SparseArray:
+    def with_data(self, data: ArrayLike, *, n_dense: int | None = None) -> SparseArray:
         """An array from values `(*batch, n, *dense)` in the caller's order; duplicates are summed.
 
         Along new leading axes of `data` the pattern is shared, and new trailing axes are dense, as
@@ -227,7 +231,7 @@ def _count_listed(indices: jax.Array, *, extents: tuple[int, ...]) -> jax.Array:
 
 
 @staged
-def _with_capacity(indices: jax.Array, ok: Any, *, extents: tuple[int, ...], nse: int) -> jax.Array:
+def _with_capacity(indices: jax.Array, ok: Ok, *, extents: tuple[int, ...], nse: int) -> jax.Array:
     widths = [(0, 0)] * (indices.ndim - 2) + [(0, max(nse - indices.shape[-2], 0)), (0, 0)]
     indices = jnp.pad(indices, widths, constant_values=-1)[..., :nse, :]
     return pad_unless(in_range(indices, extents) & ok, indices, extents)
@@ -243,8 +247,8 @@ def _known_to_differ(a: Buffers, b: Buffers, extents: tuple[int, ...]) -> bool:
         pairs = x.indices
         if x.indptr is not None:
             pairs = canonical.decompress(pairs, x.indptr, extents=extents)
-        pairs = _jax.to_host(pairs)
-        return np.where(((pairs >= 0) & (pairs < extents)).all(-1, keepdims=True), pairs, -1)
+        host = _jax.to_host(pairs)
+        return np.where(((host >= 0) & (host < extents)).all(-1, keepdims=True), host, -1)
 
     return bool((cells(a) != cells(b)).any())
 
@@ -254,7 +258,9 @@ def _with_batch_axes(positions: jax.Array, n_batch: int) -> jax.Array:
 
 
 @staged
-def _in_canonical_order(data: Any, source: Any, slot: Any, *, n_batch: int, nse: int) -> jax.Array:
+def _in_canonical_order(
+    data: jax.Array, source: jax.Array, slot: jax.Array | None, *, n_batch: int, nse: int
+) -> jax.Array:
     source = _with_batch_axes(source, n_batch)
     if slot is None:
         return take_entries(data, source)
@@ -262,7 +268,9 @@ def _in_canonical_order(data: Any, source: Any, slot: Any, *, n_batch: int, nse:
 
 
 @staged
-def _in_callers_order(data: Any, source: Any, slot: Any, *, n_batch: int) -> jax.Array:
+def _in_callers_order(
+    data: jax.Array, source: jax.Array, slot: jax.Array | None, *, n_batch: int
+) -> jax.Array:
     def invert(source: jax.Array, slot: jax.Array) -> jax.Array:
         return jnp.full_like(source, data.shape[n_batch]).at[source].set(slot, mode="drop")
 

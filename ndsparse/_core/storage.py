@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ndsparse import _jax
 from ndsparse._core import invariants, plain, pytree, seal, validation
@@ -23,9 +24,9 @@ WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 class _View(NamedTuple):
     """A transpose that is not computed until its buffers are needed."""
 
-    base: Any
+    base: "Storage"
     axes: tuple[int, ...]
-    permute: Callable[..., Any]
+    permute: Callable[..., "Storage"]
     trace: Any
 
     def compute(self) -> Buffers:
@@ -35,8 +36,8 @@ class _View(NamedTuple):
 class Converted(NamedTuple):
     """How `asarray` made an array from a traced dense one."""
 
-    dense: Any
-    array: Any
+    dense: jax.Array
+    array: "Storage"
     # Gives the buffers of `array`, with values whose derivative raises.
     compute: Callable[[], Buffers]
     trace: Any
@@ -80,7 +81,7 @@ class Storage(HoldsIndices):
 
     @classmethod
     def _lazy_transpose(
-        cls, base: "Storage", axes: tuple[int, ...], permute: Callable[..., Any]
+        cls, base: "Storage", axes: tuple[int, ...], permute: Callable[..., "Storage"]
     ) -> Self:
         """`base` with `axes` permuted within their kinds. `permute` runs when buffers are read."""
         self = object.__new__(cls._shared if base._shares_pattern else cls._plain)
@@ -99,7 +100,7 @@ class Storage(HoldsIndices):
     @property
     def _base(self) -> Self:
         """The array that this one is a lazy transpose of, or else this one."""
-        return self if self._view is None else self._view.base
+        return self if self._view is None else self._view.base  # type: ignore[return-value]
 
     @property
     def _base_axes(self) -> tuple[int, ...]:
@@ -168,9 +169,7 @@ class Storage(HoldsIndices):
             raise AttributeError(
                 f"cannot set {name!r}: only `data` can be set; use with_data(values) or at[...]"
             )
-        updated = self.with_data(value)
-        object.__setattr__(self, "__class__", type(updated))
-        object.__setattr__(self, "__dict__", dict(updated.__dict__))
+        super().__setattr__(name, value)
 
     def _alias(self) -> Self:
         """Another object over the same buffers, which an assignment to this one leaves alone."""
@@ -212,13 +211,19 @@ class Storage(HoldsIndices):
         """The stored values, `(*batch, nse, *dense)`, in row-major order with padding last."""
         return self._buffers.data
 
+    @data.setter
+    def data(self, values: ArrayLike) -> None:
+        updated = self.with_data(values)
+        object.__setattr__(self, "__class__", type(updated))
+        object.__setattr__(self, "__dict__", dict(updated.__dict__))
+
     @property
     def indices(self) -> jax.Array:
         """Coordinates `(*batch, nse, n_sparse)` for BCOO; columns `(*batch, nse)` for BCSR."""
         return refuse_placeholder(self._buffers.indices)
 
     @property
-    def fill_value(self) -> Any:
+    def fill_value(self) -> jax.Array | Any:
         """The value of absent entries: zero, or an array of the batch shape."""
         return np.zeros((), self.dtype) if self._fill is None else self._fill
 
@@ -294,7 +299,7 @@ class Storage(HoldsIndices):
         same = own.indices is theirs.indices and own.indptr is theirs.indptr
         return self is other or (same and self._static == other._static)
 
-    def with_data(self, data: Any, *, n_dense: int | None = None) -> Self:
+    def with_data(self, data: ArrayLike, *, n_dense: int | None = None) -> Self:
         """The same pattern with other values, given in the order of `self.data`.
 
         Args:
@@ -326,7 +331,7 @@ class Storage(HoldsIndices):
         fill = uniform_fills.like(self._fill, fill)
         return self._wrap(buffers._replace(data=data, fill=fill), self._sparse_shape)
 
-    def with_fill(self, fill_value: Any) -> Self:
+    def with_fill(self, fill_value: ArrayLike | None) -> Self:
         """The same entries, with absent ones reading `fill_value`, or structural zeros if None.
 
         The value is cast to this array's dtype. `with_fill(0)` gives a loop carry the tree
@@ -370,11 +375,11 @@ def wide_to_device(x: Any) -> Any:
     return staged(jax.device_put, compile=False)(validation.as_values(x)) if is_wide else x
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     return isinstance(x, Storage)
 
 
-def _fill_as(fill: Any, dtype: np.dtype) -> Any:
+def _fill_as(fill: jax.Array, dtype: np.dtype) -> jax.Array:
     """A fill value may lose precision to new values, but not a fraction or an imaginary part."""
     cast = (fill if dtype.kind in "bc" else fill.real).astype(dtype)
     is_real_float = jnp.issubdtype(dtype, jnp.floating)

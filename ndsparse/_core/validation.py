@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax.typing import DTypeLike
 
 from ndsparse import _jax
 from ndsparse._run.replay import warn
@@ -28,7 +29,7 @@ def as_shape(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-def index_dtype_for(sizes: Iterable[int], at_least: Any = np.int32) -> np.dtype:
+def index_dtype_for(sizes: Iterable[int], at_least: DTypeLike = np.int32) -> np.dtype:
     """int32 or int64: wide enough for `at_least`, and for padding equal to each size."""
     largest = max(sizes, default=0)
     # Every new array asks, so the usual answer comes first.
@@ -44,7 +45,7 @@ def index_dtype_for(sizes: Iterable[int], at_least: Any = np.int32) -> np.dtype:
     return widest if needs_64 else np.dtype(np.int32)
 
 
-def unpack_buffers(cls: type, args: Any, names: Sequence[str]) -> Sequence[Any]:
+def unpack_buffers(cls: type, args: object, names: Sequence[str]) -> Sequence[Any]:
     """The first argument of a constructor, where other libraries take quite different things."""
     if isinstance(args, tuple | list) and len(args) == len(names):
         return args
@@ -55,7 +56,7 @@ def unpack_buffers(cls: type, args: Any, names: Sequence[str]) -> Sequence[Any]:
     )
 
 
-def overrides_numpy(x: Any) -> bool:
+def overrides_numpy(x: object) -> bool:
     """Whether `x` is an ndarray whose class changes NumPy's functions, as one with units does."""
     # The subclass that JAX wraps NumPy's arrays in while it differentiates has an `aval`.
     return (
@@ -86,7 +87,7 @@ def as_buffer(x: Any) -> Any:
     return np.asarray(x) if _jax.is_concrete(x) else jnp.asarray(x)
 
 
-def requested_dtype(dtype: Any) -> np.dtype:
+def requested_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype that JAX gives for a `dtype=` argument, with its warning if that is narrower."""
     given = jax.dtypes.canonicalize_dtype(dtype)
     is_default = any(dtype is kind for kind in (int, float, complex))
@@ -98,6 +99,7 @@ def requested_dtype(dtype: Any) -> np.dtype:
         warn(
             f"the requested dtype {np.dtype(dtype)} is not available, and is truncated to {given}: "
             + _ENABLE_X64,
+            UserWarning,
             stacklevel=next(outside, 0) + 1,
         )
     return given
@@ -170,11 +172,10 @@ def as_signed(index: Any, size: int) -> Any:
     return as_indices(index, index_dtype_for([size], index.dtype))
 
 
-def _require_fit(values: np.ndarray, dtype: Any, name: str) -> None:
+def _require_fit(values: np.ndarray, dtype: np.dtype, name: str) -> None:
     limits = np.iinfo(dtype)
     for extreme in (values.min(initial=0), values.max(initial=0)):
         if not (np.isfinite(extreme) and limits.min <= int(extreme) <= limits.max):
-            dtype = np.dtype(dtype)
             raise ValueError(f"{name} {extreme} does not fit {dtype}: {_wider(dtype)}")
 
 

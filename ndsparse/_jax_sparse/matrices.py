@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from ndsparse import _jax
 from ndsparse._core import canonical, plain, seal, validation
@@ -16,6 +18,7 @@ from ndsparse._core.base import JAXSparse
 from ndsparse._core.bcoo import BCOO, checked_coordinates, coo
 from ndsparse._core.bcsr import BCSR, checked_structure
 from ndsparse._core.operation import operation
+from ndsparse._core.signatures import Dense
 from ndsparse._core.storage import Buffers
 from ndsparse._core.strays import without_strays
 from ndsparse._kernels.backend import Backend, backend, current_backend
@@ -115,7 +118,9 @@ class _Matrix(JAXSparse):
         return self
 
     @classmethod
-    def fromdense(cls, mat: Any, *, nse: int | None = None, index_dtype: Any = np.int32) -> Self:
+    def fromdense(
+        cls, mat: ArrayLike, *, nse: int | None = None, index_dtype: DTypeLike = np.int32
+    ) -> Self:
         """Store the non-zero entries of a matrix. Too small an `nse` raises."""
         _matrix_shape(cls, np.shape(mat))
         return cls._from_array(BCOO.fromdense(mat, nse=nse, index_dtype=index_dtype))
@@ -228,7 +233,7 @@ class COO(_Matrix):
     @operation
     def __init__(
         self,
-        args: Sequence[Any],
+        args: Sequence[ArrayLike],
         *,
         shape: Sequence[int],
         rows_sorted: bool = False,
@@ -302,7 +307,9 @@ class _Compressed(_Matrix):
     indptr: jax.Array
 
     @operation
-    def __init__(self, args: Sequence[Any], *, shape: Sequence[int], index_base: int = 0) -> None:
+    def __init__(
+        self, args: Sequence[ArrayLike], *, shape: Sequence[int], index_base: int = 0
+    ) -> None:
         data, indices, indptr = validation.unpack_buffers(type(self), args, self._buffer_names)
         self.shape = _matrix_shape(type(self), shape)
         indices, indptr = _index_vectors(type(self), indices, indptr)
@@ -363,7 +370,7 @@ class CSC(_Compressed):
 MATRIX_FORMATS.update(coo=COO._from_array, csr=CSR._from_array, csc=CSC._from_array)
 
 
-def _apply(mat: Any, x: Any, ndim: int, transpose: bool) -> jax.Array:
+def _apply(mat: _Matrix, x: Dense, ndim: int, transpose: bool) -> jax.Array:
     if np.ndim(x) != ndim:
         raise ValueError(
             f"expected a {'vector' if ndim == 1 else 'matrix'}, got shape {np.shape(x)}: use A @ x"
@@ -371,7 +378,9 @@ def _apply(mat: Any, x: Any, ndim: int, transpose: bool) -> jax.Array:
     return (mat.T if transpose else mat) @ x
 
 
-def coo_fromdense(mat: Any, *, nse: int | None = None, index_dtype: Any = np.int32) -> COO:
+def coo_fromdense(
+    mat: ArrayLike, *, nse: int | None = None, index_dtype: DTypeLike = np.int32
+) -> COO:
     """`COO.fromdense`."""
     return COO.fromdense(mat, nse=nse, index_dtype=index_dtype)
 
@@ -381,17 +390,19 @@ def coo_todense(mat: COO) -> jax.Array:
     return mat.todense()
 
 
-def coo_matvec(mat: COO, v: Any, transpose: bool = False) -> jax.Array:
+def coo_matvec(mat: COO, v: Dense, transpose: bool = False) -> jax.Array:
     """`mat @ v` or `mat.T @ v`, for a vector."""
     return _apply(mat, v, 1, transpose)
 
 
-def coo_matmat(mat: COO, B: Any, *, transpose: bool = False) -> jax.Array:
+def coo_matmat(mat: COO, B: Dense, *, transpose: bool = False) -> jax.Array:
     """`mat @ B` or `mat.T @ B`, for a dense matrix."""
     return _apply(mat, B, 2, transpose)
 
 
-def csr_fromdense(mat: Any, *, nse: int | None = None, index_dtype: Any = np.int32) -> CSR:
+def csr_fromdense(
+    mat: ArrayLike, *, nse: int | None = None, index_dtype: DTypeLike = np.int32
+) -> CSR:
     """`CSR.fromdense`."""
     return CSR.fromdense(mat, nse=nse, index_dtype=index_dtype)
 
@@ -401,11 +412,11 @@ def csr_todense(mat: CSR) -> jax.Array:
     return mat.todense()
 
 
-def csr_matvec(mat: CSR, v: Any, transpose: bool = False) -> jax.Array:
+def csr_matvec(mat: CSR, v: Dense, transpose: bool = False) -> jax.Array:
     """`mat @ v` or `mat.T @ v`, for a vector."""
     return _apply(mat, v, 1, transpose)
 
 
-def csr_matmat(mat: CSR, B: Any, *, transpose: bool = False) -> jax.Array:
+def csr_matmat(mat: CSR, B: Dense, *, transpose: bool = False) -> jax.Array:
     """`mat @ B` or `mat.T @ B`, for a dense matrix."""
     return _apply(mat, B, 2, transpose)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from ndsparse import _jax
 from ndsparse._core import canonical, plain, validation
@@ -15,6 +16,7 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.capacity import as_capacity
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import FORMATS, class_of
+from ndsparse._core.signatures import Shape
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
@@ -33,14 +35,14 @@ def value_dtype(dtype: Any) -> np.dtype:
 @takes_placement
 @operation
 def zeros(
-    shape: Any,
-    dtype: Any = None,
+    shape: Shape,
+    dtype: DTypeLike | None = None,
     *,
     format: str = "bcoo",
     n_batch: int = 0,
     n_dense: int = 0,
     nse: int = 0,
-    index_dtype: Any = np.int32,
+    index_dtype: DTypeLike = np.int32,
 ) -> SparseArray:
     """An array without entries, and with room for `nse` of them.
 
@@ -62,15 +64,15 @@ def zeros(
 @takes_placement
 @operation
 def full(
-    shape: Any,
+    shape: Shape,
     fill_value: Any,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     format: str = "bcoo",
     n_batch: int = 0,
     n_dense: int = 0,
     nse: int = 0,
-    index_dtype: Any = np.int32,
+    index_dtype: DTypeLike = np.int32,
 ) -> SparseArray:
     """An array without entries whose cells read `fill_value`. Takes the options of `zeros`."""
     if jnp.ndim(fill_value):
@@ -99,14 +101,14 @@ def full(
 
 @takes_placement
 def ones(
-    shape: Any,
-    dtype: Any = None,
+    shape: Shape,
+    dtype: DTypeLike | None = None,
     *,
     format: str = "bcoo",
     n_batch: int = 0,
     n_dense: int = 0,
     nse: int = 0,
-    index_dtype: Any = np.int32,
+    index_dtype: DTypeLike = np.int32,
 ) -> SparseArray:
     """`full` with a fill value of one."""
     return full(
@@ -125,18 +127,18 @@ def ones(
 def full_like(
     a: Any,
     fill_value: Any,
-    dtype: Any = None,
-    shape: Any = None,
+    dtype: DTypeLike | None = None,
+    shape: Shape | None = None,
     *,
     format: str | None = None,
     n_batch: int | None = None,
     n_dense: int | None = None,
     nse: int | None = None,
-    index_dtype: Any = None,
-) -> Any:
+    index_dtype: DTypeLike | None = None,
+) -> SparseArray:
     """`full` with the shape, dtype, format, split and capacity of `a`."""
-    given = {"format": format, "n_batch": n_batch, "n_dense": n_dense, "nse": nse}
-    given["index_dtype"] = index_dtype
+    split = {"n_batch": n_batch, "n_dense": n_dense}
+    given = {"format": format, **split, "nse": nse, "index_dtype": index_dtype}
     layout: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if entries.is_sparse(a) and shape is None:
         own = {"format": a.format, "n_batch": a.n_batch, "n_dense": a.n_dense, "nse": a.nse}
@@ -152,14 +154,14 @@ def full_like(
 @takes_placement
 def zeros_like(
     a: Any,
-    dtype: Any = None,
-    shape: Any = None,
+    dtype: DTypeLike | None = None,
+    shape: Shape | None = None,
     *,
     format: str | None = None,
     n_batch: int | None = None,
     n_dense: int | None = None,
     nse: int | None = None,
-    index_dtype: Any = None,
+    index_dtype: DTypeLike | None = None,
 ) -> SparseArray:
     """`full_like` with zero."""
     return full_like(
@@ -178,14 +180,14 @@ def zeros_like(
 @takes_placement
 def ones_like(
     a: Any,
-    dtype: Any = None,
-    shape: Any = None,
+    dtype: DTypeLike | None = None,
+    shape: Shape | None = None,
     *,
     format: str | None = None,
     n_batch: int | None = None,
     n_dense: int | None = None,
     nse: int | None = None,
-    index_dtype: Any = None,
+    index_dtype: DTypeLike | None = None,
 ) -> SparseArray:
     """`full_like` with one."""
     return full_like(
@@ -238,13 +240,13 @@ def _diagonal_values(
 def diags(
     diagonals: Any,
     offsets: Any = 0,
-    shape: Any = None,
-    dtype: Any = None,
+    shape: Shape | None = None,
+    dtype: DTypeLike | None = None,
     *,
     format: str = "bcoo",
     n_batch: int = 0,
     n_dense: int = 0,
-    index_dtype: Any = np.int32,
+    index_dtype: DTypeLike = np.int32,
 ) -> SparseArray:
     """A matrix from its diagonals, as `scipy.sparse.diags_array`. A scalar fills its diagonal.
 
@@ -296,8 +298,8 @@ def _in_sparse_format(
 @takes_placement
 def empty(
     shape: Sequence[int],
-    dtype: Any = None,
-    index_dtype: Any = "int32",
+    dtype: DTypeLike | None = None,
+    index_dtype: DTypeLike = "int32",
     sparse_format: str = "bcoo",
     **kwds: Any,
 ) -> SparseArray | Any:
@@ -323,8 +325,8 @@ def eye(
     N: int,
     M: int | None = None,
     k: int = 0,
-    dtype: Any = None,
-    index_dtype: Any = "int32",
+    dtype: DTypeLike | None = None,
+    index_dtype: DTypeLike = "int32",
     sparse_format: str = "bcoo",
     **kwds: Any,
 ) -> SparseArray | Any:

@@ -11,6 +11,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.pattern import Pattern
+from ndsparse._core.signatures import Dense
 from ndsparse._core.storage import Static
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import structure_of
@@ -76,27 +77,30 @@ class Expected:
         free = set(free)
         return cls(pattern, tuple(None if i in free else size for i, size in enumerate(shape)))
 
-    def accept(self, operand: Any, name: str) -> SparseArray:
+    def accept(self, operand: SparseArray | Dense, name: str) -> SparseArray:
         """The array of `examine`, with its values tied to the check."""
         array, ok = self.examine(operand, name)
         return array if ok is True else array._replace(data=depending_on(ok, array.data))
 
-    def examine(self, operand: Any, name: str) -> tuple[SparseArray, Any]:
+    def examine(self, operand: SparseArray | Dense, name: str) -> tuple[SparseArray, Any]:
         """An array of at least the planned rank, from an array that fits or from its values.
 
         Returns:
             The array, and a flag that the result must depend on: computing it raises on a misfit.
         """
-        is_array = isinstance(operand, SparseArray)
         n_dense = len(self.pattern._static.dense_shape)
-        array = operand if is_array else self.pattern.with_data(operand, n_dense=n_dense)
+        array = (
+            operand
+            if isinstance(operand, SparseArray)
+            else self.pattern.with_data(operand, n_dense=n_dense)
+        )
         array = with_rank(array, max(array.ndim, len(self.shape), len(self.pattern.shape)))
         self._check_shapes(array, name)
         planned = self.pattern._structure
         has_planned_buffers = (
             array.indices is planned.indices and array._buffers.indptr is planned.indptr
         )
-        if has_planned_buffers or not is_array:
+        if has_planned_buffers or not isinstance(operand, SparseArray):
             return array, True
         structures = structure_of(array), structure_of(dummy_array(self.pattern))
         return array, require(

@@ -1,7 +1,5 @@
 """Between arrays and patterns, without computing anything."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -42,7 +40,7 @@ def split_like(a: SparseArray, pattern: Pattern) -> tuple[int, int]:
     return a.ndim - len(extents) - len(dense), len(dense)
 
 
-def with_pattern(pattern: Pattern, data: jax.Array, fill: Any = None) -> SparseArray:
+def with_pattern(pattern: Pattern, data: jax.Array, fill: jax.Array | None = None) -> SparseArray:
     """An array on the very buffers of `pattern`, unless `data` has more batch axes."""
     (format, extents, dense), structure = pattern._static, pattern._structure
     if added := data.ndim - len(dense) - 1 - pattern.n_batch:

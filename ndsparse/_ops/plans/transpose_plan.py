@@ -1,13 +1,13 @@
 """The sort behind a transpose, kept for reuse."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
+from ndsparse._core.signatures import Dense
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common.axes import as_axes, by_kind
 from ndsparse._ops.common.resize import structure_of
@@ -19,7 +19,9 @@ from ndsparse._run import staged
 
 
 @staged
-def _permuted_values(a: SparseArray, source: Any, *, n_batch: int, n_dense: int) -> Any:
+def _permuted_values(
+    a: SparseArray, source: jax.Array, *, n_batch: int, n_dense: int
+) -> tuple[jax.Array, jax.Array | None]:
     a = widen(a, n_batch, n_dense)
     return take_entries(a.data, source[(None,) * (n_batch + 1 - source.ndim)]), a._fill
 
@@ -65,7 +67,7 @@ class TransposePlan(Plan):
         self._a = Expected.of(a, model.shape[wide.n_batch :], ())
 
     @operation
-    def __call__(self, a: Any) -> SparseArray:
+    def __call__(self, a: SparseArray | Dense) -> SparseArray:
         """The transpose of an array with the planned pattern, or of its values.
 
         Leading batch axes may be added. Anything else that does not fit the plan raises.

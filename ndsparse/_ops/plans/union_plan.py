@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
+from ndsparse._core.signatures import Dense
 from ndsparse._kernels.structure.merge import merge_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import after_check
@@ -39,7 +41,9 @@ def _merge(a: SparseArray, b: SparseArray) -> SparseArray:
     return coo(remaining, indices, a._sparse_shape)
 
 
-def _plan(a: SparseArray, b: SparseArray, nse: int | None) -> Any:
+def _plan(
+    a: SparseArray, b: SparseArray, nse: int | None
+) -> tuple[Pattern, tuple[jax.Array, jax.Array]]:
     left, right = common_split([a, b])
     if left.n_sparse == 0:
         raise ValueError(f"neither {a} nor {b} has a sparse axis, so there is nothing to plan")
@@ -57,7 +61,7 @@ def _plan(a: SparseArray, b: SparseArray, nse: int | None) -> Any:
 @staged
 def _combine(
     arrays: Sequence[SparseArray], factors: Any, sources: Any, *, n_batch: int, n_dense: int
-) -> Any:
+) -> tuple[jax.Array, jax.Array | None]:
     terms, fills = [], []
     for a, factor, source in zip(arrays, factors, sources, strict=True):
         a = widen(a, n_batch, n_dense)
@@ -104,7 +108,14 @@ class UnionPlan(Plan):
         self._b = Expected.of(b, right.shape[self.pattern.n_batch :], ())
 
     @operation
-    def __call__(self, a: Any, b: Any, *, alpha: Any = None, beta: Any = None) -> SparseArray:
+    def __call__(
+        self,
+        a: SparseArray | Dense,
+        b: SparseArray | Dense,
+        *,
+        alpha: ArrayLike | None = None,
+        beta: ArrayLike | None = None,
+    ) -> SparseArray:
         """`alpha * a + beta * b`, for scalar factors, which may be traced and are 1 if left out.
 
         Each operand is an array with the planned pattern, or just its values. Leading batch axes
@@ -116,7 +127,5 @@ class UnionPlan(Plan):
         b, b_fits = self._b.examine(b, "the second operand")
         arrays = [with_rank(x, max(a.ndim, b.ndim, len(self.pattern.shape))) for x in (a, b)]
         n_batch, n_dense = split_like(arrays[0], self.pattern)
-        values: tuple[jax.Array, Any] = _combine(
-            arrays, (alpha, beta), self._sources, n_batch=n_batch, n_dense=n_dense
-        )
+        values = _combine(arrays, (alpha, beta), self._sources, n_batch=n_batch, n_dense=n_dense)
         return after_check(a_fits & b_fits, with_pattern(self.pattern, *values))
