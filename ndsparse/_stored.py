@@ -194,12 +194,26 @@ def _register_for_export(name: str, cls: type, from_children: Any = None) -> Non
 
 def _publish(thing: Any, module: str, name: str) -> None:
     """Pickle stores a function or a class by these two attributes. The first name given stays."""
-    is_named = inspect.isfunction(thing) or inspect.isclass(thing)
-    if not (is_named and thing.__module__.startswith("ndsparse._")):
+    # The reference manual looks through wrappers, and needs their contents to agree with them.
+    for inside in ("__wrapped__", "fget", "func"):
+        if not inspect.isclass(thing) and hasattr(thing, inside):
+            _publish(getattr(thing, inside), module, name)
+    if not _is_private(thing):
         return
     thing.__module__, thing.__qualname__ = module, name
     if inspect.isclass(thing):
-        _publish_all({x: inspect.getattr_static(thing, x) for x in dir(thing)}, module, f"{name}.")
+        # A method from a private base class becomes this one's own, so that it has a public name.
+        for attribute in dir(thing):
+            method = inspect.getattr_static(thing, attribute)
+            if not attribute.startswith("_") and _is_private(method):
+                setattr(thing, attribute, method)
+        members = {key: x for key, x in vars(thing).items() if not inspect.isclass(x)}
+        _publish_all(members, module, f"{name}.")
+
+
+def _is_private(thing: Any) -> bool:
+    is_named = inspect.isfunction(thing) or inspect.isclass(thing)
+    return is_named and thing.__module__.startswith("ndsparse._")
 
 
 def _publish_all(members: dict[str, Any], module: str, prefix: str = "") -> None:
@@ -209,8 +223,7 @@ def _publish_all(members: dict[str, Any], module: str, prefix: str = "") -> None
         return getattr(thing, "__name__", None) != name, len(getattr(thing, "__mro__", ()))
 
     for name in sorted(members, key=rank):
-        if not (prefix and inspect.isclass(members[name])):
-            _publish(members[name], module, prefix + name)
+        _publish(members[name], module, prefix + name)
 
 
 def _new_module(path: str) -> types.ModuleType:
