@@ -64,10 +64,15 @@ def without_duplicates(sparse):
     return sparse.BCOO.from_scipy_sparse(scipy.sparse.csc_array(dense_values((4, 5))))
 
 
+def buffers_of(m):
+    with nd.unsealed():
+        return jax.tree.leaves(m)
+
+
 def matrix_uses(m):
     facts = np.array([m.nse, m.ndim, m.size, len(m)])
     vector, block = values(m.shape[1]), values(m.shape[0], 2)
-    return m, m.T, m @ vector, m.T @ block, facts, jax.tree.leaves(m), jax.tree.leaves(m.T)
+    return m, m.T, m @ vector, m.T @ block, facts, buffers_of(m), buffers_of(m.T)
 
 
 def bcoo_uses(s):
@@ -167,7 +172,7 @@ PROGRAMS = {
     ),
     "bcoo_sort_indices": lambda s: s.bcoo_sort_indices(bcoo(s, 4, 5)),
     "bcoo_squeeze": lambda s: s.bcoo_squeeze(bcoo(s, 4, 1, 5), dimensions=(1,)),
-    "bcoo_sum_duplicates": lambda s: jax.tree.leaves(s.bcoo_sum_duplicates(bcoo(s, 4, 5), 7)),
+    "bcoo_sum_duplicates": lambda s: buffers_of(s.bcoo_sum_duplicates(bcoo(s, 4, 5), 7)),
     "bcoo_todense": lambda s: s.bcoo_todense(bcoo(s, 4, 5)),
     "bcoo_transpose": lambda s: s.bcoo_transpose(
         bcoo(s, 2, 4, 5, n_batch=1), permutation=(0, 2, 1)
@@ -186,12 +191,12 @@ PROGRAMS = {
     "bcsr_fromdense": lambda s: s.bcsr_fromdense(dense_values((2, 4, 5)), nse=18, n_batch=1),
     "bcsr_sum_duplicates": lambda s: s.bcsr_sum_duplicates(bcsr(s), nse=6),
     "bcsr_todense": lambda s: s.bcsr_todense(bcsr(s)),
-    "coo_fromdense": lambda s: jax.tree.leaves(s.coo_fromdense(FOUR_ENTRIES, nse=4)),
+    "coo_fromdense": lambda s: buffers_of(s.coo_fromdense(FOUR_ENTRIES, nse=4)),
     "coo_matmat": lambda s: s.coo_matmat(coo(s), values(4, 2), transpose=True),
     "coo_matvec": lambda s: s.coo_matvec(coo(s), values(5)),
     "coo_todense": lambda s: s.coo_todense(coo(s)),
     "csr_fromdense": lambda s: (
-        jax.tree.leaves(s.CSC.fromdense(FOUR_ENTRIES, nse=4)),
+        buffers_of(s.CSC.fromdense(FOUR_ENTRIES, nse=4)),
         s.csr_fromdense(FOUR_ENTRIES, nse=6),
     ),
     "csr_matmat": lambda s: s.csr_matmat(csr(s), values(5, 2)),
