@@ -1,5 +1,6 @@
 // Keeping the entries inside a box, or the true ones of a mask, in their order.
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "common/per_element.h"
@@ -96,16 +97,44 @@ void Compact(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::Result<ffi::AnyB
   });
 }
 
+constexpr int64_t kWordBits = 64;
+
+// The booleans from `begin` on as the bits of a word; those from `end` on are false.
+uint64_t AsBits(const uint8_t* mask, int64_t begin, int64_t end) {
+  uint64_t bits = 0;
+  if (__BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || end - begin < kWordBits) {
+    for (int64_t i = std::min(end, begin + kWordBits); i-- > begin;)
+      bits = bits << 1 | (mask[i] & 1);
+    return bits;
+  }
+  for (int bit = 0; bit < kWordBits; bit += 8) {
+    uint64_t eight;
+    std::memcpy(&eight, mask + begin + bit, sizeof eight);
+    // The product collects the lowest bit of each byte in its top byte.
+    bits |= ((eight & 0x0101010101010101) * 0x0102040810204080 >> 56) << bit;
+  }
+  return bits;
+}
+
+int64_t CountTrue(const uint8_t* mask, Share share) {
+  // A block's count fits a byte, so that a vector adds many at once.
+  constexpr int64_t kBlock = 240;
+  int64_t total = 0;
+  for (int64_t begin = share.begin; begin < share.end; begin += kBlock) {
+    const int64_t end = std::min(begin + kBlock, share.end);
+    uint8_t count = 0;
+    for (int64_t i = begin; i < end; ++i) count += mask[i] & 1;
+    total += count;
+  }
+  return total;
+}
+
 template <typename Index>
 void ListTrue(const uint8_t* mask, Share share, int64_t out, int64_t size, Index* positions) {
-  constexpr int64_t kBlock = 512;
-  Index found[kBlock];
-  for (int64_t begin = share.begin; begin < share.end && out < size; begin += kBlock) {
-    const int64_t end = std::min(begin + kBlock, share.end);
-    int64_t count = 0;
-    for (int64_t i = begin; i < end; ++i) found[count] = i, count += mask[i] != 0;
-    std::copy_n(found, std::min(count, size - out), positions + out);
-    out += count;
+  for (int64_t begin = share.begin; begin < share.end && out < size; begin += kWordBits) {
+    for (uint64_t bits = AsBits(mask, begin, share.end); bits && out < size; bits &= bits - 1) {
+      positions[out++] = begin + __builtin_ctzll(bits);
+    }
   }
 }
 
@@ -122,10 +151,7 @@ void FindTrue(ffi::ThreadPool pool, ffi::AnyBuffer mask, ffi::Result<ffi::AnyBuf
       for (int64_t element = first; element < last; ++element) {
         const uint8_t* own = masks[element];
         Index* out = all + element * size;
-        team.Split(n, [&](Share share) {
-          const int64_t zeros = std::count(own + share.begin, own + share.end, 0);
-          offsets[share.part] = share.end - share.begin - zeros;
-        });
+        team.Split(n, [&](Share share) { offsets[share.part] = CountTrue(own, share); });
         std::fill(out + std::min(CountsToOffsets(offsets), size), out + size, AsIndex<Index>(n));
         team.Split(n, [&](Share share) { ListTrue(own, share, offsets[share.part], size, out); });
       }

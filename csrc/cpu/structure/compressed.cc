@@ -260,8 +260,11 @@ void KeepElement(const Team& team, Rows<Index> matrix, const Value* data, Index 
   const int64_t used = matrix.used(), parts = team.parts();
   const Index* columns = matrix.columns;
   team.Split(used, [&](Share share) {
-    offsets[share.part] = std::count_if(columns + share.begin, columns + share.end,
-                                        [=](Index column) { return IsBelow(column, width); });
+    // A count as narrow as the columns fills the vectors.
+    Index count = 0;
+    for (int64_t i = share.begin; i < share.end; ++i)
+      count += columns[i] >= 0 && columns[i] < width;
+    offsets[share.part] = count;
   });
   const int64_t total = CountsToOffsets(offsets);
   std::vector<int64_t> first_rows(parts + 1, matrix.rows + 1);

@@ -6,6 +6,7 @@
 #include "common/reduction.h"
 #include "cpu/runtime/binding.h"
 #include "cpu/runtime/team.h"
+#include "cpu/structure/blend.h"
 #include "cpu/structure/matrices.h"
 
 namespace ndsparse::cpu {
@@ -68,24 +69,71 @@ struct Cut {
   int64_t row, a, b, out;
 };
 
+constexpr int64_t kBlock = 8;
+
+// Whether two blocks of columns have one in common. This compiles to vector comparisons.
+template <typename Index>
+bool Meet(const Index* a, const Index* b) {
+  typedef Index Columns __attribute__((vector_size(16)));
+  constexpr int kLanes = sizeof(Columns) / sizeof(Index);
+  decltype(Columns{} == Columns{}) equal = {};
+  for (int i = 0; i < kBlock; i += kLanes) {
+    Columns ours;
+    std::memcpy(&ours, a + i, sizeof ours);
+    for (int j = 0; j < kBlock; ++j) equal |= ours == b[j];
+  }
+  uint64_t halves[2];
+  std::memcpy(halves, &equal, sizeof halves);
+  return halves[0] | halves[1];
+}
+
 template <bool kIntersect, typename Index, typename Payload>
 void MergeBetween(Cut from, Cut to, Rows<Index> a, Rows<Index> b, Merged<Index> merged,
                   Payload payload) {
+  // Where one row is so many times as long, branching on its runs beats waiting for each step.
+  constexpr int64_t kLopsided = 6;
   int64_t i = from.a, j = from.b, out = from.out;
   const auto write = [&](Index column, bool has_a, bool has_b) {
     merged.columns[out] = column;
     payload.Write(out, i, j, has_a, has_b);
   };
+  const auto step = [&] {
+    const Index x = a.columns[i], y = b.columns[j];
+    write(std::min(x, y), kIntersect || x <= y, kIntersect || y <= x);
+    out += !kIntersect || x == y;
+    i += x <= y;
+    j += y <= x;
+  };
+  // These take the entries before a column, and tell whether the row has more.
+  const auto copy_a = [&](int64_t end, Index limit) {
+    for (; i < end && a.columns[i] < limit; ++i, ++out) write(a.columns[i], true, false);
+    return i < end;
+  };
+  const auto copy_b = [&](int64_t end, Index limit) {
+    for (; j < end && b.columns[j] < limit; ++j, ++out) write(b.columns[j], false, true);
+    return j < end;
+  };
   for (int64_t row = from.row; row < to.row; merged.indptr[++row] = out) {
     const int64_t end_a = a.Start(row + 1, i, to.a), end_b = b.Start(row + 1, j, to.b);
-    while (i < end_a && j < end_b) {
-      const Index x = a.columns[i], y = b.columns[j];
-      write(std::min(x, y), kIntersect || x <= y, kIntersect || y <= x);
-      out += !kIntersect || x == y;
-      i += x <= y;
-      j += y <= x;
+    if constexpr (kIntersect) {
+      // A block may reach into later rows. That costs no more than a needless look.
+      while (i < end_a && j < end_b) {
+        const int64_t stop_a = std::min(i + kBlock, end_a), stop_b = std::min(j + kBlock, end_b);
+        if (i + kBlock > a.nse || j + kBlock > b.nse || Meet(a.columns + i, b.columns + j)) {
+          while (i < stop_a && j < stop_b) step();
+        } else {
+          const bool a_ends_first = a.columns[stop_a - 1] < b.columns[stop_b - 1];
+          i = Blend(a_ends_first, stop_a, i), j = Blend(a_ends_first, j, stop_b);
+        }
+      }
+      i = end_a, j = end_b;
+    } else if (end_a - i > kLopsided * (end_b - j)) {
+      while (j < end_b && copy_a(end_a, b.columns[j])) step();
+    } else if (end_b - j > kLopsided * (end_a - i)) {
+      while (i < end_a && copy_b(end_b, a.columns[i])) step();
+    } else {
+      while (i < end_a && j < end_b) step();
     }
-    if constexpr (kIntersect) i = end_a, j = end_b;
     for (; i < end_a; ++i, ++out) write(a.columns[i], true, false);
     for (; j < end_b; ++j, ++out) write(b.columns[j], false, true);
   }

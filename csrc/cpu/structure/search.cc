@@ -131,21 +131,25 @@ void RowPointers(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::Result<ffi::
   });
 }
 
-// Marks where each row starts and carries the marks forward: no branch depends on a row's length.
+// Writes whole blocks, so that short rows have no branch to mispredict. Later rows overwrite the
+// excess.
 template <typename Index>
 void ExpandShare(const Index* row_ends, int64_t rows, Share share, Index* row_of) {
-  constexpr int64_t kBlock = 2048;
-  int64_t row =
-      PartitionPoint<int64_t>(0, rows, [&](int64_t r) { return row_ends[r] <= share.begin; });
-  for (int64_t begin = share.begin; begin < share.end; begin += kBlock) {
-    const int64_t end = std::min(begin + kBlock, share.end);
-    Index current = row;
-    std::fill(row_of + begin, row_of + end, 0);
-    for (; row < rows && row_ends[row] < end; ++row) {
-      row_of[std::max<int64_t>(row_ends[row], begin)] = row + 1;
+  constexpr int64_t kBlock = 16;
+  int64_t at = share.begin;
+  int64_t row = PartitionPoint<int64_t>(0, rows, [&](int64_t r) { return row_ends[r] <= at; });
+  for (; row < rows && at < share.end; ++row) {
+    const int64_t end = std::clamp<int64_t>(row_ends[row], at, share.end);
+    if (end + kBlock > share.end) {
+      std::fill(row_of + at, row_of + end, row);
+    } else {
+      do {
+        std::fill_n(row_of + at, kBlock, static_cast<Index>(row));
+      } while ((at += kBlock) < end);
     }
-    for (int64_t i = begin; i < end; ++i) row_of[i] = current = std::max(current, row_of[i]);
+    at = end;
   }
+  std::fill(row_of + at, row_of + share.end, rows);
 }
 
 // indptr: (*batch, rows + 1). row_of: (*batch, nse).

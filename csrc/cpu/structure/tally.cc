@@ -144,17 +144,50 @@ void SumById(ffi::ThreadPool pool, Buffer ids, Buffer used, Buffer values,
   ForElements(pool, BatchSize(*sums, n_batch), n + segments, reduce);
 }
 
+// Four totals side by side, as one vector.
+template <typename Op>
+struct Lanes {
+  using Value = typename Op::Value;
+  using Total = typename Op::Total;
+  typedef Value Values __attribute__((vector_size(4 * sizeof(Value))));
+  typedef Total Totals __attribute__((vector_size(4 * sizeof(Total))));
+
+  Totals totals = Totals{} + Op::kIdentity;
+
+  // Reads four values, and takes in the first `count` of them.
+  void Add(const Value* values, int count) {
+    Values read;
+    std::memcpy(&read, values, sizeof read);
+    read = Values{0, 1, 2, 3} < Value(count) ? read : Values{} + Value(Op::kIdentity);
+    const Totals next = __builtin_convertvector(read, Totals);
+    if constexpr (std::is_same_v<Op, Sum<Value>>) {
+      totals += next;
+    } else if constexpr (std::is_same_v<Op, Product<Value>>) {
+      totals *= next;
+    } else if constexpr (std::is_same_v<Op, Maximum<Value>>) {
+      totals = (next != next) | (next > totals) ? next : totals;
+    } else {
+      totals = (next != next) | (next < totals) ? next : totals;
+    }
+  }
+};
+
+// Whole blocks are read and then masked, since the length of a row is hard to predict.
 template <typename Op>
 void ReduceRows(const typename Op::Value* values, const int32_t* indptr, int64_t n, int64_t first,
                 int64_t last, typename Op::Value* out) {
+  constexpr int kBlock = 8;
+  typename Op::Value at_end[kBlock] = {};
   for (int64_t row = first; row < last; ++row) {
-    typename Op::Total even = Op::kIdentity, odd = Op::kIdentity;
-    const int64_t end = std::min<int64_t>(indptr[row + 1], n);
-    int64_t i = std::max(indptr[row], 0);
-    for (; i + 1 < end; i += 2) {
-      even = Op::Combine(even, values[i]), odd = Op::Combine(odd, values[i + 1]);
-    }
-    out[row] = Op::Combine(i < end ? Op::Combine(even, values[i]) : even, odd);
+    Lanes<Op> low, high;
+    int64_t i = std::clamp<int64_t>(indptr[row], 0, n);
+    const int64_t end = std::clamp<int64_t>(indptr[row + 1], i, n);
+    for (; i + kBlock < end; i += kBlock) low.Add(values + i, 4), high.Add(values + i + 4, 4);
+    const auto* rest = values + i;
+    if (i + kBlock > n) std::copy(rest, values + end, at_end), rest = at_end;
+    low.Add(rest, end - i), high.Add(rest + 4, end - i - 4);
+    const auto pair = [&](int lane) { return Op::Combine(low.totals[lane], high.totals[lane]); };
+    out[row] = Op::Combine(Op::Combine(pair(0), pair(2)), Op::Combine(pair(1), pair(3)));
   }
 }
 
