@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from helpers import assert_same, sparse_from
 
 import ndsparse as nd
-from helpers import assert_same, sparse_from
 
 # The larger is shared among threads.
 HEIGHTS = [61, 2003]
