@@ -1,7 +1,10 @@
 #include "cpu/runtime/direct_call.h"
 
+#include <cstddef>
+#include <cstring>
 #include <deque>
 #include <memory>
+#include <stdexcept>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -23,12 +26,23 @@ struct Pool {
   std::vector<std::pair<XLA_FFI_Task*, void*>> helpers;
 };
 
+// Never returns, so it can stand for a function of any result.
+[[noreturn]] void RefuseCall(void*) {
+  throw std::runtime_error("this handler needs a part of XLA's runtime that a direct call lacks");
+}
+
 // The part of XLA's runtime that our handlers use.
 XLA_FFI_Api MakeApi() {
   XLA_FFI_Api api = {};
   api.struct_size = XLA_FFI_Api_STRUCT_SIZE;
   api.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
                      XLA_FFI_API_MINOR};
+  // The rest of the struct is function pointers, whose names differ between versions of XLA.
+  const auto refuse = &RefuseCall;
+  for (size_t at = offsetof(XLA_FFI_Api, XLA_FFI_Error_Create); at < sizeof api;
+       at += sizeof refuse) {
+    std::memcpy(reinterpret_cast<char*>(&api) + at, &refuse, sizeof refuse);
+  }
   api.XLA_FFI_Error_Create = [](auto* args) { return new XLA_FFI_Error{args->message}; };
   api.XLA_FFI_ThreadPool_NumThreads = [](auto* args) -> XLA_FFI_Error* {
     *args->num_threads = reinterpret_cast<Pool*>(args->ctx)->threads;
