@@ -28,6 +28,7 @@ from ndsparse._jax.partitioning import (
     can_call_partitioned,
     device_tiles,
     is_partitioned,
+    is_sharding_error,
     lower_on_plain_types,
     on_every_device,
     tiled_sharding,

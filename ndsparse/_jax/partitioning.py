@@ -37,6 +37,13 @@ def vary_alike(operands: Sequence[Any]) -> list[Any]:
     ]
 
 
+def is_sharding_error(error: Exception) -> bool:
+    """Whether JAX could not give a result a sharding. No public class marks those errors."""
+    if isinstance(error, ValueError | TypeError | NotImplementedError):
+        return any(word in str(error).lower() for word in ("shard", "mesh"))
+    return type(error).__name__ == "ShardingTypeError"
+
+
 def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether the compiler will split this operation over devices."""
     context: Any = ctx.module_context.axis_context

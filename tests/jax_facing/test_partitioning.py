@@ -6,7 +6,9 @@ import pytest
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+import ndsparse as nd
 from ndsparse import _jax
+from ndsparse._run import staged
 
 X = np.arange(16, dtype=np.float32).reshape(4, 4)
 
@@ -100,3 +102,51 @@ def test_types_tell_along_which_axes_they_vary(mesh, is_tracked):
         return x
 
     jax.eval_shape(mapped(function, mesh, check_vma=is_tracked), X)
+
+
+UNTYPABLE = {
+    "gather": lambda x: x[x.astype(int)],
+    "concatenate": lambda x: jax.numpy.concatenate([x, x.T]),
+    "vmap": lambda x: jax.vmap(jax.numpy.add)(x, x.T),
+    "repeat": lambda x: jax.numpy.repeat(x, np.arange(4), 0),
+}
+
+
+@pytest.fixture
+def explicit():
+    return jax.make_mesh(
+        (4,), ("a",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    )
+
+
+@pytest.mark.parametrize("name", UNTYPABLE)
+def test_an_error_of_explicit_sharding_can_be_told_for(explicit, name):
+    x = split(explicit)
+    with jax.set_mesh(explicit), pytest.raises(Exception) as raised:
+        jax.eval_shape(UNTYPABLE[name], x)
+    assert _jax.is_sharding_error(raised.value)
+
+
+def test_no_other_error_is_retried(explicit):
+    calls = []
+
+    def faulty(a):
+        calls.append(a)
+        return a.data.reshape(7)
+
+    a = nd.shard_batch(nd.BCOO.fromdense(X, n_batch=1), explicit, "a")
+    with pytest.raises(TypeError, match="reshape"):
+        jax.eval_shape(staged(faulty), a)
+    assert len(calls) == 1
+
+
+def test_entries_that_number_as_many_as_the_batch_are_not_split(explicit):
+    a = nd.shard_batch(nd.BCOO.fromdense(X + 1, n_batch=1), explicit, "a")
+
+    @staged
+    def untypable(a):
+        data = a.data[a.indices[0, :, 0]]
+        return a.with_data(data), nd.BCOO.fromdense(data[0], nse=4)
+
+    batch, one = jax.eval_shape(untypable, a)
+    assert batch.data.sharding.spec[0] == "a" and not any(one.data.sharding.spec)
