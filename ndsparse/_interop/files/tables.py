@@ -7,7 +7,7 @@ as quick as the former, but reads "1,5" as 1 and "1.5D2" as 1.5.
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from typing import Any, NamedTuple
@@ -18,6 +18,8 @@ from ndsparse._interop.files.text import Lines, before_comment, separator_of
 from ndsparse._kernels import native
 
 _PIECE_BYTES = 2**21
+# Older NumPy only warns when it cuts 1.5 to an integer.
+_CUTS_FRACTIONS = np.lib.NumpyVersion(np.__version__) < "2.3.0"
 
 
 class Columns(NamedTuple):
@@ -65,16 +67,18 @@ def _parse_plain(content: bytes, start: int, columns: Columns) -> Any:
     return integers[: columns.n_indices], floats if n_floats else integers[columns.n_indices :].T
 
 
-def _load(rows: Iterable[str], index_dtype: Any, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+def _load(rows: Iterator[str], index_dtype: Any, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
     fields = [
         ("indices", index_dtype, (columns.n_indices,)),
         ("values", columns.dtype, (columns.n_values,)),
     ]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "loadtxt: input contained no data")
-        # Older NumPy only warns when it cuts 1.5 to an integer.
-        warnings.simplefilter("error", DeprecationWarning)
-        table = np.loadtxt(rows, fields, comments=None, ndmin=1)
+    dtypes = [index_dtype] * columns.n_indices + [columns.dtype] * columns.n_values
+    whole = [i for i, dtype in enumerate(dtypes) if np.dtype(dtype).kind in "iu"]
+    strict: Any = dict.fromkeys(whole, int) if _CUTS_FRACTIONS else None
+    table = np.empty(0, fields)
+    if first := next(rows, None):  # NumPy would warn of an empty table.
+        rows = itertools.chain([first], rows)
+        table = np.loadtxt(rows, fields, comments=None, converters=strict, ndmin=1)
     return table["indices"], table["values"]
 
 
@@ -85,7 +89,8 @@ def _are_whole(numbers: np.ndarray, least: int) -> np.ndarray:
 
 def _parse_any(lines: Lines, comments: str, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
     separator = separator_of(before_comment(lines.current, comments))
-    as_c_spells_it = str.maketrans(f'{separator}"dD', "  ee")
+    # Python's `int` would take 1_000.
+    as_c_spells_it = str.maketrans(f'{separator}"dD_', "  ee?")
     cursor = lines
 
     def rows() -> Iterator[str]:

@@ -151,14 +151,22 @@ def entry_product(
     if width > 1 and all(factor.shape[-1] == 1 for factor in factors):
         narrow = entry_product(indices, extents, factors, axes, target, 1)
         return jnp.broadcast_to(narrow, (*narrow.shape[:-1], width))
-    # The reductions sum one channel more quickly and exactly, and they can do without atomics.
-    is_ordered = current_backend().deterministic and jax.default_backend() != "cpu"
-    if target != PER_ENTRY and (width == 1 or (target > 0 and is_ordered)):
+    params: dict[str, Any] = {"extents": extents, "axes": tuple(axes), "target": target}
+
+    def in_one_pass(indices: jax.Array, *factors: jax.Array) -> jax.Array:
+        return _product(indices, *factors, n_batch=indices.ndim - 2, width=width, **params)[0]
+
+    def by_reduction(indices: jax.Array, *factors: jax.Array) -> jax.Array:
         dtype = factors[0].dtype
-        factors = [factor.astype(accumulator_dtype(dtype)) for factor in factors]
-        terms = entry_product(indices, extents, factors, axes, PER_ENTRY, width)
+        wide = [factor.astype(accumulator_dtype(dtype)) for factor in factors]
+        terms = entry_product(indices, extents, wide, axes, PER_ENTRY, width)
         ids = jnp.where(in_range(indices, extents), indices[..., target], extents[target])
         reduce = segment_reduce if target == 0 else scatter_reduce
         return reduce(terms, ids, extents[target]).astype(dtype)
-    params: dict[str, Any] = {"extents": extents, "axes": tuple(axes), "target": target}
-    return _product(indices, *factors, n_batch=indices.ndim - 2, width=width, **params)[0]
+
+    # The reductions sum one channel more quickly and exactly, and they can do without atomics.
+    if target != PER_ENTRY and width == 1:
+        return by_reduction(indices, *factors)
+    if target > 0 and current_backend().deterministic:
+        return jax.lax.platform_dependent(indices, *factors, cpu=in_one_pass, default=by_reduction)
+    return in_one_pass(indices, *factors)

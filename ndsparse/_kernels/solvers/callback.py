@@ -24,7 +24,8 @@ from ndsparse._kernels.spmm.primitives import spmm
 # leaves them here, by a hash of the matrices, and the solve for its derivative takes them away.
 _for_derivatives: collections.OrderedDict[bytes, HostBatch] = collections.OrderedDict()
 _lock = threading.Lock()
-_MOST_KEPT = 4
+# A derivative may never run, and one that finds no factors makes them again. Each set has threads.
+_MOST_KEPT, _MOST_BYTES = 4, 2**31
 
 
 def _hash_of(csr: Sequence[np.ndarray]) -> bytes:
@@ -38,12 +39,16 @@ def _hash_of(csr: Sequence[np.ndarray]) -> bytes:
 
 
 def _keep(key: bytes, batch: HostBatch) -> None:
+    if batch.nbytes > _MOST_BYTES:
+        batch.close()
+        return
     with _lock:
         # Another device may have solved the same matrices meanwhile.
         if key in _for_derivatives:
             _for_derivatives.pop(key).close()
         _for_derivatives[key] = batch
-        if len(_for_derivatives) > _MOST_KEPT:
+        kept = _for_derivatives.values()
+        while len(kept) > _MOST_KEPT or sum(x.nbytes for x in kept) > _MOST_BYTES:
             _for_derivatives.popitem(last=False)[1].close()
 
 

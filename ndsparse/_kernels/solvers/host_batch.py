@@ -47,10 +47,12 @@ class _Share:
     def __init__(self, csr: Sequence[np.ndarray], groups: Sequence[slice]) -> None:
         self._pending = _factorise(csr, groups)
         self.kept: list[Factorised] = []
+        self.nbytes = 0
 
     def answer(self, request: _Request) -> None:
         if request.keeps_factors:
             self.kept.extend(self._pending)
+            self.nbytes = sum(factors.nbytes for _, factors in self.kept if factors)
         width = request.b.shape[-1]
         for group, factors in self.kept or self._pending:
             if factors is None:
@@ -95,11 +97,17 @@ class HostBatch:
         groups = [slice(first, min(first + step, count)) for first in range(0, count, step)]
         threads = min(len(groups), _usable_cores(), max(_MOST_SLOTS_AT_ONCE // slots, 1))
         # The caller takes a share too, so that a small job waits for no other thread.
-        self._own, *others = (_Share(csr, groups[i::threads]) for i in range(threads))
+        self._shares = [_Share(csr, groups[i::threads]) for i in range(threads)]
+        self._own, *others = self._shares
         self._owner = threading.get_ident()
         self._queues: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in others]
         for share, requests in zip(others, self._queues, strict=True):
             threading.Thread(target=share.serve, args=(requests,), daemon=True).start()
+
+    @property
+    def nbytes(self) -> int:
+        """Of the factors that were kept."""
+        return sum(share.nbytes for share in self._shares)
 
     def solve(self, b: np.ndarray, transpose: bool, *, keep_factors: bool) -> Any:
         """The solutions for `b (count, n, width)`, and which matrices are singular.

@@ -34,6 +34,11 @@ class HostFactors(NamedTuple):
     def is_singular(self) -> np.ndarray:
         return ~(self.condition < _SINGULAR_CONDITION)
 
+    @property
+    def nbytes(self) -> int:
+        """At most: each entry of the factors is counted as a complex number and an index."""
+        return 2 * self.by_row.nbytes + (0 if self.lu is None else 20 * self.lu.nnz)
+
     def solve(self, b: np.ndarray, transpose: bool) -> Any:
         if self.lu is None:
             return np.nan
