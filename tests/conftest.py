@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import ndsparse
-from ndsparse._run import route
+from ndsparse._run import replay, route
 
 # These save over a quarter of the time, all of it in compiling. Newer jax lacks the first. XLA
 # reads them when its back end starts, and child processes inherit them.
@@ -41,7 +41,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers",
         "jax_facing: leans on the workings of JAX, so CI also runs it on the oldest jax, as it "
-        "does all of tests/core, tests/interop and tests/project",
+        "does all of tests/core, tests/interop, tests/jax_facing and tests/project",
     )
 
 
@@ -78,3 +78,10 @@ def compiled_on_a_gpu():
     """Small calls would otherwise run on the host, and leave the GPU's kernels untested."""
     with route.forced(None if jax.default_backend() == "cpu" else "compiled"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_calls():
+    """The route of an eager call follows from the calls before it, which other tests made."""
+    route._history_of.cache_clear()
+    replay._calls_with.cache_clear()

@@ -1,13 +1,18 @@
 """Each kind of step, a few whole chains, and proof that they can fail and reach every operation."""
 
+import chain_exemptions
 import chain_gradients
 import chain_reach
 import chain_steps
 import chains
 import jax
+import numpy as np
 import pytest
+from helpers import assert_same, dense_values, sparse_from
 
 import ndsparse as nd
+from ndsparse._run.host import interpreter
+from ndsparse._run.host.agreement import NeedsCompiler
 
 
 @pytest.mark.parametrize("kind", chain_reach.KINDS)
@@ -19,13 +24,39 @@ def test_each_kind_of_step_matches_numpy(kind):
         assert chain.counts["results"] and foreseen <= called, f"seed {seed}"
 
 
+def compare_routes(kind):
+    """With the first seed that runs a program: a cast to the same dtype, say, runs none."""
+    for seed in range(5):
+        chain = chain_reach.OneStep(kind, seed)
+        chain.mode, chain.width = "eager", 1
+        chain.backends = ["auto"]
+        chain.run()
+        assert chain.counts["results"]
+        if chain.counts["host tries"]:
+            break
+    assert chain.counts["host runs"], "nothing ran on the host"
+
+
 @pytest.mark.parametrize("kind", chain_reach.KINDS)
 def test_each_kind_of_step_on_the_host_and_compiled(kind):
-    chain = chain_reach.OneStep(kind, next(iter(chain_reach.seeds_of(kind))))
-    chain.mode, chain.width = "eager", 1
-    chain.backends = ["auto"]
-    chain.run()
-    assert chain.counts["results"]
+    compare_routes(kind)
+
+
+def test_a_host_that_always_gives_up_is_found(monkeypatch):
+    def give_up(*_):
+        raise NeedsCompiler
+
+    monkeypatch.setattr(interpreter.HostTrace, "run", give_up)
+    with pytest.raises(AssertionError, match="nothing ran on the host"):
+        compare_routes("unary")
+
+
+def test_a_wrong_rule_of_the_host_is_found(monkeypatch):
+    wrap = interpreter.HostTrace._wrap
+    spoilt = lambda self, x, dtype, weak: wrap(self, x + (dtype.kind == "f"), dtype, weak)
+    monkeypatch.setattr(interpreter.HostTrace, "_wrap", spoilt)
+    with pytest.raises(AssertionError, match="NumPy gives"):
+        compare_routes("pooling")
 
 
 def test_those_steps_call_every_operation():
@@ -34,6 +65,26 @@ def test_those_steps_call_every_operation():
         names for kind in chain_reach.KINDS for names in chain_reach.seeds_of(kind).values()
     ]
     assert set().union(*foreseen) == set(chain_reach.OPERATIONS.values())
+
+
+@pytest.mark.parametrize("test", chain_exemptions.TESTED_ELSEWHERE)
+def test_a_name_without_a_step_is_in_its_own_test(test):
+    names = set(chain_exemptions.TESTED_ELSEWHERE[test].split())
+    assert names <= set(nd.__all__) and not names - chain_exemptions.words_of(test)
+
+
+def test_names_that_need_no_chain():
+    x = dense_values((4, 6))
+    a, mesh = sparse_from(x), jax.sharding.Mesh(jax.devices("cpu")[:2], ("d",))
+    assert isinstance(nd.distribute(a, mesh, "d"), nd.DistributedMatrix)
+    assert isinstance(nd.split_rows(a, mesh, "d"), nd.RowBlocks)
+    assert nd.broadcast_shapes((2**40, 1), (2**40,), ()) == (2**40, 2**40)
+    assert_same(nd.jacobian(lambda v: a @ v)(x[0]), x, dense=True)
+    for name in ("unique", "unique_values"):
+        assert_same(getattr(nd, name)(a), np.unique(x), dense=True)
+    for name in ("unique_all", "unique_counts", "unique_inverse"):
+        for got, want in zip(getattr(nd, name)(a), getattr(np, name)(x), strict=True):
+            np.testing.assert_array_equal(nd.todense(got), want)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -9,6 +9,7 @@ from unittest import mock
 import chain_steps
 import chains
 import numpy as np
+from chain_exemptions import NAMES_TESTED_ELSEWHERE
 from helpers import elementwise_names
 
 import ndsparse as nd
@@ -16,34 +17,12 @@ import ndsparse as nd
 KINDS = {make.__name__: (make, fits) for make, fits in chain_steps.STEPS}
 SEEDS_SEARCHED = 150
 
-# These have tests of their own, and need no step.
-_OTHER_MODULES = (
-    "ndsparse._jax_sparse",
-    "ndsparse._interop",
-    "ndsparse._transforms",
-    "ndsparse._core",
-    "ndsparse._kernels",
-    "ndsparse._ops.building.aliases",
-    "ndsparse._ops.building.random",
-    "ndsparse._ops.building.assemble",
-    "ndsparse._ops.products.compound",
-    "ndsparse._ops.reductions.averages",
-    "ndsparse._ops.reductions.sets",
-)
-_OTHER_NAMES = {
-    *("broadcast_shapes", "count_stored", "diags", "nanreduce", "linalg"),
-    *("validate", "stored_mask", "drop", "keep_top_k"),
-    *("pack", "PackedBatch", "conv_transpose"),
-    *("argsort", "cumprod", "flatnonzero", "take_along_axis"),
-    *elementwise_names(1),
-    *elementwise_names(2),
-}
+_WITHOUT_STEP = {*NAMES_TESTED_ELSEWHERE, *elementwise_names(1), *elementwise_names(2)}
 # One name for each function that a step must call, though it may have several.
 OPERATIONS = {
     function: name
-    for name in sorted(set(nd.__all__) - _OTHER_NAMES)
+    for name in sorted(set(nd.__all__) - _WITHOUT_STEP)
     if getattr(function := getattr(nd, name), "__module__", "").startswith("ndsparse")
-    and not function.__module__.startswith(_OTHER_MODULES)
 }
 
 

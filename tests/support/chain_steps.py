@@ -536,3 +536,80 @@ def pooling(draw, x):
         return getattr(np, reduce)(windows, tuple(range(x.ndim, 2 * x.ndim)))
 
     return (versus(lambda a: nd.pool(a, window, reduce, strides=strides), numpys),)
+
+
+@step(1, "if", cells=True)
+def put_together(draw, x):
+    axis, k, n = draw.axis(x), draw.between(-1, 1), x.shape[-1]
+    row = lambda xp, x: xp.ravel(x)[:3]
+    banded = versus(
+        lambda a: nd.diags([2], [k], (n + 1, n + 1), a.dtype)[1:, 1:],
+        lambda x: 2 * np.eye(n, k=k, dtype=x.dtype),
+    )
+    options = [
+        lambda xp, x: xp.hstack([xp.atleast_1d(x), x]),
+        lambda xp, x: xp.vstack([xp.atleast_2d(x), x]),
+        lambda xp, x: xp.block([[x, x]]),
+        lambda xp, x: xp.delete(x, 0, axis),
+        lambda xp, x: xp.diag(row(xp, x), k),
+        lambda xp, x: xp.meshgrid(row(xp, x), row(xp, x))[0],
+        lambda xp, x: x @ (xp.identity(n, x.dtype) + banded(xp, x)),
+    ]
+    return (draw.pick(options),)
+
+
+@step(2, "fc", cells=True)
+def compound_product(draw, x):
+    n = min(*x.shape[-2:], 3)
+    square = lambda x: x[(0,) * (x.ndim - 2)][:n, :n]
+    eye = np.eye(n, dtype=x.dtype)
+    options = [
+        lambda xp, x, y: xp.inner(x, y),
+        lambda xp, x, y: xp.vdot(x, y),
+        versus(
+            lambda a, y: nd.matrix_power(square(a), 3),
+            lambda x, y: np.linalg.matrix_power(square(x), 3),
+        ),
+        versus(
+            lambda a, y: nd.kronsum(square(a), square(a).T),
+            lambda x, y: np.kron(eye, square(x)) + np.kron(square(x).T, eye),
+        ),
+    ]
+    return draw.pick(options), draw.sparse(x.shape, x.dtype)
+
+
+@step(1, "if", cells=True)
+def along_lines(draw, x):
+    axis = draw.axis(x)
+    weights, table = np.arange(1, 1 + x.shape[axis], dtype=x.dtype), np.array([-2, 0, 3], x.dtype)
+    filled_up = lambda x: np.pad(np.flatnonzero(x), (0, x.size - np.count_nonzero(x)))
+    options = [
+        lambda xp, x: xp.average(x, axis, weights),
+        lambda xp, x: xp.median(x, axis),
+        lambda xp, x: xp.cumprod(xp.sign(x), axis),
+        lambda xp, x: xp.take_along_axis(x, xp.argsort(x, axis, stable=True), axis),
+        lambda xp, x: xp.isin(x, table),
+        lambda xp, x: xp.searchsorted(table, x),
+        versus(lambda a: nd.nanreduce(a, np.add, axis), lambda x: np.nansum(x, axis)),
+        versus(lambda a: nd.flatnonzero(a, size=a.size), filled_up),
+    ]
+    return (draw.pick(options),)
+
+
+@step(1, "if", cells=True)
+def by_entries(draw, x):
+    axis = draw.axis(x)
+
+    def drop_minus_ones(a):
+        a = only_nonzeros(a)
+        return nd.drop(a, nd.stored_mask(a) & (a.data == -1))
+
+    options = [
+        versus(drop_minus_ones, lambda x: x * (x != -1)),
+        versus(lambda a: nd.count_stored(only_nonzeros(a)).sum(), np.count_nonzero),
+        versus(
+            lambda a: nd.keep_top_k(only_nonzeros(abs(a)), 1, axis).sum(axis),
+            lambda x: abs(x).max(axis),
+        ),
+    ]
+    return (draw.pick(options),)

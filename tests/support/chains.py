@@ -17,6 +17,7 @@ import time
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ SLOPES = 50
 
 is_sparse = lambda x: isinstance(x, nd.SparseArray)
 is_real = lambda x: x.dtype in (np.float32, np.float64)
-as_bytes = lambda tree: [(x.shape, x.dtype, x.tobytes()) for x in jax.tree.leaves(tree)]
+as_bytes = lambda tree: [(x.shape, x.dtype, np.asarray(x).tobytes()) for x in jax.tree.leaves(tree)]
 on_host = lambda tree: jax.tree.map(np.asarray, tree)
 
 
@@ -79,12 +80,26 @@ def one_by_one(program, examples):
     return [unless_refused(lambda x=x: program(*x), x[:1]) for x in examples]
 
 
-def by_both_routes(function, examples):
-    """The results on the host, once they agree with the compiled ones in all but rounding."""
-    with route.forced("compiled"):
-        compiled = one_by_one(function, examples)
-    with route.forced("host"):
-        interpreted = one_by_one(function, examples)
+def by_both_routes(function, examples, counts):
+    """The results on the host, once they agree with the compiled ones in all but rounding.
+
+    The host may hand any program to the compiler, so `counts` gets how many it tried and finished.
+    """
+    run_on_host = route._run_on_host
+
+    def counted(*args):
+        counts["host tries"] += 1
+        result = run_on_host(*args)
+        counts["host runs"] += 1
+        return result
+
+    with mock.patch.object(route, "_run_on_host", counted):
+        before = counts["host tries"]
+        with route.forced("compiled"):
+            compiled = one_by_one(function, examples)
+        assert counts["host tries"] == before
+        with route.forced("host"):
+            interpreted = one_by_one(function, examples)
     assert jax.tree.structure(interpreted) == jax.tree.structure(compiled)
     for ours, theirs, example in zip(interpreted, compiled, examples, strict=True):
         for x, y in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
@@ -233,7 +248,7 @@ class Chain:
         if self.mode == "vmap":
             return all_at_once(ours, examples, in_axes)
         if self.mode == "eager":
-            return by_both_routes(ours, jax.device_put(examples))
+            return by_both_routes(ours, jax.device_put(examples), self.counts)
         if self.mode == "constant indices":
             return one_by_one(with_constant_indices(ours), jax.device_put(examples))
         if slopes is None:

@@ -1,4 +1,4 @@
-"""For test_strain.py: Python threads run a program in which one kernel feeds ten independent ones.
+"""Python threads run a program in which one kernel feeds ten independent ones.
 
 The ten start on the pool's own threads, so a kernel that blocked on queued work would deadlock.
 """
