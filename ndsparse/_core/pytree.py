@@ -136,7 +136,7 @@ def _derivative(array: Storage, static: TreeStatic, leaf: Any) -> Storage:
     array.__dict__["_received_seal"] = leaf
     if getattr(leaf, "shape", None) != shape[: len(shape) - array._index_rank]:
         return array
-    primal = static.rebuilt_primal()
+    primal = static.rebuilt_primal(type(array)._without_values)
     # The tangent of a constant is zero, which is right on any pattern.
     if static.is_from_this_trace() and not (primal is not None and _is_zero(buffers.data)):
         known = static.flattened and static.flattened.usable()

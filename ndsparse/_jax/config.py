@@ -78,13 +78,13 @@ _check_settings()
 
 class _Snapshot:
     def __init__(self) -> None:
-        self._trace = find_top_trace(())
+        self._current = find_top_trace(())
         self._mesh = jax.sharding.get_abstract_mesh()
         self._locals = [setting.get_local() for setting in _SETTINGS]
 
     def restore(self) -> None:
         """May be cut short and run again."""
-        set_current_trace(self._trace).__enter__()
+        set_current_trace(self._current).__enter__()
         if jax.sharding.get_abstract_mesh() != self._mesh:
             jax.sharding.use_abstract_mesh(self._mesh).__enter__()
         for setting, local in zip(_SETTINGS, self._locals, strict=True):

@@ -6,6 +6,7 @@ gets a static part of its own, which remembers the array it was made from.
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -64,14 +65,14 @@ class PairingStatic(tuple[Any, ...]):
         """True in `tree.map` and the like; false inside a transformation, and for its results."""
         return self.flattened is not None and self.flattened.trace == trace_state()
 
-    def rebuilt_primal(self) -> Any:
+    def rebuilt_primal(self, without_values: Callable[[Any], Any]) -> Any:
         """In `custom_jvp` and after `jvp`, JAX rebuilds a primal and then its tangent."""
         rebuilt, thread = self.__dict__.get("_rebuilt", {}), threading.get_ident()
         reference, sighting = rebuilt.get(thread, (None, None))
         primal = reference() if reference and sighting.trace == trace_state() else None
         if primal is not None and is_concrete(sighting.usable()):
             # `jax.linearize` makes many tangents of one primal, which its caller may have dropped.
-            kept = primal._without_values()
+            kept = without_values(primal)
             rebuilt[thread] = (lambda: kept), sighting
         return primal
 

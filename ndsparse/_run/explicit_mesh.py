@@ -42,4 +42,4 @@ def call_with_inferred_shardings(function: Callable[..., Any], *args: Any) -> An
         shardings = [x for part in parts for x in _sharding_of(part, batch, split)]
         flat = lambda *args: jax.tree.leaves(function(*args))
         leaves = jax.sharding.auto_axes(flat, out_sharding=shardings)(*args)
-        return jax.tree.structure(results).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
