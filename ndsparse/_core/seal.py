@@ -74,8 +74,8 @@ def _beside(indices: Any, batch: tuple[Any, ...]) -> jax.Array:
         sharding = jax.typeof(indices).sharding
         spec = tuple(sharding.spec)[: len(batch)]
         if any(spec) or any(type(size) is not int for size in batch):
-            placed = sharding.update(spec=jax.P(*spec)) if any(spec) else None
-            with _jax.in_trace_of(indices):
+            placed = jax.P(*spec) if any(spec) else None
+            with _jax.in_trace_of(indices), jax.sharding.use_abstract_mesh(sharding.mesh):
                 return jnp.broadcast_to(_beside(None, ()), batch, out_sharding=placed)
     elif isinstance(indices, jax.Array):
         key = batch, indices.sharding, indices.committed

@@ -14,6 +14,7 @@ from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
+from ndsparse._core.seal import unsealed
 from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import as_values
 from ndsparse._ops.common.entries import is_sparse
@@ -45,7 +46,9 @@ def shard_batch(tree: Any, mesh: jax.sharding.Mesh, axis_name: str) -> Any:
     A shared pattern is copied to each device. With several processes, each passes the whole value.
     """
     place = lambda leaf, spec: jax.device_put(_owned(leaf), jax.NamedSharding(mesh, spec))
-    return jax.tree.map(place, tree, _specs(tree, jax.P(axis_name)))
+    # JAX cannot put a seal on the devices of other processes. The result gets a new one there.
+    with unsealed():
+        return jax.tree.map(place, tree, _specs(tree, jax.P(axis_name)))
 
 
 def map_shards(

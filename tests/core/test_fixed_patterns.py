@@ -34,7 +34,9 @@ def a(plain):
 
 def test_only_values_are_leaves(plain, a):
     assert [leaf.shape for leaf in jax.tree.leaves(a)] == [(a.nse,)]
-    assert isinstance(a, type(plain)) and a.fix_pattern() is a and a.nbytes == plain.nbytes
+    assert (
+        isinstance(a, type(plain)) and a.fix_pattern().data is a.data and a.nbytes == plain.nbytes
+    )
     assert repr(a) == repr(plain) and "None" in repr(jax.tree.map(lambda _: None, a))
     assert jax.tree.structure(a.unfix_pattern()) == jax.tree.structure(plain)
     for result in (a, a.unfix_pattern(), pickle.loads(pickle.dumps(a)), a.copy()):

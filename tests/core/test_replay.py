@@ -120,11 +120,11 @@ def test_a_replay_makes_the_checks(cls):
 def test_a_replay_follows_the_settings():
     a = nd.asarray(np.int32([[1, 2]]))
     assert {(a / 2).dtype for _ in range(4)} == {np.dtype(np.float32)}
-    corrupt = jax.tree.map(lambda x: x[::-1] if x.ndim == 2 else x, a)
+    corrupt = a._replace(indices=a.indices[::-1])
     for _ in range(4):
-        _ = corrupt * 2
+        corrupt.todense()
     with nd.debug_checks(), pytest.raises(Exception, match="out of order"):
-        jax.block_until_ready(corrupt * 2)
+        corrupt.todense().block_until_ready()
 
 
 def test_a_warning_comes_at_every_call():

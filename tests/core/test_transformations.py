@@ -41,8 +41,11 @@ def test_vmap_never_copies_a_shared_pattern(cls):
 @pytest.mark.parametrize("in_axis", [0, 1])
 def test_mapping_the_entry_axis_is_refused(in_axis):
     a = sparse_from(M[0, 0]) if in_axis == 0 else sparse_from(M[0], 1)
-    with pytest.raises(ValueError, match="only map batch axes"):
+    # The seal has only the batch axes, so JAX itself refuses the others.
+    with pytest.raises(ValueError, match=f"along axis {in_axis}"):
         jax.vmap(nd.todense, in_axis)(a)
+    with pytest.raises(ValueError, match="only map batch axes"):
+        jax.vmap(nd.todense, in_axis)(a.fix_pattern())
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])

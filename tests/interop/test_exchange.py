@@ -412,15 +412,16 @@ def test_optax_on_tree_data_matches_masked_dense_training(cls):
 def test_optax_on_the_indices_is_refused(cls, name):
     optimizer = getattr(pytest.importorskip("optax"), name)(0.1)
     a = sparse_from(MATRIX, format=cls.format)
-    with pytest.raises(TypeError, match="tree_data"):
+    with pytest.raises(TypeError, match="fix_pattern"):
         jax.eval_shape(lambda a: optimizer.update(a, optimizer.init(a), a), a)
 
 
 @pytest.mark.parametrize("name", ["COO", "CSR", "CSC", "Pattern"])
 def test_float_indices_are_refused_in_every_class(name):
     x = nd.eye(2).pattern if name == "Pattern" else getattr(nd, name).fromdense(MATRIX)
+    is_seal = lambda leaf: jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     with pytest.raises(TypeError, match="tree_data"):
-        jax.tree.map(lambda leaf: 0.9 * leaf, x)
+        jax.tree.map(lambda leaf: leaf if is_seal(leaf) else 0.9 * leaf, x)
 
 
 @pytest.mark.parametrize("name", ["COO", "CSR", "CSC"])
@@ -434,7 +435,7 @@ def test_tree_data_takes_plain_matrices(name):
 
 def test_trees_of_summaries_are_not_refused():
     norms = jax.tree.map(lambda x: jnp.float32(x.size), sparse_from(MATRIX))
-    assert len(jax.tree.leaves(norms)) == 2
+    assert jax.tree.leaves(norms) == [12, 24, 1]
 
 
 @pytest.mark.parametrize("layout", ["bsr", "bsc"])

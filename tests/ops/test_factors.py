@@ -240,7 +240,8 @@ def test_singular_matrices_are_refused():
 def test_corrupt_factors_and_plans_stay_within_bounds(extreme):
     a, rng = nd.asarray(grid(20)), np.random.default_rng(0)
     spoil = lambda x: jnp.where(rng.random(x.shape) < 0.1, extreme, x) if x.dtype.kind == "i" else x
-    plan, factors = jax.tree.map(spoil, (SolvePlan(a), factor(a)))
+    with nd.unsealed():
+        plan, factors = jax.tree.map(spoil, (SolvePlan(a), factor(a)))
     run = jax.jit(lambda p, f, v, b: (p(v).solve(b, check=False), f.solve(b, transpose=True)))
     # A GPU has other kernels for many matrices, and for many right-hand sides.
     for batch, b in [

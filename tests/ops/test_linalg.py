@@ -290,7 +290,8 @@ def test_lobpcg_finds_the_largest_pairs(operator, dtype, n):
     x = x + x.conj().T
     start = np.random.default_rng(0).normal(size=(n, 3))
     values, vectors, count = jax.device_get(lobpcg_standard(operator(x), start))
-    assert 0 < count < 100
+    # The block and its spare vectors may span all of a small space from the start.
+    assert (count > 0 or n == 4) and count < 100
     assert_same(values, np.linalg.eigvalsh(x)[:-4:-1], 1e-4, dense=True)
     assert_same(x @ vectors, vectors * values, 1e-3, dense=True)
     assert_same(vectors.conj().T @ vectors, np.eye(3), dense=True, dtype=dtype)

@@ -179,7 +179,7 @@ def test_what_stays_sparse():
         isinstance(x, nd.BCSR) for x in (a * OTHER, a / OTHER, a + 1, nd.exp(a), a == 0, a[:, 1:])
     )
     assert isinstance(a + OTHER, jax.Array) and isinstance(a.sum(), jax.Array)
-    assert len(jax.tree.leaves(nd.sin(a) > 0)) == 3 and (a * 2).indices is a.indices
+    assert (nd.sin(a) > 0)._fill is None and (a * 2).indices is a.indices
     assert_same(a * np.inf, np.where(M > 0, np.inf, np.where(M < 0, -np.inf, 0)))
     assert_same(nd.map_values(a, jnp.exp), np.where(M != 0, np.exp(M), 0))
     assert_same(jax.jit(lambda s: nd.elemwise(lambda v: v + s, a))(2.0), M + 2)

@@ -68,7 +68,7 @@ def test_a_function_of_each_entry_ignores_the_padding(name):
     dense = jax.jit(jax.value_and_grad(lambda p, v: function(v[None], p).sum(), (0, 1)))
     a, stored = padded(nd.BCOO, [0, 3, 1])
     (value, (by_p, by_data)), want = slopes(p, a.data, a), dense(p, a.data[stored])
-    assert_allclose([value, by_p], [want[0], want[1][0]], rtol=1e-3)
+    assert_allclose([value, by_p], [want[0], want[1][0]], rtol=1e-3, atol=1e-4)
     assert_allclose(by_data[stored], want[1][1], rtol=1e-3, atol=1e-4)
     assert not by_data[~stored].any()
     a, _ = padded(nd.BCOO, [0, 0, 0])

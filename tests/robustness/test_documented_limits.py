@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +41,11 @@ def alternating_batch(n_batch):
     return nd.BCOO(
         (np.ones((2,) * n_batch + (1,), np.float32), indices), shape=(2,) * (n_batch + 2)
     )
+
+
+def solve_past_superlus_limit():
+    with mock.patch("ndsparse._kernels.solvers.superlu._MOST_ENTRIES", 2):
+        return jax.block_until_ready(nd.linalg.solve(nd.eye(3, k=1) + nd.eye(3), X))
 
 
 def times_ones(a):
@@ -86,8 +92,9 @@ REFUSALS = {
         (lambda: nd.from_coords(([0, 0],), np.int8([100, 100]), (1,)), ValueError, "not fit int8")
     ],
     "`vmap` counts": [
-        (lambda: jax.vmap(nd.sum, -2)(nd.stack([nd.eye(3)] * 3)), ValueError, "negative axis")
+        (lambda: jax.vmap(nd.sum, -2)(nd.stack([nd.eye(3)] * 3)), ValueError, "axis -2")
     ],
+    "A matrix for": [(solve_past_superlus_limit, (ValueError, AT_RUN_TIME), "at most 2 entries")],
     "Batch axes": [(lambda: times_ones(alternating_batch(9)), AT_RUN_TIME, "alternate too often")],
 }
 

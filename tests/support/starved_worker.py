@@ -38,14 +38,22 @@ descending = np.arange(NSE, dtype=np.int32)[::-1] * (CELLS // NSE)
 operands = jax.device_put(
     (np.ones((BATCH, NSE), np.float32), np.tile(descending[:, None], (BATCH, 1, 1)))
 )
-sort = jax.jit(lambda x: nd.BCOO(x, shape=(BATCH, CELLS))).lower(operands).compile()
+
+
+def sorted_buffers(operands):
+    """Not the array, whose seal would stay in the middle of the device's free memory."""
+    a = nd.BCOO(operands, shape=(BATCH, CELLS), check=False)
+    return a.indices, a.data
+
+
+sort = jax.jit(sorted_buffers).lower(operands).compile()
 needs = sort.memory_analysis()
 for_xla = needs.output_size_in_bytes + needs.temp_size_in_bytes
 
 
 def check_with_enough_room():
-    result = sort(operands)
-    assert (np.asarray(result.indices[-1, :, 0]) == descending[::-1]).all()
+    indices, _ = sort(operands)
+    assert (np.asarray(indices[-1, :, 0]) == descending[::-1]).all()
 
 
 def error_with(room):
@@ -54,7 +62,7 @@ def error_with(room):
     time.sleep(1)
     with (room_on_host if ON_CPU else room_on_device)(room):
         try:
-            sort(operands).block_until_ready()
+            jax.block_until_ready(sort(operands))
         except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
             return str(error)
     return "no error"

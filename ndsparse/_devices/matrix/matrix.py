@@ -14,6 +14,7 @@ from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import to_device
 from ndsparse._core.checks import depending_on, require_unwrapped
+from ndsparse._core.seal import unsealed
 from ndsparse._core.validation import as_values
 from ndsparse._devices.matrix.exchange import Halo, Ring
 from ndsparse._devices.matrix.line import DeviceLine
@@ -146,7 +147,7 @@ def _on_devices(function: Callable[..., Any], a: DistributedMatrix, *dense: jax.
     def on_device(blocks: Any, exchange: Any, *parts: jax.Array) -> Any:
         return function(*jax.tree.map(lambda x: x[0], (blocks, exchange)), *parts)
 
-    with _jax.lenient_modes():
+    with _jax.lenient_modes(), unsealed():
         return line.map(on_device)(a._blocks, a._exchange, *dense)
 
 

@@ -32,7 +32,11 @@ from ndsparse._run import staged
 
 
 @staged
-def _todense(a: SparseArray) -> jax.Array:
+def _todense(a: SparseArray, *, axes: tuple[int, ...]) -> jax.Array:
+    return _laid_out(a).transpose(axes)
+
+
+def _laid_out(a: SparseArray) -> jax.Array:
     if a.n_sparse == 0:
         return a.data.squeeze(a.n_batch)
     if a.size == 0:
@@ -60,17 +64,17 @@ def todense(arr: Any) -> jax.Array:
     >>> todense(BCOO.fromdense(jnp.arange(3))).tolist()
     [0, 1, 2]
     """
+    if isinstance(arr, jax.Array):
+        return mark_dense(arr)
     if not isinstance(arr, SparseArray):
         if scipy.sparse.issparse(arr):
             arr = validation.as_values(arr.toarray())
         elif type(arr) is np.ndarray and arr.dtype.kind in "iufc":
             arr = validation.as_values(arr, may_underflow=True)
         return arr.todense() if isinstance(arr, JAXSparse) else mark_dense(jnp.asarray(arr))
-    if arr._base is not arr:
-        return todense(arr._base).transpose(arr._base_axes)
     if arr.size * arr.dtype.itemsize >= 2**48:
         raise MemoryError(f"an array of shape {arr.shape} is too large to make dense")
-    return _todense(arr)
+    return _todense(arr._base, axes=arr._base_axes)
 
 
 @staged(at_once=True)
@@ -82,14 +86,14 @@ def _nonzero_blocks(x: jax.Array, *, n_batch: int, n_dense: int) -> tuple[jax.Ar
 
 @staged(at_once=True)
 def _gather_blocks(
-    x: jax.Array, nonzero: jax.Array, ok: Any, *, n_dense: int, nse: int, dtype: Any
-) -> BCOO:
+    x: jax.Array, nonzero: jax.Array, ok: Any, *, n_dense: int, nse: int, dtype: Any, format: str
+) -> SparseArray:
     *batch, cells = nonzero.shape
     extents = x.shape[len(batch) : x.ndim - n_dense]
     source = find_true(depending_on(ok, nonzero), nse, validation.index_dtype_for([cells], dtype))
     data = take_entries(x.reshape(*batch, cells, *x.shape[x.ndim - n_dense :]), source)
     indices = entries.pack(unravel_coordinates(source, extents), source < cells, extents)
-    return coo(data, indices.astype(dtype), extents)
+    return entries.to_format(coo(data, indices.astype(dtype), extents), format)
 
 
 @operation
@@ -112,8 +116,7 @@ def fromdense(
     ask = None if affordable(x.size, 0) else "pass nse= to fromdense"
     nse, ok = choose_capacity(counts, nse, bound=cells, what="fromdense", ask=ask)
     dtype = validation.index_dtype_for((*extents, nse), index_dtype)
-    result = _gather_blocks(x, nonzero, ok, n_dense=n_dense, nse=nse, dtype=dtype)
-    return entries.to_format(result, format)
+    return _gather_blocks(x, nonzero, ok, n_dense=n_dense, nse=nse, dtype=dtype, format=format)
 
 
 def store_every_cell(x: Any, model: SparseArray) -> SparseArray:

@@ -47,9 +47,9 @@ def _log2(x: Any) -> Any:
     rough = jnp.log2(x)
     if rough.dtype.kind == "c":
         return rough
-    exact = jax.lax.stop_gradient(jnp.round(rough))
-    is_power = jnp.isfinite(rough) & (_exp2(exact) == x)
-    return rough + jax.lax.stop_gradient(jnp.where(is_power, exact - rough, 0))
+    fraction, exponent = jnp.frexp(jax.lax.stop_gradient(jnp.asarray(x, rough.dtype)))
+    exact = (exponent - 1).astype(rough.dtype)
+    return rough + jax.lax.stop_gradient(jnp.where(fraction == 0.5, exact - rough, 0))
 
 
 def _unary(name: str, rule: Function | None = None) -> Callable[[Any], Any]:

@@ -69,11 +69,8 @@ class PackedBatch:
     @operation
     def members(self) -> BCSR:
         """Graphs by rows, with a one for each node: `matmul(members, h, reduce=...)` pools."""
-        starts, rows = self.row_starts, self.matrix._sparse_shape[0]
-        slots = (*starts.shape[:-1], rows)
-        nodes = jax.lax.broadcasted_iota(starts.dtype, slots, len(slots) - 1)
-        buffers = Buffers(jnp.ones(slots, self.matrix.dtype), nodes, starts)
-        return BCSR._wrap(buffers, (len(self), rows))
+        rows = self.matrix._sparse_shape[0]
+        return _members(self.row_starts, rows=rows, dtype=self.matrix.dtype)
 
     @property
     def T(self) -> "PackedBatch":
@@ -279,6 +276,13 @@ class PackedBatch:
             raise ValueError(f"there are {rows} rows, but features for {lengths.sum()} nodes")
         spare = np.zeros((rows - lengths.sum(), *parts[0].shape[1:]), parts[0].dtype)
         return depending_on(ok, canonical.to_device(concatenate_values([*parts, spare])))
+
+
+@staged
+def _members(starts: jax.Array, *, rows: int, dtype: Any) -> BCSR:
+    slots = (*starts.shape[:-1], rows)
+    nodes = jax.lax.broadcasted_iota(starts.dtype, slots, len(slots) - 1)
+    return BCSR._wrap(Buffers(jnp.ones(slots, dtype), nodes, starts), (starts.shape[-1] - 1, rows))
 
 
 def concatenate_values(parts: Sequence[Any]) -> Any:
