@@ -149,11 +149,15 @@ CALLS = {
 def test_a_call_has_the_same_bits_on_either_route(name, seed, dtype, split):
     rng = np.random.default_rng(seed)
     values = rng.choice([0, 0, 0.1, 1, -1, 20, 49, 8192, 1e8, -1e8, 1e-30], (4, 6))
-    a, results = nd.asarray(values.astype(jnp.dtype(dtype)), **split), set()
+    a, results = nd.asarray(values.astype(jnp.dtype(dtype)), **split), []
     for way in ("host", "compiled"):
         with route.forced(way):
-            results.add(bits(CALLS[name](a)))
-    assert len(results) == 1
+            results.append(nd.todense(CALLS[name](a)))
+    if name == "scale" and jax.default_backend() != "cpu":
+        # A GPU approximates quotients.
+        np.testing.assert_allclose(*np.array(results, float), rtol=4 * float(jnp.finfo(dtype).eps))
+    else:
+        assert bits(results[0]) == bits(results[1])
 
 
 def test_a_long_sum_is_divided_as_among_threads():

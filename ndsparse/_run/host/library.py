@@ -12,11 +12,9 @@ import numpy as np
 
 from ndsparse import _jax
 
-# Not `atan`, `asinh` and `acosh`, whose bits depend on the size and on the code around them.
-NAMES = frozenset(
-    "acos asin atan2 atanh cos cosh exp exp2 expm1 log log1p logistic pow rsqrt sin sinh tan "  # noqa: SIM905
-    "tanh".split()
-)
+# Not the functions that XLA expands into formulas, such as `atanh`, whose bits depend on the size
+# and on the code around them.
+NAMES = frozenset("atan2 cos exp exp2 expm1 log log1p logistic pow rsqrt sin tan tanh".split())  # noqa: SIM905
 _PIECE = 2**15
 
 
