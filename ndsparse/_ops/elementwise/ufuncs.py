@@ -44,6 +44,10 @@ def _exp2(x: Any) -> Any:
 
 def _log2(x: Any) -> Any:
     """Exact for powers of two, where JAX can fall short of the integer."""
+    x = jnp.asarray(x, jnp.result_type(x, float))
+    if x.dtype.itemsize < 4:
+        # In half precision, JAX can be nearer to the next integer.
+        return _log2(x.astype("float32")).astype(x.dtype)
     rough = jnp.log2(x)
     if rough.dtype.kind == "c":
         return rough
