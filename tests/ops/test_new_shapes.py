@@ -156,11 +156,21 @@ def test_looking_up_edge_values(table, dtype, side, fill):
     assert_same(nd.searchsorted(table, a, side), np.searchsorted(table, dense, side))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
+@pytest.mark.parametrize("name", ["add", "greater", "equal", "minimum"])
+def test_a_float_decides_the_fill_value_as_it_is_rounded(name, dtype):
+    dense = np.eye(2, dtype=dtype)
+    a = nd.asarray(dense)
+    for s in (0.25, -3.0, 0.0, 1e-9, -1e-9, -1e-60, 1e9, np.nan):
+        assert_same(getattr(nd, name)(a, s), getattr(jax.numpy, name)(dense, s), tolerance=0)
+
+
 REPEATED = {
     "A + X": lambda xp, a, x, s: a + x,
     "a changing threshold": lambda xp, a, x, s: a > s,
     "a changing term": lambda xp, a, x, s: a + s,
     "a changing factor": lambda xp, a, x, s: a * s,
+    "a changing bound": lambda xp, a, x, s: xp.fmax(a, s),
     "mean": lambda xp, a, x, s: a.mean(),
     "row sums": lambda xp, a, x, s: a.sum(1, keepdims=True),
     "norm": lambda xp, a, x, s: xp.linalg.norm(a),

@@ -41,6 +41,9 @@ from ndsparse._run.replay import RECORDER, decide
 
 Function = Callable[..., Any]
 
+_COMPARISONS = (jnp.less, jnp.less_equal, jnp.greater, jnp.greater_equal, jnp.equal, jnp.not_equal)
+_DECIDED_BY_SIGN = (*_COMPARISONS, jnp.add, jnp.subtract, jnp.maximum, jnp.minimum)
+
 
 def is_constant(x: Any) -> bool:
     """Whether the structure of a result may depend on the value of `x`."""
@@ -96,13 +99,24 @@ def _gives_zero(function: Function, *dtypes_or_constants: Any) -> bool:
         return unrecorded.run(_test_for_zero(function), *_scalars(dtypes_or_constants))
 
 
+def _standing_for_its_sign(function: Function, known: Sequence[Any]) -> Function:
+    """Spares a program for each new threshold: for these functions, ordinary floats are alike."""
+    if function not in _DECIDED_BY_SIGN or not any(isinstance(x, float) for x in known):
+        return lambda x: x
+    dtype = next(x for x in known if isinstance(x, np.dtype))
+    limits = jnp.finfo(dtype if jnp.issubdtype(dtype, jnp.inexact) else np.float32)
+    low, high = float(limits.tiny), float(limits.max)
+    return lambda x: math.copysign(1, x) if type(x) is float and low <= abs(x) <= high else x
+
+
 def _maps_zero_to_zero(function: Function, args: Sequence[Any], is_users: bool) -> bool:
     """For sparse arrays and constants. A replay asks again, with its own value of a float."""
     known = [x.dtype if is_sparse(x) else x for x in args]
     if not is_users:
         place = next((i for i, x in enumerate(known) if isinstance(x, float)), 0)
         before, after = known[:place], known[place + 1 :]
-        return decide(lambda x: _gives_zero(function, *before, x, *after), known[place])
+        alike = _standing_for_its_sign(function, known)
+        return decide(lambda x: _gives_zero(function, *before, alike(x), *after), known[place])
     # A function that closes over traced values has no answer until the program runs.
     if not _jax.is_concrete(jax.make_jaxpr(function)(*_scalars(known)).consts):
         return False
