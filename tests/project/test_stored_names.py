@@ -73,6 +73,14 @@ def test_unpickled_dtypes_are_ordinary_ones(extension, tmp_path):
     np.testing.assert_array_equal(a.to_scipy().toarray(), X)
 
 
+def test_floats_that_version_0_1_saved_as_bits(tmp_path):
+    nd.save(path := tmp_path / "a.npz", nd.asarray(X))
+    with np.load(path) as stored:
+        members = dict(stored)
+    np.savez(path, **members | {"data": members["data"].view(np.uint32)})
+    np.testing.assert_array_equal(nd.load(path).todense(), X)
+
+
 def test_a_newer_format_is_refused():
     with mock.patch.object(_stored, "VERSION", 2):
         pickled, export = pickle.dumps(nd.eye(2)), exported(nd.eye(2))

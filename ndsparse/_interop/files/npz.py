@@ -56,7 +56,9 @@ def _read_own(members: dict[str, np.ndarray]) -> SparseArray:
     if (format := members["format"].item()) not in ("bcoo", "bcsr"):
         raise ValueError(f"its format is {format!r}, not 'bcoo' or 'bcsr'")
     dtype, shape = jnp.dtype(members["dtype"].item()), tuple(members["shape"].tolist())
-    values = lambda name: members[name] if host.is_builtin(dtype) else members[name].view(dtype)
+    # Version 0.1 also stored an unpickled array's values as bits.
+    are_bits = lambda x: not host.is_builtin(dtype) or x.dtype.name == f"uint{8 * dtype.itemsize}"
+    values = lambda name: members[name].view(dtype) if are_bits(members[name]) else members[name]
     data, indices = values("data"), members["indices"]
     batch = shape[: indices.ndim - (2 if format == "bcoo" else 1)]
     if data.shape[: len(batch)] != batch:
