@@ -61,7 +61,7 @@ def flatten(array: Storage) -> tuple[Any, Any]:
     indices, rank = buffers.indices, array._index_rank
     if is_placeholder(indices) and isinstance(indices, np.ndarray | jax.Array):
         return _flatten_derivative(array)
-    leaf = seal.seal_for(indices, rank, array._received_seal)
+    leaf = seal.seal_for(indices, rank, array._received_seal, array._sparse_shape)
     children, place = _with_seal(array, buffers, leaf)
     static = TreeStatic((*array._static, place))
     if _are_arrays(buffers, rank):
@@ -118,7 +118,8 @@ def unflatten(cls: type[Storage], static: Any, children: Any) -> Any:
         return array
     refuse_misread_vmap_axis(buffers.data, sizes.n_dense)
     if _are_arrays(buffers, rank):
-        if static.is_from_this_trace():
+        # A tree of shapes, such as the target of a checkpoint, was flattened without indices.
+        if static.is_from_this_trace() or (static.flattened is None and not _jax.is_tracing()):
             array = _unless_blank(array, leaf)
         static.note_rebuilt(array, array._buffers.indices, array._buffers.indptr)
     elif is_placeholder(buffers.indices):
@@ -172,7 +173,7 @@ def _unless_blank(array: Storage, leaf: Any) -> Storage:
         if rank == 1 or array.nse < 2:
             return array
         stamps: Any = np.where(indices[..., :2, :].any((-2, -1)), seal.STAMP, 0)
-    elif (stamps := seal.stamps_of(leaf)) is None:
+    elif (stamps := seal.stamps_of(leaf, array._sparse_shape)) is None:
         return array
     if stamps.shape != indices.shape[: indices.ndim - rank]:
         return array

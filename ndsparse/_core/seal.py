@@ -2,11 +2,12 @@
 
 Index buffers are leaves, so `tree.map`, `psum` or a norm would compute with them. JAX refuses
 arithmetic on PRNG keys but moves them like any array, so a seal is an array of keys, with the batch
-shape of the indices. It carries no information: flattening makes one, and unflattening drops it.
+shape of the indices. Flattening makes one, and unflattening drops it.
 """
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -17,11 +18,14 @@ import numpy as np
 from ndsparse import _jax
 from ndsparse._run.arrays import LAYOUT, Layout
 
+Shape = tuple[int, ...]
+
 REMEDY = (
     "give it A.fix_pattern(), whose only leaves are values; or hand it ndsparse.tree_data(params), "
     "and put the result back with ndsparse.tree_with_data"
 )
-# In every word of a seal, so that one from `zeros_like` or `ones_like` can be told apart.
+# The first word of a seal, so that one from `zeros_like` or `ones_like` can be told apart. The
+# others are a digest of the sparse shape, which a checkpoint would otherwise not record.
 STAMP = np.uint32(0x5EA1)
 _KIND = _jax.key_kind("as in the seal on a sparse array's indices: use fix_pattern()")
 
@@ -52,13 +56,18 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise TypeError(f"this would compute with the indices of a sparse array: {REMEDY}")
 
 
+def _digest(extents: Shape) -> int:
+    return zlib.crc32(repr(extents).encode())
+
+
 @functools.lru_cache(maxsize=256)
-def _constant(batch: tuple[int, ...], sharding: Any, is_committed: bool) -> jax.Array:
+def _constant(batch: Shape, extents: Shape, sharding: Any, is_committed: bool) -> jax.Array:
     if isinstance(sharding, jax.NamedSharding):
         sharding = sharding.update(spec=jax.P(*tuple(sharding.spec)[: len(batch)]))
     elif sharding is not None and len(sharding.device_set) > 1:
         sharding, is_committed = None, False
-    words = np.full((*batch, *_KIND.key_shape), STAMP)
+    words = np.full((*batch, *_KIND.key_shape), _digest(extents), np.uint32)
+    words[..., 0] = STAMP
     with jax.core.eval_context(), _jax.without_mesh(), _jax.lenient_modes():
         if is_committed:
             placed = jax.make_array_from_callback(words.shape, sharding, words.__getitem__)
@@ -67,18 +76,18 @@ def _constant(batch: tuple[int, ...], sharding: Any, is_committed: bool) -> jax.
             return _jax.inert_keys(jax.device_put(words), _KIND, _refuse)
 
 
-def _beside(indices: Any, batch: tuple[Any, ...]) -> jax.Array:
+def _beside(indices: Any, batch: tuple[Any, ...], extents: Shape = ()) -> jax.Array:
     """A seal that is placed like the batch axes of `indices`."""
-    key: Any = batch, None, False
+    key: Any = batch, extents, None, False
     if isinstance(indices, jax.core.Tracer):
         sharding = jax.typeof(indices).sharding
         spec = tuple(sharding.spec)[: len(batch)]
         if any(spec) or any(type(size) is not int for size in batch):
             placed = jax.P(*spec) if any(spec) else None
             with _jax.in_trace_of(indices), jax.sharding.use_abstract_mesh(sharding.mesh):
-                return jnp.broadcast_to(_beside(None, ()), batch, out_sharding=placed)
+                return jnp.broadcast_to(_beside(None, (), extents), batch, out_sharding=placed)
     elif isinstance(indices, jax.Array):
-        key = batch, indices.sharding, indices.committed
+        key = batch, extents, indices.sharding, indices.committed
     if (seal := _constant(*key)).is_deleted():
         _constant.cache_clear()
         return _constant(*key)
@@ -98,13 +107,13 @@ class _Absent:
 ABSENT = _Absent()
 
 
-def seal_for(indices: Any, rank: int, received: Any = ABSENT) -> Any:
+def seal_for(indices: Any, rank: int, received: Any, extents: Shape = ()) -> Any:
     """The leaf to go with `indices`, which have `rank` axes after their batch axes.
 
     A spec or a summary in the place of the indices keeps the one that was `received` with it.
     """
     if are_indices(indices, rank):
-        return _beside(indices, indices.shape[: indices.ndim - rank])
+        return _beside(indices, indices.shape[: indices.ndim - rank], extents)
     if received is not ABSENT:
         return received
     if isinstance(indices, jax.ShapeDtypeStruct):
@@ -112,7 +121,7 @@ def seal_for(indices: Any, rank: int, received: Any = ABSENT) -> Any:
     return indices
 
 
-def stamps_of(seal: Any) -> Any:
+def stamps_of(seal: Any, extents: Shape) -> Any:
     """For each batch element: `STAMP` if its seal was only moved. None if that is certain."""
     if not isinstance(seal, jax.Array) or hasattr(seal, "is_untouched"):
         return None
@@ -123,7 +132,12 @@ def stamps_of(seal: Any) -> Any:
         return words[..., 0]
     if not words.is_fully_addressable:
         return None
-    stamps = _jax.to_host(words)[..., 0]
+    stamps, digests = np.moveaxis(_jax.to_host(words), -1, 0)[:2]
+    if ((stamps == STAMP) & (digests != _digest(extents))).any():
+        raise ValueError(
+            f"these leaves are of an array with other sparse axes than {extents}: restore a "
+            "checkpoint into a target of the shape that was saved"
+        )
     return None if (stamps == STAMP).all() else stamps
 
 

@@ -282,7 +282,7 @@ class COO(_Matrix):
 
     def _multiply_as_given(self, x: Any, reflected: bool) -> jax.Array:
         rows = self._swap_axes() if reflected else self
-        if x.shape == rows.shape[1:] and x.size:
+        if x.shape == rows.shape[1:] and x.size and jnp.result_type(self.dtype, x).kind not in "iu":
             return _times_vector(rows, x)
         # These entries are not even grouped by row.
         with backend("portable"):

@@ -20,7 +20,7 @@ import jax
 import numpy as np
 
 from ndsparse import _jax
-from ndsparse._run.arrays import Layout, call_in_layout
+from ndsparse._run.arrays import LAYOUT, Layout, call_in_layout
 
 _REMEMBERED_CALLS, _MOST_LEAVES, _LARGEST_CONSTANT = 1024, 64, 2**12
 # An outcome that was not seen before repeats the programs up to its reading, so past this many
@@ -58,7 +58,9 @@ class _StandIn:
 
 
 class _Shaped(_StandIn):
-    shape = dtype = ndim = size = weak_type = aval = None  # type: ignore[assignment]
+    # These hide the abstract properties of `jax.Array`.
+    shape = dtype = ndim = size = weak_type = None
+    aval: Any = None
 
     def __init__(self, recorder: "_Recorder", position: int) -> None:
         super().__init__(recorder, position)
@@ -66,7 +68,7 @@ class _Shaped(_StandIn):
         vars(self).update(shape=aval.shape, dtype=aval.dtype, ndim=aval.ndim, size=aval.size)
         vars(self).update(weak_type=aval.weak_type, aval=aval)
 
-    def __len__(self) -> int:
+    def __len__(self) -> int:  # type: ignore[override]
         return self.aval.shape[0]
 
 
@@ -156,6 +158,7 @@ class _Recorder:
 
     def run(self, function: Callable[..., Any], args: Any, options: Any) -> Any:
         RECORDER.set(self)
+        LAYOUT.set(Layout.UNSEALED)  # A seal would ask a stand-in for its sharding.
         leaves, tree = call_in_layout(Layout.AS_HELD, _flatten, function(*args, **options))
         if not all(isinstance(x, _StandIn | np.generic) or type(x) in _PLAIN for x in leaves):
             _refuse()

@@ -62,7 +62,8 @@ class _Program:
                 result = validated_if_debugging(call_with_inferred_shardings(bound, *args))
             leaves, tree = jax.tree.flatten(result)
             places = {} if for_host else {id(x): i for i, x in enumerate(operands)}
-            outputs, sources = [], []
+            outputs: list[Any] = []
+            sources = []
             for leaf in leaves:
                 if (place := places.get(id(leaf))) is None:
                     place = len(operands) + len(outputs)
@@ -143,7 +144,9 @@ def staged(
 @overload
 def staged(function: Function, *, at_once: bool = ..., compile: bool = ...) -> Function: ...
 @overload
-def staged(*, at_once: bool = ..., for_host: bool = ...) -> Callable[[Function], Function]: ...
+def staged(*, for_host: Literal[True]) -> Callable[[Any], Callable[..., np.ndarray]]: ...
+@overload
+def staged(*, at_once: bool) -> Callable[[Function], Function]: ...
 def staged(
     function: Any = None, *, at_once: bool = False, for_host: bool = False, compile: bool = True
 ) -> Any:

@@ -4,6 +4,7 @@ import pickle
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
@@ -183,3 +184,20 @@ def test_pickles_from_64_bit_mode():
     for stored in too_wide:
         with pytest.raises(ValueError, match="64-bit mode"):
             pickle.loads(stored)
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [
+        lambda a, x: nd.ProductPlan(a, a)(a, a),
+        lambda a, x: nd.sampled_matmul(x, x, pattern=a),
+        lambda a, x: nd.addmm(0 * x, a, x),
+        lambda a, x: nd.einsum("ij,i,j->", a, x[0] // x[0, 0], x[0]) * np.eye(2, dtype=x.dtype),
+        lambda a, x: jnp.diag(jax.jit(lambda m: m @ x.diagonal())(nd.COO.fromdense(x))),
+    ],
+)
+def test_every_integer_product_is_right_or_refused(multiply):
+    fits, wraps = (np.int32([[value, 0], [0, value]]) for value in (2**15, 2**20))
+    np.testing.assert_array_equal(nd.todense(multiply(nd.asarray(fits), fits)), fits @ fits)
+    with pytest.raises(Exception, match="does not fit int32"):
+        jax.block_until_ready(multiply(nd.asarray(wraps), wraps))

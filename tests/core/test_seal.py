@@ -137,6 +137,16 @@ def test_a_batch_of_fixed_patterns_cannot_be_shuffled_leaf_by_leaf(cls, mode, mo
     assert_same(optax.tree.norm(shifted), np.linalg.norm(shifted.data), dense=True)
 
 
+def test_a_checkpoint_knows_its_sparse_shape(tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    with ocp.StandardCheckpointer() as store:
+        store.save(tmp_path / "w", {"w": nd.eye(5, k=3)})
+        store.wait_until_finished()
+        for target in (nd.eye(2), tree.map(ocp.utils.to_shape_dtype_struct, nd.eye(2))):
+            with pytest.raises(ValueError, match="other sparse axes"):
+                store.restore(tmp_path / "w", {"w": target})
+
+
 def test_a_checkpoint_knows_its_fixed_pattern(cls, tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
     with ocp.StandardCheckpointer() as store:

@@ -85,7 +85,8 @@ def _differentiable_call(function: Callable[..., Any], args: Any, options: Any) 
 
     def apply(values: Any, choose: Callable[[Any, Any], Any]) -> Any:
         given = dict(zip(traced, values, strict=True))
-        dense, plain, options = tree.unflatten(given.get(i, x) for i, x in enumerate(constants))
+        merged = [given.get(i, x) for i, x in enumerate(constants)]
+        dense, plain, options = jax.tree.unflatten(tree, merged)
         operands = [a if x is None else choose(x, a) for x, a in zip(dense, plain, strict=True)]
         pairs = zip(operands, axes, strict=True)
         operands = [x.transpose(order) if order else x for x, order in pairs]

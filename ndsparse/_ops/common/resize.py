@@ -14,7 +14,7 @@ from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.checks import depending_on
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.structure.coordinates import pad_unless
-from ndsparse._ops.common.entries import fill_like_data, keep_where, stored_mask
+from ndsparse._ops.common.entries import count_by_search, fill_like_data, keep_where, stored_mask
 from ndsparse._run import staged
 
 
@@ -82,7 +82,7 @@ def fit(a: SparseArray, nse: int | None, what: str) -> SparseArray:
 @staged(for_host=True)
 def _trimmed_size(a: SparseArray, *, floor: int) -> jax.Array:
     """Chosen here, so that calls with unlike counts but one outcome share their replay."""
-    count = _count(a).max()
+    count = (_count(a) if isinstance(a, BCSR) else count_by_search(a)).max()
     return jnp.where(count <= max(floor, a.nse // 2), jnp.maximum(count, floor), a.nse)
 
 

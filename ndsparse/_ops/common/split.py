@@ -162,8 +162,8 @@ def _add_dense_axes(a: SparseArray, count: int, nse: int | None, on_inefficient:
     block = math.prod(a._sparse_shape[a.n_sparse - count :])
     _report(block > 1, f"store whole blocks of {block} cells", on_inefficient)
     blocks, slot = _group_blocks(structure_of(a), count=count)
-    blocks = staged(fit, compile=False)(blocks, nse=nse, what="the new layout")
-    return _scatter_into_blocks(a, blocks, slot)
+    fitted = staged(fit, compile=False)(blocks, nse=nse, what="the new layout")
+    return _scatter_into_blocks(a, fitted, slot)
 
 
 def _report(inefficient: bool, consequence: str, action: str | None) -> None:

@@ -76,14 +76,15 @@ def unless_wrapped(result: Any, bound: int, estimate: Callable[[], Any], what: s
     return after_check(ok, result._replace(fill=depending_on(ok, result._fill)))
 
 
-def product_unless_wrapped(multiply: Callable[[Any, Any], Any], a: Any, b: Any, dtype: Any) -> Any:
-    """`multiply(a, b)`, a contraction of a sparse `a`. `dtype` is the one asked for, if any.
+def product_unless_wrapped(multiply: Callable[..., Any], *factors: Any, dtype: Any = None) -> Any:
+    """`multiply(*factors)`, a sum of products. `dtype` is the one asked for, if any.
 
     Without 64-bit mode, 32-bit operands may well have been 64-bit ones in NumPy.
     """
-    result = multiply(a, b)
+    result = multiply(*factors)
     if dtype is not None or result.dtype not in (np.int32, np.uint32) or jax.enable_x64.value:
         return result
-    bound = min(a.data.size, b.size) * largest_magnitude(a) * largest_magnitude(b)
-    estimate = lambda: multiply(in_float32(a), in_float32(b))
+    terms = factors[0].data.size if entries.is_sparse(factors[0]) else factors[0].size
+    bound = terms * math.prod(map(largest_magnitude, factors))
+    estimate = lambda: multiply(*map(in_float32, factors))
     return unless_wrapped(result, bound, estimate, "an integer product")

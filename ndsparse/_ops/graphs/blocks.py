@@ -45,11 +45,12 @@ def take_blocks(matrix: BCSR, choice: Choice, capacity: Capacity) -> BCSR:
     pointers = lambda old, runs, n: renumber_runs(old, runs, n + 1, _shifts(entries), entries.total)
     per_entry = lambda old, runs, spare: renumber_runs(old, entries, nse, _shifts(runs), spare)
     if plan:
+        transposed_indices, transposed_indptr, source = plan
         # A block's entries fill the same run of the transpose, so that needs no new sort.
         plan = (
-            per_entry(plan[0], rows, height),
-            pointers(plan[1], columns, width),
-            per_entry(plan[2], entries, nse),
+            per_entry(transposed_indices, rows, height),
+            pointers(transposed_indptr, columns, width),
+            per_entry(source, entries, nse),
         )
     indices, indptr = per_entry(indices, columns, width), pointers(indptr, rows, height)
     buffers = Buffers(take_runs(data, entries, nse), indices, indptr, None, plan)

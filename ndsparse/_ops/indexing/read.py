@@ -127,8 +127,8 @@ def _select_distinct(a: SparseArray, axis: int, picks: Any) -> SparseArray | Non
     if not are_distinct:
         return None
     # Under a mesh the table is typed by it, and a shard_map cannot close over such an array.
-    table = _jax.to_host(table) if _jax.is_tracing() else table
-    result = _renumber(a, table, axis=axis - a.n_batch, size=picks.size)
+    places = _jax.to_host(table) if _jax.is_tracing() else table
+    result = _renumber(a, places, axis=axis - a.n_batch, size=picks.size)
     result = fit(result, None, "") if _jax.is_concrete(result.indices) else result
     return result if ascend else _restore_order(result, n_keys=axis - a.n_batch + 1)
 

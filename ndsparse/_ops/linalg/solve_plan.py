@@ -47,7 +47,7 @@ def lay_out(pattern: Any, filled: Any, orders: Any, scales: Any, nse: int) -> An
     return (
         structure,
         source,
-        schedule_by_levels(*structure[:2], levels, n_levels=count),
+        schedule_by_levels(structure.indices, structure.indptr, levels, n_levels=count),
     )
 
 

@@ -19,6 +19,7 @@ from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import array_operand, factor_operand
 from ndsparse._ops.common.split import make_sparse
+from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.products.matmul import contract_pair, dot_general_labels, sampled_matmul
 from ndsparse._ops.products.over_entries import Spelling, contract_over_entries, fits_one_pass
@@ -143,9 +144,9 @@ def _in_one_pass(
     spelling = Spelling(own, labels, out)
     if not fits_one_pass(a, factors, spelling, keeps_entries=stay_sparse):
         return None
-    result = contract_over_entries(
-        a, factors, spelling=spelling, keeps_entries=stay_sparse, dtype=a.dtype
-    )
+    options: Any = {"spelling": spelling, "keeps_entries": stay_sparse}
+    multiply = lambda a, *factors: contract_over_entries(a, factors, dtype=a.dtype, **options)
+    result = product_unless_wrapped(multiply, a, *factors)
     if not stay_sparse:
         return result
     term = a._replace(data=result), own[: a.ndim - a.n_dense]

@@ -19,6 +19,7 @@ from ndsparse._ops.common.axes import as_axes
 from ndsparse._ops.common.converted import with_dense_derivative
 from ndsparse._ops.common.operands import array_operand, factor_operand
 from ndsparse._ops.common.split import make_sparse
+from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.products import sparse_dense
 from ndsparse._ops.products.aggregate import aggregate
 from ndsparse._ops.products.dtypes import product_dtype
@@ -189,7 +190,14 @@ def addmm(c: Any, a: Any, b: Any, *, alpha: Any = 1, beta: Any = 1) -> jax.Array
     check_matmul_shapes(a.shape, b.shape)
     dtype = jnp.result_type(c.dtype, a.dtype, b.dtype, alpha, beta)
     constant = all(isinstance(x, numbers.Number) and abs(x) <= 2**53 for x in (alpha, beta))  # type: ignore[arg-type, operator]
-    if constant and entries.is_sparse(a) and a._base._fill is None and not entries.is_sparse(b):
+    # Integers take the plain product, which checks that they do not wrap round.
+    if (
+        constant
+        and dtype.kind not in "iu"
+        and entries.is_sparse(a)
+        and a._base._fill is None
+        and not entries.is_sparse(b)
+    ):
         swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
         transposed = a._base_axes == swap
         core = a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
@@ -252,4 +260,5 @@ def sampled_matmul(x: Any, y: Any, pattern: SparseArray | Pattern) -> SparseArra
     stack = np.broadcast_shapes(a.shape[:-2], x.shape[:-2], y.shape[:-2])
     if stack[a.n_batch :] != a.shape[a.n_batch : -2]:
         raise ValueError(f"the sparse axes of pattern {a.shape} cannot grow to {stack}")
-    return a._replace(data=_sample_product(x, y, a, batch=stack[: a.n_batch]), fill=None)
+    sample = lambda x, y: _sample_product(x, y, a, batch=stack[: a.n_batch])
+    return a._replace(data=product_unless_wrapped(sample, x, y), fill=None)

@@ -159,9 +159,9 @@ def contract(
     a, fill = a._base, a._base._fill
     multiply = functools.partial(_contract, labels=labels, dtype=dtype)
     if fill is None:
-        return product_unless_wrapped(multiply, a, x, dtype)
+        return product_unless_wrapped(multiply, a, x, dtype=dtype)
     a = after_check(require_zero_fill(a, "a product"), a._replace(fill=None))
-    y = product_unless_wrapped(multiply, a, x, dtype)
+    y = product_unless_wrapped(multiply, a, x, dtype=dtype)
     if _jax.is_concrete(fill) or not jnp.issubdtype(fill.dtype, jnp.inexact):
         return y
     return _with_derivative_of_fill(y, fill, a, jnp.asarray(x), labels)

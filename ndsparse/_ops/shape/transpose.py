@@ -56,8 +56,10 @@ _take = staged(take_entries, at_once=True)
 
 
 @staged(at_once=True)
-def _transpose_compressed(a: BCSR) -> BCSR:
-    indices, indptr, data = transpose_values(a.indices, a.indptr, a.data, a._sparse_shape[1])
+def _transpose_compressed(a: SparseArray) -> BCSR:
+    indices, indptr, data = transpose_values(
+        a.indices, a._buffers.indptr, a.data, a._sparse_shape[1]
+    )
     return BCSR._wrap(Buffers(data, indices, indptr, a._fill), a._sparse_shape[::-1])
 
 

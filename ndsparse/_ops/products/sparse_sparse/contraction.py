@@ -33,7 +33,7 @@ def contract_sparse(
     # A lazy transpose stays undone: the product sorts the entries only if it has to.
     labels = a._base_labels(labels[0]), b._base_labels(labels[1]), labels[2]
     multiply = functools.partial(_multiply, labels=labels, dtype=dtype, options=options)
-    return product_unless_wrapped(multiply, a._base, b._base, dtype)
+    return product_unless_wrapped(multiply, a._base, b._base, dtype=dtype)
 
 
 def _multiply(a: SparseArray, b: SparseArray, *, labels: Any, dtype: Any, options: Any) -> Any:

@@ -274,7 +274,8 @@ def arrange(
     arrays: Sequence[SparseArray], arrangement: Arrangement
 ) -> tuple[list[CsrForm], Tables]:
     """The operands, and any pattern to sample on, as matrices: concrete if their indices are."""
-    made, tables = [None] * len(arrays), Tables()
+    made: list[CsrForm | None] = [None] * len(arrays)
+    tables = Tables()
     if not all(arrangement.given_as_csr):
         structures = [structure_of(a) for a in arrays]
         made, tables = _arrange(structures, arrangement=arrangement)

@@ -8,6 +8,7 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
+from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.plans.base import Expected, Plan
 from ndsparse._ops.plans.patterns import dummy_array, dummy_array_of_rank
 from ndsparse._ops.products.labels import (
@@ -134,7 +135,8 @@ class ProductPlan(Plan):
         a, a_fits = planned_a.examine(a, "the left operand")
         b, b_fits = planned_b.examine(b, "the right operand")
         ok = a_fits & b_fits & require_zero_fills(a, b)
-        return contraction(operand_values(a), operand_values(b), ok=ok)
+        multiply = lambda a, b: contraction(operand_values(a), operand_values(b), ok=ok)
+        return product_unless_wrapped(multiply, a, b)
 
     def _after_mapping(self) -> tuple[Expected, Expected, Contraction]:
         """The parts of the plan, less the batch axes that vmap or scan took from its leaves."""
