@@ -144,7 +144,7 @@ def _group_blocks(a: SparseArray, *, count: int) -> tuple[BCOO, jax.Array]:
 
 
 @staged
-def _scatter_into_blocks(a: SparseArray, blocks: BCOO, slot: jax.Array) -> BCOO:
+def _scatter_into_blocks(a: SparseArray, blocks: SparseArray, slot: jax.Array) -> BCOO:
     shape = (blocks.nse, *a.shape[a.n_batch + blocks.n_sparse :])
 
     def scatter(data: jax.Array, fill: jax.Array, *position: jax.Array) -> jax.Array:
