@@ -27,8 +27,7 @@ def backend(name: str = "auto", *, deterministic: bool = False) -> AbstractConte
     Args:
         name: `"auto"` for the fastest kernels, `"vendor"` for cuSPARSE or hipSPARSE wherever they
             have one, `"portable"` for plain JAX gathers and scatters.
-        deterministic: make transposed products and attention's gradient on a GPU bitwise
-            repeatable, at the cost of a sort.
+        deterministic: make transposed products on a GPU bitwise repeatable, at the cost of a sort.
 
     >>> import ndsparse
     >>> with ndsparse.backend("portable"):

@@ -134,7 +134,9 @@ class HostTrace(_jax.ValueTrace):
             values = self._evaluate(primitive, args, params)
         except NotImplementedError as error:
             raise NeedsCompiler(str(error)) from error
-        except (IndexError, TypeError, ValueError):
+        except (IndexError, TypeError, ValueError) as error:
+            if not all(x.value.size for x in args):
+                raise NeedsCompiler("NumPy refuses an empty operand") from error
             # If the operands are at fault, JAX words the error. If not, the rule is.
             _jax.result_types(primitive, args, params)
             raise
