@@ -142,9 +142,7 @@ class Schedule(NamedTuple):
     starts: jax.Array
 
 
-def schedule_by_levels(
-    indices: Any, indptr: Any, levels: jax.typing.ArrayLike, *, n_levels: int
-) -> Schedule:
+def schedule_by_levels(indices: Any, indptr: Any, levels: Any, *, n_levels: int) -> Schedule:
     """A pivot's level must be above that of each earlier pivot in its row or its column."""
     rows = expand_indptr(indptr, indices.shape[-1])
     stages = 2 * take_entries(levels, jnp.minimum(rows, indices)) + (indices < rows)
