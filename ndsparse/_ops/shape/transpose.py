@@ -55,8 +55,17 @@ def plan_transpose(structure: SparseArray, *, axes: tuple[int, ...]) -> tuple[Bu
 _take = staged(take_entries, at_once=True)
 
 
+def _move_by_plan(a: SparseArray, axes: tuple[int, ...]) -> SparseArray:
+    structure, source = plan_transpose(structure_of(a), axes=axes)
+    cls = BCOO if structure.indptr is None else BCSR
+    extents = tuple(a._sparse_shape[axis] for axis in axes)
+    return cls._wrap(structure._replace(data=_take(a.data, source), fill=a._fill), extents)
+
+
 @staged(at_once=True)
-def _transpose_compressed(a: SparseArray) -> BCSR:
+def _move_with_values(a: SparseArray, *, axes: tuple[int, ...]) -> SparseArray:
+    if not entries.keeps_bcsr(a, a._sparse_shape[::-1]):
+        return _move_by_plan(a, axes)
     indices, indptr, data = transpose_values(
         a.indices, a._buffers.indptr, a.data, a._sparse_shape[1]
     )
@@ -70,13 +79,7 @@ def _permute_within_kinds(a: SparseArray, axes: Sequence[int]) -> SparseArray:
         return a
     # Concrete indices under traced values are sorted at trace time instead.
     in_one_pass = _jax.is_concrete(a) or not _jax.is_concrete(a.indices)
-    if in_one_pass and entries.keeps_bcsr(a, a._sparse_shape[::-1]):
-        return _transpose_compressed(a)
-    structure, source = plan_transpose(structure_of(a), axes=sparse)
-    data = _take(a.data, source)
-    cls = BCOO if structure.indptr is None else BCSR
-    extents = tuple(a._sparse_shape[axis] for axis in sparse)
-    return cls._wrap(structure._replace(data=data, fill=a._fill), extents)
+    return _move_with_values(a, axes=sparse) if in_one_pass else _move_by_plan(a, sparse)
 
 
 def permute(a: SparseArray, axes: Sequence[int]) -> SparseArray:
