@@ -112,12 +112,19 @@ def test_pooling_compiles_nothing_for_a_new_shape(cls, reduce):
     )
 
 
+@pytest.mark.parametrize("shape", [(64, 3), (2, 64, 3), (2, 64, 1)])
 @pytest.mark.parametrize("way", ["host", "compiled"])
-def test_the_mean_of_equal_numbers_is_exact(way):
+def test_the_mean_of_ones_is_exact(way, shape):
     a = nd.BCSR.fromdense(np.tri(64, dtype="f"))
     with route.forced(way):
-        means = nd.matmul(a, np.ones((64, 3), "f"), reduce="mean")
+        means = nd.matmul(a, np.ones(shape, "f"), reduce="mean")
     np.testing.assert_array_equal(means, 1)
+
+
+def test_mean_pooling_is_linear():
+    a, x = nd.BCSR.fromdense(np.tri(2, dtype="f")), np.ones((2, 2), "f")
+    (got,) = jax.linear_transpose(lambda x: nd.matmul(a, x, reduce="mean"), x)(x)
+    np.testing.assert_array_equal(got, [[1.5, 1.5], [0.5, 0.5]])
 
 
 # Only XLA can give their bits: it may regroup several roundings, or meets subnormal numbers.

@@ -48,6 +48,16 @@ def _row_counts(a: SparseArray, matrix: Matrix, shape: tuple[int, int]) -> jax.A
     return spmm(ones(a.nse), ones(shape[1], 1), matrix, shape)
 
 
+def _means(sums: jax.Array, counts: jax.Array) -> jax.Array:
+    """XLA multiplies by the reciprocal of a broadcast divisor, and so can miss a mean of ones.
+
+    Here the divisor seems to vary along an axis that it would be broadcast over.
+    """
+    if axes := [axis for axis, size in enumerate(sums.shape) if size != counts.shape[axis]]:
+        counts = jnp.maximum(counts, -jax.lax.broadcasted_iota(counts.dtype, sums.shape, axes[0]))
+    return sums / counts.astype(sums.dtype)
+
+
 def _aggregate_stack(a: SparseArray, x: jax.Array, reduce: str, adds: bool) -> jax.Array:
     """Both have the same rank and dtype, and the last two axes of `a` are sparse."""
     stacking = range(a.n_batch, a.ndim - 2)
@@ -58,11 +68,8 @@ def _aggregate_stack(a: SparseArray, x: jax.Array, reduce: str, adds: bool) -> j
     matrix, shape = stacked_matrix(a, [i - a.n_batch for i in stacking if x.shape[i] != 1])
     x = x.reshape(*x.shape[: a.n_batch], shape[1], x.shape[-1])
     if reduce == "mean":
-        sums = spmm(a.data, x, matrix, shape)
         counts = jnp.maximum(_row_counts(a, matrix, shape), 1)
-        # This changes no count. But XLA would multiply by the reciprocal of a broadcast divisor,
-        # which leaves the mean of 49 ones short of one.
-        y = sums / jnp.maximum(counts, sums != sums).astype(x.dtype)
+        y = _means(spmm(a.data, x, matrix, shape), counts)
     else:
         y = row_extremum(a.data, x, matrix, shape[0], reduce, adds=adds)
     return y.reshape(*y.shape[:-2], *a._sparse_shape[:-1], y.shape[-1])
