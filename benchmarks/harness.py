@@ -74,7 +74,7 @@ def parser(description):
     add("--only", type=_words, default=[], help="regular expressions for row names, with commas")
     add("--skip", type=_words, default=[], help="columns to leave out, with commas")
     add("--rounds", type=int, default=1, help="keep each column's best of so many medians")
-    add("--bandwidth", type=float, default=3000 if peers.GPU else None, help="of memory, in GB/s")
+    add("--bandwidth", type=float, help="of memory in GB/s, for the share of the roofline")
     add("--scratch", action="store_true", help="measure ndsparse's temporary memory")
     add("--json", type=Path, help="write the results here, after every row")
     add("--plot", type=Path, help="draw the leads into this image")
