@@ -125,6 +125,9 @@ class _Recorder:
         arrays = {id(x): y for x, y in zip(values, stand_ins, strict=True)}
         return [next(floats, x) if type(x) is float else arrays.get(id(x), x) for x in leaves]
 
+    def has_stand_in(self, operands: Sequence[Any]) -> bool:
+        return any(isinstance(x, _StandIn) for x in operands)
+
     def values_of(self, operands: Sequence[Any]) -> list[Any]:
         return [self.values[x._position] if isinstance(x, _StandIn) else x for x in operands]
 

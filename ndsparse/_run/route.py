@@ -22,7 +22,7 @@ from ndsparse._run.host.agreement import NeedsCompiler
 from ndsparse._run.host.interpreter import HostTrace
 from ndsparse._run.ownership import with_own_memory
 
-# In elements of one operand. Larger work is always compiled; large work from its second call on.
+# In elements of one array. Larger work is always compiled; large work from its second call on.
 _LARGEST, _LARGE, _SMALL = 2**22, 2**19, 2**15
 # In the interpreter's estimated microseconds.
 _COST_OF_COMPILING = 100_000
@@ -43,8 +43,10 @@ class _History:
     cost: float = 0
     last_call: int = -_LOOP_LENGTH
     repeats: int = 0
+    largest_result: int = 0
 
     def count_call(self, largest: int) -> None:
+        largest = max(largest, self.largest_result)
         number = next(_call_numbers)
         self.repeats = self.repeats + 1 if number - self.last_call <= _LOOP_LENGTH else 0
         self.last_call = number
@@ -103,6 +105,7 @@ def _run_on_host(function: Any, operands: Sequence[Any], history: _History) -> A
     with _jax.lenient_modes():
         leaves, tree = trace.run(function, operands)
         history.cost += trace.cost
+        history.largest_result = max((x.size for x in leaves), default=0)
         return tree.unflatten(jax.device_put(list(map(_as_value, leaves)), sharding))
 
 

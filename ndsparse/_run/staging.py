@@ -100,6 +100,9 @@ class _Program:
     def _run_concrete(self, call: _Call, operands: list[Any]) -> Any:
         recorder = RECORDER.get()
         RECORDER.set(None)
+        if recorder and self._for_host and not recorder.has_stand_in(operands):
+            # The answer is the same in every call, so a replay can do without the question.
+            recorder = None
         values = recorder.values_of(operands) if recorder else operands
         jitted = self._jitted_for_host(_only_gpu(values)) if self._for_host else self._jitted
         (outputs, result), is_compiled = route.run(self._flat, jitted, call, values)

@@ -313,6 +313,14 @@ def test_a_function_compiles_once_for_all_shapes():
     assert not seen
 
 
+def test_a_large_result_of_small_operands_is_compiled_at_its_second_call():
+    count = staged(lambda *, size: jnp.arange(size))
+    for expected in (0, 1):
+        with compilations() as seen:
+            count(size=2**20)
+        assert len(seen) == expected
+
+
 def test_a_compiled_call_keeps_no_numpy_operand():
     memory = np.ones(64 + 16, "f")
     # JAX keeps a NumPy buffer that starts on a 64-byte boundary.

@@ -19,7 +19,7 @@ from ndsparse._kernels.dense_marker import marker
 from ndsparse._run.host import arithmetic, handlers, movement
 
 RULES = {**arithmetic.REAL_RULES, **movement.RULES}
-del RULES["stage"]  # JAX hands its operand to `stage_value`, without parameters.
+
 X, INTEGERS, AT = np.ones((2, 2), np.float32), np.ones((2, 2), np.int32), np.int32([0, 1])
 
 PASSED_OVER = {

@@ -20,7 +20,7 @@ OTHER_NAMES_FROM_RUN = {
     # That a fill value is one number for the whole batch.
     "uniform_fills",
     # A warning, and a choice made on the host, which a replay must not leave out.
-    *("replay.warn", "replay.decide", "replay.RECORDER"),
+    *("replay.warn", "replay.decide"),
     # The state of `debug_checks`, and which leaves an array shows.
     *("arrays.checking", "arrays.validated_if_debugging", "arrays.Layout", "arrays.call_in_layout"),
 }
@@ -135,6 +135,6 @@ def test_only_one_folder_uses_the_private_names_of_jax():
 
 
 def test_only_one_folder_spells_the_names_of_classes_and_frames_of_jax():
-    private = r"[A-Z]\w+Tracer?|ArrayImpl|ShardingTypeError|vmap_f|jacfun|ft_in"
+    private = r"[A-Z]\w+Tracer?|ArrayImpl|ShardingTypeError|vmap_f|jacfun|ft_in|_prim"
     spelt = lambda node: re.findall(f"^(?:{private})$", str(getattr(node, "value", "")))
     assert found(spelt, inside="_jax/") and not found(spelt, outside="_jax/")

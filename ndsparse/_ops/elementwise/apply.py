@@ -1,6 +1,5 @@
 """Applying a function cell by cell to any mix of sparse arrays, dense arrays and scalars."""
 
-import contextvars
 import functools
 import math
 import numbers
@@ -37,7 +36,7 @@ from ndsparse._ops.elementwise.stored_values import mapped_data
 from ndsparse._ops.shape.broadcast import broadcast_shapes, with_sparse_shape
 from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._run import staged, uniform_fills
-from ndsparse._run.replay import RECORDER, decide
+from ndsparse._run.replay import decide
 
 Function = Callable[..., Any]
 
@@ -92,11 +91,8 @@ def _scalars(dtypes_or_constants: Sequence[Any]) -> list[Any]:
 
 @cache_by_constants
 def _gives_zero(function: Function, *dtypes_or_constants: Any) -> bool:
-    # The answer is part of a replay, but the program that finds it is not.
-    unrecorded = contextvars.copy_context()
-    unrecorded.run(RECORDER.set, None)
     with jax.debug_nans(False), jax.debug_infs(False):
-        return unrecorded.run(_test_for_zero(function), *_scalars(dtypes_or_constants))
+        return _test_for_zero(function)(*_scalars(dtypes_or_constants))
 
 
 def _standing_for_its_sign(function: Function, known: Sequence[Any]) -> Function:

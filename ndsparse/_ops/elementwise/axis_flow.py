@@ -94,7 +94,7 @@ def body_of(eqn: Any) -> Any:
     """The jaxpr that an equation merely calls, or None."""
     if eqn.primitive.name in ("jit", "remat2"):
         return eqn.params["jaxpr"]
-    if "call_jaxpr" in eqn.params or "_prim" in eqn.params:
+    if _jax.wraps_a_call(eqn):
         return _jax.custom_derivative_parts(eqn)[0]
     return None
 

@@ -165,7 +165,7 @@ def _unchanged(x: Any, **_: Any) -> Any:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(["copy", "stop_gradient", "stage", "ndsparse_todense"], _unchanged),
+    **dict.fromkeys(["copy", "stop_gradient", "ndsparse_todense"], _unchanged),
     "optimization_barrier": lambda *operands: operands,
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
