@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax.typing import DTypeLike
@@ -155,10 +154,6 @@ class SparseArray(Storage):
         """
         return _api().to_torch(self, copy)
 
-    def copy(self) -> Self:
-        """This array in buffers of its own, such as to keep it when the original is donated."""
-        return jax.tree.map(jnp.copy, self)
-
     def to_bcoo(self) -> BCOO:
         """The same array as BCOO."""
         return _api().keeping_fixed(_api().to_bcoo, self)
@@ -189,10 +184,6 @@ class SparseArray(Storage):
     def sum_duplicates(self, nse: int | None = None, remove_zeros: bool = True) -> Self:
         """Drop stored zeros and spare capacity. Duplicates were summed on construction."""
         return _api().compact(self, nse=nse, remove_zeros=remove_zeros)
-
-    def sort_indices(self) -> Self:
-        """The same array, as a new object: its entries are always sorted."""
-        return self._alias()
 
     def prepare(self) -> Self:
         """This matrix with its transpose planned, for `A.T @ X` and for the gradient of `A @ X`.
@@ -265,14 +256,6 @@ class SparseArray(Storage):
     def __getitem__(self, key: object) -> Any:
         return _api().getitem(self, key)
 
-    def __setitem__(self, key: object, value: object) -> NoReturn:
-        raise TypeError("sparse arrays are immutable: use A = A.at[key].set(value)")
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("len() of an array without axes")
-        return self.shape[0]
-
     def __iter__(self) -> Iterator[SparseArray | Any]:
         return (self[i] for i in range(len(self)))
 
@@ -299,12 +282,6 @@ class SparseArray(Storage):
             raise TypeError(f"only an integer array without axes is an index, not {self}")
         return self.item()
 
-    def __dlpack__(self, **_: Any) -> NoReturn:
-        raise BufferError("DLPack has no sparse arrays: export A.todense(), or use A.to_torch()")
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return self.data.__dlpack_device__()  # type: ignore[attr-defined]
-
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         remedy, caller = "call A.todense()", sys._getframe(1)
         if caller.f_globals.get("__name__", "").startswith("scipy."):
@@ -323,21 +300,8 @@ class SparseArray(Storage):
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return _api().array_namespace(api_version)
 
-    @property
-    def device(self) -> Any:
-        """The device that holds the values, or their sharding."""
-        return self._base.data.device
-
-    def to_device(self, device: Any, /, *, stream: None = None) -> Self:
-        """`jax.device_put` of this array."""
-        return jax.device_put(self, device)
-
     def __repr__(self) -> str:
         return _api().describe(self)
-
-    def _repr_inline_(self, max_width: int) -> str:
-        # The line that xarray shows for a variable, beside its dimensions and dtype.
-        return f"{self.format.upper()}(nse={self.nse})"[:max_width]
 
     def _repr_html_(self) -> str | None:
         return _api().describe_in_html(self)

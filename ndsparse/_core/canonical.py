@@ -89,9 +89,8 @@ def assemble(
     if reduce == "sum":
         return segment_reduce(take_entries(values, source), slot, nse)
     if reduce == "last":
-        return take_entries(
-            values, segment_reduce(source, jnp.where(slot < nse, slot, nse), nse, "max")
-        )
+        last = segment_reduce(source, jnp.where(slot < nse, slot, nse), nse, "max")
+        return take_entries(values, last)
     reduced = segment_reduce(take_entries(values, source), slot, nse, reduce)
     used = jnp.where(source < source.shape[-1], slot + 1, 0).max(-1, keepdims=True, initial=0)
     return zero_unless(jnp.arange(nse) < used, reduced)
@@ -117,7 +116,7 @@ def zero_unless(keep: jax.Array, data: jax.Array) -> jax.Array:
     return jnp.where(mask_for(keep, data.shape), data, jnp.zeros((), data.dtype))
 
 
-def along_entries(x: jax.Array, ndim: int) -> jax.Array:
+def along_entries(x: Any, ndim: int) -> jax.Array:
     return x.reshape(x.shape + (1,) * (ndim - x.ndim))
 
 

@@ -36,16 +36,14 @@ class FixedPattern:
         # Padding has no meaning, so it must not tell patterns apart.
         extents = np.asarray(a._sparse_shape, host.indices.dtype)
         if host.indptr is None:
-            stored = ((host.indices >= 0) & (host.indices < extents)).all(-1, keepdims=True)
-            host = host._replace(indices=np.where(stored, host.indices, extents))
+            indices = canonical.with_marked_padding(host.indices, a._sparse_shape)
         else:
             used = np.arange(a.nse) < host.indptr[..., -1:]
-            host = host._replace(indices=np.where(used, host.indices, extents[1]))
+            indices = np.where(used, host.indices, extents[1])
+        host = host._replace(indices=indices)
         # Checkpoints hold the digest, so it must not depend on the index dtype or the machine.
-        digest, word = (
-            hashlib.sha256(),
-            "<i4" if max(a.nse, *extents.tolist(), 0) < 2**31 else "<i8",
-        )
+        digest = hashlib.sha256()
+        word = "<i4" if max(a.nse, *extents.tolist(), 0) < 2**31 else "<i8"
         for x in jax.tree.leaves((host.indices, host.indptr)):
             digest.update(np.ascontiguousarray(x, word).data)
         self.name = f"pattern_{digest.hexdigest()[:16]}"
@@ -152,10 +150,8 @@ class _Fixed(SparseArray):
             return self._values, static
         if self._fixed.batch_shape:
             return (*self._values, self._batch_guard()), static
-        return (
-            *self._values,
-            None if self._received_seal is seal.ABSENT else self._received_seal,
-        ), static
+        received = None if self._received_seal is seal.ABSENT else self._received_seal
+        return (*self._values, received), static
 
     def _batch_guard(self) -> Any:
         data, received = self._values[0], self._received_seal

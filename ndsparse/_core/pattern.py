@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
@@ -16,7 +15,7 @@ from ndsparse._core.bcoo import BCOO, checked_coordinates
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.operation import operation
-from ndsparse._core.signatures import Ok
+from ndsparse._core.signatures import Dense, Ok
 from ndsparse._core.storage import Buffers
 from ndsparse._core.strays import without_strays
 from ndsparse._kernels.kernel import map_batch
@@ -110,9 +109,8 @@ class Pattern:
     def of(cls, array: SparseArray) -> "Pattern":
         """The pattern of an array, in the order of `array.data`."""
         static = (array.format, array._sparse_shape, array._dense_shape)
-        return cls.tree_unflatten(
-            static, (array._buffers._replace(data=None, fill=None), None, None)
-        )
+        structure = array._buffers._replace(data=None, fill=None)
+        return cls.tree_unflatten(static, (structure, None, None))
 
     def tree_flatten(self) -> Any:
         structure = self._structure
@@ -157,11 +155,8 @@ class Pattern:
     @property
     def shape(self) -> tuple[int, ...]:
         """With size 1 along the batch axes that share the pattern."""
-        return (
-            *self._structure.indices.shape[: self.n_batch],
-            *self._static.sparse_shape,
-            *self._static.dense_shape,
-        )
+        _, extents, dense = self._static
+        return (*self._structure.indices.shape[: self.n_batch], *extents, *dense)
 
     def __repr__(self) -> str:
         return f"Pattern(shape={self.shape}, nse={self.nse}, format={self.format!r})"
@@ -243,12 +238,11 @@ def _known_to_differ(a: Buffers, b: Buffers, extents: tuple[int, ...]) -> bool:
     if not _jax.is_concrete(a.indices, a.indptr, b.indices, b.indptr):
         return False
 
-    def cells(x: Buffers) -> np.ndarray:
+    def cells(x: Buffers) -> Dense:
         pairs = x.indices
         if x.indptr is not None:
             pairs = canonical.decompress(pairs, x.indptr, extents=extents)
-        host = _jax.to_host(pairs)
-        return np.where(((host >= 0) & (host < extents)).all(-1, keepdims=True), host, -1)
+        return canonical.with_marked_padding(_jax.to_host(pairs), extents)
 
     return bool((cells(a) != cells(b)).any())
 
@@ -276,6 +270,5 @@ def _in_callers_order(
 
     if slot is None:
         slot = jnp.broadcast_to(jnp.arange(source.shape[-1], dtype=source.dtype), source.shape)
-    return take_entries(
-        data, _with_batch_axes(map_batch(invert, source.ndim - 1)(source, slot), n_batch)
-    )
+    places = map_batch(invert, source.ndim - 1)(source, slot)
+    return take_entries(data, _with_batch_axes(places, n_batch))

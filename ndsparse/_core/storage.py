@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ndsparse import _jax
-from ndsparse._core import invariants, plain, pytree, seal, validation
+from ndsparse._core import canonical, invariants, plain, pytree, seal, validation
 from ndsparse._core.buffers import Buffers, Static
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.tangents import Indices, refuse_placeholder
-from ndsparse._run import staged, uniform_fills
+from ndsparse._run import uniform_fills
 from ndsparse._run.arrays import HoldsIndices
 
 WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
@@ -141,9 +141,8 @@ class Storage(HoldsIndices):
         return buffers
 
     def _which_are_indices(self) -> list[bool]:
-        return jax.tree.leaves(
-            self._buffers.map_values(lambda _: False).map_structure(lambda _: True)
-        )
+        flags = self._buffers.map_values(lambda _: False).map_structure(lambda _: True)
+        return jax.tree.leaves(flags)
 
     def _batch_sharding(self) -> tuple[tuple[int, ...], jax.NamedSharding] | None:
         sharding = jax.typeof(self._base.data).sharding
@@ -170,6 +169,13 @@ class Storage(HoldsIndices):
                 f"cannot set {name!r}: only `data` can be set; use with_data(values) or at[...]"
             )
         super().__setattr__(name, value)
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise TypeError("sparse arrays are immutable: use A = A.at[key].set(value)")
+
+    def _repr_inline_(self, max_width: int) -> str:
+        # The line that xarray shows for a variable, beside its dimensions and dtype.
+        return f"{self.format.upper()}(nse={self.nse})"[:max_width]
 
     def _alias(self) -> Self:
         """Another object over the same buffers, which an assignment to this one leaves alone."""
@@ -240,6 +246,11 @@ class Storage(HoldsIndices):
     def size(self) -> int:
         """The number of cells, stored or not."""
         return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of an array without axes")
+        return self.shape[0]
 
     @property
     def nse(self) -> int:
@@ -364,6 +375,29 @@ class Storage(HoldsIndices):
 
         return jax.tree.map(for_leaf, self)
 
+    def copy(self) -> Self:
+        """This array in buffers of its own, such as to keep it when the original is donated."""
+        return jax.tree.map(jnp.copy, self)
+
+    def sort_indices(self) -> Self:
+        """The same array, as a new object: its entries are always sorted."""
+        return self._alias()
+
+    @property
+    def device(self) -> Any:
+        """The device that holds the values, or their sharding."""
+        return self._base.data.device
+
+    def to_device(self, device: Any, /, *, stream: None = None) -> Self:
+        """`jax.device_put` of this array."""
+        return jax.device_put(self, device)
+
+    def __dlpack__(self, **_: Any) -> NoReturn:
+        raise BufferError("DLPack has no sparse arrays: export A.todense(), or use A.to_torch()")
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.data.__dlpack_device__()  # type: ignore[attr-defined]
+
     def block_until_ready(self) -> Self:
         jax.block_until_ready(self._buffers)
         return self
@@ -372,7 +406,7 @@ class Storage(HoldsIndices):
 def wide_to_device(x: Any) -> Any:
     """A leaf of a pickle. Without 64-bit mode, one that does not fit 32 bits raises."""
     is_wide = isinstance(x, np.ndarray) and x.dtype.name in WIDE_DTYPES
-    return staged(jax.device_put, compile=False)(validation.as_values(x)) if is_wide else x
+    return canonical.to_device(validation.as_values(x)) if is_wide else x
 
 
 def is_array(x: object) -> bool:

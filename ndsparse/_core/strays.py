@@ -60,8 +60,7 @@ def _without_concrete_strays(indices: Any, extents: Sequence[int], data: Any) ->
         message = _stray_message(f"entry {first.tolist()}", extents)
         if data is None or _jax.is_concrete(data):
             raise ValueError(message)
-        dropped = strays.reshape(strays.shape + (1,) * (data.ndim - strays.ndim))
-        data, _ = unless_lost(data, dropped, message)
+        data, _ = unless_lost(data, along_entries(strays, data.ndim), message)
     return np.where(strays[..., None], np.asarray(extents, host.dtype), host), data
 
 

@@ -1,4 +1,4 @@
-"""To SciPy. The way back is `_ops.convert.from_scipy`, since SciPy is no optional library."""
+"""To SciPy. The way back is `from_scipy` in `_ops`, since SciPy is no optional library."""
 
 from typing import Any
 

@@ -39,7 +39,6 @@ def _as_sparse(result: Any) -> SparseArray:
     return result if entries.is_sparse(result) else entries.whole(jnp.asarray(result), 0)
 
 
-@operation
 def bcoo_fromdense(
     mat: Any,
     *,
@@ -52,7 +51,6 @@ def bcoo_fromdense(
     return BCOO.fromdense(mat, nse=nse, n_batch=n_batch, n_dense=n_dense, index_dtype=index_dtype)
 
 
-@operation
 def bcsr_fromdense(
     mat: Any,
     *,
@@ -75,13 +73,11 @@ def bcoo_sort_indices(mat: SparseArray) -> SparseArray:
     return mat.sort_indices()
 
 
-@operation
 def bcoo_sum_duplicates(mat: SparseArray, nse: int | None = None) -> SparseArray:
     """`ndsparse.compact`: duplicates were summed on construction. Stored zeros stay."""
     return compact(mat, nse)
 
 
-@operation
 def bcoo_update_layout(
     mat: SparseArray,
     *,
@@ -105,7 +101,6 @@ def bcoo_broadcast_in_dim(
     return lax_forms.broadcast_in_dim(mat, shape, broadcast_dimensions)
 
 
-@operation
 def bcoo_concatenate(operands: Sequence[SparseArray], *, dimension: int) -> SparseArray:
     """`ndsparse.concatenate`."""
     return concatenate(operands, dimension)
@@ -123,19 +118,16 @@ def bcoo_reshape(
     return reshape(mat if dimensions is None else transpose(mat, dimensions), new_sizes)
 
 
-@operation
 def bcoo_transpose(mat: SparseArray, *, permutation: Sequence[int]) -> SparseArray:
     """`ndsparse.transpose`."""
     return transpose(mat, permutation)
 
 
-@operation
 def bcoo_squeeze(arr: SparseArray, *, dimensions: Sequence[int]) -> SparseArray:
     """`ndsparse.squeeze`."""
     return squeeze(arr, dimensions)
 
 
-@operation
 def bcoo_rev(operand: SparseArray, dimensions: Sequence[int]) -> SparseArray:
     """`ndsparse.flip`."""
     return flip(operand, dimensions)
@@ -164,7 +156,6 @@ def bcoo_slice(
     return slice_axes(mat, list(map(range, start_indices, limit_indices, steps)))
 
 
-@operation
 def bcoo_dynamic_slice(
     mat: SparseArray, start_indices: Sequence[Any], slice_sizes: Sequence[int]
 ) -> SparseArray:

@@ -385,17 +385,17 @@ def coo_fromdense(
     return COO.fromdense(mat, nse=nse, index_dtype=index_dtype)
 
 
-def coo_todense(mat: COO) -> jax.Array:
+def coo_todense(mat: COO | CSR) -> jax.Array:
     """`mat.todense()`."""
     return mat.todense()
 
 
-def coo_matvec(mat: COO, v: Dense, transpose: bool = False) -> jax.Array:
+def coo_matvec(mat: COO | CSR, v: Dense, transpose: bool = False) -> jax.Array:
     """`mat @ v` or `mat.T @ v`, for a vector."""
     return _apply(mat, v, 1, transpose)
 
 
-def coo_matmat(mat: COO, B: Dense, *, transpose: bool = False) -> jax.Array:
+def coo_matmat(mat: COO | CSR, B: Dense, *, transpose: bool = False) -> jax.Array:
     """`mat @ B` or `mat.T @ B`, for a dense matrix."""
     return _apply(mat, B, 2, transpose)
 
@@ -407,16 +407,6 @@ def csr_fromdense(
     return CSR.fromdense(mat, nse=nse, index_dtype=index_dtype)
 
 
-def csr_todense(mat: CSR) -> jax.Array:
-    """`mat.todense()`."""
-    return mat.todense()
-
-
-def csr_matvec(mat: CSR, v: Dense, transpose: bool = False) -> jax.Array:
-    """`mat @ v` or `mat.T @ v`, for a vector."""
-    return _apply(mat, v, 1, transpose)
-
-
-def csr_matmat(mat: CSR, B: Dense, *, transpose: bool = False) -> jax.Array:
-    """`mat @ B` or `mat.T @ B`, for a dense matrix."""
-    return _apply(mat, B, 2, transpose)
+csr_matmat = coo_matmat
+csr_matvec = coo_matvec
+csr_todense = coo_todense

@@ -13,15 +13,14 @@ from ndsparse._core.bcoo import checked_coordinates, coo
 from ndsparse._core.bcsr import checked_structure
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
+from ndsparse._core.signatures import Sizes
 from ndsparse._ops.common import entries
 from ndsparse._ops.elementwise.align import sample
 from ndsparse._ops.products.matmul import dot_general_labels, sampled_matmul
 from ndsparse._run import staged
 
-Shape = tuple[int, ...]
 
-
-def _listing(indices: Any, shape: Shape) -> SparseArray:
+def _listing(indices: Any, shape: Sizes) -> SparseArray:
     """Coordinates in any order, with zeros. It is not canonical, so no operation may take it."""
     indices, batch, extents, dense = checked_coordinates(indices, shape)
     return coo(jnp.zeros((*batch, indices.shape[-2], *dense)), jnp.asarray(indices), extents)

@@ -1,7 +1,6 @@
 """grad and its relatives, for pytrees that hold sparse arrays."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -126,7 +125,7 @@ def _jacobian_block(output: Any, a: Any, derivative: Any) -> Any:
     rows, columns = _cell_coordinates(output), _cell_coordinates(a)
     pairs = [jnp.repeat(rows, len(columns), 0), jnp.tile(columns, (len(rows), 1))]
     shape = output.shape + a.shape
-    flat = derivative.reshape(math.prod(derivative.shape))
+    flat = derivative.reshape(derivative.size)
     return coo(*canonical.canonicalize(flat, jnp.concatenate(pairs, 1), shape), shape)
 
 

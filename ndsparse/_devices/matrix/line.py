@@ -75,11 +75,8 @@ class DeviceLine:
         numbers = np.asarray(numbers, np.int64)
         if len(self.own_ranks) == self.size:
             return numbers
-        return (
-            self.gather(dict.fromkeys(self.own_ranks, numbers.ravel()))
-            .max(0)
-            .reshape(numbers.shape)
-        )
+        table = self.gather(dict.fromkeys(self.own_ranks, numbers.ravel()))
+        return table.max(0).reshape(numbers.shape)
 
     def gather(self, rows: Mapping[int, np.ndarray]) -> np.ndarray:
         """The table with a row for every rank, from a vector of int64 for each own rank."""

@@ -20,6 +20,7 @@ from ndsparse._devices.matrix.exchange import Halo, Ring
 from ndsparse._devices.matrix.line import DeviceLine
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common import entries
+from ndsparse._ops.common.wrapping import is_narrower_than_numpys
 
 
 @jax.tree_util.register_dataclass
@@ -163,15 +164,10 @@ def _product(a: DistributedMatrix, x: jax.Array) -> jax.Array:
     return _on_devices(on_device, a, x)
 
 
-def _can_wrap(dtype: np.dtype) -> bool:
-    """Whether NumPy would sum in a wider dtype than this one."""
-    return dtype.kind in "iu" and dtype.itemsize < 8
-
-
 @jax.jit(static_argnums=1)
 def _total(sums: jax.Array, keepdims: bool) -> jax.Array:
     total = sums.sum(keepdims=keepdims)
-    if not _can_wrap(total.dtype):
+    if not is_narrower_than_numpys(total.dtype, None):
         return total
     estimate = sums.sum(dtype=np.float32, keepdims=keepdims)
     return depending_on(require_unwrapped(total, estimate, "this sum"), total)
@@ -181,7 +177,7 @@ def _total(sums: jax.Array, keepdims: bool) -> jax.Array:
 def _checked_row_sums(a: DistributedMatrix) -> jax.Array:
     sums = _row_sums(a, jnp.zeros((), a.dtype).sum().dtype)
     # A row has fewer than 2^31 cells, so a count fits.
-    if a.dtype == bool or not _can_wrap(sums.dtype):
+    if a.dtype == bool or not is_narrower_than_numpys(sums.dtype, None):
         return sums
     estimates = _row_sums(a, np.dtype(np.float32))
     return depending_on(require_unwrapped(sums, estimates, "a sum"), sums)

@@ -50,9 +50,8 @@ def format_of(path: Any, kind: str | None = None) -> tuple[Any, Any]:
             f".{', .'.join(_FORMATS)}, and a text format may add one of {', '.join(_COMPRESSORS)}; "
             "load also takes kind="
         )
-    return _FORMATS[kind], _COMPRESSORS.get(
-        compression, lambda file, _: contextlib.nullcontext(file)
-    )
+    as_it_is = lambda file, _: contextlib.nullcontext(file)
+    return _FORMATS[kind], _COMPRESSORS.get(compression, as_it_is)
 
 
 def read_file(

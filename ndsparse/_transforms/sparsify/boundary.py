@@ -134,17 +134,13 @@ class Boundary(NamedTuple):
         values = []
         for x, form, aval in zip(packed, self.forms, self.types, strict=True):
             if isinstance(form, Form):
-                pattern_from = (
-                    self.outer[form.pattern_from]._buffers
-                    if form.is_outer
-                    else packed[form.pattern_from]
-                )
-                buffers = pattern_from._replace(data=x.data, fill=x.fill)
+                owner = form.pattern_from
+                pattern = self.outer[owner]._buffers if form.is_outer else packed[owner]
+                buffers = pattern._replace(data=x.data, fill=x.fill)
                 x = FORMATS[form.format]._wrap(buffers, form.extents)
             elif form == ZEROS:
-                x = deferred.Broadcast(
-                    np.zeros((), aval.dtype)[()], aval.shape, is_either_kind=True
-                )
+                zero = np.zeros((), aval.dtype)[()]
+                x = deferred.Broadcast(zero, aval.shape, is_either_kind=True)
             values.append(x)
         return values
 

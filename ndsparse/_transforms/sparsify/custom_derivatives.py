@@ -28,8 +28,6 @@ _OFF_PATTERN = (
     "a custom derivative rule gives a tangent outside the entries of its sparse result: apply "
     "ndsparse.todense to the arguments of the function that has the rule"
 )
-
-
 _NEEDS_ABSENT_CELLS = (
     "a custom_vjp rule may use the cotangent of cells that its sparse result does not store: apply "
     "ndsparse.todense to the arguments of the function that has the rule"

@@ -97,8 +97,10 @@ def _is_small_index(shape: Shape, dtype: Any) -> bool:
     return dtype.kind in "iub" and math.prod(shape) <= _MOST_FOLDED_CELLS
 
 
-def can_fold(operands: Sequence[Any], aval: Any) -> bool:
-    """Whether `fold` computes a result of this type now, even under jit."""
+def can_fold(eqn: Any, operands: Sequence[Any]) -> bool:
+    """Whether `fold` computes the result of an equation now, even under jit."""
+    if not is_numeric(aval := eqn.outvars[0].aval):
+        return False
     if not aval.shape and all(map(is_constant, operands)):
         return True
     return _is_small_index(aval.shape, aval.dtype) and _jax.is_concrete(operands)

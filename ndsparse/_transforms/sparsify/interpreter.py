@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,10 +19,10 @@ from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.elementwise.apply import is_constant
 from ndsparse._transforms.sparsify import cellwise, control_flow, deferred
+from ndsparse._transforms.sparsify.control_flow import Values
 from ndsparse._transforms.sparsify.custom_derivatives import call_with_rule
 from ndsparse._transforms.sparsify.rules import RULES
 
-Values = Sequence[Any]
 # Calls whose body runs in place, with the parameter that holds it.
 _INLINED = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
 _HIGHER_ORDER = {
@@ -70,14 +70,9 @@ def _deferred_result(eqn: Any, operands: Values) -> Any:
     return None
 
 
-def _can_fold(eqn: Any, operands: Values) -> bool:
-    aval = eqn.outvars[0].aval
-    return deferred.is_numeric(aval) and deferred.can_fold(operands, aval)
-
-
 def _run_dense(eqn: Any, operands: Values) -> Values:
     arrays = [deferred.build(x) for x in operands]
-    if eqn.primitive.name in _INDEX_SHAPING and _can_fold(eqn, arrays):
+    if eqn.primitive.name in _INDEX_SHAPING and deferred.can_fold(eqn, arrays):
         bind, aval = functools.partial(eqn.primitive.bind, **eqn.params), eqn.outvars[0].aval
         return [deferred.fold(bind, arrays, aval.shape, aval.dtype)]
     return _jax.bind_equation(eqn, *arrays)
@@ -96,7 +91,7 @@ def _run_equation(eqn: Any, operands: Values, caller: str) -> Values:
     try:
         if (result := _deferred_result(eqn, operands)) is not None:
             return [result]
-        if cellwise.is_cellwise(eqn) and (not is_ordinary or _can_fold(eqn, operands)):
+        if cellwise.is_cellwise(eqn) and (not is_ordinary or deferred.can_fold(eqn, operands)):
             return [cellwise.evaluate(eqn, operands)]
         if not has_sparse:
             return _run_dense(eqn, operands)
