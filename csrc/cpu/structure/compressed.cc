@@ -261,9 +261,11 @@ void KeepElement(const Team& team, Rows<Index> matrix, const Value* data, Index 
   const Index* columns = matrix.columns;
   team.Split(used, [&](Share share) {
     // A count as narrow as the columns fills the vectors.
+    using Unsigned = std::make_unsigned_t<Index>;
     Index count = 0;
-    for (int64_t i = share.begin; i < share.end; ++i)
-      count += columns[i] >= 0 && columns[i] < width;
+    for (int64_t i = share.begin; i < share.end; ++i) {
+      count += static_cast<Unsigned>(columns[i]) < static_cast<Unsigned>(width);
+    }
     offsets[share.part] = count;
   });
   const int64_t total = CountsToOffsets(offsets);
