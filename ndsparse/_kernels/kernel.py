@@ -1,6 +1,7 @@
 """The one way to declare a primitive: typing, vmap, sharding and lowering come from here."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -78,13 +79,33 @@ class Kernel:
         ad.primitive_jvps[self.primitive] = _jax.lenient_modes()(rule)
         return rule
 
+    def define_multilinear_jvp(self) -> None:
+        """For a kernel with one result that is linear in each of its inexact operands."""
+
+        @self.define_jvp
+        def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+            terms = [
+                self(*primals[:i], tangent, *primals[i + 1 :], **params)[0]
+                for i, tangent in enumerate(tangents)
+                if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+            ]
+            return self(*primals, **params), [sum(terms[1:], terms[0])]
+
     def define_transpose(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        """`rule(cotangent, *operands, **params)`, for a kernel with one result."""
+        """`rule(cotangent, *operands, **params)`, for a kernel with one result.
+
+        It may leave out trailing operands, and need not sum over batch axes that an operand shares.
+        """
 
         def transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
-            if isinstance(cotangents[0], ad.Zero):
-                return [None] * len(operands)
-            return rule(cotangents[0], *operands, **params)
+            is_zero = isinstance(cotangents[0], ad.Zero)
+            found = () if is_zero else rule(cotangents[0], *operands, **params)
+            return [
+                sum_to_operand(back, operand, params["n_batch"])
+                if back is not None and ad.is_undefined_primal(operand)
+                else None
+                for back, operand in itertools.zip_longest(found, operands)
+            ]
 
         ad.primitive_transposes[self.primitive] = _jax.lenient_modes()(transpose)
         return rule
@@ -216,18 +237,3 @@ def accumulator_dtype(dtype: Any) -> np.dtype:
 
 def zero_tangent(x: jax.Array) -> Any:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
-
-
-def define_bilinear_jvp(kernel: Kernel) -> None:
-    """For a kernel with one result that is linear in each of its first two operands."""
-
-    @kernel.define_jvp
-    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-        left, right, *indices = primals
-        pairs = [(tangents[0], right), (left, tangents[1])]
-        terms = [
-            kernel(a, b, *indices, **params)[0]
-            for a, b in pairs
-            if not isinstance(a, ad.Zero) and not isinstance(b, ad.Zero)
-        ]
-        return kernel(*primals, **params), [sum(terms[1:], terms[0])]

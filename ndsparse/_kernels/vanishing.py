@@ -23,11 +23,7 @@ def _checked_zeros(x: jax.Array, *, message: str) -> Sequence[jax.Array]:
 
 
 _vanishing = DerivedKernel("vanishing", _checked_zeros, lambda x, **_: [x])
-
-
-@_vanishing.define_jvp
-def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    return _vanishing(*primals, **params), _vanishing(*tangents, **params)
+_vanishing.define_multilinear_jvp()
 
 
 @_vanishing.define_transpose

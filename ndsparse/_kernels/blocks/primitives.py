@@ -15,13 +15,7 @@ from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.chunks import scan_chunks
 from ndsparse._kernels.derived import DerivedKernel
-from ndsparse._kernels.kernel import (
-    Kernel,
-    Spec,
-    accumulator_dtype,
-    define_bilinear_jvp,
-    sum_to_operand,
-)
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype
 from ndsparse._kernels.matrix import Matrix, PreparedTranspose
 from ndsparse._kernels.spmm import vendor
 from ndsparse._kernels.spmm.choose import uses_vendor
@@ -135,8 +129,8 @@ def _native_sample(
 _options: dict[str, Any] = {"fits": _fits, "handlers": ("block_sums",)}
 _product = Kernel("block_product", _portable_product, _product_types, _native_product, **_options)
 _sample = Kernel("block_sample", _portable_sample, _sample_types, _native_sample, **_options)
-define_bilinear_jvp(_product)
-define_bilinear_jvp(_sample)
+_product.define_multilinear_jvp()
+_sample.define_multilinear_jvp()
 
 
 def _take_then_multiply(data: Any, x: Any, source: Any, indices: Any, indptr: Any) -> Any:
@@ -190,13 +184,10 @@ def _transposed_product(data: Any, x: Any, matrix: Matrix, columns: int, **param
 def _transpose_product(
     cotangent: jax.Array, data: Any, x: Any, *operands: Any, **params: Any
 ) -> Any:
-    n_batch, constants = params["n_batch"], [None] * len(operands)
     if ad.is_undefined_primal(x):
         matrix = Matrix.from_operands(*operands)
-        back = _transposed_product(data, cotangent, matrix, x.aval.shape[-3], **params)
-        return None, sum_to_operand(back, x, n_batch), *constants
-    (back,) = _sample(cotangent, x.mT, *operands[:2], **params)
-    return sum_to_operand(back, data, n_batch), None, *constants
+        return None, _transposed_product(data, cotangent, matrix, x.aval.shape[-3], **params)
+    return _sample(cotangent, x.mT, *operands[:2], **params)
 
 
 @_sample.define_transpose
@@ -204,10 +195,9 @@ def _transpose_sample(
     cotangent: jax.Array, left: Any, right: Any, *matrix: Any, **params: Any
 ) -> Any:
     if ad.is_undefined_primal(left):
-        (back,) = _product(cotangent, right.mT, *matrix, **params)
-        return sum_to_operand(back, left, params["n_batch"]), None, None, None
+        return _product(cotangent, right.mT, *matrix, **params)
     back = _transposed_product(cotangent, left, Matrix(*matrix), right.aval.shape[-3], **params)
-    return None, sum_to_operand(back.mT, right, params["n_batch"]), None, None
+    return None, back.mT
 
 
 def _compressed(matrix: Matrix, shape: tuple[int, int]) -> Matrix:

@@ -17,7 +17,7 @@ from jax.interpreters import ad
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend, backend, current_backend
 from ndsparse._kernels.chunks import scan_chunks
-from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, sum_to_operand
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype
 from ndsparse._kernels.structure.coordinates import Extents, as_int32, in_range
 from ndsparse._kernels.structure.segment import scatter_reduce, segment_reduce
 
@@ -112,16 +112,7 @@ def _native(
 
 
 _product = Kernel("entry_product", _portable, _result_types, _native, fits=_fits)
-
-
-@_product.define_jvp
-def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    terms = [
-        _product(*primals[:i], tangent, *primals[i + 1 :], **params)[0]
-        for i, tangent in enumerate(tangents)
-        if not isinstance(tangent, ad.Zero)
-    ]
-    return _product(*primals, **params), [sum(terms[1:], terms[0])]
+_product.define_multilinear_jvp()
 
 
 @_product.define_transpose
@@ -132,8 +123,7 @@ def _transpose(cotangent: jax.Array, indices: jax.Array, *factors: Any, **params
     known[wanted], axes[wanted] = cotangent, params["target"]
     with backend(chosen.name, deterministic=chosen.deterministic):
         back = entry_product(indices, params["extents"], known, axes, target, width)
-    back = sum_to_operand(back, factors[wanted], params["n_batch"])
-    return None, *(back if i == wanted else None for i in range(len(factors)))
+    return None, *[None] * wanted, back
 
 
 def entry_product(

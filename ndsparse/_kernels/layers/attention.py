@@ -93,14 +93,8 @@ def _attend_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 
 @_attend_tangent.define_transpose
 def _attend_tangent_transpose(cotangent: jax.Array, *operands: Any, **params: Any) -> Any:
-    saved, dots, matrix = operands[:5], operands[5:8], operands[8:]
-    gradients = [
-        sum_to_operand(gradient, dot, params["n_batch"]) if ad.is_undefined_primal(dot) else None
-        for gradient, dot in zip(
-            _attend_backward(*saved, cotangent, *matrix, **params), dots, strict=True
-        )
-    ]
-    return [None] * len(saved) + gradients + [None] * len(matrix)
+    saved, matrix = operands[:5], operands[8:]
+    return *[None] * len(saved), *_attend_backward(*saved, cotangent, *matrix, **params)
 
 
 def _attend_backward_transpose(cotangents: Any, *operands: Any, **params: Any) -> Any:

@@ -12,13 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from ndsparse._kernels.kernel import (
-    Kernel,
-    Spec,
-    accumulator_dtype,
-    define_bilinear_jvp,
-    sum_to_operand,
-)
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, sum_to_operand
 from ndsparse._kernels.layers import convolution_native
 from ndsparse._kernels.structure.coordinates import gather_or
 
@@ -88,8 +82,8 @@ _correlate = Kernel(
     convolution_native.correlate,
     fits=convolution_native.fits,
 )
-define_bilinear_jvp(_convolve)
-define_bilinear_jvp(_correlate)
+_convolve.define_multilinear_jvp()
+_correlate.define_multilinear_jvp()
 
 
 def _backwards(y: jax.Array, weights: jax.Array, sources: Any, targets: Any, **params: Any) -> Any:
@@ -102,19 +96,16 @@ def _convolve_transpose(
     cotangent: jax.Array, x: Any, weights: Any, *tables: Any, **params: Any
 ) -> Any:
     if ad.is_undefined_primal(x):
-        (back,) = _backwards(cotangent, weights, *tables, **params)
-        return sum_to_operand(back, x, params["n_batch"]), None, None, None
+        return _backwards(cotangent, weights, *tables, **params)
     (back,) = _correlate(x, cotangent, *tables, **params)
-    return None, sum_to_operand(back, weights, params["n_batch"]).astype(x.dtype), None, None
+    return None, sum_to_operand(back, weights, params["n_batch"]).astype(x.dtype)
 
 
 @_correlate.define_transpose
 def _correlate_transpose(cotangent: jax.Array, x: Any, y: Any, *tables: Any, **params: Any) -> Any:
     if ad.is_undefined_primal(x):
-        (back,) = _backwards(y, cotangent.astype(y.dtype), *tables, **params)
-        return sum_to_operand(back, x, params["n_batch"]), None, None, None
-    (back,) = _convolve(x, cotangent.astype(x.dtype), *tables, **params)
-    return None, sum_to_operand(back, y, params["n_batch"]), None, None
+        return _backwards(y, cotangent.astype(y.dtype), *tables, **params)
+    return None, *_convolve(x, cotangent.astype(x.dtype), *tables, **params)
 
 
 def convolve(

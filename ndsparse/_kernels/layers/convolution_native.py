@@ -33,14 +33,14 @@ def _round_up(size: int, multiple: int) -> int:
 
 
 class _Call:
-    """What one platform's handlers want of the operands."""
+    """What one platform's handlers want of the operands, and how they are called."""
 
     def __init__(
-        self, platform: str, x: jax.Array, depthwise: bool, precision: lax.Precision
+        self, platform: str, x: jax.Array, depthwise: bool, precision: lax.Precision, **_: Any
     ) -> None:
-        self.suffix = "_depthwise" if depthwise else ""
+        self.depthwise = depthwise
         self.dtype = np.dtype(np.float32) if platform == "cpu" else x.dtype
-        self.attributes: dict[str, Any] = {}
+        self.attributes: dict[str, Any] = {"n_batch": x.ndim - 2}
         self.vector = 1
         if platform != "cpu":
             allow_tf32 = precision != lax.Precision.HIGHEST
@@ -53,55 +53,38 @@ class _Call:
         padding = [(0, -size % self.vector) for size in x.shape[-channel_axes:]]
         return jnp.pad(x.astype(self.dtype), [(0, 0)] * (x.ndim - channel_axes) + padding)
 
+    def run(self, name: str, specs: Sequence[Spec], *operands: jax.Array) -> jax.Array:
+        """The first result. Any others are workspace."""
+        target = f"{name}_depthwise" if self.depthwise else name
+        return native.call(target, specs, *operands, **self.attributes)[0]
+
 
 def convolve(
-    platform: str,
-    results: Sequence[Spec],
-    *operands: jax.Array,
-    n_batch: int,
-    depthwise: bool,
-    precision: lax.Precision,
-    **_: Any,
+    platform: str, results: Sequence[Spec], *operands: jax.Array, **params: Any
 ) -> Sequence[jax.Array]:
     (x, weights, sources, _targets), (result,) = operands, results
-    call = _Call(platform, x, depthwise, precision)
-    x, weights = call.prepared(x), call.prepared(weights, 1 if depthwise else 2)
+    call = _Call(platform, x, **params)
+    x, weights = call.prepared(x), call.prepared(weights, 1 if call.depthwise else 2)
     specs = [Spec((*result.shape[:-1], weights.shape[-1]), call.dtype)]
-    if platform != "cpu" and not depthwise:
+    if platform != "cpu" and not call.depthwise:
         packed = map(_round_up, weights.shape[-2:], _PACKED_BLOCK)
         specs.append(Spec((*weights.shape[:-2], *packed), call.dtype))
-    y, *_workspace = native.call(
-        f"convolve{call.suffix}", specs, x, weights, sources, n_batch=n_batch, **call.attributes
-    )
+    y = call.run("convolve", specs, x, weights, sources)
     return [y[..., : result.shape[-1]].astype(result.dtype)]
 
 
 def correlate(
-    platform: str,
-    results: Sequence[Spec],
-    *operands: jax.Array,
-    n_batch: int,
-    depthwise: bool,
-    precision: lax.Precision,
-    **_: Any,
+    platform: str, results: Sequence[Spec], *operands: jax.Array, **params: Any
 ) -> Sequence[jax.Array]:
     x, y, sources, _targets = operands
     *batch, taps, rows, columns = results[0].shape
-    call = _Call(platform, x, depthwise, precision)
+    call = _Call(platform, x, **params)
     x, y = call.prepared(x), call.prepared(y)
     parts = min(
         _ENOUGH_PARTIAL_TAPS[platform] // (math.prod(batch) * taps),
         _MOST_PARTIAL_WEIGHTS[platform] // results[0].size,
         y.shape[-2] // max(_FEWEST_ROWS[platform], _ROWS_FOR_EACH_CHANNEL * min(rows, columns)),
     )
-    shape = (*batch, max(parts, 1), taps, 1 if depthwise else x.shape[-1], y.shape[-1])
-    (partial,) = native.call(
-        f"correlate{call.suffix}",
-        [Spec(shape, np.float32)],
-        x,
-        y,
-        sources,
-        n_batch=n_batch,
-        **call.attributes,
-    )
-    return [partial.sum(n_batch)[..., :rows, :columns]]
+    shape = (*batch, max(parts, 1), taps, 1 if call.depthwise else x.shape[-1], y.shape[-1])
+    partial = call.run("correlate", [Spec(shape, np.float32)], x, y, sources)
+    return [partial.sum(len(batch))[..., :rows, :columns]]

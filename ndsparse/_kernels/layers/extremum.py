@@ -53,11 +53,8 @@ def _portable(
     empty = identity_of(op, x.dtype) if adds else np.zeros((), x.dtype)
     if data.size == 0 or x.size == 0:
         return jnp.full((rows, width), empty), nobody
-    entries = (
-        *rows_and_columns(Matrix(indices, indptr), shape),
-        data,
-        jnp.arange(nse, dtype=nobody.dtype),
-    )
+    numbers = jnp.arange(nse, dtype=nobody.dtype)
+    entries = *rows_and_columns(Matrix(indices, indptr), shape), data, numbers
 
     def terms(columns: jax.Array, values: jax.Array) -> jax.Array:
         a, b = values[:, None].astype(wide), x.at[columns].get(mode="clip").astype(wide)
@@ -143,10 +140,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
     (data, x, indices, _), (data_dot, x_dot, *_) = primals, tangents
     best, winner = _extremum(*primals, **params)
     # Widening before the gathers makes their transposes, the scatters, sum in float32.
-    wide, batched = (
-        accumulator_dtype(x.dtype),
-        functools.partial(map_batch, n_batch=params["n_batch"]),
-    )
+    wide = accumulator_dtype(x.dtype)
+    batched = functools.partial(map_batch, n_batch=params["n_batch"])
     values = lambda z: batched(_winning_values)(z.astype(wide), winner)
     features = lambda z: batched(_winning_features)(z.astype(wide), indices, winner)
     terms = []

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse._kernels.derived import DerivedKernel
-from ndsparse._kernels.kernel import sum_to_operand
 from ndsparse._kernels.structure.segment import segment_reduce
 from ndsparse._kernels.structure.take import take_entries
 
@@ -22,16 +21,8 @@ def _totals(values: jax.Array, ids: jax.Array, *, segments: int) -> Sequence[jax
 
 # Its own transpose, whereas transposing the gather inside it would take a scatter.
 _run_totals = DerivedKernel("run_totals", _totals, lambda values, ids, **_: [values])
-
-
-@_run_totals.define_jvp
-def _totals_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    return _run_totals(*primals, **params), _run_totals(tangents[0], primals[1], **params)
-
-
-@_run_totals.define_transpose
-def _totals_transpose(cotangent: jax.Array, values: Any, ids: jax.Array, **params: Any) -> Any:
-    return sum_to_operand(_run_totals(cotangent, ids, **params)[0], values, params["n_batch"]), None
+_run_totals.define_multilinear_jvp()
+_run_totals.define_transpose(lambda back, _, ids, **params: _run_totals(back, ids, **params))
 
 
 def run_totals(values: jax.Array, ids: jax.Array, segments: int) -> jax.Array:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from ndsparse._kernels.kernel import Kernel, Spec, sum_to_operand, zero_tangent
+from ndsparse._kernels.kernel import Kernel, Spec, zero_tangent
 from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.solvers.host_batch import HostBatch
 from ndsparse._kernels.spmm.primitives import spmm
@@ -132,18 +132,13 @@ def _jvp(primals: Any, tangents: Any, *, role: str, **params: Any) -> Any:
 @_solve.define_transpose
 def _transpose(cotangent: jax.Array, *operands: Any, transpose: bool, **params: Any) -> Any:
     back, _ = _solve(*operands[:3], cotangent, transpose=not transpose, **params)
-    return None, None, None, sum_to_operand(back, operands[3], params["n_batch"])
+    return None, None, None, back
 
 
-def superlu_solve(
-    data: Any, indices: Any, indptr: Any, b: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def superlu_solve(data: Any, indices: Any, indptr: Any, b: jax.Array) -> Sequence[jax.Array]:
     """Solve `A @ x = b`, and flag the singular matrices.
 
     `A` is a square CSR matrix and `b` is `(*batch, n, width)`, both of one inexact dtype of 32 bits
     or more.
     """
-    x, singular = _solve(
-        data, indices, indptr, b, n_batch=b.ndim - 2, transpose=False, role="alone"
-    )
-    return x, singular
+    return _solve(data, indices, indptr, b, n_batch=b.ndim - 2, transpose=False, role="alone")

@@ -16,13 +16,10 @@ from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 
 
-def _entry_rows(indices: jax.Array, indptr: jax.Array) -> jax.Array:
-    return portable_expand(indptr, nse=len(indices))[0]
-
-
 def _substitute(data: Any, indices: Any, indptr: Any, b: Any, *, lower: bool, unit: bool) -> Any:
     """An entry at a time. Each unknown is divided by its diagonal where it is used."""
-    rows, diagonal = _entry_rows(indices, indptr), jnp.ones(len(b), b.dtype)
+    (rows,) = portable_expand(indptr, nse=len(indices))
+    diagonal = jnp.ones(len(b), b.dtype)
     if not unit:
         diagonal = jnp.zeros_like(diagonal).at[rows].add(jnp.where(rows == indices, data, 0))
     targets = jnp.where(indices < rows if lower else indices > rows, rows, len(b))
@@ -31,9 +28,8 @@ def _substitute(data: Any, indices: Any, indptr: Any, b: Any, *, lower: bool, un
         row, column, value = entry
         return rest.at[row].add(-value * (rest[column] / diagonal[column]), mode="drop"), None
 
-    return [
-        lax.scan(subtract, b, (targets, indices, data), reverse=not lower)[0] / diagonal[:, None]
-    ]
+    rest, _ = lax.scan(subtract, b, (targets, indices, data), reverse=not lower)
+    return [rest / diagonal[:, None]]
 
 
 def _fits(platform: str, data: Any, indices: Any, indptr: Any, *_: Any, **__: Any) -> bool:
@@ -49,9 +45,8 @@ def _native_substitute(
 
 def _eliminate(data: Any, indices: Any, indptr: Any, *_: Any) -> Sequence[jax.Array]:
     """An entry at a time, in row-major order."""
-    rows, nse = _entry_rows(indices, indptr), len(data)
-    if nse == 0:
-        return [data]
+    nse = len(data)
+    (rows,) = portable_expand(indptr, nse=nse)
 
     def value_at(data: jax.Array, row: Any, column: Any) -> jax.Array:
         (position,) = find_cells(indices, indptr, jnp.stack([row, column])[None])
@@ -99,11 +94,9 @@ def _label(indices: Any, indptr: Any, *, above: bool) -> Sequence[jax.Array]:
         return labels.at[row].set(label), last_met_by
 
     start = jnp.zeros(size, np.int32), jnp.full(size + 1, -1, np.int32)
-    return (
-        lax.fori_loop(np.int32(0), np.int32(size), label_row, start)[:1]
-        if len(indices)
-        else start[:1]
-    )
+    if not len(indices):
+        return start[:1]
+    return lax.fori_loop(np.int32(0), np.int32(size), label_row, start)[:1]
 
 
 _NATIVE_DTYPES = ("float32", "float64", "complex64", "complex128")

@@ -18,7 +18,7 @@ from jax.interpreters import ad
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.derived import DerivedKernel
-from ndsparse._kernels.kernel import Kernel, NativeRule, Spec, define_bilinear_jvp, sum_to_operand
+from ndsparse._kernels.kernel import Kernel, NativeRule, Spec
 from ndsparse._kernels.spgemm import portable
 from ndsparse._kernels.structure.compressed import compress, decompress
 from ndsparse._kernels.structure.sort import sort_entries
@@ -149,7 +149,7 @@ _whole = DerivedKernel(
     _sized_by_results("spgemm_whole"),
     fits=_valued_has_cells,
 )
-define_bilinear_jvp(_values)
+_values.define_multilinear_jvp()
 
 
 def _stack_where_shared(
@@ -162,10 +162,8 @@ def _stack_where_shared(
     n_batch, dense = params["n_batch"], params["cover"] == DENSE
     batch = np.broadcast_shapes(*(x.shape[:n_batch] for x in (*data, *matrices)))
     shared = [i for i in range(n_batch) if all(x.shape[i] == 1 for x in (b, *matrices[2:4]))]
-    copies, own = (
-        math.prod(batch[i] for i in shared),
-        sum(math.prod(x.shape[n_batch:]) for x in data),
-    )
+    copies = math.prod(batch[i] for i in shared)
+    own = sum(math.prod(x.shape[n_batch:]) for x in data)
     longest = max(x.shape[-1] for x in (*matrices[:2], *matrices[4:]))
     if copies <= 1 or b.shape[-1] <= own or copies * longest >= portable.TOO_MANY:
         return data, matrices
@@ -203,8 +201,7 @@ def _transpose(
     if unknown == B:
         roles, matrices = _stack_where_shared(operand.aval, roles, matrices, params)
     (back,) = _values(*roles, *matrices, wanted=unknown, **params)
-    back = sum_to_operand(back, operand, params["n_batch"])
-    return *((back, None) if operand is x else (None, back)), *[None] * len(matrices)
+    return (back, None) if operand is x else (None, back)
 
 
 def count_product(a: Csr, b: Csr, columns: int) -> Sequence[jax.Array]:

@@ -22,12 +22,7 @@ def rows_and_columns(matrix: Matrix, shape: tuple[int, int]) -> tuple[jax.Array,
 
 
 def spmm(
-    data: jax.Array,
-    x: jax.Array,
-    matrix: Matrix,
-    *,
-    shape: tuple[int, int],
-    transpose: bool,
+    data: jax.Array, x: jax.Array, matrix: Matrix, *, shape: tuple[int, int], transpose: bool
 ) -> jax.Array:
     """The product in the accumulator's dtype."""
     wide = accumulator_dtype(x.dtype)

@@ -15,7 +15,7 @@ import numpy as np
 from jax.interpreters import ad
 
 from ndsparse._kernels.backend import Backend
-from ndsparse._kernels.kernel import Kernel, Spec, define_bilinear_jvp, sum_to_operand
+from ndsparse._kernels.kernel import Kernel, Spec
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.partition import Columns
 from ndsparse._kernels.spmm import cpu, gpu, portable
@@ -88,8 +88,8 @@ _addmm = _kernel(
 _sddmm = _kernel(
     "sddmm", _portable_sddmm, _sddmm_types, _native_sddmm, columns=Columns((0, 1), are_summed=True)
 )
-define_bilinear_jvp(_spmm)
-define_bilinear_jvp(_sddmm)
+_spmm.define_multilinear_jvp()
+_sddmm.define_multilinear_jvp()
 
 
 def _fold_into_width(x: jax.Array, axes: Sequence[int]) -> jax.Array:
@@ -101,40 +101,32 @@ def _fold_into_width(x: jax.Array, axes: Sequence[int]) -> jax.Array:
 
 @_spmm.define_transpose
 def _spmm_transpose(
-    cotangent: jax.Array,
-    data: Any,
-    x: Any,
-    *operands: Any,
-    transpose: bool,
-    shape: Any,
-    **params: Any,
+    cotangent: jax.Array, data: Any, x: Any, *operands: Any, transpose: bool, **params: Any
 ) -> Any:
-    n_batch, constants = params["n_batch"], [None] * len(operands)
+    shape = params.pop("shape")
     matrix = Matrix.from_operands(*operands)
     if ad.is_undefined_primal(x):
-        back = spmm(data, cotangent, matrix, shape, not transpose, backend=params["backend"])
-        return None, sum_to_operand(back, x, n_batch), *constants
+        return None, spmm(data, cotangent, matrix, shape, not transpose, backend=params["backend"])
     left, right = (x, cotangent) if transpose else (cotangent, x)
     shared = [
         axis
-        for axis in range(n_batch)
+        for axis in range(params["n_batch"])
         if x.shape[axis] > 1 and all(a.shape[axis] == 1 for a in (data.aval, *operands))
     ]
     if shared and data.aval.shape[-1] > sum(shape) * x.shape[-1] // 2:
         # One sample per batch element would outweigh the dense operands: sum inside the kernel.
         left, right = _fold_into_width(left, shared), _fold_into_width(right, shared)
-    (sampled,) = _sddmm(left, right, matrix.indices, matrix.indptr, **params)
-    return sum_to_operand(sampled, data, n_batch), None, *constants
+    return _sddmm(left, right, matrix.indices, matrix.indptr, **params)
 
 
 @_sddmm.define_transpose
 def _sddmm_transpose(cotangent: jax.Array, x: Any, y: Any, *matrix: Any, **params: Any) -> Any:
     wants_y = ad.is_undefined_primal(y)
-    known, wanted = (x, y) if wants_y else (y, x)
     shape = (x.shape[-2], y.aval.shape[-2]) if wants_y else (x.aval.shape[-2], y.shape[-2])
-    (back,) = _spmm(cotangent, known, *matrix, shape=shape, transpose=wants_y, **params)
-    back = sum_to_operand(back, wanted, params["n_batch"])
-    return (None, back, None, None) if wants_y else (back, None, None, None)
+    (back,) = _spmm(
+        cotangent, x if wants_y else y, *matrix, shape=shape, transpose=wants_y, **params
+    )
+    return (None, back) if wants_y else (back, None)
 
 
 @_addmm.define_jvp
@@ -155,7 +147,7 @@ def _addmm_transpose(
 ) -> Any:
     for_c = scale(cotangent, beta) if ad.is_undefined_primal(c) else None
     if not any(map(ad.is_undefined_primal, operands)):
-        return for_c, *[None] * len(operands)
+        return [for_c]
     return for_c, *_spmm_transpose(scale(cotangent, alpha), *operands, **params)
 
 
@@ -171,15 +163,8 @@ def spmm(
     if transpose and matrix.transpose is not None:
         matrix, source = matrix.transpose
         data, shape, transpose = take_entries(data, source), (shape[1], shape[0]), False
-    return _spmm(
-        data,
-        x,
-        *matrix.operands,
-        n_batch=data.ndim - 1,
-        shape=shape,
-        transpose=transpose,
-        **options,
-    )[0]
+    options |= {"shape": shape, "transpose": transpose}
+    return _spmm(data, x, *matrix.operands, n_batch=data.ndim - 1, **options)[0]
 
 
 def addmm(

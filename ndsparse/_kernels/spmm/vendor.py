@@ -148,13 +148,7 @@ def spmm(
     return y.reshape(*batch, -1, x.shape[-1])[..., :n_out, :width]
 
 
-def sddmm(
-    result: Spec,
-    x: jax.Array,
-    y: jax.Array,
-    matrix: Matrix,
-    can_stride: bool,
-) -> jax.Array:
+def sddmm(result: Spec, x: jax.Array, y: jax.Array, matrix: Matrix, can_stride: bool) -> jax.Array:
     batch, nse, shape = result.shape[:-1], result.shape[-1], (x.shape[-2], y.shape[-2])
     safe, extents = _safe_batch(matrix, shape), safe_shape(shape, nse)
     x, y = _dense(batch, x, extents[0]), _dense(batch, y, extents[1])
