@@ -78,7 +78,7 @@ def join_blocks(
 
 
 @staged
-def split_rows(values: jax.Array, starts: jax.Array, *, length: int) -> jax.Array:
+def split_values(values: jax.Array, starts: jax.Array, *, length: int) -> jax.Array:
     """`values[starts[i]:starts[i + 1]]` for each `i`, padded with zeros to one length."""
     position = starts[:-1, None] + jnp.arange(length, dtype=starts.dtype)[None]
     position = jnp.where(position < starts[1:, None], position, len(values))
@@ -86,8 +86,8 @@ def split_rows(values: jax.Array, starts: jax.Array, *, length: int) -> jax.Arra
 
 
 @staged
-def join_rows(padded: jax.Array, starts: jax.Array, *, length: int) -> jax.Array:
-    """The inverse of `split_rows`."""
+def join_values(padded: jax.Array, starts: jax.Array, *, length: int) -> jax.Array:
+    """The inverse of `split_values`."""
     firsts = jnp.arange(len(padded), dtype=starts.dtype) * padded.shape[1]
     return take_runs(lax.collapse(padded, 0, 2), Runs(firsts, starts, starts[-1]), length)
 
@@ -102,8 +102,8 @@ def split_blocks(
     rows = row_starts[:-1, None] + jnp.arange(height + 1, dtype=row_starts.dtype)[None]
     indptr = matrix.indptr[jnp.minimum(rows, row_starts[1:, None])] - entry_starts[:-1, None]
     used = jnp.arange(nse, dtype=indptr.dtype)[None] < indptr[:, -1:]
-    indices = split_rows(matrix.indices, entry_starts, length=nse) - column_starts[:-1, None]
-    data = split_rows(matrix.data, entry_starts, length=nse)
+    indices = split_values(matrix.indices, entry_starts, length=nse) - column_starts[:-1, None]
+    data = split_values(matrix.data, entry_starts, length=nse)
     return BCSR._wrap(Buffers(data, jnp.where(used, indices, width), indptr), (height, width))
 
 

@@ -46,12 +46,11 @@ def overflow_message(what: str, axis: int, capacity: int) -> str:
 
 def fit_capacity(asked: Sequence[int | None], needed: Any, what: str) -> Capacity:
     """The rows, columns and entries that were asked for; where None, those that are needed."""
-    sizes = [
-        int(n) if size is None else as_capacity(size) for size, n in zip(asked, needed, strict=True)
-    ]
-    for axis, (size, n) in enumerate(zip(sizes, needed, strict=True)):
-        if n > size:
-            raise CapacityError(overflow_message(what, axis, size).format(n))
+    sizes = []
+    for axis, (size, n) in enumerate(zip(asked, needed, strict=True)):
+        sizes.append(int(n) if size is None else as_capacity(size))
+        if n > sizes[axis]:
+            raise CapacityError(overflow_message(what, axis, sizes[axis]).format(n))
     return Capacity(*sizes)
 
 

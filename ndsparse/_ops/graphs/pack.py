@@ -83,10 +83,8 @@ def _edges_of(graph: Any) -> _Edges:
     is_swap = graph._base_axes == (1, 0, *range(2, graph.ndim))
     base = graph._base if is_swap else graph
     if isinstance(base, BCSR):
-        rows, columns = (
-            _rows_of(_jax.to_host(base.indptr), base.nse),
-            _jax.to_host(base.indices),
-        )
+        rows = _rows_of(_jax.to_host(base.indptr), base.nse)
+        columns = _jax.to_host(base.indices)
     else:
         rows, columns = _jax.to_host(base.indices).T
     stored = (rows >= 0) & (rows < base.shape[0]) & (columns >= 0) & (columns < base.shape[1])
@@ -153,12 +151,8 @@ def _holds_entries(batched: BCSR, heights: jax.Array, widths: jax.Array) -> jax.
     """Whether the sizes fit the array, and leave out none of its entries."""
     rows, columns = entries.coordinates(batched)
     inside = (rows < heights[:, None]) & (columns < widths[:, None])
-    fit = (
-        (heights >= 0)
-        & (heights <= batched.shape[1])
-        & (widths >= 0)
-        & (widths <= batched.shape[2])
-    )
+    height, width = batched.shape[1:3]
+    fit = (heights >= 0) & (heights <= height) & (widths >= 0) & (widths <= width)
     return fit.all() & (inside | ~entries.stored_mask(batched)).all()
 
 

@@ -119,7 +119,7 @@ class PackedBatch:
         if padded.ndim < 2:
             raise ValueError(f"padded features are (graphs, size, ...), got shape {padded.shape}")
         starts = self._starts_within(padded.shape[1], "the features are padded to")
-        return blocks.join_rows(padded, starts, length=rows)
+        return blocks.join_values(padded, starts, length=rows)
 
     @operation
     def unpack(self, h: Any, *, size: int | None = None) -> Any:
@@ -135,7 +135,7 @@ class PackedBatch:
             size = self._padded[0]
         if size is not None:
             (size,) = validation.as_shape(size)
-            return blocks.split_rows(h, self._starts_within(size, "size is"), length=size)
+            return blocks.split_values(h, self._starts_within(size, "size is"), length=size)
         if not _jax.is_concrete(self.row_starts):
             raise TypeError("the sizes of the graphs are unknown while tracing: pass size=")
         ends = _jax.to_host(self.row_starts)[1:]

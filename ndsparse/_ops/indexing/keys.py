@@ -65,11 +65,9 @@ class Selection(NamedTuple):
         return {i: self.arrays[i].reshape(own(self.arrays[i])) for i in group.axes}
 
     def sizes(self, part: Any) -> tuple[int, ...]:
-        return (
-            self.query_shape
-            if part == QUERIES
-            else (1 if part == NEW else len(self.windows[part]),)
-        )
+        if part == QUERIES:
+            return self.query_shape
+        return (1 if part == NEW else len(self.windows[part]),)
 
     @property
     def shape(self) -> tuple[int, ...]:

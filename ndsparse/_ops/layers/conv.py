@@ -18,17 +18,10 @@ from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.common.split import make_sparse, update_layout
 from ndsparse._ops.layers.conv_groups import apply_kernel, check_kernel, checked_groups
 from ndsparse._ops.layers.neighbours import neighbour_tables
-from ndsparse._ops.layers.window import (
-    Slide,
-    Slides,
-    reached_windows,
-    slides_over,
-    transposed_slides_over,
-)
+from ndsparse._ops.layers.window import Slide, Slides, reached_windows, slides_over
 from ndsparse._ops.plans.base import Expected, Plan
-from ndsparse._ops.plans.patterns import dummy_array, pattern_of, with_pattern
+from ndsparse._ops.plans.patterns import dummy_array, dummy_array_of_rank, pattern_of, with_pattern
 from ndsparse._ops.shape.reshape import with_rank
-from ndsparse._run import staged
 
 PerAxis = int | Sequence[int]
 
@@ -137,12 +130,9 @@ class ConvPlan(Plan):
             output = _given_sites(pattern, x, len(window))
             x = _with_sparse_axes(x, output.n_sparse)
             ndim = max(x.ndim, output.ndim)
-            x, output = (
-                staged(with_rank, compile=False)(dummy_array(a), ndim=ndim) for a in (x, output)
-            )
+            x, output = dummy_array_of_rank(x, ndim), dummy_array_of_rank(output, ndim)
         leading, spatial = x._sparse_shape[: -len(window)], x._sparse_shape[-len(window) :]
-        geometry = transposed_slides_over if transpose else slides_over
-        slides = geometry(spatial, window, strides, padding, dilation, input_dilation)
+        slides = slides_over(spatial, window, strides, padding, dilation, input_dilation, transpose)
         self.window = tuple(slide.taps for slide in slides)
         slides = (*map(Slide, leading), *slides)
         if output is not None:

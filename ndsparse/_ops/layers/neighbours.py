@@ -48,10 +48,8 @@ def neighbour_tables(
     taps = np.indices([slide.taps for slide in slides]).reshape(
         len(slides), *[1] * len(batch), -1, 1
     )
-    wanted, columns = (
-        jnp.broadcast_to(entries.stored_mask(sites), (*batch, sites.nse))[..., None, :],
-        [],
-    )
+    wanted = jnp.broadcast_to(entries.stored_mask(sites), (*batch, sites.nse))[..., None, :]
+    columns = []
     outputs = entries.coordinates(sites, x.nse, *(slide.reach for slide in slides))
     for output, tap, slide in zip(outputs, taps, slides, strict=True):
         offset = (tap * slide.dilation - slide.before).astype(output.dtype)

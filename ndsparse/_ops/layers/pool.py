@@ -125,7 +125,7 @@ def pool(
         raise TypeError(f"reduce={reduce!r} needs ordered values, not {x.dtype}: take abs or real")
     if not np.iterable(window) or len(window) != x.ndim:
         raise ValueError(f"window needs one size for each axis of shape {x.shape}, got {window}")
-    slides = slides_over(x.shape, window, window if strides is None else strides, padding, 1, 1)
+    slides = slides_over(x.shape, window, window if strides is None else strides, padding)
     x = x.with_fill(None) if stored_only else without_fill(x, "pooling")
     moving = [axis for axis, slide in enumerate(slides) if not slide.is_identity]
     sites = make_sparse(x, moving)

@@ -67,10 +67,23 @@ def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
     return values
 
 
-def _margins(slides: Slides, padding: Any) -> Sequence[Sequence[int]]:
+def _transposed_margins(slide: Slide, padding: str) -> tuple[int, int]:
+    """Those of `lax.conv_transpose`, for a slide whose `input_dilation` is its stride."""
+    span, stride = slide.span, slide.input_dilation
+    if padding == "VALID":
+        return span - 1, max(span, stride) - 1
+    total = span + stride - 2
+    before = span - 1 if stride >= span else -(-total // 2)
+    return before, total - before
+
+
+def _margins(slides: Slides, padding: Any, transpose: bool) -> Sequence[Sequence[int]]:
     if isinstance(padding, str):
-        if padding.upper() not in ("SAME", "SAME_LOWER", "VALID"):
+        known = ("SAME", "VALID") if transpose else ("SAME", "SAME_LOWER", "VALID")
+        if padding.upper() not in known:
             raise ValueError(f"unknown padding {padding!r}: choose 'SAME', 'VALID' or numbers")
+        if transpose:
+            return [_transposed_margins(slide, padding.upper()) for slide in slides]
         if padding.upper() != "VALID" and any(slide.input_dilation > 1 for slide in slides):
             raise ValueError(f"padding {padding!r} is ambiguous with input_dilation: give numbers")
         sizes, spans, strides = zip(*((s.size, s.span, s.stride) for s in slides), strict=True)
@@ -90,10 +103,17 @@ def slides_over(
     window: Any,
     strides: Any,
     padding: Any,
-    dilation: Any,
-    input_dilation: Any,
+    dilation: Any = 1,
+    input_dilation: Any = 1,
+    transpose: bool = False,
 ) -> Slides:
     """Check the arguments of a convolution or a pooling, and give them axis by axis."""
+    if transpose:
+        if set(per_axis("input_dilation", input_dilation, len(sizes))) != {1}:
+            raise ValueError(
+                "the strides of a transposed convolution are its input_dilation: omit that"
+            )
+        strides, input_dilation = 1, per_axis("strides", strides, len(sizes))
     named = {
         "window": window,
         "strides": strides,
@@ -104,40 +124,8 @@ def slides_over(
     slides = tuple(Slide(*fields) for fields in zip(sizes, *columns, strict=True))
     return tuple(
         slide._replace(before=operator.index(before), after=operator.index(after))
-        for slide, (before, after) in zip(slides, _margins(slides, padding), strict=True)
+        for slide, (before, after) in zip(slides, _margins(slides, padding, transpose), strict=True)
     )
-
-
-def _transposed_margins(slide: Slide, padding: str) -> tuple[int, int]:
-    """Those of `lax.conv_transpose`, for a slide whose `input_dilation` is its stride."""
-    span, stride = slide.span, slide.input_dilation
-    if padding == "VALID":
-        return span - 1, max(span, stride) - 1
-    total = span + stride - 2
-    before = span - 1 if stride >= span else -(-total // 2)
-    return before, total - before
-
-
-def transposed_slides_over(
-    sizes: Sequence[int],
-    window: Any,
-    strides: Any,
-    padding: Any,
-    dilation: Any,
-    input_dilation: Any,
-) -> Slides:
-    """As `slides_over`, for the arguments of a transposed convolution."""
-    if set(per_axis("input_dilation", input_dilation, len(sizes))) != {1}:
-        raise ValueError(
-            "the strides of a transposed convolution are its input_dilation: omit that"
-        )
-    strides = per_axis("strides", strides, len(sizes))
-    if isinstance(padding, str):
-        if padding.upper() not in ("SAME", "VALID"):
-            raise ValueError(f"unknown padding {padding!r}: choose 'SAME', 'VALID' or numbers")
-        unpadded = slides_over(sizes, window, 1, 0, dilation, strides)
-        padding = [_transposed_margins(slide, padding.upper()) for slide in unpadded]
-    return slides_over(sizes, window, 1, padding, dilation, strides)
 
 
 def _covering_windows(column: jax.Array, slide: Slide) -> tuple[jax.Array, jax.Array]:

@@ -25,7 +25,7 @@ def host_matrices(a: BCSR, data: Any) -> list[Any]:
     return [as_scipy([x[element] for x in buffers]) for element in np.ndindex(batch)]
 
 
-def pattern_of(matrix: Any) -> Any:
+def stored_cells(matrix: Any) -> Any:
     """True at each entry, stored zeros included."""
     matrix = matrix.tocsr()
     return scipy.sparse.csr_array(
@@ -48,7 +48,7 @@ def in_level_order(matrix: Any) -> tuple[Any, np.ndarray, np.ndarray]:
     Returns:
         The renumbered matrix, the old number of each pivot, and its level.
     """
-    pattern = pattern_of(matrix)
+    pattern = stored_cells(matrix)
     levels = labels_of((pattern + pattern.T).tocsr(), above=True)
     order = np.argsort(levels, kind="stable")
     renumbered = matrix.tocsr()[order][:, order]
@@ -104,7 +104,7 @@ def filled_pattern(pattern: Any) -> Any:
     weights = scipy.sparse.diags_array(np.diff(filled.indptr) * (1 + 1e-9))
     lu = splu((weights - filled.astype(float)).tocsc(), "NATURAL", 0)
     # SuperLU may still renumber the pivots, in a way that changes no dependency.
-    filled = filled + pattern_of(abs(lu.L) + abs(lu.U))[lu.perm_r][:, lu.perm_c]
+    filled = filled + stored_cells(abs(lu.L) + abs(lu.U))[lu.perm_r][:, lu.perm_c]
     while (
         grown := filled + scipy.sparse.tril(filled) @ scipy.sparse.triu(filled)
     ).nnz > filled.nnz:

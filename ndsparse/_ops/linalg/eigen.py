@@ -58,18 +58,15 @@ def _outer_pairs(
         sizes = tolerances.magnitudes_by_probing(a, start)
     else:
         sizes = tolerances.magnitudes_of(a, start.dtype)
-    sign, relative = (
-        -1 if which == "SA" else 1,
-        tolerances.relative_tolerance(len(start), start.dtype, tol),
-    )
+    sign = -1 if which == "SA" else 1
+    relative = tolerances.relative_tolerance(len(start), start.dtype, tol)
     unit = sign * sizes.unit
     product = lambda x: (a(x) if callable(a) else matmul(a, x)) / unit
 
     def accepts(pairs: Pairs, residuals: jax.Array) -> jax.Array:
         wanted = pairs.vectors[:, :k], residuals[:, :k]
-        return tolerances.accepts_eigenpairs(sizes, pairs.values, *wanted, relative) & (
-            relative > 0
-        )
+        passes = tolerances.accepts_eigenpairs(sizes, pairs.values, *wanted, relative)
+        return passes & (relative > 0)
 
     preconditioner = _as_operator(preconditioner)
     if preconditioner is None and which != "LM":
@@ -84,11 +81,8 @@ def _outer_pairs(
     images = jax.lax.stop_gradient(product(vectors))
     quotients = (vectors.conj() * images).real.sum(0) / lengths(vectors) ** 2
     blur = tolerances.blur(values, sizes.met_by(vectors))
-    values = jnp.where(
-        abs(quotients - values) <= jnp.minimum(blur, tolerances.blur(values, sizes.typical_row)),
-        quotients,
-        values,
-    )
+    allowed = jnp.minimum(blur, tolerances.blur(values, sizes.typical_row))
+    values = jnp.where(abs(quotients - values) <= allowed, quotients, values)
     report = Convergence(accepted, lengths(images - vectors * values[None]) * sizes.unit, count)
     values, vectors = with_derivatives(product, values, vectors, blur)
     return values * unit, vectors, report
@@ -137,10 +131,8 @@ def lobpcg_standard(
     (size, k), counts_steps = x.shape, tol is not None and tol == 0
     start = starting_block(size, k, dtype, x)
     if tol is not None:
-        start, tol = (
-            start.at[:, :k].set(jnp.where(counts_steps, x, start[:, :k]).astype(dtype)),
-            20 * size * tol,
-        )
+        start = start.at[:, :k].set(jnp.where(counts_steps, x, start[:, :k]).astype(dtype))
+        tol = 20 * size * tol
     values, vectors, report = _run(_outer_pairs, a, preconditioner, start, m, tol, k=k, which="LA")
     if return_info:
         return values, vectors, report.iterations, report

@@ -66,10 +66,8 @@ def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[Any, An
         orders = [x[order] for x in analysis.pivot_orders(factors.lu)]
         is_accurate = _is_accurate(factors, dtype)
         scales = [-x if is_accurate else x for x in (factors.by_row, factors.by_column)]
-    values, structure = (
-        lu.data.astype(dtype),
-        analysis.structure_of_factors(lu, orders, scales, dtype),
-    )
+    values = lu.data.astype(dtype)
+    structure = analysis.structure_of_factors(lu, orders, scales, dtype)
     return values, values[structure.transposed[2]], structure
 
 
@@ -147,7 +145,7 @@ def _has_poor_pivots(
 
 def _incomplete(a: BCSR, check: bool, positive: bool) -> Factors:
     if has_one_concrete_pattern(a):
-        (pattern,) = map(analysis.pattern_of, analysis.host_matrices(a, np.ones(a.nse)))
+        (pattern,) = map(analysis.stored_cells, analysis.host_matrices(a, np.ones(a.nse)))
         size = a.shape[-1]
         layout = lay_out(pattern, pattern, [np.arange(size)] * 2, [np.ones(size)] * 2, a.nse)
     else:

@@ -44,11 +44,8 @@ def lay_out(pattern: Any, filled: Any, orders: Any, scales: Any, nse: int) -> An
     source = np.where(numbered.data > 1, numbered.data - 2, nse).astype(np.int32)
     structure, source = jax.tree.map(to_device, (structure, source))
     count = int(levels.max(initial=0)) + 1
-    return (
-        structure,
-        source,
-        schedule_by_levels(structure.indices, structure.indptr, levels, n_levels=count),
-    )
+    schedule = schedule_by_levels(structure.indices, structure.indptr, levels, n_levels=count)
+    return structure, source, schedule
 
 
 @staged
@@ -101,10 +98,8 @@ class SolvePlan(Plan):
         pattern, *others = analysis.host_matrices(rows, np.ones(rows.indices.shape))
         if any((other != pattern).nnz for other in others):
             raise ValueError(f"the matrices of {model} differ in pattern: use linalg.factor")
-        pattern, values = (
-            analysis.pattern_of(pattern),
-            None if isinstance(a, Pattern) else concrete_values(a),
-        )
+        pattern = analysis.stored_cells(pattern)
+        values = None if isinstance(a, Pattern) else concrete_values(a)
         chosen = None
         if values is not None and values.size:
             first = _jax.to_host(values).reshape(-1, a.nse)[0, : pattern.nnz]

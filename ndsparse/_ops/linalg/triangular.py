@@ -21,7 +21,7 @@ from ndsparse._ops.linalg.systems import (
 from ndsparse._run import staged
 
 
-def lacks_a_pivot(a: BCSR) -> jax.Array:
+def _lacks_a_pivot(a: BCSR) -> jax.Array:
     """For each matrix, whether its diagonal has a zero."""
     is_pivot = (entries.coordinate(a, 0) == a.indices) & entries.stored_mask(a) & (a.data != 0)
     return is_pivot.sum(-1) < a.shape[-1]
@@ -46,7 +46,7 @@ def _solve(a: BCSR, b: jax.Array, *, lower: bool, unit: bool, transpose: bool) -
         solvers = (transposed, as_stored) if transpose else (as_stored, transposed)
         return jax.lax.custom_linear_solve(product, b, *solvers), None
 
-    return on_columns(solve, a, b)[0], False if unit else lacks_a_pivot(a)
+    return on_columns(solve, a, b)[0], False if unit else _lacks_a_pivot(a)
 
 
 @operation
