@@ -148,9 +148,10 @@ class _Recorder:
         self._last.steps.append(run)
         return list(map(self.stand_in, outputs))
 
-    def decide(self, function: Callable[[Any], Any], x: _StandIn) -> Any:
-        node, position, self._last = self._last, x._position, _Node()
-        node.reading = lambda values: function(values[position])
+    def decide(self, function: Callable[..., Any], *operands: Any) -> Any:
+        positions = list(map(self._position_of, operands))
+        node, self._last = self._last, _Node()
+        node.reading = lambda values: function(*[values[i] for i in positions])
         outcome = node.reading(self.values)
         node.following[outcome] = self._last
         return outcome
@@ -170,9 +171,11 @@ class _Recorder:
         return self._last.finish(self.values)
 
 
-def decide(function: Callable[[Any], Any], x: Any) -> Any:
-    """`function(x)`: a hashable outcome, read on the host, that the operation may depend on."""
-    return x._recorder.decide(function, x) if isinstance(x, _StandIn) else function(x)
+def decide(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function(*operands)`: a hashable outcome, read on the host, that an operation may use."""
+    recorder = RECORDER.get()
+    is_recorded = recorder and recorder.has_stand_in(operands)
+    return recorder.decide(function, *operands) if is_recorded else function(*operands)
 
 
 def warn(message: str, category: type[Warning], stacklevel: int) -> None:

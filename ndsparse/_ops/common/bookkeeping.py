@@ -25,7 +25,7 @@ def count_stored(a: SparseArray) -> jax.Array:
     >>> count_stored(ndsparse.BCOO.fromdense(jax.numpy.tri(3), n_batch=1)).tolist()
     [1, 2, 3]
     """
-    return resize.count_stored(a)
+    return resize.entry_counts(a)
 
 
 @takes_sparse

@@ -33,7 +33,7 @@ def structure_of(a: SparseArray) -> Any:
     return a._replace(data=nothing, fill=None, plan=())
 
 
-def count_stored(a: SparseArray) -> jax.Array:
+def entry_counts(a: SparseArray) -> jax.Array:
     counts = _count_on_device(structure_of(a))
     if counts.shape == a._batch_shape:
         return counts
@@ -44,7 +44,7 @@ def most_stored(a: SparseArray) -> Any:
     """The entries of the fullest batch element: a NumPy number, unless the indices are traced."""
     structure = structure_of(a)
     if not _jax.is_concrete(structure):
-        return count_stored(a).max(initial=0)
+        return entry_counts(a).max(initial=0)
     return _count_for_host(structure).max(initial=0) if all(a._batch_shape) else np.int32(0)
 
 

@@ -30,6 +30,7 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.common.runs import capacity_for_runs, checked_slots, find_runs
 from ndsparse._run import staged
+from ndsparse._run.replay import decide
 
 _capacity_for_rows = functools.partial(
     capacity_for_runs,
@@ -178,8 +179,19 @@ def _outlier_and_count(indptr: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.concatenate([first[None], _count_picked(indptr, rows).ravel()])
 
 
+def _count_in_numpy(indptr: Any, rows: Any) -> int:
+    """NumPy reads a CPU's buffers in place, in less time than a program takes to change threads."""
+    pointers, chosen = _jax.to_host(indptr), _jax.to_host(rows)
+    require_in_range(chosen, indptr.ndim - 1, indptr.shape[-1] - 1)
+    chosen = chosen.astype(np.intp)
+    lengths = pointers[..., 1:].take(chosen, -1) - pointers[..., :-1].take(chosen, -1)
+    return int(lengths.sum(-1, np.int64).max(initial=0))
+
+
 def _checked_count(indptr: Any, rows: Any) -> Any:
-    """The entries in `rows`, for each batch element. Concrete rows must be in range."""
+    """The entries in `rows`, of each batch element or the fullest. Concrete rows must fit."""
+    if _jax.is_concrete(indptr, rows) and jax.default_backend() == "cpu":
+        return np.int64(decide(_count_in_numpy, indptr, rows))
     axis, height = indptr.ndim - 1, indptr.shape[-1] - 1
     is_too_wide = isinstance(rows, np.ndarray) and rows.dtype.itemsize > indptr.dtype.itemsize
     if _jax.is_concrete(rows) and (is_too_wide or not _jax.is_concrete(indptr)):

@@ -15,7 +15,7 @@ from ndsparse._core.checks import depending_on, require
 from ndsparse._jax import program_of
 from ndsparse._kernels.structure.coordinates import mask_for
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.resize import count_stored, resize_axis, structure_of
+from ndsparse._ops.common.resize import entry_counts, resize_axis, structure_of
 from ndsparse._ops.elementwise import padding
 from ndsparse._run import staged
 
@@ -35,7 +35,7 @@ _UNTRACEABLE = (
 
 @staged(for_host=True)
 def _fewest_and_most(a: SparseArray) -> jax.Array:
-    counts = count_stored(a)
+    counts = entry_counts(a)
     return jnp.stack([counts.min(initial=a.nse), counts.max(initial=0)])
 
 

@@ -16,7 +16,7 @@ from ndsparse._core.canonical import plan_assembly
 from ndsparse._core.capacity import affordable, choose_capacity
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.resize import count_stored, resize, structure_of
+from ndsparse._ops.common.resize import entry_counts, resize, structure_of
 from ndsparse._run import staged
 
 
@@ -171,5 +171,5 @@ def reached_windows(
     """
     windows, links = _group_by_window(structure_of(x), slides=slides)
     ask = None if affordable(windows.nse, x.nse) else "pass nse="
-    nse, ok = choose_capacity(count_stored(windows), nse, bound=windows.nse, what=what, ask=ask)
+    nse, ok = choose_capacity(entry_counts(windows), nse, bound=windows.nse, what=what, ask=ask)
     return resize(windows, ok, nse=nse), links

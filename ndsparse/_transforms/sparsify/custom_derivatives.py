@@ -17,7 +17,7 @@ from ndsparse._core.tangents import placeholder
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
-from ndsparse._ops.common.resize import count_stored
+from ndsparse._ops.common.resize import entry_counts
 from ndsparse._ops.common.split import common_split, update_layout
 from ndsparse._ops.reductions import reduce
 from ndsparse._transforms.sparsify import deferred
@@ -77,7 +77,7 @@ def _cotangent_array(a: SparseArray, cotangent: Buffers, unknown: float) -> Spar
     if a._fill is None:
         result = a._replace(data=cotangent.data)
         return result.with_fill(unknown) if unknown and a.n_sparse else result
-    absent = float(math.prod(a._sparse_shape)) - count_stored(a).astype(float)
+    absent = float(math.prod(a._sparse_shape)) - entry_counts(a).astype(float)
     cells = jnp.maximum(absent * math.prod(a._dense_shape), 1)
     shares = jnp.where(cotangent.fill == 0, 0, cotangent.fill / cells + unknown)
     return a._replace(data=cotangent.data, fill=shares.astype(a.dtype))
