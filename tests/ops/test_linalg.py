@@ -201,7 +201,8 @@ def test_factors_are_freed_by_the_thread_that_made_them(grouping, monkeypatch):
 
     class Watched:
         def __init__(self, *args, **options):
-            self.solve, self.maker = splu(*args, **options).solve, threading.get_ident()
+            factors, self.maker = splu(*args, **options), threading.get_ident()
+            self.solve, self.nnz = factors.solve, factors.nnz
             made.append(self.maker)
 
         def __del__(self):

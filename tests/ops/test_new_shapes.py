@@ -29,6 +29,13 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.fixture
+def on_cpu():
+    """For calls that a GPU rounds in its own way, and so always compiles."""
+    with jax.default_device("cpu"):
+        yield
+
+
 def cells(*shape):
     rng = np.random.default_rng(shape)
     return (rng.integers(1, 9, shape) * (rng.random(shape) < 0.4)).astype("f")
@@ -104,7 +111,7 @@ def test_set_functions_compile_nothing_for_a_new_shape(cls, name):
 
 
 @pytest.mark.parametrize("reduce", ["mean", "max", "min"])
-def test_pooling_compiles_nothing_for_a_new_shape(cls, reduce):
+def test_pooling_compiles_nothing_for_a_new_shape(cls, reduce, on_cpu):
     assert_compiles_nothing_new(
         cls,
         lambda a, x, _: (nd.matmul(a, x, reduce=reduce), nd.matmul(x, a, reduce=reduce)),
@@ -114,7 +121,7 @@ def test_pooling_compiles_nothing_for_a_new_shape(cls, reduce):
 
 @pytest.mark.parametrize("shape", [(64, 3), (2, 64, 3), (2, 64, 1)])
 @pytest.mark.parametrize("way", ["host", "compiled"])
-def test_the_mean_of_ones_is_exact(way, shape):
+def test_the_mean_of_ones_is_exact(way, shape, on_cpu):
     a = nd.BCSR.fromdense(np.tri(64, dtype="f"))
     with route.forced(way):
         means = nd.matmul(a, np.ones(shape, "f"), reduce="mean")
@@ -137,7 +144,9 @@ FOR_FLOATS = [
 
 
 @pytest.mark.parametrize("name", FOR_FLOATS)
-def test_a_dense_operand_compiles_nothing_for_a_new_shape(name):
+def test_a_dense_operand_compiles_nothing_for_a_new_shape(name, request):
+    if name in ("remainder", "mod", "fmod"):
+        request.getfixturevalue("on_cpu")
     call = lambda xp: lambda a, x, _: (getattr(xp, name)(a, x), getattr(xp, name)(a, x[:1]))
     assert_compiles_nothing_new(nd.BCSR, call(nd), call(np))
 

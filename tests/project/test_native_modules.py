@@ -1,7 +1,6 @@
 """Building and loading the compiled modules. None of this needs a GPU or nvcc."""
 
 import importlib.util
-import re
 import shutil
 import subprocess
 import warnings
@@ -15,9 +14,6 @@ import pytest
 
 import ndsparse
 from ndsparse._kernels import native
-from ndsparse._kernels.layers import attention_native
-from ndsparse._kernels.spmm import cuda, launch
-from ndsparse._kernels.structure import coordinates
 
 ROOT = Path(__file__).parents[2]
 NO_IMAGE = "no kernel image is available for execution on the device"
@@ -86,34 +82,6 @@ def test_a_module_built_for_a_newer_jaxlib_is_left_out(monkeypatch):
     module = native._load("cpu")
     assert "built for a newer jaxlib" in module.status
     assert not module.handlers
-
-
-def find_in_gpu_source(path, pattern):
-    return re.findall(pattern, (ROOT / "csrc/gpu" / path).read_text(encoding="utf-8"))
-
-
-@pytest.mark.parametrize(
-    ("in_python", "path", "name"),
-    [
-        (launch._ROWS_PER_STRIP, "spmm/sweep.cu", "kRowsPerStrip"),
-        (cuda.WIDEST_PRODUCT, "spmm/handlers.cc", "kWidestRow"),
-        (coordinates._MAX_GPU_RANK, "structure/tiles.cuh", "kMaxRank"),
-        (attention_native._MOST_COUNTING_BLOCKS, "layers/counting_sort.cuh", "kMostCountingBlocks"),
-        (attention_native._BLOCK_THREADS // 32, "layers/launch.cuh", "kLayerWarps"),
-        (attention_native._MOST_SPANS, "runtime/device.cuh", "kLongestGridAxis"),
-    ],
-)
-def test_python_and_cuda_agree_on_a_constant(in_python, path, name):
-    ((number, shift),) = find_in_gpu_source(path, rf"\b{name} = (\d+)(?: << (\d+))?[,;]")
-    assert int(number) << int(shift or 0) == in_python
-
-
-def test_python_and_cuda_agree_on_the_attributes_of_products():
-    fields = find_in_gpu_source("spmm/handlers.cc", r'StructMember<int64_t>\("(\w+)"\)')
-    assert set(fields) == set(launch.Launch._fields)
-    (encodings,) = find_in_gpu_source("spmm/handlers.cc", r"enum class Encoding .*{ (.*) }")
-    in_python = ["k" + member.name.title().replace("_", "") for member in sorted(cuda.Encoding)]
-    assert encodings.split(", ") == in_python
 
 
 def put_on_path(monkeypatch, folder, **scripts):

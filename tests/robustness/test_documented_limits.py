@@ -94,7 +94,7 @@ REFUSALS = {
     "`vmap` counts": [
         (lambda: jax.vmap(nd.sum, -2)(nd.stack([nd.eye(3)] * 3)), ValueError, "axis -2")
     ],
-    "A matrix for": [(solve_past_superlus_limit, (ValueError, AT_RUN_TIME), "at most 2 entries")],
+    "A matrix for": [(solve_past_superlus_limit, AT_RUN_TIME, "at most 2 entries")],
     "Batch axes": [(lambda: times_ones(alternating_batch(9)), AT_RUN_TIME, "alternate too often")],
 }
 
