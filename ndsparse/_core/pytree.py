@@ -59,13 +59,15 @@ def flatten(array: Storage) -> tuple[Any, Any]:
     if layout is not Layout.SEALED:
         return buffers, array._static
     indices, rank = buffers.indices, array._index_rank
-    if is_placeholder(indices) and isinstance(indices, np.ndarray | jax.Array):
+    are_arrays = _are_arrays(buffers, rank)
+    if not are_arrays and is_placeholder(indices) and isinstance(indices, np.ndarray | jax.Array):
         return _flatten_derivative(array)
     leaf = seal.seal_for(indices, rank, array._received_seal, array._sparse_shape)
     children, place = _with_seal(array, buffers, leaf)
     static = TreeStatic((*array._static, place))
-    if _are_arrays(buffers, rank):
+    if are_arrays:
         static.note_flattened(indices, buffers.indptr, (buffers.data, buffers.fill))
+        static.is_for_jit_results = _jax.is_called_for_jit_results()
     return children, static
 
 
@@ -119,7 +121,9 @@ def unflatten(cls: type[Storage], static: Any, children: Any) -> Any:
     refuse_misread_vmap_axis(buffers.data, sizes.n_dense)
     if _are_arrays(buffers, rank):
         # A tree of shapes, such as the target of a checkpoint, was flattened without indices.
-        if static.is_from_this_trace() or (static.flattened is None and not _jax.is_tracing()):
+        if not static.is_for_jit_results and (
+            static.is_from_this_trace() or (static.flattened is None and not _jax.is_tracing())
+        ):
             array = _unless_blank(array, leaf)
         static.note_rebuilt(array, array._buffers.indices, array._buffers.indptr)
     elif is_placeholder(buffers.indices):

@@ -19,6 +19,8 @@ from ndsparse import _jax
 from ndsparse._run.arrays import LAYOUT, Layout
 
 Shape = tuple[int, ...]
+# The exact class first, since asking `jax.Array` is slow.
+_ARRAYS = _jax.ConcreteArray, np.ndarray, jax.Array
 
 REMEDY = (
     "give it A.fix_pattern(), whose only leaves are values; or hand it ndsparse.tree_data(params), "
@@ -79,15 +81,15 @@ def _constant(batch: Shape, extents: Shape, sharding: Any, is_committed: bool) -
 def _beside(indices: Any, batch: tuple[Any, ...], extents: Shape = ()) -> jax.Array:
     """A seal that is placed like the batch axes of `indices`."""
     key: Any = batch, extents, None, False
-    if isinstance(indices, jax.core.Tracer):
+    if isinstance(indices, _jax.ConcreteArray):
+        key = batch, extents, indices.sharding, indices.committed
+    elif isinstance(indices, jax.core.Tracer):
         sharding = jax.typeof(indices).sharding
         spec = tuple(sharding.spec)[: len(batch)]
         if any(spec) or any(type(size) is not int for size in batch):
             placed = jax.P(*spec) if any(spec) else None
             with _jax.in_trace_of(indices), jax.sharding.use_abstract_mesh(sharding.mesh):
                 return jnp.broadcast_to(_beside(None, (), extents), batch, out_sharding=placed)
-    elif isinstance(indices, jax.Array):
-        key = batch, extents, indices.sharding, indices.committed
     if (seal := _constant(*key)).is_deleted():
         _constant.cache_clear()
         return _constant(*key)
@@ -96,7 +98,7 @@ def _beside(indices: Any, batch: tuple[Any, ...], extents: Shape = ()) -> jax.Ar
 
 def are_indices(x: Any, rank: int) -> bool:
     """False for what JAX and users put in their place: specs, tangents, summaries."""
-    is_array = isinstance(x, np.ndarray | jax.Array)
+    is_array = isinstance(x, _ARRAYS)
     return is_array and getattr(x.dtype, "kind", "") == "i" and x.ndim >= rank
 
 

@@ -36,6 +36,9 @@ def refuse_placeholder(indices: Any) -> Any:
 
 
 class TreeStatic(_jax.PairingStatic):
+    # A program's seals were checked when it was traced, and to read them would wait for the device.
+    is_for_jit_results = False
+
     def __repr__(self) -> str:
         # JAX prints this when the two sides of a loop or a branch differ.
         sparse_shape, n_dense, nse, _ = self

@@ -21,7 +21,7 @@ from ndsparse._jax.jaxprs import (
     wraps_a_call,
 )
 from ndsparse._jax.keys import inert_keys, key_kind
-from ndsparse._jax.pairing import Indices, PairingStatic
+from ndsparse._jax.pairing import Indices, PairingStatic, is_called_for_jit_results
 from ndsparse._jax.partitioning import (
     axes_that_may_vary,
     call_partitioned,

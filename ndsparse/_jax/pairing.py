@@ -4,6 +4,7 @@ The only link between the two is the tree definition that JAX uses for both. So 
 gets a static part of its own, which remembers the array it was made from.
 """
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,6 +13,12 @@ from typing import Any, NamedTuple
 import jax
 
 from ndsparse._jax.traces import is_concrete, is_tracing, trace_state
+
+
+def is_called_for_jit_results() -> bool:
+    """In a flatten function: whether jit will rebuild each later result by this tree definition."""
+    caller = sys._getframe(1).f_back
+    return caller is not None and caller.f_code.co_name == "reflatten_outputs_for_dispatch"
 
 
 class Indices(NamedTuple):

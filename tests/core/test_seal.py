@@ -264,3 +264,20 @@ def test_assigning_to_any_result_leaves_its_operand(is_fixed):
     again = packed.with_matrix(a)
     a.data *= 5
     assert_same([matrix.todense(), again.matrix.todense()], [X, X], dense=True)
+
+
+@pytest.mark.parametrize("cls", [nd.BCOO, nd.BCSR])
+def test_results_of_a_compiled_program_are_not_waited_for(cls, monkeypatch):
+    a, double = cls.fromdense(X), jax.jit(lambda a: {"result": 2 * a})
+    double(a)
+    with monkeypatch.context() as patch:
+        patch.delattr("ndsparse._core.seal.stamps_of")
+        result = double(a)["result"]
+    assert_same(result, 2 * X)
+
+
+def test_a_tree_definition_that_is_used_again_checks_each_seal():
+    leaves, definition = tree.flatten(jax.jit(lambda a: 2 * a)(nd.asarray(X)))
+    assert_same(definition.unflatten([x.copy() for x in leaves]), 2 * X)
+    with pytest.raises(ValueError, match="filled the indices"):
+        definition.unflatten([jnp.ones_like(x) for x in leaves])

@@ -102,3 +102,25 @@ def test_tree_definitions_compare_their_static_parts_by_equality():
     jax.tree_util.register_pytree_node(Tangent, lambda _: ((), Never(())), lambda *_: Tangent())
     assert jax.tree.structure(Pair(1)) == jax.tree.structure(Pair(1))
     assert jax.tree.structure(Tangent()) != jax.tree.structure(Tangent())
+
+
+def test_jit_rebuilds_later_results_by_the_one_definition_made_for_them():
+    marks = []
+
+    class Marked:
+        def __init__(self, x):
+            self.x = x
+
+    def flatten(marked):
+        return (marked.x,), _jax.is_called_for_jit_results()
+
+    def unflatten(mark, children):
+        marks.append(mark)
+        return Marked(*children)
+
+    jax.tree_util.register_pytree_node(Marked, flatten, unflatten)
+    make, x = jax.jit(Marked), jnp.ones(2)
+    jax.tree.map(lambda x: x, make(x))
+    assert marks and not any(marks)
+    make(x)
+    assert marks[-1]
