@@ -412,7 +412,8 @@ def test_optax_on_tree_data_matches_masked_dense_training(cls):
 def test_optax_on_the_indices_is_refused(cls, name):
     optimizer = getattr(pytest.importorskip("optax"), name)(0.1)
     a = sparse_from(MATRIX, format=cls.format)
-    with pytest.raises(TypeError, match="fix_pattern"):
+    # The class depends on whether optax first computes with the seal or promotes its dtype.
+    with pytest.raises((TypeError, ValueError), match="fix_pattern"):
         jax.eval_shape(lambda a: optimizer.update(a, optimizer.init(a), a), a)
 
 
