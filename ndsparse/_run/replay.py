@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, MappingView, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -27,9 +27,18 @@ _REMEMBERED_CALLS, _MOST_LEAVES, _LARGEST_CONSTANT = 1024, 64, 2**12
 # recordings of one call, its readings are taken to be ever new.
 _MOST_RECORDINGS = 64
 _PLAIN = frozenset([int, bool, str, range, type, type(...), type(jax.numpy.float32)])
-_flatten = jax.tree_util.tree_flatten
 
 RECORDER: contextvars.ContextVar[Any] = contextvars.ContextVar("recorder", default=None)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_lazy(kind: type) -> bool:
+    return issubclass(kind, Iterator | MappingView)
+
+
+def _flatten(tree: Any) -> Any:
+    # JAX warns of a generator or the like that it is not told to take for a leaf.
+    return jax.tree_util.tree_flatten(tree, lambda x: _is_lazy(x.__class__))
 
 
 class _Unrecordable(Exception):

@@ -381,3 +381,11 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("lazy", [iter, lambda graphs: dict(enumerate(graphs)).values()])
+def test_graphs_may_come_from_any_iterable(lazy):
+    for size in (2, 2, 3):
+        packed = nd.pack(lazy([nd.eye(size), nd.eye(1)]))
+        np.testing.assert_array_equal(packed.matrix.todense(), np.eye(size + 1))
