@@ -199,3 +199,14 @@ def test_sharded_arrays_own_their_memory(shard):
     sharded = shard(x, make_mesh(), "d").block_until_ready()
     x[:] = 0
     assert sharded.tolist() == [1] * 128
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_a_product_does_not_wrap_where_only_the_parts_of_devices_fit(exchange, transpose):
+    m = np.zeros((2, 2), np.int32)
+    m[0] = m[:, 0] = 2 * 10**9
+    a = nd.distribute(nd.asarray(m), make_mesh(2), "d", exchange=exchange)
+    a = a.T if transpose else a
+    assert (a @ np.int32([1, -1])).tolist() == [0, 2 * 10**9]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="does not fit int32"):
+        (a @ np.int32([1, 1])).block_until_ready()

@@ -183,7 +183,8 @@ def _agreed_dtype(line: DeviceLine, parts: Iterable[np.ndarray]) -> np.dtype:
 
 
 def _share(line: DeviceLine, length: int, unit: str, pad: bool) -> int:
-    share = line.share(length)
+    """How many of `length` rows each device holds. JAX cuts arrays into equal parts only."""
+    share = max(-(-length // line.size), 1)
     if share * line.size != length and not pad:
         raise ValueError(
             f"{length} {unit} do not give {line.size} devices equal shares: pass pad=True to add "
@@ -237,12 +238,10 @@ def distribute(
 
     read = line.together(read_parts)
     extents = line.largest(np.max([shape or (0, 0), *(extent for _, extent in read)], 0))
-    shares = (
-        _share(line, int(extents[0]), "rows", pad),
-        _share(line, int(extents[1]), "columns", pad),
-    )
+    rows, columns = extents.tolist()
+    shares = _share(line, rows, "rows", pad), _share(line, columns, "columns", pad)
     if max(shares) * line.size > _LARGEST_INDEX:
-        raise ValueError(f"the shape {tuple(extents.tolist())} does not fit int32")
+        raise ValueError(f"the shape {(rows, columns)} does not fit int32")
     dtype = _entry_dtype(_agreed_dtype(line, (records for records, _ in read)))
     messages = (cut for x, _ in read for cut in _by_owner(x, x["row"], shares[0], line.size))
     arrived = line.deliver(messages, dtype)

@@ -40,10 +40,6 @@ class DeviceLine:
     def sharding(self) -> jax.NamedSharding:
         return jax.NamedSharding(self.mesh, jax.P(self.axis_name))
 
-    def share(self, length: int) -> int:
-        """How many of `length` rows each device holds. JAX cuts arrays into equal parts only."""
-        return max(-(-length // self.size), 1)
-
     def map(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`shard_map` over the first axis of every operand and result."""
         spec = jax.P(self.axis_name)
@@ -73,8 +69,6 @@ class DeviceLine:
     def largest(self, numbers: Any) -> np.ndarray:
         """The elementwise maximum of these integers over the processes."""
         numbers = np.asarray(numbers, np.int64)
-        if len(self.own_ranks) == self.size:
-            return numbers
         table = self.gather(dict.fromkeys(self.own_ranks, numbers.ravel()))
         return table.max(0).reshape(numbers.shape)
 

@@ -16,11 +16,11 @@ from ndsparse._core.canonical import to_device
 from ndsparse._core.checks import depending_on, require_unwrapped
 from ndsparse._core.seal import unsealed
 from ndsparse._core.validation import as_values
-from ndsparse._devices.matrix.exchange import Halo, Ring
+from ndsparse._devices.matrix.exchange import Fetch, Halo, Ring
 from ndsparse._devices.matrix.line import DeviceLine
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.wrapping import is_narrower_than_numpys
+from ndsparse._ops.common.wrapping import is_narrower_than_numpys, product_unless_wrapped
 
 
 @jax.tree_util.register_dataclass
@@ -65,7 +65,9 @@ class DistributedMatrix:
     @property
     def rows_received(self) -> int:
         """How many rows of the dense operand each device receives in one product."""
-        return self._exchange.n_received(self._line, self._shares[1])
+        if isinstance(self._exchange, Halo):
+            return sum(request.shape[-1] for request in self._exchange.requests)
+        return (self._line.size - 1) * self._shares[1]
 
     @property
     def data(self) -> tuple[jax.Array, ...]:
@@ -96,7 +98,7 @@ class DistributedMatrix:
         if axis is None:
             return _total(self.sum(1, keepdims=keepdims), keepdims)
         axis = np.lib.array_utils.normalize_axis_index(axis, 2)
-        sums = _checked_row_sums(self if axis == 1 else self.T)
+        sums = _row_sums(self if axis == 1 else self.T)
         return jnp.expand_dims(sums, axis) if keepdims else sums
 
     def _scaled(self, combine: Callable[..., Any], factor: Any) -> "DistributedMatrix":
@@ -152,14 +154,15 @@ def _on_devices(function: Callable[..., Any], a: DistributedMatrix, *dense: jax.
         return line.map(on_device)(a._blocks, a._exchange, *dense)
 
 
-@jax.jit
-def _product(a: DistributedMatrix, x: jax.Array) -> jax.Array:
+@jax.jit(static_argnums=2)
+def _product(a: DistributedMatrix, x: jax.Array, fetch: Fetch | None = None) -> jax.Array:
     def on_device(blocks: Any, exchange: Any, x: jax.Array) -> jax.Array:
-        multiply = exchange.transposed_product if a._is_transposed else exchange.product
+        method = exchange.transposed_product if a._is_transposed else exchange.product
+        multiply = lambda x, *blocks: method(fetch or a._line.fetch, blocks, x)
         dtype = jnp.result_type(a.dtype, x)
         # Sums of parts are added up again, and half precision would round each of them.
-        wide = accumulator_dtype(dtype)
-        return multiply(a._line, blocks, x.astype(wide)).astype(dtype)
+        wide = x.astype(accumulator_dtype(dtype))
+        return product_unless_wrapped(multiply, wide, *blocks).astype(dtype)
 
     return _on_devices(on_device, a, x)
 
@@ -174,21 +177,10 @@ def _total(sums: jax.Array, keepdims: bool) -> jax.Array:
 
 
 @jax.jit
-def _checked_row_sums(a: DistributedMatrix) -> jax.Array:
-    sums = _row_sums(a, jnp.zeros((), a.dtype).sum().dtype)
-    # A row has fewer than 2^31 cells, so a count fits.
-    if a.dtype == bool or not is_narrower_than_numpys(sums.dtype, None):
-        return sums
-    estimates = _row_sums(a, np.dtype(np.float32))
-    return depending_on(require_unwrapped(sums, estimates, "a sum"), sums)
-
-
-def _row_sums(a: DistributedMatrix, dtype: np.dtype) -> jax.Array:
-    if a._is_transposed:
-        return _product(a, jnp.ones(a.shape[1], dtype))
-    # Each device holds whole rows, so nothing travels.
-    wide = accumulator_dtype(dtype)
-    return _on_devices(lambda blocks, exchange: exchange.row_sums(blocks, wide), a).astype(dtype)
+def _row_sums(a: DistributedMatrix) -> jax.Array:
+    ones = jnp.ones(a.shape[1], jnp.zeros((), a.dtype).sum().dtype)
+    # A device that holds whole rows needs only the others' ones, so nothing travels.
+    return _product(a, ones, None if a._is_transposed else lambda x, _: jnp.ones_like(x))
 
 
 @jax.jit(static_argnums=(2, 3))
@@ -199,7 +191,7 @@ def _scaled_data(
         if by_rows:
             factors = exchange.at_rows(blocks, vector)
         else:
-            factors = exchange.at_columns(a._line, blocks, vector)
+            factors = exchange.at_columns(a._line.fetch, blocks, vector)
         pairs = zip(blocks, factors, strict=True)
         return [combine(entries.clean_data(block), factor)[None] for block, factor in pairs]
 
@@ -213,7 +205,7 @@ def _global_entries(a: DistributedMatrix) -> list[Any]:
     def on_device(blocks: Any, exchange: Any) -> list[Any]:
         rank = jax.lax.axis_index(a._line.axis_name)
         own_rows, own_columns = (rank * share + jnp.arange(share) for share in a._shares)
-        columns = exchange.at_columns(a._line, blocks, own_columns)
+        columns = exchange.at_columns(a._line.fetch, blocks, own_columns)
         data, masks = [block.data for block in blocks], map(entries.stored_mask, blocks)
         listed = list(zip(data, exchange.at_rows(blocks, own_rows), columns, masks, strict=True))
         return jax.tree.map(lambda x: x[None], listed)
