@@ -43,49 +43,19 @@ from ndsparse._ops.reductions.sets import UniqueAll, UniqueCounts, UniqueInverse
 # Raise it when the children or the static part of a class change, and go on reading the old ones.
 VERSION = 1
 
-# Pytree classes, by their stored names.
-_NODES: dict[str, Any] = {
-    "BCOO": BCOO,
-    "BCSR": BCSR,
-    "COO": COO,
-    "CSC": CSC,
-    "CSR": CSR,
-    "Contraction": Contraction,
-    "ConvPlan": ConvPlan,
-    "Expected": Expected,
-    "Factors": Factors,
-    "FixedBCOO": fixed.FixedBCOO,
-    "FixedBCSR": fixed.FixedBCSR,
-    "FixedBatchBCOO": fixed.FixedBatchBCOO,
-    "FixedBatchBCSR": fixed.FixedBatchBCSR,
-    "PackedBatch": PackedBatch,
-    "Pattern": Pattern,
-    "ProductPlan": ProductPlan,
-    "SharedBCOO": BCOO._shared,
-    "SharedBCSR": BCSR._shared,
-    "SolvePlan": SolvePlan,
-    "TransposePlan": TransposePlan,
-    "UnionPlan": UnionPlan,
-}
-# Named tuples: those among children and static parts, and those that functions return.
-_RECORDS: dict[str, Any] = {
-    "Buffers": Buffers,
-    "Convergence": Convergence,
-    "Csr": Csr,
-    "CsrForm": CsrForm,
-    "FixedStatic": fixed.FixedStatic,
-    "Lines": Lines,
-    "PatternStatic": PatternStatic,
-    "Recipe": Recipe,
-    "Roles": Roles,
-    "Schedule": Schedule,
-    "Split": Split,
-    "Static": Static,
-    "Structure": Structure,
-    "UniqueAll": UniqueAll,
-    "UniqueCounts": UniqueCounts,
-    "UniqueInverse": UniqueInverse,
-}
+# What can be part of a stored object, or of a result. Each is stored under its own name.
+_CLASSES: tuple[Any, ...] = (
+    *(BCOO, BCSR, BCOO._shared, BCSR._shared, COO, CSC, CSR, Buffers, Static),
+    *(fixed.FixedBCOO, fixed.FixedBCSR, fixed.FixedBatchBCOO, fixed.FixedBatchBCSR),
+    *(fixed.FixedStatic, Pattern, PatternStatic, PackedBatch),
+    *(ConvPlan, TransposePlan, UnionPlan, Expected),
+    *(ProductPlan, Contraction, Csr, CsrForm, Recipe, Roles, Split),
+    *(SolvePlan, Factors, Lines, Schedule, Structure),
+    *(Convergence, UniqueAll, UniqueCounts, UniqueInverse),
+)
+# The named tuples among them, and the pytree classes.
+_RECORDS = {cls.__name__: cls for cls in _CLASSES if issubclass(cls, tuple)}
+_NODES = {cls.__name__.lstrip("_"): cls for cls in _CLASSES if not issubclass(cls, tuple)}
 
 # Version 0.1 named the module that defined a thing. These modules are gone.
 _GONE = {

@@ -139,3 +139,13 @@ def test_each_old_module_can_be_the_first_import():
 def test_no_live_module_answers_for_every_name():
     ours = [module for name, module in sys.modules.items() if name.startswith("ndsparse._")]
     assert not [m for m in ours if "__file__" in vars(m) and "__getattr__" in vars(m)]
+
+
+def test_the_names_in_stored_files_stay():
+    names = """
+        BCOO BCSR Buffers COO CSC CSR Contraction ConvPlan Convergence Csr CsrForm Expected Factors
+        FixedBCOO FixedBCSR FixedBatchBCOO FixedBatchBCSR FixedStatic Lines PackedBatch Pattern
+        PatternStatic ProductPlan Recipe Roles Schedule SharedBCOO SharedBCSR SolvePlan Split Static
+        Structure TransposePlan UnionPlan UniqueAll UniqueCounts UniqueInverse
+    """
+    assert set(names.split()) == {*_stored._NODES, *_stored._RECORDS}
