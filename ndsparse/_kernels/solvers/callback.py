@@ -87,18 +87,10 @@ def _solve_batch(*words: Any, dtypes: Sequence[Any], transpose: bool, role: str)
     return x.view(np.uint32), np.broadcast_to(singular.reshape(matrices), b.shape[:-2])
 
 
-def _to_words(x: jax.Array) -> jax.Array:
-    """The bits of `x`, with 32-bit words along the last axis."""
-    parts = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
-    words = lax.bitcast_convert_type(parts, np.uint32)
-    return words.reshape(*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // 4)
-
-
-def _from_words(words: jax.Array, like: jax.Array) -> jax.Array:
-    real = jnp.finfo(like.dtype).dtype
-    parts = words.reshape(*like.shape, -1, *([2] if real.itemsize == 8 else []))
-    parts = lax.bitcast_convert_type(parts, real)
-    return lax.complex(parts[..., 0], parts[..., 1]) if jnp.iscomplexobj(like) else parts[..., 0]
+def _from_words(words: jax.Array, dtype: np.dtype) -> jax.Array:
+    # A complex `view` multiplies by 1j in older versions of JAX, which spoils infinities.
+    parts = words.view(jnp.finfo(dtype).dtype)
+    return lax.complex(parts[..., ::2], parts[..., 1::2]) if dtype.kind == "c" else parts
 
 
 def _portable(*operands: jax.Array, transpose: bool, role: str) -> Sequence[jax.Array]:
@@ -107,11 +99,11 @@ def _portable(*operands: jax.Array, transpose: bool, role: str) -> Sequence[jax.
         return b, jnp.zeros((), bool)
     # A callback may run on a thread outside the caller's `jax.enable_x64` block, where JAX would
     # round 64-bit arguments and results. So they travel as bits.
-    words, dtypes = [_to_words(x) for x in operands], [x.dtype for x in operands]
+    words, dtypes = [x.view(np.uint32) for x in operands], [x.dtype for x in operands]
     on_host = functools.partial(_solve_batch, dtypes=dtypes, transpose=transpose, role=role)
     results = Spec(words[-1].shape, np.uint32), Spec((), bool)
     x, singular = jax.pure_callback(on_host, results, *words, vmap_method="expand_dims")
-    return _from_words(x, b), singular
+    return _from_words(x, b.dtype), singular
 
 
 _solve = Kernel("superlu", _portable, lambda *operands, **_: [operands[-1], Spec((), bool)])

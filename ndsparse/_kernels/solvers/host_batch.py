@@ -18,7 +18,7 @@ _SLOTS_PER_GROUP = 2**15
 # Large matrices take turns, since their factors can fill the memory.
 _MOST_SLOTS_AT_ONCE = 2**22
 
-Factorised = tuple[slice, HostFactors | None]
+Factorised = tuple[slice, HostFactors]
 
 
 class _Request(NamedTuple):
@@ -34,7 +34,7 @@ def _factorise(csr: Sequence[np.ndarray], groups: Sequence[slice]) -> Iterator[F
     for group in groups:
         count = group.stop - group.start
         factors = factorise_on_host(as_scipy([x[group] for x in csr]), blocks=count)
-        if count == 1 or (factors is not None and factors.lu is not None):
+        if count == 1 or factors.lu is not None:
             yield group, factors
         else:
             # A NaN or a zero pivot must spoil no matrix but its own.
@@ -52,11 +52,9 @@ class _Share:
     def answer(self, request: _Request) -> None:
         if request.keeps_factors:
             self.kept.extend(self._pending)
-            self.nbytes = sum(factors.nbytes for _, factors in self.kept if factors)
+            self.nbytes = sum(factors.nbytes for _, factors in self.kept)
         width = request.b.shape[-1]
         for group, factors in self.kept or self._pending:
-            if factors is None:
-                continue
             request.singular[group] = factors.is_singular
             with np.errstate(all="ignore"):
                 solved = factors.solve(request.b[group].reshape(-1, width), request.transpose)

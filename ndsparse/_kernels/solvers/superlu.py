@@ -23,11 +23,11 @@ _MOST_ENTRIES = (2**31 - 1) // 30
 class HostFactors(NamedTuple):
     """Those of the matrix with its rows and columns scaled."""
 
-    # None if a pivot is exactly zero.
+    # None if a pivot is exactly zero, or if the matrix is empty or not finite.
     lu: Any
-    by_row: np.ndarray
-    by_column: np.ndarray
-    # For each block.
+    # Of the rows, and of the columns.
+    scales: tuple[np.ndarray, np.ndarray]
+    # For each block. It is 0 beside NaN or infinity, which spread without an error.
     condition: np.ndarray
 
     @property
@@ -37,14 +37,12 @@ class HostFactors(NamedTuple):
     @property
     def nbytes(self) -> int:
         """At most: each entry of the factors is counted as a complex number and an index."""
-        return 2 * self.by_row.nbytes + (0 if self.lu is None else 20 * self.lu.nnz)
+        return 2 * self.scales[0].nbytes + (0 if self.lu is None else 20 * self.lu.nnz)
 
     def solve(self, b: np.ndarray, transpose: bool) -> Any:
         if self.lu is None:
             return np.nan
-        before, after = (
-            (self.by_column, self.by_row) if transpose else (self.by_row, self.by_column)
-        )
+        before, after = self.scales[::-1] if transpose else self.scales
         return after[:, None] * self.lu.solve(before[:, None] * b, "T" if transpose else "N")
 
 
@@ -128,13 +126,10 @@ def _probe(matrix: Any, lu: Any, blocks: int) -> tuple[np.ndarray, np.ndarray]:
     return condition, largest(matrix @ x - side) / (norm * largest(x))
 
 
-def factorise_on_host(matrix: Any, dtype: Any = np.float64, blocks: int = 1) -> HostFactors | None:
-    """For a matrix from `as_scipy`, which it overwrites; None if that holds NaN or infinity.
-
-    The scales fit `dtype`.
-    """
-    if not np.isfinite(matrix.data).all():
-        return None
+def factorise_on_host(matrix: Any, dtype: Any = np.float64, blocks: int = 1) -> HostFactors:
+    """For a matrix from `as_scipy`, which it overwrites. The scales fit `dtype`."""
+    if not matrix.shape[0] or not np.isfinite(matrix.data).all():
+        return HostFactors(None, (np.ones(matrix.shape[0]),) * 2, np.zeros(blocks))
     matrix.eliminate_zeros()
     _check_size(matrix)
     scales, by_columns = _equilibrate(matrix, np.finfo(dtype).maxexp - 4), matrix.tocsc()
@@ -143,9 +138,9 @@ def factorise_on_host(matrix: Any, dtype: Any = np.float64, blocks: int = 1) -> 
             lu = splu(by_columns, "MMD_AT_PLUS_A", _DIAGONAL_SHARE)
             condition, error = _probe(matrix, lu, blocks)
             if (error <= _LARGEST_BACKWARD_ERROR).all():
-                return HostFactors(lu, *scales, condition)
+                return HostFactors(lu, scales, condition)
         # SuperLU is not safe on a matrix whose pattern alone makes it singular.
         elif (scipy.sparse.csgraph.maximum_bipartite_matching(matrix) < 0).any():
-            return HostFactors(None, *scales, np.full(blocks, np.inf))
+            return HostFactors(None, scales, np.full(blocks, np.inf))
         lu = splu(by_columns, "COLAMD")
-        return HostFactors(lu, *scales, _probe(matrix, lu, blocks)[0])
+        return HostFactors(lu, scales, _probe(matrix, lu, blocks)[0])

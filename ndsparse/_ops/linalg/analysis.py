@@ -40,36 +40,33 @@ def labels_of(graph: Any, *, above: bool) -> np.ndarray:
         return _jax.to_host(_label_rows(*buffers, above=above))
 
 
-def in_level_order(matrix: Any) -> tuple[Any, np.ndarray, np.ndarray]:
+def in_level_order(matrix: Any, orders: Any, scales: Any, dtype: Any) -> tuple[Any, Structure, Any]:
     """Renumber the pivots so that those which do not depend on each other are neighbours.
 
-    Both triangles stay triangular, and a GPU that starts rows in order seldom waits.
+    Both triangles stay triangular, and a GPU that starts rows in order seldom waits. `orders` and
+    `scales` are those of the rows and of the columns.
 
     Returns:
-        The renumbered matrix, the old number of each pivot, and its level.
+        The renumbered factors, their structure in NumPy, and the level of each pivot.
     """
+    if matrix.nnz >= 2**31:
+        raise ValueError(
+            f"the factors have {matrix.nnz} entries, which int32 cannot count: use linalg.solve"
+        )
     pattern = stored_cells(matrix)
     levels = labels_of((pattern + pattern.T).tocsr(), above=True)
-    order = np.argsort(levels, kind="stable")
-    renumbered = matrix.tocsr()[order][:, order]
-    renumbered.sort_indices()
-    return renumbered, order, levels[order]
-
-
-def structure_of_factors(lu: Any, orders: Any, scales: Any, dtype: Any) -> Structure:
-    """In NumPy. `orders` and `scales` are those of the rows and of the columns."""
+    pivots = np.argsort(levels, kind="stable")
+    lu = matrix.tocsr()[pivots][:, pivots]
+    lu.sort_indices()
     numbered = scipy.sparse.csr_array((np.arange(lu.nnz), lu.indices, lu.indptr), lu.shape).tocsc()
     as_index, real = lambda x: x.astype(np.int32), np.finfo(dtype).dtype
     rows, columns = (
-        Lines(as_index(order), as_index(np.argsort(order)), scale.astype(real))
+        Lines(as_index(order[pivots]), as_index(np.argsort(order[pivots])), scale.astype(real))
         for order, scale in zip(orders, scales, strict=True)
     )
-    if lu.nnz >= 2**31:
-        raise ValueError(
-            f"the factors have {lu.nnz} entries, which int32 cannot count: use linalg.solve"
-        )
     transposed = tuple(map(as_index, (numbered.indices, numbered.indptr, numbered.data)))
-    return Structure(as_index(lu.indices), as_index(lu.indptr), transposed, rows, columns)
+    structure = Structure(as_index(lu.indices), as_index(lu.indptr), transposed, rows, columns)
+    return lu, structure, levels[pivots]
 
 
 def pivot_orders(lu: Any) -> tuple[np.ndarray, np.ndarray]:

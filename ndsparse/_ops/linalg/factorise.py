@@ -60,14 +60,13 @@ def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[Any, An
     """
     if factors is None or factors.lu is None:
         lu = scipy.sparse.eye_array(size, format="csr") * np.nan
-        orders, scales = [np.arange(size)] * 2, [np.ones(size)] * 2
+        orders, scales = (np.arange(size),) * 2, [np.ones(size)] * 2
     else:
-        lu, order, _ = analysis.in_level_order(scipy.sparse.tril(factors.lu.L, -1) + factors.lu.U)
-        orders = [x[order] for x in analysis.pivot_orders(factors.lu)]
-        is_accurate = _is_accurate(factors, dtype)
-        scales = [-x if is_accurate else x for x in (factors.by_row, factors.by_column)]
+        lu = scipy.sparse.tril(factors.lu.L, -1) + factors.lu.U
+        orders, is_accurate = analysis.pivot_orders(factors.lu), _is_accurate(factors, dtype)
+        scales = [-x if is_accurate else x for x in factors.scales]
+    lu, structure, _ = analysis.in_level_order(lu, orders, scales, dtype)
     values = lu.data.astype(dtype)
-    structure = analysis.structure_of_factors(lu, orders, scales, dtype)
     return values, values[structure.transposed[2]], structure
 
 
@@ -76,10 +75,10 @@ def pivoted_factors(a: BCSR, values: Any) -> tuple[Factors, np.ndarray, float]:
     size, dtype, batch = a.shape[-1], working_dtype(a.dtype), a.shape[:-2]
     parts, singular, condition = [], [], 0.0
     for matrix in analysis.host_matrices(a, values):
-        found = factorise_on_host(matrix, dtype) if size else None
+        found = factorise_on_host(matrix, dtype)
         parts.append(_unpack(found, size, dtype))
-        singular.append(found is not None and found.is_singular.item())
-        condition = max(condition, np.inf if found is None else found.condition.item())
+        singular.append(found.is_singular.item())
+        condition = max(condition, np.inf if found.lu is None else found.condition.item())
 
     def stack(*leaves: np.ndarray) -> jax.Array:
         length = max(map(len, leaves))

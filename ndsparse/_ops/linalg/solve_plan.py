@@ -34,9 +34,8 @@ def concrete_values(a: SparseArray) -> Any:
 
 def lay_out(pattern: Any, filled: Any, orders: Any, scales: Any, nse: int) -> Any:
     """What `refactor` takes, for factors on `filled` of `pattern[orders[0]][:, orders[1]]`."""
-    lu, order, levels = analysis.in_level_order(filled)
-    rows, columns = (x[order] for x in orders)
-    structure = analysis.structure_of_factors(lu, (rows, columns), scales, np.float32)
+    lu, structure, levels = analysis.in_level_order(filled, orders, scales, np.float32)
+    rows, columns = structure.rows.order, structure.columns.order
     numbers = (np.arange(1, pattern.nnz + 1), pattern.indices, pattern.indptr)
     # Each cell of the factors gets one more than the number of its entry; fill-in gets one.
     numbered = lu.astype(int) + scipy.sparse.csr_array(numbers, pattern.shape)[rows][:, columns]
@@ -51,11 +50,8 @@ def lay_out(pattern: Any, filled: Any, orders: Any, scales: Any, nse: int) -> An
 @staged
 def refactor(a: BCSR, structure: Structure, source: Any, schedule: Any) -> jax.Array:
     """The values of the factors. `source` gives the entry of `a` that each of them starts from."""
-    structure, source = with_batch_rank((structure, source), a.n_batch)
-    schedule = schedule._replace(
-        entries=schedule.entries[(None,) * (a.n_batch + 2 - schedule.entries.ndim)],
-        starts=with_batch_rank(schedule.starts, a.n_batch),
-    )
+    structure, source, starts = with_batch_rank((structure, source, schedule.starts), a.n_batch)
+    schedule = primitives.Schedule(with_batch_rank(schedule.entries, a.n_batch + 1), starts)
     scales = (
         take_entries(structure.rows.scale, entries.coordinate(a, 0)),
         take_entries(structure.columns.scale, a.indices),
@@ -126,13 +122,10 @@ class SolvePlan(Plan):
 
 def _pivots_for(matrix: Any) -> Any:
     """The orders and scales of the rows and columns, or None if these values give none."""
-    size = matrix.shape[0]
-    if size == 0:
-        return (np.zeros(0, int),) * 2, (np.ones(0),) * 2
     factors = factorise_on_host(matrix, np.float32)
-    if factors is None or factors.lu is None:
-        return None
-    return analysis.pivot_orders(factors.lu), (factors.by_row, factors.by_column)
+    if factors.lu is None:
+        return None if matrix.shape[0] else ((np.zeros(0, int),) * 2, factors.scales)
+    return analysis.pivot_orders(factors.lu), factors.scales
 
 
 def _first_pattern(a: SparseArray) -> Pattern:
