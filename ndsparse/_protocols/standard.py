@@ -1,5 +1,6 @@
 """Functions that the array API standard and NumPy 2 define unlike their older namesakes."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,8 +11,10 @@ from ndsparse._ops.reductions.reduce import result_dtype
 
 
 def _cumulative(
-    running: Any, start: int, x: Any, axis: Any, dtype: Any, include_initial: bool
+    start: int, x: Any, /, *, axis: Any = None, dtype: Any = None, include_initial: bool = False
 ) -> Any:
+    """Running sums from 0, or products from 1. Unlike JAX's, they widen small integers."""
+    running = ndsparse.cumsum if start == 0 else ndsparse.cumprod
     if axis is None and x.ndim > 1:
         raise ValueError(f"an array of shape {x.shape} needs an axis to run along")
     result = running(x if dtype else x.astype(result_dtype(jnp.sum, x.dtype)), axis, dtype)
@@ -22,20 +25,6 @@ def _cumulative(
         return ndsparse.pad(result, [(int(i == axis), 0) for i in range(result.ndim)])
     first = jnp.ones([1 if i == axis else n for i, n in enumerate(result.shape)], result.dtype)
     return ndsparse.concatenate([first, result], axis)
-
-
-def cumulative_sum(
-    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
-) -> Any:
-    """Unlike `cumsum` in JAX, it widens small integers."""
-    return _cumulative(ndsparse.cumsum, 0, x, axis, dtype, include_initial)
-
-
-def cumulative_prod(
-    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
-) -> Any:
-    """Unlike `cumprod` in JAX, it widens small integers."""
-    return _cumulative(ndsparse.cumprod, 1, x, axis, dtype, include_initial)
 
 
 def diagonal(x: Any, /, *, offset: int = 0) -> Any:
@@ -57,7 +46,7 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
     return turned(x1, 1) * turned(x2, 2) - turned(x1, 2) * turned(x2, 1)
 
 
-MAIN = {function.__name__: function for function in (cumulative_sum, cumulative_prod)}
+MAIN = {"cumulative_sum": partial(_cumulative, 0), "cumulative_prod": partial(_cumulative, 1)}
 LINALG = {function.__name__: function for function in (cross, diagonal, matrix_norm, trace)}
 # `linalg` repeats these names of the top level.
 REPEATED_IN_LINALG = ("matmul", "matrix_power", "matrix_transpose", "outer", "tensordot", "vecdot")

@@ -133,47 +133,43 @@ def _checked(ok: Any, block: Any) -> Any:
     return after_check(ok, block) if is_sparse(block) else depending_on(ok, block)
 
 
+def _jacobian_of_values(transform: Any, function: Function, chosen: Any) -> tuple[Any, Any]:
+    """`function` takes the values in `chosen`, and gives its outputs and an auxiliary result."""
+
+    def with_outputs(values: Any) -> Any:
+        outputs, aux = function(values)
+        fills = [x._fill for x in jax.tree.leaves(outputs, is_leaf=is_sparse) if is_sparse(x)]
+        return (_values(outputs), fills), (outputs, aux)
+
+    (derivatives, of_fills), (outputs, aux) = transform(with_outputs, has_aux=True)(_values(chosen))
+    blocks = lambda output, row: rebuild(functools.partial(_jacobian_block, output), chosen, row)
+    jacobian = rebuild(blocks, outputs, derivatives)
+    ok: Any = True
+    for of_fill in jax.tree.leaves(of_fills):
+        ok &= require(of_fill == 0, "the Jacobian of a fill value is dense: return A.todense()")
+    if ok is not True:
+        jacobian = rebuild(lambda block, _: _checked(ok, block), jacobian, _values(jacobian))
+    return jacobian, aux
+
+
 def _jacobian(
-    transform: Any, fun: Function, argnums: Argnums, has_aux: bool, kwargs: Any
+    transform: Any, fun: Function, argnums: Argnums, has_aux: bool, pattern: Any, kwargs: Any
 ) -> Function:
+    evaluate: Function
+    if pattern is None:
+        evaluate = functools.partial(_jacobian_of_values, functools.partial(transform, **kwargs))
+    elif kwargs:
+        raise TypeError(f"a Jacobian with a pattern takes no {', '.join(kwargs)}")
+    elif not isinstance(argnums, int):
+        raise TypeError(f"one pattern describes one argument, but argnums={argnums}")
+    else:
+        evaluate = ColouredJacobian(pattern, is_forward=transform is jax.jacfwd)
+
     @functools.wraps(fun)
     def wrapped(*args: Any, **fun_kwargs: Any) -> Any:
         call, chosen = _of_values(fun, argnums, args, fun_kwargs)
-
-        def with_outputs(values: Any) -> Any:
-            outputs, aux = call(values) if has_aux else (call(values), None)
-            fills = [x._fill for x in jax.tree.leaves(outputs, is_leaf=is_sparse) if is_sparse(x)]
-            return (_values(outputs), fills), (outputs, aux)
-
-        differentiate = transform(with_outputs, has_aux=True, **kwargs)
-        (derivatives, of_fills), (outputs, aux) = differentiate(_values(chosen))
-        blocks = lambda output, row: rebuild(
-            functools.partial(_jacobian_block, output), chosen, row
-        )
-        jacobian = rebuild(blocks, outputs, derivatives)
-        ok: Any = True
-        for of_fill in jax.tree.leaves(of_fills):
-            ok &= require(of_fill == 0, "the Jacobian of a fill value is dense: return A.todense()")
-        if ok is not True:
-            jacobian = rebuild(lambda block, _: _checked(ok, block), jacobian, _values(jacobian))
+        jacobian, aux = evaluate(call if has_aux else lambda x: (call(x), None), chosen)
         return (jacobian, aux) if has_aux else jacobian
-
-    return wrapped
-
-
-def _coloured(
-    jacobian: ColouredJacobian, fun: Function, argnums: Argnums, has_aux: bool, kwargs: Any
-) -> Function:
-    if kwargs:
-        raise TypeError(f"a Jacobian with a pattern takes no {', '.join(kwargs)}")
-    if not isinstance(argnums, int):
-        raise TypeError(f"one pattern describes one argument, but argnums={argnums}")
-
-    @functools.wraps(fun)
-    def wrapped(*args: Any, **fun_kwargs: Any) -> Any:
-        call, x = _of_values(fun, argnums, args, fun_kwargs)
-        result, aux = jacobian(call if has_aux else lambda x: (call(x), None), x)
-        return (result, aux) if has_aux else result
 
     return wrapped
 
@@ -196,9 +192,7 @@ def jacfwd(
     >>> jacfwd(jnp.square, pattern=ndsparse.eye(3))(jnp.arange(3.0)).data.tolist()
     [0.0, 2.0, 4.0]
     """
-    if pattern is not None:
-        return _coloured(ColouredJacobian(pattern, is_forward=True), fun, argnums, has_aux, kwargs)
-    return _jacobian(jax.jacfwd, fun, argnums, has_aux, kwargs)
+    return _jacobian(jax.jacfwd, fun, argnums, has_aux, pattern, kwargs)
 
 
 def jacrev(
@@ -210,6 +204,4 @@ def jacrev(
     **kwargs: Any,
 ) -> Function:
     """Like `jax.jacrev`; see `jacfwd`. With `pattern` it groups rows that share no column."""
-    if pattern is not None:
-        return _coloured(ColouredJacobian(pattern, is_forward=False), fun, argnums, has_aux, kwargs)
-    return _jacobian(jax.jacrev, fun, argnums, has_aux, kwargs)
+    return _jacobian(jax.jacrev, fun, argnums, has_aux, pattern, kwargs)

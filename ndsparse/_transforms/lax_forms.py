@@ -14,7 +14,6 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import require
 from ndsparse._core.validation import as_shape, index_dtype_for
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.axes import inverse
 from ndsparse._ops.common.convert import store_every_cell, todense
 from ndsparse._ops.common.fill import after_check
 from ndsparse._ops.elementwise import ufuncs
@@ -38,14 +37,13 @@ def broadcast_in_dim(a: SparseArray, shape: Any, broadcast_dimensions: Sequence[
     (2, 3, 2)
     """
     shape, kept = as_shape(shape), list(broadcast_dimensions)
-    added = [axis for axis in range(len(shape)) if axis not in kept]
-    if len(kept) != a.ndim or len(kept) + len(added) != len(shape):
+    axes = list(range(len(shape)))
+    if not len(kept) == len({*kept} & {*axes}) == a.ndim:
         raise ValueError(
             f"broadcast_dimensions={tuple(kept)} must name one axis of shape {shape} for each of "
             f"the {a.ndim} axes of the array"
         )
-    result = transpose(a, inverse(kept))
-    result = expand_dims(result, added) if added else result
+    result = _relabel(a, kept, axes)
     return result if result.shape == shape else broadcast_to(result, shape)
 
 
@@ -106,8 +104,7 @@ def _relabel(x: Any, have: Labels, want: Labels) -> Any:
     order = [common.index(label) for label in want if label in common]
     if not entries.is_sparse(x):
         return jnp.expand_dims(jnp.squeeze(x, dropped).transpose(order), added)
-    x = transpose(squeeze(x, dropped), order)
-    return expand_dims(x, added) if added else x
+    return expand_dims(transpose(squeeze(x, dropped), order), added)
 
 
 def _default_fill(dtype: np.dtype) -> Any:
