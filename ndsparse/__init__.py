@@ -81,6 +81,7 @@ from ndsparse._jax_sparse.functions import (
     bcsr_fromdense as bcsr_fromdense,
     bcsr_sum_duplicates as bcsr_sum_duplicates,
     bcsr_todense as bcsr_todense,
+    random_bcoo as random_bcoo,
 )
 from ndsparse._jax_sparse.matrices import (
     COO as COO,
@@ -95,7 +96,6 @@ from ndsparse._jax_sparse.matrices import (
     csr_matvec as csr_matvec,
     csr_todense as csr_todense,
 )
-from ndsparse._jax_sparse.random import random_bcoo as random_bcoo
 from ndsparse._jax_sparse.sampling import (
     bcoo_dot_general_sampled as bcoo_dot_general_sampled,
     bcoo_extract as bcoo_extract,

@@ -1,12 +1,13 @@
-"""The `bcoo_*` and `bcsr_*` functions. Each takes either format.
+"""`random_bcoo`, and the `bcoo_*` and `bcsr_*` functions, each of which takes either format.
 
 `precision` changes nothing, since products run at full precision. `sharding` and `out_sharding`
 are accepted and unused, as in `jax.experimental.sparse`.
 """
 
 import functools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +18,9 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
+from ndsparse._core.validation import as_shape
 from ndsparse._ops.building.concatenate import concatenate
+from ndsparse._ops.building.random import random
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.bookkeeping import compact
 from ndsparse._ops.common.convert import todense
@@ -61,6 +64,42 @@ def bcsr_fromdense(
 ) -> BCSR:
     """`BCSR.fromdense`."""
     return BCSR.fromdense(mat, nse=nse, n_batch=n_batch, n_dense=n_dense, index_dtype=index_dtype)
+
+
+def random_bcoo(
+    key: jax.Array,
+    shape: Sequence[int],
+    *,
+    dtype: Any = jnp.float_,
+    indices_dtype: Any = None,
+    nse: float = 0.2,
+    n_batch: int = 0,
+    n_dense: int = 0,
+    unique_indices: bool = True,
+    sorted_indices: bool = False,
+    generator: Callable[..., jax.Array] = jax.random.uniform,
+    **kwds: Any,
+) -> SparseArray:
+    """`ndsparse.random` as a BCOO. The cells are distinct and sorted, whatever the flags say.
+
+    `nse` is a count, or below 1 a share of the cells. `kwds` go to `generator`.
+
+    >>> random_bcoo(jax.random.key(0), (3, 4), nse=0.3).nse
+    4
+    """
+    shape = as_shape(shape)
+    if 0 <= nse < 1:
+        nse = math.ceil(nse * math.prod(shape[n_batch : len(shape) - n_dense]))
+    return random(
+        key,
+        shape,
+        nse=nse,  # type: ignore[arg-type]
+        dtype=float if dtype is jnp.float_ else dtype,
+        generator=lambda key, shape, dtype: generator(key, shape=shape, dtype=dtype, **kwds),
+        n_batch=n_batch,
+        n_dense=n_dense,
+        index_dtype=int if indices_dtype is None else indices_dtype,
+    )
 
 
 def bcoo_todense(mat: SparseArray) -> jax.Array:

@@ -28,6 +28,7 @@ from ndsparse._ops.common.axes import as_axes
 from ndsparse._ops.products.dtypes import kernel_dtype
 from ndsparse._ops.products.matmul import matmul
 from ndsparse._run import staged
+from ndsparse._run.arrays import checking
 
 
 def _matrix_shape(cls: type, shape: Any) -> tuple[int, ...]:
@@ -160,8 +161,9 @@ class _Matrix(JAXSparse):
     def _multiply(self, other: Any, reflected: bool) -> Any:
         is_dense = isinstance(other, jax.Array | np.ndarray) and other.ndim <= 2
         is_traced = not _jax.is_concrete(self._vectors[1:])
-        if is_dense and is_traced and current_backend() == Backend():
-            # Sorting on every call would cost several times as much as the product.
+        if is_dense and is_traced and current_backend() == Backend() and not checking.value:
+            # Sorting on every call would cost several times as much as the product. But
+            # `debug_checks` would take entries that are out of order for a corrupt array.
             return self._multiply_as_given(other, reflected)
         return matmul(other, self) if reflected else matmul(self, other)
 

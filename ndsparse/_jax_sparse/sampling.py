@@ -15,21 +15,15 @@ from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.signatures import Sizes
 from ndsparse._ops.common import entries
-from ndsparse._ops.elementwise.align import sample
+from ndsparse._ops.plans.gather import gather
 from ndsparse._ops.products.matmul import dot_general_labels, sampled_matmul
 from ndsparse._run import staged
 
 
 def _listing(indices: Any, shape: Sizes) -> SparseArray:
-    """Coordinates in any order, with zeros. It is not canonical, so no operation may take it."""
+    """Coordinates in any order, with zeros. It is not canonical, so it only says where to read."""
     indices, batch, extents, dense = checked_coordinates(indices, shape)
     return coo(jnp.zeros((*batch, indices.shape[-2], *dense)), jnp.asarray(indices), extents)
-
-
-@staged
-def _cells_at(listing: SparseArray, x: jax.Array) -> jax.Array:
-    values = jnp.broadcast_to(sample(x, listing), listing.data.shape)
-    return canonical.zero_unless(entries.stored_mask(listing), values)
 
 
 @operation
@@ -38,7 +32,7 @@ def bcoo_extract(sparr: SparseArray, arr: Any, *, assume_unique: bool | None = N
     arr = jnp.asarray(arr)
     if arr.shape != sparr.shape:
         raise ValueError(f"arr has shape {arr.shape}, but the pattern needs {sparr.shape}")
-    return sparr._replace(data=_cells_at(sparr, arr), fill=None)
+    return sparr._replace(data=gather(arr, sparr).data, fill=None)
 
 
 @operation
@@ -48,7 +42,7 @@ def bcsr_extract(indices: Any, indptr: Any, mat: Any) -> jax.Array:
     indices, indptr = checked_structure(indices, indptr, mat.shape)
     extents = mat.shape[indptr.ndim - 1 : indptr.ndim + 1]
     pairs = canonical.decompress(indices, indptr, extents=extents)
-    return _cells_at(_listing(pairs, mat.shape), mat)
+    return gather(mat, _listing(pairs, mat.shape)).data
 
 
 def _as_rows(x: jax.Array, own: Sequence[Any], kept: Sequence[Any], summed: Sequence[Any]) -> Any:

@@ -513,3 +513,16 @@ def test_a_dtype_off_the_vendors_path_warns_once():
             a @ np.ones((3, 2), np.int16)
     assert [w.category for w in caught] == [nd.CuSparseEfficiencyWarning]
     assert "int16" in str(caught[0].message)
+
+
+def test_debug_checks_accept_buffers_in_any_order():
+    x, data = np.arange(4.0).reshape(2, 2), [1.0, 2.0]
+    for a in (
+        nd.COO((data, [0, 0], [1, 0]), shape=(2, 2)),
+        nd.CSR((data, [1, 0], [0, 2, 2]), shape=(2, 2)),
+    ):
+        with nd.debug_checks():
+            assert jax.jit(lambda a: a @ x)(a).tolist() == [[2, 5], [0, 0]]
+    with nd.debug_checks():
+        for extract in (nd.bcsr_extract, jax.jit(nd.bcsr_extract)):
+            assert extract(np.array([1, 0]), np.array([0, 2, 2]), x).tolist() == [1, 0]
