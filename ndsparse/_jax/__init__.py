@@ -41,14 +41,12 @@ from ndsparse._jax.partitioning import (
 )
 from ndsparse._jax.traces import (
     ConcreteArray,
-    Trace,
     as_jax_array,
     in_trace_of,
     is_concrete,
     is_tracing,
     outside_trace,
     runs_at_once,
-    through_jit,
     to_host,
     trace_state,
 )

@@ -87,14 +87,11 @@ class ValueTrace(Trace):
         with self.current():
             return jax.core.eval_jaxpr(*open_jaxpr(jaxpr), *args)
 
-    def process_custom_jvp_call(self, _: Any, fun: Any, jvp: Any, args: Any, /, **__: Any) -> Any:
+    def process_custom_jvp_call(self, _: Any, fun: Any, *rules_then_args: Any, **__: Any) -> Any:
         with self.current():
-            return fun.call_wrapped(*args)
+            return fun.call_wrapped(*rules_then_args[-1])
 
-    def process_custom_vjp_call(
-        self, _: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **__: Any
-    ) -> Any:
-        return self.process_custom_jvp_call(_, fun, None, args)
+    process_custom_vjp_call = process_custom_jvp_call
 
     def process_call(self, primitive: Any, *_: Any, **__: Any) -> NoReturn:
         self.give_up(f"there is no rule for {primitive.name}")

@@ -42,6 +42,7 @@ class _Matrix(JAXSparse):
 
     __array_priority__ = 1000
     _buffer_names: ClassVar[tuple[str, str, str]]
+    _static_names: ClassVar[tuple[str, ...]] = ("shape",)
     # The canonical form, once it is known and concrete.
     _converted: SparseArray | None = None
     _received_seal: Any = seal.ABSENT
@@ -107,13 +108,14 @@ class _Matrix(JAXSparse):
         leaves = self._vectors
         if seal.is_sealing():
             leaves += (seal.seal_for(leaves[1], 1, self._received_seal),)
-        return leaves, (self.shape,)
+        return leaves, tuple(getattr(self, name) for name in self._static_names)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
         seal.refuse_float_indices(children[1], 1)
         self = object.__new__(cls)
-        self.__dict__.update(zip(cls._buffer_names, children[:3], strict=True), shape=static[0])
+        self.__dict__.update(zip(cls._buffer_names, children[:3], strict=True))
+        self.__dict__.update(zip(cls._static_names, static, strict=True))
         if len(children) > 3 and not seal.are_indices(children[1], 1):
             self.__dict__["_received_seal"] = children[3]
         return self
@@ -229,6 +231,7 @@ class COO(_Matrix):
     from_numpy = BCOO.from_numpy
 
     _buffer_names = ("data", "row", "col")
+    _static_names = ("shape", "_sorted")
     row: jax.Array
     col: jax.Array
 
@@ -253,15 +256,6 @@ class COO(_Matrix):
         if data.shape == row.shape:  # `_store` reports a mismatch.
             pairs, data = without_strays(pairs, self.shape, data)
         self._store(data, pairs[:, 0], pairs[:, 1])
-
-    def tree_flatten(self) -> Any:
-        return super().tree_flatten()[0], (self.shape, self._sorted)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> Self:
-        self = super().tree_unflatten(static, children)
-        self._sorted = static[1]
-        return self
 
     @classmethod
     def _from_array(cls, array: SparseArray) -> Self:
