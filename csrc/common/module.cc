@@ -19,6 +19,8 @@ NDSPARSE_DEFINE_MODULE(NDSPARSE_MODULE, module) {
   module.attr("jaxlib_version") = nb::make_tuple(NDSPARSE_JAXLIB_VERSION);
 #ifdef NDSPARSE_HAS_DEVICE_CODE
   module.def("probe_device", &ndsparse::gpu::ProbeDevice);
+  module.def("read_from_device", &ndsparse::gpu::ReadFromDevice,
+             nb::call_guard<nb::gil_scoped_release>());
 #endif
 #ifdef NDSPARSE_HAS_HOST_CODE
   module.def("call_directly", &ndsparse::cpu::CallDirectly,

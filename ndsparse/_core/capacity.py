@@ -4,6 +4,7 @@ import operator
 from typing import Any, SupportsIndex
 
 import jax
+import numpy as np
 
 from ndsparse import _jax
 from ndsparse._core.errors import CapacityError
@@ -32,7 +33,7 @@ def affordable(bound: int, input_entries: int) -> bool:
 
 def largest(counts: Dense) -> int:
     """The highest of concrete counts."""
-    return decide(lambda counts: int(_jax.to_host(counts).max(initial=0)), counts)
+    return decide(lambda counts: int(counts.max(initial=0) if np.ndim(counts) else counts), counts)
 
 
 def choose_capacity(

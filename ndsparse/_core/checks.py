@@ -18,20 +18,11 @@ from ndsparse._run import staged
 from ndsparse._run.replay import decide
 
 
-def _are_all_true(holds: Any) -> bool:
-    return bool(_jax.to_host(holds).all())
-
-
-def read_flags(flags: jax.Array) -> tuple[bool, ...]:
-    """A few concrete booleans, which decide what an operation does next."""
-    return decide(lambda flags: tuple(_jax.to_host(flags).tolist()), flags)
-
-
 def require(holds: Any, message: str) -> Any:
     """The flag of a check that every element of `holds` is true."""
     if not _jax.is_concrete(holds):
         return within_limit((~holds).astype(np.int32), 0, message)
-    if not decide(_are_all_true, holds):
+    if not decide(np.all, holds):
         raise ValueError(message)
     return True
 

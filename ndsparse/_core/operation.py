@@ -1,7 +1,6 @@
 """What every public operation does before and after its own work."""
 
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -22,7 +21,7 @@ def _fixed_among(arguments: tuple[Any, ...]) -> list[Storage]:
         if isinstance(x, Storage):
             if x._base._fixed is not None:
                 found.append(x._base)
-        elif type(x) in (list, tuple) and x and not isinstance(x[0], numbers.Number):
+        elif type(x) in (list, tuple) and x and not isinstance(x[0], int | float):
             found += [a._base for a in x if isinstance(a, Storage) and a._base._fixed is not None]
     return found
 

@@ -35,11 +35,11 @@ _STRICT_MODES: list[tuple[Any, str]] = [
     (jax.transfer_guard_device_to_host, "allow"),
     (jax.transfer_guard_device_to_device, "allow"),
 ]
-_LENIENT_VALUES = (None, "allow", "standard")
+_LENIENT_VALUES = {None, "allow", "standard"}
 
 
 def has_strict_modes() -> bool:
-    return any(mode.value not in _LENIENT_VALUES for mode, _ in _STRICT_MODES)
+    return not {mode.value for mode, _ in _STRICT_MODES} <= _LENIENT_VALUES
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ndsparse._jax import jaxlib_version
+from ndsparse._jax import ConcreteArray, jaxlib_version, to_host
 
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 PLATFORMS = tuple(_XLA_PLATFORMS)
@@ -113,6 +113,19 @@ def call(
     """Call a handler. Integers arrive as int64, tuples as spans of int64 or double."""
     handler = jax.ffi.ffi_call(f"ndsparse_{target}", list(results), input_output_aliases=aliases)
     return handler(*operands, **{key: _as_attribute(value) for key, value in attributes.items()})
+
+
+def read(x: Any) -> Any:
+    """`x` in NumPy, if it is a JAX array. XLA takes 0.5 ms to fetch one number from a GPU."""
+    if type(x) is not ConcreteArray:
+        return x
+    cuda, device = modules["cuda"].extension, x.device
+    # With more axes, the device might hold them in another order.
+    if cuda and x.ndim <= 1 and x.dtype.kind in "biuf" and getattr(device, "platform", "") == "gpu":
+        host, address = np.empty(x.shape, x.dtype), x.block_until_ready().unsafe_buffer_pointer()
+        if cuda.read_from_device(device.local_hardware_id, address, host.ctypes.data, host.nbytes):
+            return host
+    return to_host(x)
 
 
 def show_config() -> None:

@@ -14,22 +14,24 @@ _WRITABLE = frozenset([np.ndarray, np.memmap])
 _MAY_HOLD_WRITABLE = _WRITABLE | {list, tuple, dict}
 
 
-def _frozen(x: Any) -> Any:
+def _frozen(x: np.ndarray) -> np.ndarray:
     """Nobody can write to `bytes`, so one copy serves all the operations that pass it on."""
-    if type(x) not in _WRITABLE or x.dtype.hasobject or not x.size:
+    if x.dtype.hasobject or not x.size:
         return x
-    owner = x
+    owner: Any = x
     while isinstance(owner, np.ndarray):
         owner = owner.base
     return x if type(owner) is bytes else np.ndarray(x.shape, x.dtype, x.tobytes())
 
 
 def _frozen_within(x: Any) -> Any:
-    if type(x) is dict:
-        return {name: _frozen_within(item) for name, item in x.items()}
-    if type(x) in (list, tuple) and not _MAY_HOLD_WRITABLE.isdisjoint(map(type, x)):
-        return type(x)(map(_frozen_within, x))
-    return _frozen(x)
+    if (kind := type(x)) in _WRITABLE:
+        return _frozen(x)
+    if kind is dict:
+        return dict(zip(x, map(_frozen_within, x.values()), strict=True))
+    if kind in _MAY_HOLD_WRITABLE and not _MAY_HOLD_WRITABLE.isdisjoint(map(type, x)):
+        return kind(map(_frozen_within, x))
+    return x
 
 
 def with_own_memory(operands: Sequence[Any]) -> Any:

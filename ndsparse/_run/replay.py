@@ -20,6 +20,7 @@ import jax
 import numpy as np
 
 from ndsparse import _jax
+from ndsparse._kernels import native
 from ndsparse._run.arrays import LAYOUT, Layout, call_in_layout
 
 _REMEMBERED_CALLS, _MOST_LEAVES, _LARGEST_CONSTANT = 1024, 64, 2**12
@@ -28,17 +29,15 @@ _REMEMBERED_CALLS, _MOST_LEAVES, _LARGEST_CONSTANT = 1024, 64, 2**12
 _MOST_RECORDINGS = 64
 _PLAIN = frozenset([int, bool, str, range, type, type(...), type(jax.numpy.float32)])
 
+_flatten = functools.partial(call_in_layout, Layout.AS_HELD, jax.tree_util.tree_flatten)
+
 RECORDER: contextvars.ContextVar[Any] = contextvars.ContextVar("recorder", default=None)
 
 
 @functools.lru_cache(maxsize=256)
 def _is_lazy(kind: type) -> bool:
+    """JAX warns if it is asked to flatten a generator or the like."""
     return issubclass(kind, Iterator | MappingView)
-
-
-def _flatten(tree: Any) -> Any:
-    # JAX warns of a generator or the like that it is not told to take for a leaf.
-    return jax.tree_util.tree_flatten(tree, lambda x: _is_lazy(x.__class__))
 
 
 class _Unrecordable(Exception):
@@ -115,6 +114,13 @@ class _Node:
                 self.following[outcome].merge(node)
 
 
+def _beside(output: jax.Array, x: Any) -> Any:
+    """A constant on the device of a program's `output`, so that replays need not send it there."""
+    if isinstance(x, _StandIn | jax.Array) or output.devices() != {_jax.default_device()}:
+        return x
+    return jax.device_put(x)
+
+
 class _Recorder:
     def __init__(self) -> None:
         self.values: list[Any] = []
@@ -152,6 +158,8 @@ class _Recorder:
 
     def add_program(self, program: Any, operands: Sequence[Any], outputs: Any) -> list[_StandIn]:
         self.is_complete &= program is not None
+        if program is not None and outputs:
+            operands = [_beside(outputs[0], x) for x in operands]
         positions = list(map(self._position_of, operands))
         run = lambda values: values.extend(program(*[values[i] for i in positions])[0])
         self._last.steps.append(run)
@@ -160,19 +168,19 @@ class _Recorder:
     def decide(self, function: Callable[..., Any], *operands: Any) -> Any:
         positions = list(map(self._position_of, operands))
         node, self._last = self._last, _Node()
-        node.reading = lambda values: function(*[values[i] for i in positions])
+        node.reading = lambda values: function(*[native.read(values[i]) for i in positions])
         outcome = node.reading(self.values)
         node.following[outcome] = self._last
         return outcome
 
     def read(self, x: _StandIn) -> np.ndarray:
-        self.decide(lambda value: _jax.to_host(value).tobytes(), x)
-        return _jax.to_host(self.values[x._position])
+        self.decide(np.ndarray.tobytes, x)
+        return native.read(self.values[x._position])
 
     def run(self, function: Callable[..., Any], args: Any, options: Any) -> Any:
         RECORDER.set(self)
         LAYOUT.set(Layout.UNSEALED)  # A seal would ask a stand-in for its sharding.
-        leaves, tree = call_in_layout(Layout.AS_HELD, _flatten, function(*args, **options))
+        leaves, tree = _flatten(function(*args, **options))
         if not all(isinstance(x, _StandIn | np.generic) or type(x) in _PLAIN for x in leaves):
             _refuse()
         positions = list(map(self._position_of, leaves))
@@ -181,10 +189,10 @@ class _Recorder:
 
 
 def decide(function: Callable[..., Any], *operands: Any) -> Any:
-    """`function(*operands)`: a hashable outcome, read on the host, that an operation may use."""
-    recorder = RECORDER.get()
-    is_recorded = recorder and recorder.has_stand_in(operands)
-    return recorder.decide(function, *operands) if is_recorded else function(*operands)
+    """`function` of `operands` in NumPy: a hashable outcome that an operation may use."""
+    if (recorder := RECORDER.get()) and recorder.has_stand_in(operands):
+        return recorder.decide(function, *operands)
+    return function(*map(native.read, operands))
 
 
 def warn(message: str, category: type[Warning], stacklevel: int) -> None:
@@ -256,9 +264,10 @@ def _is_as_jax_holds_it(dtype: np.dtype) -> bool:
 
 def replaying(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
     """`function(*args, **options)`, for a function without side effects."""
-    if _jax.is_tracing() or RECORDER.get():
+    kinds = map(type, (*args, *options.values()))
+    if _jax.is_tracing() or RECORDER.get() or any(map(_is_lazy, kinds)):
         return function(*args, **options)
-    leaves, tree = call_in_layout(Layout.AS_HELD, _flatten, (args, options))
+    leaves, tree = _flatten((args, options))
     if len(leaves) > _MOST_LEAVES or (described := _describe(leaves)) is None:
         return function(*args, **options)
     values, known = described

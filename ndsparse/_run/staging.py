@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from ndsparse import _jax
+from ndsparse._kernels import native
 from ndsparse._run import index_work, route, uniform_fills
 from ndsparse._run.arrays import LAYOUT, Layout, validated_if_debugging
 from ndsparse._run.explicit_mesh import call_with_inferred_shardings
@@ -104,31 +105,13 @@ class _Program:
             # The answer is the same in every call, so a replay can do without the question.
             recorder = None
         values = recorder.values_of(operands) if recorder else operands
-        jitted = self._jitted_for_host(_only_gpu(values)) if self._for_host else self._jitted
-        (outputs, result), is_compiled = route.run(self._flat, jitted, call, values)
+        (outputs, result), is_compiled = route.run(self._flat, self._jitted, call, values)
         if recorder:
-            step = functools.partial(jitted, call) if is_compiled else None
+            step = functools.partial(self._jitted, call) if is_compiled else None
             outputs = recorder.add_program(step, operands, outputs)
         if not self._for_host:
             return result.assemble(operands, outputs)
-        return recorder.read(outputs[0]) if recorder else _jax.to_host(outputs[0])
-
-    @functools.cache  # noqa: B019
-    def _jitted_for_host(self, gpu: Any) -> Any:
-        """A GPU writes to the host's memory itself, in a fraction of the time of a later read."""
-        if gpu is None:
-            return self._jitted
-        pinned = gpu.with_memory_kind("pinned_host")
-        return jax.jit(self._flat, static_argnums=0, out_shardings=pinned)
-
-
-def _only_gpu(operands: Sequence[Any]) -> Any:
-    """The sharding of the operands, if they all lie on one GPU and no mesh is in use."""
-    places: set[Any] = {x.sharding for x in operands if isinstance(x, jax.Array)}
-    if len(places) != 1 or isinstance(place := places.pop(), jax.NamedSharding):
-        return None
-    is_gpu = [device.platform for device in place.device_set] == ["gpu"]
-    return place if is_gpu and jax.sharding.get_abstract_mesh().empty else None
+        return recorder.read(outputs[0]) if recorder else np.asarray(native.read(outputs[0]))
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,13 +15,25 @@ from ndsparse._kernels.structure.fused import (
     keep_rows,
     lay_out_rows,
     pick_values,
+    sort_rows,
     sum_by_id,
     sum_groups,
     transpose_values,
 )
 from ndsparse._kernels.structure.sort import group_entries
 
-NAMES = ["add", "subtract", "multiply", "sum", "sum_in_order", "transpose", "keep", "pick", "dense"]
+NAMES = [
+    "add",
+    "subtract",
+    "multiply",
+    "sum",
+    "sum_in_order",
+    "transpose",
+    "keep",
+    "sort",
+    "pick",
+    "dense",
+]
 NAMES += ["by id", *(f"rows {name}" for name in ROW_ARITHMETIC)]
 
 
@@ -49,6 +61,10 @@ def case(name, batch, nse, extents, dtype=np.float32):
     if name == "pick":
         picks = rng.integers(-extents[0], extents[0], (*batch, 5), np.int32)
         return lambda data: pick_values((*rows_a, data), picks, extents[1], 5 * extents[1]), data
+    if name == "sort":
+        # Several columns get one number, so that ties occur.
+        renumbered = rng.integers(0, extents[1], extents[1] + 1, np.int32)[np.asarray(rows_a[0])]
+        return lambda data: sort_rows(renumbered, rows_a[1], data, extents[1]), data
     if name == "keep":
         return lambda data: keep_rows(
             rows_a[0] - extents[1] // 3, rows_a[1], data, extents[1]

@@ -168,15 +168,14 @@ def test_sort_of_keys_that_crowd_into_one_corner(rng):
 
 @patterns
 def test_compact(rng, batch, nse, extents, dtype):
-    origin = tuple(n // 4 for n in extents)
     box = tuple(n - n // 3 for n in extents)
 
     def reference(rows):
-        (source,) = np.nonzero(((rows >= origin) & (rows < np.add(origin, box))).all(-1))
-        return padded(rows[source] - origin, nse, box), padded(source, nse, nse)
+        (source,) = np.nonzero(((rows >= 0) & (rows < np.asarray(box))).all(-1))
+        return padded(rows[source], nse, box), padded(source, nse, nse)
 
     rows = scattered(rng, batch, nse, extents, dtype)
-    kernel = lambda rows: compact_entries(rows, box, origin)
+    kernel = lambda rows: compact_entries(rows, box)
     check(kernel, [rows], per_element(reference, batch, rows), portable=nse == 200)
 
 

@@ -117,7 +117,7 @@ def assert_same(got, want, tolerance=1e-5, *, dense=False, dtype=None):
 
 def elementwise_names(arity):
     """The functions of one or two arrays that the package makes from their namesakes in JAX."""
-    factories = "_unary" if arity == 1 else ("_binary", "_product")
+    factories = "unary" if arity == 1 else ("binary", "product")
     code = lambda f: inspect.unwrap(f).__code__
     made = lambda f: inspect.isfunction(f) and code(f).co_qualname.startswith(factories)
     return [name for name, f in vars(ufuncs).items() if made(f) and name[0] != "_"]

@@ -102,6 +102,7 @@ def rearrangements(rng, layout):
             "merged": (a + b, a * b, nd.maximum(a, b)),
             "sorted": (a.T, wide.transpose((1, 0, 2)), a.sum(0), wide.max(0)),
             "picked": (nd.take(a, rows, 0, nse=2 * a.nse, mode=mode), a[2:, 1:-2]),
+            "reversed columns": a[:, np.arange(a.shape[1] - 1, -1, -1)],
             "cells": a.at[rows, columns].get(mode=mode),
             "reduced": (a.sum(1), a.max(1), a.diagonal(), nd.tril(a)),
             "dense": nd.BCOO.fromdense(

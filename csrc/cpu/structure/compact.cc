@@ -12,9 +12,7 @@ namespace ndsparse::cpu {
 namespace {
 
 template <typename Index>
-struct Box {
-  std::vector<Index> origin, extents;
-};
+using Box = std::vector<Index>;
 
 // Calls found(positions, count) for the rows of a share that lie in the box. Listing a block at a
 // time needs no branch per row.
@@ -22,15 +20,15 @@ template <typename Index, int kRank, typename Found>
 void Select(const Index* rows, Share share, const Box<Index>& box, Rank<kRank> rank, Found found) {
   using Unsigned = std::make_unsigned_t<Index>;
   constexpr int64_t kBlock = 512;
-  const auto origin = PerAxis(box.origin, rank), extents = PerAxis(box.extents, rank);
+  const auto extents = PerAxis(box, rank);
   Index positions[kBlock];
   for (int64_t begin = share.begin; begin < share.end; begin += kBlock) {
     int64_t count = 0;
     for (int64_t i = begin, end = std::min(begin + kBlock, share.end); i < end; ++i) {
       bool inside = true;
       for (int axis = 0; axis < rank; ++axis) {
-        inside &= static_cast<Unsigned>(rows[i * rank + axis]) - origin[axis] <
-                  static_cast<Unsigned>(extents[axis]);
+        inside &=
+            static_cast<Unsigned>(rows[i * rank + axis]) < static_cast<Unsigned>(extents[axis]);
       }
       positions[count] = i;
       count += inside;
@@ -51,15 +49,13 @@ void CompactElement(const Team& team, const Index* rows, Index nse, const Box<In
     CountsToOffsets(offsets);
   }
   team.Split(nse, [&](Share share) {
-    const auto origin = PerAxis(box.origin, rank);
     int64_t next = offsets[share.part];
     Select(rows, share, box, rank, [&](const Index* positions, int64_t count) {
       std::copy_n(positions, count, source + next);
       Index* out = kept + next * rank;
       for (int64_t i = 0; i < count; ++i) {
-        const auto* row = reinterpret_cast<const std::make_unsigned_t<Index>*>(rows) +
-                          int64_t{positions[i]} * rank;
-        for (int axis = 0; axis < rank; ++axis) *out++ = row[axis] - origin[axis];
+        const Index* row = rows + int64_t{positions[i]} * rank;
+        for (int axis = 0; axis < rank; ++axis) *out++ = row[axis];
       }
       next += count;
     });
@@ -67,22 +63,20 @@ void CompactElement(const Team& team, const Index* rows, Index nse, const Box<In
   });
   const int64_t used = offsets.back();
   team.Split(nse - used, [&](Share share) {
-    PadRows(kept, used + share.begin, used + share.end, box.extents);
+    PadRows(kept, used + share.begin, used + share.end, box);
     std::fill(source + used + share.begin, source + used + share.end, nse);
   });
 }
 
 // indices, kept: (*batch, nse, d). source: (*batch, nse).
 void Compact(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::Result<ffi::AnyBuffer> kept,
-             ffi::Result<ffi::AnyBuffer> source, int64_t n_batch, Integers extents,
-             Integers origin) {
+             ffi::Result<ffi::AnyBuffer> source, int64_t n_batch, Integers extents) {
   const size_t d = TrailingDim(indices, 1);
-  Require(extents.size() == d && origin.size() == d,
-          "each coordinate needs an extent and an origin");
+  Require(extents.size() == d, "each coordinate needs an extent");
   WithIndexType(indices, [&](auto zero) {
     using Index = decltype(zero);
     const Index nse = AsIndex<Index>(TrailingDim(indices, 2));
-    const Box<Index> box{AsIndices<Index>(origin), AsIndices<Index>(extents)};
+    const Box<Index> box = AsIndices<Index>(extents);
     Index *all_kept = OutputOf<Index>(kept), *sources = OutputOf<Index>(source);
     ForElements(pool, BatchSize(indices, n_batch), nse,
                 [&](const Team& team, int64_t first, int64_t last) {
@@ -161,8 +155,7 @@ void FindTrue(ffi::ThreadPool pool, ffi::AnyBuffer mask, ffi::Result<ffi::AnyBuf
 }
 
 NDSPARSE_HANDLER(find_true, FindTrue, (BindOnPool<1, 1>()));
-NDSPARSE_HANDLER(compact, Compact,
-                 (BindOnPool<1, 2>().Attr<Integers>("extents").Attr<Integers>("origin")));
+NDSPARSE_HANDLER(compact, Compact, (BindOnPool<1, 2>().Attr<Integers>("extents")));
 
 }  // namespace
 }  // namespace ndsparse::cpu

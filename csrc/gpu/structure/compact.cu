@@ -10,7 +10,6 @@ constexpr int kRowsPerThread = 8;
 template <int kThreads, typename Index>
 __global__ void __launch_bounds__(kThreads)
     CompactKernel(Tiling tiling, TileChain chain, const Index* __restrict__ indices, int64_t nse,
-                  const __grid_constant__ PerAxis<Index> origin,
                   const __grid_constant__ PerAxis<Index> extents, Index* kept, Index* source) {
   using Unsigned = std::make_unsigned_t<Index>;
   __shared__ uint16_t positions[kThreads * kRowsPerThread];
@@ -21,12 +20,12 @@ __global__ void __launch_bounds__(kThreads)
 
   unsigned inside = ~0u;
   for (int axis = 0; axis < rank; ++axis) {
-    const Unsigned low = origin[axis], extent = extents[axis];
+    const Unsigned extent = extents[axis];
 #pragma unroll
     for (int k = 0; k < kRowsPerThread; ++k) {
       const int i = Striped<kThreads>(k);
-      const Unsigned shifted = __ldg(rows + min(i, length - 1) * rank + axis) - low;
-      inside &= ~(unsigned{i >= length || shifted >= extent} << k);
+      const Unsigned coordinate = __ldg(rows + min(i, length - 1) * rank + axis);
+      inside &= ~(unsigned{i >= length || coordinate >= extent} << k);
     }
   }
   int ranks[kRowsPerThread];
@@ -39,39 +38,35 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t at = tile.element * nse + chain.Offset(tile, count);
   for (int i = threadIdx.x; i < count; i += kThreads) source[at + i] = tile.begin + positions[i];
   WriteRows(kept + at * rank, count, rank, threadIdx.x, kThreads, [&](int axis) {
-    return [&, axis, low = origin[axis]](int i) {
-      return __ldg(rows + positions[i] * rank + axis) - low;
-    };
+    return [&, axis](int i) { return __ldg(rows + positions[i] * rank + axis); };
   });
 }
 
 // indices, kept: (*batch, nse, d). source: (*batch, nse).
 void Compact(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer indices,
              ffi::Result<ffi::AnyBuffer> kept, ffi::Result<ffi::AnyBuffer> source, int64_t n_batch,
-             Integers extents, Integers origin) {
+             Integers extents) {
   const size_t d = TrailingDim(indices, 1);
-  Require(extents.size() == d && origin.size() == d,
-          "each coordinate needs an extent and an origin");
+  Require(extents.size() == d, "each coordinate needs an extent");
   const int64_t elements = BatchSize(indices, n_batch), nse = TrailingDim(indices, 2);
   WithIndexType(indices, [&](auto zero) {
     using Index = decltype(zero);
-    const PerAxis<Index> low(AsIndices<Index>(origin)), box(AsIndices<Index>(extents));
+    const PerAxis<Index> box(AsIndices<Index>(extents));
     WithBlockSize<kRowsPerThread>(nse, [&](auto threads) {
       constexpr int kThreads = decltype(threads)::value;
       const Tiling tiling(elements, nse, kThreads * kRowsPerThread);
       const TileChain chain(stream, scratch, tiling);
-      CompactKernel<kThreads><<<tiling.count, kThreads, 0, stream>>>(
-          tiling, chain, DataOf<Index>(indices), nse, low, box, DataOf<Index>(*kept),
-          DataOf<Index>(*source));
+      CompactKernel<kThreads>
+          <<<tiling.count, kThreads, 0, stream>>>(tiling, chain, DataOf<Index>(indices), nse, box,
+                                                  DataOf<Index>(*kept), DataOf<Index>(*source));
       Pad<Index>(stream, elements, chain, nse, DataOf<Index>(*kept), box,
                  {DataOf<Index>(*source), AsIndex<Index>(nse)});
     });
   });
 }
 
-NDSPARSE_HANDLER(
-    compact, Compact,
-    (WithBuffers<1, 2>(BindStreamAndScratch()).Attr<Integers>("extents").Attr<Integers>("origin")));
+NDSPARSE_HANDLER(compact, Compact,
+                 (WithBuffers<1, 2>(BindStreamAndScratch()).Attr<Integers>("extents")));
 
 }  // namespace
 }  // namespace ndsparse::gpu

@@ -12,16 +12,12 @@ from ndsparse._kernels.kernel import Kernel, Spec
 from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler, gather_or, in_range
 
 
-def _portable(
-    indices: jax.Array, *, extents: Extents, origin: tuple[int, ...]
-) -> Sequence[jax.Array]:
-    nse = indices.shape[0]
-    shifted = indices - jnp.asarray(origin, indices.dtype)
-    keep = in_range(shifted, extents)
+def _portable(indices: jax.Array, *, extents: Extents) -> Sequence[jax.Array]:
+    nse, keep = indices.shape[0], in_range(indices, extents)
     target = jnp.where(keep, jnp.cumsum(keep, dtype=indices.dtype) - 1, nse)
     positions = jnp.arange(nse, dtype=indices.dtype)
     source = jnp.full_like(positions, nse).at[target].set(positions, mode="drop")
-    return gather_or(shifted, source, jnp.asarray(extents)), source
+    return gather_or(indices, source, jnp.asarray(extents)), source
 
 
 def _result_types(indices: Spec, **_: object) -> list[Spec]:
@@ -31,16 +27,9 @@ def _result_types(indices: Spec, **_: object) -> list[Spec]:
 _compact = Kernel("compact", _portable, _result_types, fits=fits_index_handler)
 
 
-def compact_entries(
-    indices: jax.Array, extents: Extents, origin: tuple[int, ...] | None = None
-) -> tuple[jax.Array, jax.Array]:
-    """Keep the rows of `indices - origin` that lie inside `extents`; `origin` is not negative.
-
-    Returns:
-        Coordinates and `source`, as `sort_entries` does.
-    """
-    origin = origin or (0,) * len(extents)
-    kept, source = _compact(indices, n_batch=indices.ndim - 2, extents=extents, origin=origin)
+def compact_entries(indices: jax.Array, extents: Extents) -> tuple[jax.Array, jax.Array]:
+    """The rows of `indices` that lie inside `extents`, and `source` as in `sort_entries`."""
+    kept, source = _compact(indices, n_batch=indices.ndim - 2, extents=extents)
     return kept, source
 
 

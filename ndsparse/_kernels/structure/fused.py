@@ -12,13 +12,13 @@ from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Spec, map_batch
 from ndsparse._kernels.structure.compact import compact_entries
-from ndsparse._kernels.structure.compressed import merge_rows, pick_rows, transpose_rows
+from ndsparse._kernels.structure.compressed import decompress, merge_rows, pick_rows, transpose_rows
 from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.merge import merge_entries, merged_capacity
 from ndsparse._kernels.structure.search import count_preceding
 from ndsparse._kernels.structure.segment import count_ids, scatter_reduce, segment_reduce
-from ndsparse._kernels.structure.sort import group_entries
+from ndsparse._kernels.structure.sort import group_entries, sort_entries
 from ndsparse._kernels.structure.take import take_entries
 
 ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
@@ -131,6 +131,12 @@ def _compact_then_take(indices: Any, indptr: Any, data: Any, *, columns: int) ->
     return kept[..., 0], indptr, take_entries(data, source)
 
 
+def _sort_then_take(indices: Any, indptr: Any, data: Any, *, columns: int) -> Any:
+    extents = (indptr.shape[-1] - 1, columns)
+    pairs, source = sort_entries(decompress(indices, indptr, extents=extents), extents, (0, 1), 2)
+    return pairs[..., 1], take_entries(data, source)
+
+
 def _count_sum_and_compact(ids: Any, used: Any, values: Any, *, segments: int) -> Any:
     is_used = jax.lax.broadcasted_iota(used.dtype, ids.shape, ids.ndim - 1) < used
     ids = jnp.where(is_used, ids, segments)
@@ -180,13 +186,8 @@ def _is_int32(platform: str, indices: Any, *_: Any, **__: Any) -> bool:
 _pick = _Fusion("pick_values", _pick_then_take, _picked_types, 1, _is_int32)
 _lay_out = _Fusion("lay_out_rows", _scatter_rows, _dense_types, 1, _is_int32)
 _by_id = _Fusion("sum_by_id", _count_sum_and_compact, _found_types, 1, _fits_by_id)
-_combine_rows = _Fusion(
-    "combine_rows",
-    _merge_rows_then_take,
-    _combined_row_types,
-    2,
-    _is_int32,
-)
+_combine_rows = _Fusion("combine_rows", _merge_rows_then_take, _combined_row_types, 2, _is_int32)
+_sort = _Fusion("sort_rows", _sort_then_take, lambda *operands, **_: operands[::2], 1, _is_int32)
 _keep = _Fusion("keep_rows", _compact_then_take, lambda *operands, **_: operands, n_values=1)
 _combine = _Fusion("combine", _merge_then_take, _combine_types, n_values=2)
 _sum = _Fusion("sum_groups", _group_then_sum, _sum_types, n_values=1)
@@ -228,6 +229,11 @@ def keep_rows(
 ) -> Sequence[jax.Array]:
     """The same three buffers, without the entries whose column is out of range."""
     return _keep.apply(indices, indptr, data, n_batch=indptr.ndim - 1, columns=columns)
+
+
+def sort_rows(indices: Any, indptr: Any, data: Any, columns: int) -> Sequence[jax.Array]:
+    """The `indices` and data of compressed rows, with the columns of each row in order."""
+    return _sort.apply(indices, indptr, data, n_batch=indptr.ndim - 1, columns=columns)
 
 
 def sum_by_id(

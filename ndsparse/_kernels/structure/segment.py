@@ -13,7 +13,7 @@ from jax import lax
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.derived import DerivedKernel
-from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, sum_to_operand
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch
 from ndsparse._kernels.structure.coordinates import as_int32, is_native_index
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.sort import sort_entries
@@ -175,13 +175,13 @@ _scatter.define_jvp(functools.partial(_jvp, _scatter))
 
 @_segment.define_transpose
 @_scatter.define_transpose
-def _transpose(cotangent: jax.Array, values: Any, ids: jax.Array, *, n_batch: int, **_: Any) -> Any:
-    return sum_to_operand(take_entries(cotangent, ids), values, n_batch), None
+def _transpose(cotangent: jax.Array, values: Any, ids: jax.Array, **_: Any) -> Any:
+    return [take_entries(cotangent, ids)]
 
 
 @_rows.define_transpose
-def _transpose_rows(cotangent: jax.Array, values: Any, indptr: jax.Array, **params: Any) -> Any:
-    return _transpose(cotangent, values, expand_indptr(indptr, values.aval.shape[-1]), **params)
+def _transpose_rows(cotangent: jax.Array, values: Any, indptr: jax.Array, **_: Any) -> Any:
+    return _transpose(cotangent, values, expand_indptr(indptr, values.aval.shape[-1]))
 
 
 def _reduce_with(kernel: Kernel, values: jax.Array, ids: jax.Array, op: str, **params: Any) -> Any:

@@ -43,7 +43,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 
 
 @_take.define_transpose
-def _transpose(
+def scatter_back(
     cotangent: jax.Array, values: Any, source: jax.Array, *, n_batch: int, **_: Any
 ) -> Any:
     def scatter(updates: jax.Array, targets: jax.Array) -> jax.Array:

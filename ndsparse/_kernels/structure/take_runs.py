@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, sum_to_operand
+from ndsparse._kernels.kernel import Kernel, Spec, map_batch
 from ndsparse._kernels.structure.coordinates import gather_or, is_native_index
 from ndsparse._kernels.structure.runs import Runs
+from ndsparse._kernels.structure.take import scatter_back
 
 # Up to here, comparing each slot with every offset is one short kernel on a GPU.
 _FEW_RUNS = 128
@@ -58,13 +59,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 def _transpose(
     cotangent: jax.Array, values: Any, *runs: jax.Array, n_batch: int, length: int, **_: Any
 ) -> Any:
-    def scatter(updates: jax.Array, starts: jax.Array, offsets: jax.Array) -> jax.Array:
-        zeros = jnp.zeros(values.aval.shape[n_batch:], updates.dtype)
-        return zeros.at[_locate(starts, offsets, length)[1]].add(updates, mode="drop")
-
-    wide = cotangent.astype(accumulator_dtype(cotangent.dtype))
-    sums = sum_to_operand(map_batch(scatter, n_batch)(wide, *runs), values, n_batch)
-    return sums.astype(cotangent.dtype), None, None
+    source = map_batch(lambda starts, offsets: _locate(starts, offsets, length)[1], n_batch)(*runs)
+    return scatter_back(cotangent, values, source, n_batch=n_batch)
 
 
 def take_runs(values: jax.Array, runs: Runs, length: int) -> jax.Array:

@@ -17,6 +17,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import to_device
+from ndsparse._core.capacity import largest
 from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers
 from ndsparse._core.validation import as_buffer, as_shape, index_dtype_for, requested_dtype
@@ -28,7 +29,7 @@ from ndsparse._ops.common.axes import as_axis, by_kind, data_axis
 from ndsparse._ops.common.convert import store_every_cell
 from ndsparse._ops.common.fill import common_fill, without_fill
 from ndsparse._ops.common.operands import array_operand, takes_sparse
-from ndsparse._ops.common.resize import most_stored, resize_axis, trim
+from ndsparse._ops.common.resize import entry_counts, resize_axis, trim
 from ndsparse._ops.common.split import common_split, make_sparse
 from ndsparse._ops.elementwise.align import on_union
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel
@@ -261,7 +262,7 @@ def concatenate(
         # On equal sites, as in a skip connection, the union is no larger than each operand.
         room = max(a.nse for a in arrays)
         if nse is None and result.nse > room and _jax.is_concrete(result.indices):
-            nse = room if most_stored(result) <= room else None
+            nse = room if largest(entry_counts(result)) <= room else None
     return trim(result, nse, "concatenate", floor=result.nse)
 
 
@@ -293,10 +294,10 @@ def stack(
     model, axis = arrays[0], as_axis(axis, arrays[0].ndim + 1)
     if not pad and shape is None:
         _require_equal_shapes(arrays, (), "pass pad=True to extend them")
-    largest = tuple(map(max, zip(*(a.shape for a in arrays), strict=True)))
-    shape = largest if shape is None else as_shape(shape)
-    if len(shape) != len(largest) or any(map(operator.lt, shape, largest)):
-        raise ValueError(f"shape={shape} is for each array, and must hold the largest: {largest}")
+    needed = tuple(map(max, zip(*(a.shape for a in arrays), strict=True)))
+    shape = needed if shape is None else as_shape(shape)
+    if len(shape) != len(needed) or any(map(operator.lt, shape, needed)):
+        raise ValueError(f"shape={shape} is for each array, and must hold the largest: {needed}")
     along_batch = axis <= model.n_batch
 
     def extend(a: SparseArray) -> SparseArray:

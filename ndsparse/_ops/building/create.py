@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,20 @@ from ndsparse._run import staged
 
 # What makes a COO, CSR or CSC, by its `sparse_format`. They lie above this layer, and enter here.
 MATRIX_FORMATS: dict[str, Callable[[SparseArray], Any]] = {}
+
+
+class Layout(TypedDict, total=False):
+    """The options of `zeros`."""
+
+    format: str | None
+    n_batch: int | None
+    n_dense: int | None
+    nse: int | None
+    index_dtype: DTypeLike | None
+
+
+def _given(layout: Layout) -> dict[str, Any]:
+    return {name: value for name, value in layout.items() if value is not None}
 
 
 def value_dtype(dtype: Any) -> np.dtype:
@@ -64,29 +78,13 @@ def zeros(
 @takes_placement
 @operation
 def full(
-    shape: Shape,
-    fill_value: Any,
-    dtype: DTypeLike | None = None,
-    *,
-    format: str = "bcoo",
-    n_batch: int = 0,
-    n_dense: int = 0,
-    nse: int = 0,
-    index_dtype: DTypeLike = np.int32,
+    shape: Shape, fill_value: Any, dtype: DTypeLike | None = None, **layout: Unpack[Layout]
 ) -> SparseArray:
     """An array without entries whose cells read `fill_value`. Takes the options of `zeros`."""
     if jnp.ndim(fill_value):
         raise ValueError(f"fill_value must be a scalar, got shape {jnp.shape(fill_value)}")
     dtype = jnp.result_type(fill_value) if dtype is None else dtype
-    result = zeros(
-        shape,
-        dtype,
-        format=format,
-        n_batch=n_batch,
-        n_dense=n_dense,
-        nse=nse,
-        index_dtype=index_dtype,
-    )
+    result = zeros(shape, dtype, **_given(layout))
     if isinstance(fill_value, float | np.generic | np.ndarray):
         validation.checked_cast(np.asarray(fill_value), result.dtype)
     if result.n_sparse == 0:
@@ -100,27 +98,9 @@ def full(
 
 
 @takes_placement
-def ones(
-    shape: Shape,
-    dtype: DTypeLike | None = None,
-    *,
-    format: str = "bcoo",
-    n_batch: int = 0,
-    n_dense: int = 0,
-    nse: int = 0,
-    index_dtype: DTypeLike = np.int32,
-) -> SparseArray:
+def ones(shape: Shape, dtype: DTypeLike | None = None, **layout: Unpack[Layout]) -> SparseArray:
     """`full` with a fill value of one."""
-    return full(
-        shape,
-        1,
-        value_dtype(dtype),
-        format=format,
-        n_batch=n_batch,
-        n_dense=n_dense,
-        nse=nse,
-        index_dtype=index_dtype,
-    )
+    return full(shape, 1, value_dtype(dtype), **layout)
 
 
 @takes_placement
@@ -129,78 +109,31 @@ def full_like(
     fill_value: Any,
     dtype: DTypeLike | None = None,
     shape: Shape | None = None,
-    *,
-    format: str | None = None,
-    n_batch: int | None = None,
-    n_dense: int | None = None,
-    nse: int | None = None,
-    index_dtype: DTypeLike | None = None,
+    **layout: Unpack[Layout],
 ) -> SparseArray:
     """`full` with the shape, dtype, format, split and capacity of `a`."""
-    split = {"n_batch": n_batch, "n_dense": n_dense}
-    given = {"format": format, **split, "nse": nse, "index_dtype": index_dtype}
-    layout: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    options = _given(layout)
     if entries.is_sparse(a) and shape is None:
         own = {"format": a.format, "n_batch": a.n_batch, "n_dense": a.n_dense, "nse": a.nse}
-        layout = own | {"index_dtype": a.indices.dtype} | layout
-    return full(
-        a.shape if shape is None else shape,
-        fill_value,
-        jax.dtypes.canonicalize_dtype(a.dtype) if dtype is None else dtype,
-        **layout,
-    )
+        options = own | {"index_dtype": a.indices.dtype} | options
+    dtype = jax.dtypes.canonicalize_dtype(a.dtype) if dtype is None else dtype
+    return full(a.shape if shape is None else shape, fill_value, dtype, **options)
 
 
 @takes_placement
 def zeros_like(
-    a: Any,
-    dtype: DTypeLike | None = None,
-    shape: Shape | None = None,
-    *,
-    format: str | None = None,
-    n_batch: int | None = None,
-    n_dense: int | None = None,
-    nse: int | None = None,
-    index_dtype: DTypeLike | None = None,
+    a: Any, dtype: DTypeLike | None = None, shape: Shape | None = None, **layout: Unpack[Layout]
 ) -> SparseArray:
     """`full_like` with zero."""
-    return full_like(
-        a,
-        0,
-        dtype,
-        shape,
-        format=format,
-        n_batch=n_batch,
-        n_dense=n_dense,
-        nse=nse,
-        index_dtype=index_dtype,
-    )
+    return full_like(a, 0, dtype, shape, **layout)
 
 
 @takes_placement
 def ones_like(
-    a: Any,
-    dtype: DTypeLike | None = None,
-    shape: Shape | None = None,
-    *,
-    format: str | None = None,
-    n_batch: int | None = None,
-    n_dense: int | None = None,
-    nse: int | None = None,
-    index_dtype: DTypeLike | None = None,
+    a: Any, dtype: DTypeLike | None = None, shape: Shape | None = None, **layout: Unpack[Layout]
 ) -> SparseArray:
     """`full_like` with one."""
-    return full_like(
-        a,
-        1,
-        dtype,
-        shape,
-        format=format,
-        n_batch=n_batch,
-        n_dense=n_dense,
-        nse=nse,
-        index_dtype=index_dtype,
-    )
+    return full_like(a, 1, dtype, shape, **layout)
 
 
 def _in_layout(a: SparseArray, format: str, n_batch: int, n_dense: int) -> SparseArray:

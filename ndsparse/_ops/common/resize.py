@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _jax
-from ndsparse._core import plain
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import choose_capacity
@@ -18,12 +17,10 @@ from ndsparse._ops.common.entries import count_by_search, fill_like_data, keep_w
 from ndsparse._run import staged
 
 
-def _count(a: SparseArray) -> jax.Array:
+@staged
+def _count(a: SparseArray, *, batch: tuple[int, ...]) -> jax.Array:
     counts = a.indptr[..., -1] if isinstance(a, BCSR) else stored_mask(a).sum(-1, a.indices.dtype)
-    return jnp.broadcast_to(counts, a._batch_shape)
-
-
-_count_on_device, _count_for_host = staged(_count), staged(_count, for_host=True)
+    return jnp.broadcast_to(counts, batch)
 
 
 def structure_of(a: SparseArray) -> Any:
@@ -34,18 +31,7 @@ def structure_of(a: SparseArray) -> Any:
 
 
 def entry_counts(a: SparseArray) -> jax.Array:
-    counts = _count_on_device(structure_of(a))
-    if counts.shape == a._batch_shape:
-        return counts
-    return plain.broadcast_to(counts, shape=a._batch_shape)
-
-
-def most_stored(a: SparseArray) -> Any:
-    """The entries of the fullest batch element: a NumPy number, unless the indices are traced."""
-    structure = structure_of(a)
-    if not _jax.is_concrete(structure):
-        return entry_counts(a).max(initial=0)
-    return _count_for_host(structure).max(initial=0) if all(a._batch_shape) else np.int32(0)
+    return _count(structure_of(a), batch=a._batch_shape)
 
 
 def resize_axis(x: Any, axis: int, size: int, padding: Any = 0, xp: Any = jnp) -> Any:
@@ -75,14 +61,14 @@ def fit(a: SparseArray, nse: int | None, what: str) -> SparseArray:
     """Give `a` the capacity `nse`; if that is None, the exact count of concrete indices."""
     if a.n_sparse == 0 or nse == a.nse:
         return a
-    nse, ok = choose_capacity(most_stored(a), nse, bound=a.nse, what=what)
+    nse, ok = choose_capacity(entry_counts(a), nse, bound=a.nse, what=what)
     return a if nse == a.nse else resize(a, ok, nse=nse)
 
 
 @staged(for_host=True)
 def _trimmed_size(a: SparseArray, *, floor: int) -> jax.Array:
     """Chosen here, so that calls with unlike counts but one outcome share their replay."""
-    count = (_count(a) if isinstance(a, BCSR) else count_by_search(a)).max()
+    count = (a.indptr[..., -1] if isinstance(a, BCSR) else count_by_search(a)).max()
     return jnp.where(count <= max(floor, a.nse // 2), jnp.maximum(count, floor), a.nse)
 
 

@@ -17,6 +17,7 @@ from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.capacity import largest
 from ndsparse._core.checks import depending_on
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.structure.compressed import count_picked
@@ -52,15 +53,12 @@ def require_in_range(index: np.ndarray, axis: int, size: int) -> None:
             raise IndexError(f"index {extreme} is out of range for axis {axis} of size {size}")
 
 
-def extremes(index: jax.Array) -> jax.Array:
+def _extremes(index: jax.Array) -> jax.Array:
     """All that `require_in_range` needs of an index array."""
     return jnp.stack([index.min(initial=0), index.max(initial=0)])
 
 
-def outlier(index: jax.Array, *, size: int) -> jax.Array:
-    """An element of `index` that is out of range, or else zero."""
-    least, most = extremes(index.astype(jnp.promote_types(index.dtype, np.int32)))
-    return jnp.where(least < -size, least, jnp.where(most >= size, most, 0))
+read_extremes = staged(_extremes, for_host=True)
 
 
 def most_repeats(indices: Sequence[Any], sizes: Sequence[int]) -> int:
@@ -123,24 +121,20 @@ def take_rows(a: SparseArray, indices: Sequence[Any], nse: int | None) -> Sparse
     return _copy_rows(a, runs, ok, nse=nse, depth=len(indices), query_shape=query_shape)
 
 
-def _find_window(a: SparseArray, first: Any, rows: int) -> Runs:
-    ends = (first + jnp.asarray([0, rows])).astype(a.indices.dtype)[(None,) * a.n_batch]
+@staged
+def _find_window(a: SparseArray, starts: Any, *, rows: int) -> tuple[jax.Array, Runs]:
+    first = jnp.asarray(starts[a.n_batch]).astype(a.indices.dtype)
+    ends = jnp.stack([first, first + rows])[(None,) * a.n_batch]
     if isinstance(a, BCSR):
         bounds = take_entries(a.indptr, ends)
     else:
         bounds = count_preceding(a.indices, ends[..., None], a._sparse_shape)
-    return Runs.of(bounds[..., :1], jnp.diff(bounds))
-
-
-@staged(for_host=True)
-def _count_window(a: SparseArray, starts: Any, *, rows: int) -> jax.Array:
-    return _find_window(a, starts[a.n_batch], rows).total.max(initial=0)
+    return first, Runs.of(bounds[..., :1], jnp.diff(bounds))
 
 
 @staged
-def _copy_window(a: SparseArray, starts: Any, *, rows: int, nse: int) -> SparseArray:
-    first = jnp.asarray(starts[a.n_batch]).astype(a.indices.dtype)
-    runs, extents = _find_window(a, first, rows), (rows, *a._sparse_shape[1:])
+def _copy_window(a: SparseArray, first: Any, runs: Runs, *, rows: int, nse: int) -> SparseArray:
+    extents = (rows, *a._sparse_shape[1:])
     data, indices = take_runs(a.data, runs, nse), take_runs(a.indices, runs, nse)
     if not isinstance(a, BCSR):
         indices = pad_unless(runs.slots(nse).used, indices.at[..., 0].add(-first), extents)
@@ -154,11 +148,10 @@ def take_row_window(a: SparseArray, starts: Any, rows: int) -> SparseArray:
 
     `starts` has a number for each axis, of which only that axis's counts.
     """
-    if _jax.is_concrete((structure := structure_of(a), starts)):
-        nse = int(_count_window(structure, starts, rows=rows))
-    else:
-        nse = min(a.nse, rows * math.prod(a._sparse_shape[1:]))
-    return _copy_window(a, starts, rows=rows, nse=nse)
+    first, runs = _find_window(structure_of(a), starts, rows=rows)
+    bound = min(a.nse, rows * math.prod(a._sparse_shape[1:]))
+    nse = largest(runs.total) if _jax.is_concrete(runs) else bound
+    return _copy_window(a, first, runs, rows=rows, nse=nse)
 
 
 @staged
@@ -174,15 +167,16 @@ def _count_picked(indptr: jax.Array, rows: jax.Array) -> jax.Array:
 
 @staged(for_host=True)
 def _outlier_and_count(indptr: jax.Array, rows: jax.Array) -> jax.Array:
-    """In one array, so that the host waits only once."""
-    first = outlier(rows, size=indptr.shape[-1] - 1)
-    return jnp.concatenate([first[None], _count_picked(indptr, rows).ravel()])
+    """A row that is out of range, or else zero; and the most entries. The host waits only once."""
+    least, most = _extremes(rows.astype(jnp.promote_types(rows.dtype, np.int32)))
+    height = indptr.shape[-1] - 1
+    outlier = jnp.where(least < -height, least, jnp.where(most >= height, most, 0))
+    return jnp.stack([outlier, _count_picked(indptr, rows).max(initial=0)])
 
 
-def _count_in_numpy(indptr: Any, rows: Any) -> int:
+def _count_in_numpy(pointers: np.ndarray, chosen: np.ndarray) -> int:
     """NumPy reads a CPU's buffers in place, in less time than a program takes to change threads."""
-    pointers, chosen = _jax.to_host(indptr), _jax.to_host(rows)
-    require_in_range(chosen, indptr.ndim - 1, indptr.shape[-1] - 1)
+    require_in_range(chosen, pointers.ndim - 1, pointers.shape[-1] - 1)
     chosen = chosen.astype(np.intp)
     lengths = pointers[..., 1:].take(chosen, -1) - pointers[..., :-1].take(chosen, -1)
     return int(lengths.sum(-1, np.int64).max(initial=0))
@@ -200,7 +194,7 @@ def _checked_count(indptr: Any, rows: Any) -> Any:
         return _count_picked(indptr, rows)
     both = _outlier_and_count(indptr, rows)
     require_in_range(both[:1], axis, height)
-    return both[1:].astype(indptr.dtype).reshape(indptr.shape[:-1])
+    return both[1].astype(indptr.dtype)
 
 
 def take_compressed_rows(a: SparseArray, rows: Any, nse: int | None) -> BCSR:

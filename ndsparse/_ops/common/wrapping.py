@@ -13,12 +13,11 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import depending_on, require_unwrapped
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import after_check
-from ndsparse._ops.common.rows import extremes
+from ndsparse._ops.common.rows import read_extremes
 from ndsparse._run import staged
 
 _as_float32 = staged(lambda v: v.astype(np.float32), at_once=True)
 _part = staged(lambda a, *, part: part(a), at_once=True)
-_read_extremes = staged(extremes, for_host=True)
 
 
 def is_narrower_than_numpys(result: np.dtype, requested: Any) -> bool:
@@ -34,14 +33,13 @@ def largest_magnitude(x: Any) -> int:
     parts = jax.tree.leaves([x._base.data, x._base._fill]) if entries.is_sparse(x) else [x]
     if not _jax.is_concrete(parts):
         return max(-int(jnp.iinfo(x.dtype).min), int(jnp.iinfo(x.dtype).max))
-    return max(abs(int(end)) for part in parts for end in _read_extremes(part))
+    return max(abs(int(end)) for part in parts for end in read_extremes(part))
 
 
 def in_float32(x: Any) -> Any:
-    cast = _as_float32
     if not entries.is_sparse(x):
-        return cast(x)
-    return x._wrap(x._buffers.map_values(cast), x._sparse_shape)
+        return _as_float32(x)
+    return x._wrap(x._buffers.map_values(_as_float32), x._sparse_shape)
 
 
 def _fill_if_read(a: SparseArray) -> jax.Array:

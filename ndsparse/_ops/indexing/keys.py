@@ -11,7 +11,7 @@ from ndsparse import _jax
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.validation import as_buffer, as_indices, as_signed, index_dtype_for
 from ndsparse._ops.common.entries import is_sparse
-from ndsparse._ops.common.rows import extremes, require_in_range
+from ndsparse._ops.common.rows import read_extremes, require_in_range
 from ndsparse._ops.elementwise.nonzero import nonzero
 from ndsparse._run import staged
 
@@ -112,9 +112,6 @@ def _window(item: slice, size: int) -> range:
     return range(size)[slice(*bounds)]
 
 
-_read_extremes = staged(extremes, for_host=True)
-
-
 @staged
 def _wrapped(index: jax.Array, *, size: int) -> jax.Array:
     """For indices that are known to be in range."""
@@ -155,7 +152,7 @@ def _from_start(index: Any, axis: int, size: int, beside: Any, mode: str | None)
         index = as_indices(_jax.to_host(index), np.dtype(np.int64))
         return np.asarray(np.where(index < 0, index + size, index).clip(first, last), dtype)
     if _stays_on_device(index, beside):
-        ends = _read_extremes(index)
+        ends = read_extremes(index)
         require_in_range(ends, axis, size)
         return index if ends[0] >= 0 and index.dtype == dtype else _wrapped(index, size=size)
     index = _jax.to_host(index)

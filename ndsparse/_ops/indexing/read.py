@@ -12,12 +12,12 @@ from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable
-from ndsparse._core.checks import read_flags
-from ndsparse._core.operation import operation, unreplayed_operation
+from ndsparse._core.operation import operation
 from ndsparse._core.validation import as_signed, index_dtype_for
+from ndsparse._kernels.structure.fused import sort_rows
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.axes import as_axis, by_kind, data_axis, is_sparse_axis
+from ndsparse._ops.common.axes import as_axis, data_axis, is_sparse_axis
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import fit, trim
@@ -32,9 +32,10 @@ from ndsparse._ops.indexing.keys import (
     parse,
 )
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel, squeeze
-from ndsparse._ops.shape.slicing import map_plain_axis, slice_from
+from ndsparse._ops.shape.slicing import slice_from
 from ndsparse._ops.shape.transpose import permute, transpose
 from ndsparse._run import staged
+from ndsparse._run.replay import decide
 
 
 @staged
@@ -50,23 +51,17 @@ def _gather_plain(a: SparseArray, indices: Sequence[Any], *, axis: int) -> Spars
     return a._wrap(buffers.map_structure(lambda x: x[(*before, *own)]), a._sparse_shape)
 
 
-@staged
-def _window_sparse(a: SparseArray, starts: Sequence[Any], *, extents: Shape) -> SparseArray:
-    """A window of the sparse axes at traced offsets."""
-    indices = entries.to_bcoo(a).indices
-    origin = jnp.stack(
-        [
-            jnp.clip(jnp.asarray(x).astype(indices.dtype), 0, old - new)
-            for x, old, new in zip(starts, a._sparse_shape, extents, strict=True)
-        ]
-    )
-    return entries.like(a, entries.keep_in_range(a, indices - origin, extents))
+@staged(at_once=True)
+def _clamped_starts(starts: Sequence[Any], *, shape: Shape, sizes: Shape) -> jax.Array:
+    dtype, rooms = index_dtype_for(shape), np.subtract(shape, sizes).tolist()
+    inside = (jnp.clip(x, 0, room).astype(dtype) for x, room in zip(starts, rooms, strict=True))
+    return jnp.stack(list(inside))
 
 
-@staged
-def _window_plain(a: SparseArray, start: Any, *, axis: int, size: int) -> SparseArray:
-    cut = lambda x, i: jax.lax.dynamic_slice_in_dim(x, jnp.maximum(start, 0), size, i)
-    return map_plain_axis(a, axis, cut)
+def _window(a: SparseArray, starts: Sequence[Any], sizes: Shape) -> SparseArray:
+    """At offsets that may be traced. A window that would stick out is moved inside."""
+    inside = _clamped_starts(starts, shape=a.shape, sizes=sizes)
+    return slice_from(a, inside, sizes=sizes, steps=(1,) * a.ndim)
 
 
 def _pick(a: SparseArray, picks: dict[int, Any]) -> SparseArray:
@@ -78,16 +73,18 @@ def _pick(a: SparseArray, picks: dict[int, Any]) -> SparseArray:
         result = take_rows(a, [picks.pop(first + i) for i in range(depth)], None)
         picks = {axis - depth if axis > first else axis: index for axis, index in picks.items()}
     if inner := [axis for axis in picks if is_sparse_axis(result, axis)]:
-        kind = by_kind(result, range(result.ndim))[1]
-        extents = tuple(1 if axis in inner else result.shape[axis] for axis in kind)
-        window = _window_sparse(result, [picks.get(axis, 0) for axis in kind], extents=extents)
-        result = squeeze(trim(window), inner)
+        starts = [picks[axis] if axis in inner else 0 for axis in range(result.ndim)]
+        sizes = tuple(1 if axis in inner else n for axis, n in enumerate(result.shape))
+        result = squeeze(_window(result, starts, sizes), inner)
     plain = [
         (axis - sum(i < axis for i in inner), x) for axis, x in picks.items() if axis not in inner
     ]
     for axis, index in reversed(plain):
         result = _gather_plain(result, [index], axis=axis)
     return result
+
+
+_read_cell = staged(lambda a, picks: todense(_pick(a, picks)))
 
 
 @staged
@@ -103,8 +100,10 @@ def _renumber(a: SparseArray, table: Any, *, axis: int, size: int) -> SparseArra
 
 @staged
 def _restore_order(a: SparseArray, *, n_keys: int) -> SparseArray:
-    listed = entries.to_bcoo(a)
-    return entries.like(a, entries.reorder(listed, listed.indices, a._sparse_shape, n_keys))
+    if not isinstance(a, BCSR):
+        return entries.reorder(a, a.indices, a._sparse_shape, n_keys)
+    indices, data = sort_rows(a.indices, a.indptr, a.data, a._sparse_shape[1])
+    return a._replace(indices=indices, data=data)
 
 
 @staged
@@ -123,7 +122,7 @@ def _select_distinct(a: SparseArray, axis: int, picks: Any) -> SparseArray | Non
     if not affordable(a.shape[axis], a.nse + picks.size):
         return None
     table, flags = _places_among(picks, size=a.shape[axis])
-    are_distinct, ascend = read_flags(flags)
+    are_distinct, ascend = decide(tuple, flags)
     if not are_distinct:
         return None
     # Under a mesh the table is typed by it, and a shard_map cannot close over such an array.
@@ -188,7 +187,7 @@ _take_compressed_rows = operation(take_compressed_rows)
 
 
 # The numbers in a key become arrays here, so that one replay of `_select` serves them all.
-@unreplayed_operation
+@_jax.lenient
 def getitem(a: SparseArray, key: Any, nse: int | None = None, mode: str | None = None) -> Any:
     mode = mode_among(mode, "clip", "promise_in_bounds")
     if mode != "clip" and (rows := _compressed_rows_in(key, a)) is not None:
@@ -216,6 +215,8 @@ def _select(
     """Integers first, then slices, then index arrays. `starts` is for the axes that remain."""
     selection = Selection({}, arrays, layout)
     picks = {axis: x for axis, x in arrays.items() if x.ndim == 0}
+    if len(picks) == a.ndim and NEW not in layout:
+        return _read_cell(a, picks)
     result = _pick(a, picks) if picks else a
     axes: list[Any] = [axis for axis in range(a.ndim) if axis not in picks]
     if starts is not None:
@@ -229,8 +230,6 @@ def _select(
     result = transpose(result, [axes.index(part) for part in wanted if part != NEW])
     if NEW in wanted:
         result = expand_dims(result, [place for place, part in enumerate(wanted) if part == NEW])
-    if result.ndim == 0:
-        return todense(result)
     return entries.like(a, trim(result, nse, "this selection", floor=result.nse))
 
 
@@ -300,10 +299,5 @@ def dynamic_slice(a: SparseArray, start_indices: Sequence[Any], slice_sizes: Seq
             f"{len(start_indices)} offsets and sizes {sizes} do not fit shape {a.shape}"
         )
     signed = map(as_signed, start_indices, a.shape)
-    starts = [jnp.where(x < 0, x + n, x) for x, n in zip(signed, a.shape, strict=True)]
-    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        if not is_sparse_axis(a, axis) and size != a.shape[axis]:
-            a = _window_plain(a, start, axis=axis, size=size)
-    if (extents := by_kind(a, sizes)[1]) == a._sparse_shape:
-        return a
-    return trim(_window_sparse(a, by_kind(a, starts)[1], extents=extents))
+    starts = [x + n * (x < 0) for x, n in zip(signed, a.shape, strict=True)]
+    return a if sizes == a.shape else _window(a, starts, sizes)
