@@ -29,6 +29,7 @@ from ndsparse._core.signatures import (
 from ndsparse._core.storage import Storage
 
 if TYPE_CHECKING:
+    from ndsparse import _methods as methods
     from ndsparse._core.bcoo import BCOO
     from ndsparse._core.bcsr import BCSR
     from ndsparse._core.pattern import Pattern
@@ -59,13 +60,25 @@ def _operator(name: str, reflected: bool = False) -> Any:
     return method
 
 
-def _method(name: str) -> Any:
-    def method(self: SparseArray, *args: Any, **kwargs: Any) -> Any:
-        return getattr(_api(), name)(self, *args, **kwargs)
+class _Method:
+    """A public function as a method. It is looked up late, since operations import this class."""
 
-    method.__name__ = name
-    method.__doc__ = f"`ndsparse.{name}` of this array."
-    return method
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, array: Any, owner: type) -> Any:
+        return getattr(_api(), self._name).__get__(array, owner)
+
+
+class _Methods:
+    def __getattr__(self, name: str) -> Any:
+        return _Method(name)
+
+
+# Type checkers see the functions themselves, unless a method declares a closer type.
+_method: Any = _Method
+if not TYPE_CHECKING:
+    methods = _Methods()
 
 
 class _Elsewhere:
@@ -310,13 +323,13 @@ class SparseArray(Storage):
         """`ndsparse.astype` of this array."""
         return _api().astype(self, dtype, copy=copy)
 
-    def broadcast_to(self, shape: Shape) -> SparseArray:
-        """`ndsparse.broadcast_to` of this array."""
-        return _api().broadcast_to(self, shape)
-
     def clip(self, min: object = None, max: object = None) -> SparseArray | Any:
         """`ndsparse.clip` of this array."""
         return _api().clip(self, min, max)
+
+    def dot(self, b: object, *, sparse_output: bool | None = None, nse: int | None = None) -> Any:
+        """`ndsparse.dot` of this array."""
+        return _api().dot(self, b, sparse_output=sparse_output, nse=nse)
 
     def compact(
         self, nse: int | None = None, *, remove_zeros: bool = False, check: bool = True
@@ -324,85 +337,28 @@ class SparseArray(Storage):
         """`ndsparse.compact` of this array."""
         return _api().compact(self, nse, remove_zeros=remove_zeros, check=check)
 
-    def count_stored(self) -> jax.Array:
-        """`ndsparse.count_stored` of this array."""
-        return _api().count_stored(self)
-
-    def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None) -> SparseArray:
-        """`ndsparse.cumprod` of this array."""
-        return _api().cumprod(self, axis, dtype)
-
-    def cumsum(
-        self, axis: int | None = None, dtype: DTypeLike | None = None, *, nse: int | None = None
-    ) -> SparseArray:
-        """`ndsparse.cumsum` of this array."""
-        return _api().cumsum(self, axis, dtype, nse=nse)
-
-    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> SparseArray:
-        """`ndsparse.diagonal` of this array."""
-        return _api().diagonal(self, offset, axis1, axis2)
-
-    def dot(self, b: object, *, sparse_output: bool | None = None, nse: int | None = None) -> Any:
-        """`ndsparse.dot` of this array."""
-        return _api().dot(self, b, sparse_output=sparse_output, nse=nse)
-
     def map_values(self, function: Callable[[jax.Array], jax.Array]) -> Self:
         """`ndsparse.map_values` of this array."""
         return _api().map_values(self, function)
-
-    def nonzero(self, *, size: int | None = None, fill_value: int = 0) -> tuple[jax.Array, ...]:
-        """`ndsparse.nonzero` of this array."""
-        return _api().nonzero(self, size=size, fill_value=fill_value)
-
-    def ravel(self, order: str = "C") -> SparseArray:
-        """`ndsparse.ravel` of this array."""
-        return _api().ravel(self, order)
-
-    def repeat(
-        self, repeats: ArrayLike, axis: int | None = None, *, nse: int | None = None
-    ) -> SparseArray:
-        """`ndsparse.repeat` of this array."""
-        return _api().repeat(self, repeats, axis, nse=nse)
 
     def round(self, decimals: int = 0) -> Self:
         """`ndsparse.round` of this array."""
         return _api().round(self, decimals)
 
-    def sort(
-        self, axis: int | None = -1, *, descending: bool = False, stable: bool = True
-    ) -> SparseArray:
-        """`ndsparse.sort` of this array."""
-        return _api().sort(self, axis, descending=descending, stable=stable)
-
-    def squeeze(self, axis: Axes = None) -> SparseArray:
-        """`ndsparse.squeeze` of this array."""
-        return _api().squeeze(self, axis)
-
-    def stored_mask(self) -> jax.Array:
-        """`ndsparse.stored_mask` of this array."""
-        return _api().stored_mask(self)
-
-    def swapaxes(self, axis1: int, axis2: int) -> SparseArray:
-        """`ndsparse.swapaxes` of this array."""
-        return _api().swapaxes(self, axis1, axis2)
-
-    def take(
-        self,
-        indices: ArrayLike,
-        axis: int | None = None,
-        *,
-        nse: int | None = None,
-        mode: str | None = None,
-    ) -> SparseArray | Any:
-        """`ndsparse.take` of this array."""
-        return _api().take(self, indices, axis, nse=nse, mode=mode)
-
-    def trace(
-        self, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
-    ) -> Any:
-        """`ndsparse.trace` of this array."""
-        return _api().trace(self, offset, axis1, axis2, dtype)
-
+    broadcast_to = methods.broadcast_to
+    count_stored = methods.count_stored
+    cumprod = methods.cumprod
+    cumsum = methods.cumsum
+    diagonal = methods.diagonal
+    nonzero = methods.nonzero
+    ravel = methods.ravel
+    repeat = methods.repeat
+    sort = methods.sort
+    squeeze = methods.squeeze
+    stored_mask = methods.stored_mask
+    swapaxes = methods.swapaxes
+    take = methods.take
+    trace = methods.trace
     all: Reduction = _method("all")
     any: Reduction = _method("any")
     argmax: Reduction = _method("argmax")

@@ -132,7 +132,8 @@ def canonicalize(data: Any, indices: Any, extents: Extents, reduce: str = "sum")
                 return _jax.to_host(data)[order], host[order]
     elif extents and reduce == "sum" and data.dtype.kind not in "iu":
         axes = tuple(range(len(extents)))
-        unique, sums = sum_groups(indices, jnp.asarray(data), extents, axes, len(axes))
+        data = jnp.asarray(data)
+        unique, sums = sum_groups(indices, data, extents=extents, axes=axes, n_keys=len(axes))
         return sums, unique
     unique, source, slot = plan_assembly(indices, extents=extents)
     if reduce == "sum":

@@ -1,7 +1,8 @@
 """Kernels that are defined by other kernels."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 from jax.interpreters import ad
@@ -9,6 +10,8 @@ from jax.interpreters import ad
 from ndsparse import _jax
 from ndsparse._kernels.backend import Backend, backend
 from ndsparse._kernels.kernel import Kernel, zero_tangent
+
+Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 
 class DerivedKernel(Kernel):
@@ -27,6 +30,26 @@ class DerivedKernel(Kernel):
         self.define_jvp(self._jvp_of_definition)
         if is_linear:
             _jax.replace_in_partial_eval(self.primitive, self._without_handler)
+
+    @classmethod
+    def typed_by(
+        cls, result_types: Callable[..., Any], rank: int = 1, **options: Any
+    ) -> Callable[[Definition], Definition]:
+        """A decorator that turns a definition into a call of the kernel with its name.
+
+        The first operand has `rank` axes after its batch axes. Parameters go by keyword.
+        """
+
+        def declare(definition: Definition) -> Definition:
+            kernel = cls(definition.__name__, definition, result_types, **options)
+
+            @functools.wraps(definition)
+            def call(*operands: Any, **params: Any) -> Any:
+                return kernel(*operands, n_batch=operands[0].ndim - rank, **params)
+
+            return cast(Definition, call)
+
+        return declare
 
     def _without_handler(self, *operands: Any, n_batch: int, **params: Any) -> Sequence[jax.Array]:
         chosen: Backend = params.pop("backend")

@@ -50,29 +50,36 @@ def case(name, batch, nse, extents, dtype=np.float32):
     (a, data), (b, other) = operand(), operand()
     if name.startswith("sum"):
         axes, n_keys = ((1,), 1) if name == "sum" else ((0,), 0)
-        return lambda data: sum_groups(a, data, extents, axes, n_keys), data
+        return lambda data: sum_groups(a, data, extents=extents, axes=axes, n_keys=n_keys), data
     rows_a, rows_b = (compress(jnp.asarray(x), extents=extents) for x in (a, b))
     if name == "transpose":
-        return lambda data: transpose_values(*rows_a, data, extents[1]), data
+        return lambda data: transpose_values(*rows_a, data, columns=extents[1]), data
     if name == "by id":
-        return lambda data: sum_by_id(rows_a[0], rows_a[1][..., -1:], data, extents[1]), data
+        return lambda data: sum_by_id(
+            rows_a[0], rows_a[1][..., -1:], data, segments=extents[1]
+        ), data
     if name == "dense":
-        return lambda data: [lay_out_rows(*rows_a, data, extents[1])], data
+        return lambda data: lay_out_rows(*rows_a, data, columns=extents[1]), data
     if name == "pick":
         picks = rng.integers(-extents[0], extents[0], (*batch, 5), np.int32)
-        return lambda data: pick_values((*rows_a, data), picks, extents[1], 5 * extents[1]), data
+        return lambda data: pick_values(
+            *rows_a, picks, data, columns=extents[1], nse=5 * extents[1]
+        ), data
     if name == "sort":
         # Several columns get one number, so that ties occur.
         renumbered = rng.integers(0, extents[1], extents[1] + 1, np.int32)[np.asarray(rows_a[0])]
-        return lambda data: sort_rows(renumbered, rows_a[1], data, extents[1]), data
+        return lambda data: sort_rows(renumbered, rows_a[1], data, columns=extents[1]), data
     if name == "keep":
         return lambda data: keep_rows(
-            rows_a[0] - extents[1] // 3, rows_a[1], data, extents[1]
+            rows_a[0] - extents[1] // 3, rows_a[1], data, columns=extents[1]
         ), data
     if name.startswith("rows"):
-        right = *rows_b, jnp.asarray(other)
-        return lambda data: combine_rows((*rows_a, data), right, extents[1], name[5:]), data
-    return lambda data: combine_entries(a, b, data, jnp.asarray(other), extents, name), data
+        return lambda data: combine_rows(
+            *rows_a, *rows_b, data, jnp.asarray(other), columns=extents[1], op=name[5:]
+        ), data
+    return lambda data: combine_entries(
+        a, b, data, jnp.asarray(other), extents=extents, op=name
+    ), data
 
 
 def assert_equal(got, want):
@@ -119,7 +126,7 @@ def test_sum_by_id_lists_ids_whose_sum_is_zero(backend, size, segments, skew):
     used = np.int32([[size], [size // 3], [0]])
     values[np.arange(size) >= used] = np.nan
     with ndsparse.backend(backend):
-        results = sum_by_id(ids, used, values, segments)
+        results = sum_by_id(ids, used, values, segments=segments)
     for i, (found, sums) in enumerate(zip(*results, strict=True)):
         counts = (np.arange(size) < used[i]) & (ids[i] >= 0) & (ids[i] < segments)
         listed, place = np.unique(ids[i, counts], return_inverse=True)
@@ -140,7 +147,7 @@ def test_picked_rows_of_every_short_length(dtype, spare):
     want = matrix[picks]
     with jax.enable_x64(True):
         buffers = matrix.indices, matrix.indptr, matrix.data
-        got = pick_values(buffers, picks, 50, want.nnz + spare)
+        got = pick_values(*buffers[:2], picks, buffers[2], columns=50, nse=want.nnz + spare)
     indices = np.pad(want.indices, (0, spare), constant_values=50)
     assert_equal(got, [indices, want.indptr, np.pad(want.data, (0, spare))])
 
@@ -148,7 +155,7 @@ def test_picked_rows_of_every_short_length(dtype, spare):
 def test_sum_with_keys_longer_than_a_word():
     extents, cells = (2**31 - 1,) * 3, np.array([[7, 2**30, 1], [7, 5, 2**30], [0, 9, 9]], np.int32)
     rows, data = np.tile(cells, (20_000, 1)), np.tile(np.float32([1, 2, 3]), 20_000)
-    unique, sums = sum_groups(rows, data, extents, (0, 1, 2), 3)
+    unique, sums = sum_groups(rows, data, extents=extents, axes=(0, 1, 2), n_keys=3)
     assert_equal([unique[:3], sums[:4]], [cells[::-1], np.float32([60_000, 40_000, 20_000, 0])])
 
 
@@ -176,4 +183,4 @@ def test_unsorted_operands_give_only_their_own_values(op):
     a, b = np.random.default_rng(0).integers(-1, 40, (2, 50_000, 1), np.int32)
     a[-1] = b[-1] = 0
     ones = np.ones(len(a), np.float32)
-    assert set(np.unique(combine_entries(a, b, ones, ones, (39,), op)[1])) <= {0, 1, 2}
+    assert set(np.unique(combine_entries(a, b, ones, ones, extents=(39,), op=op)[1])) <= {0, 1, 2}

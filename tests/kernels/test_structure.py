@@ -299,7 +299,7 @@ def test_transpose_rows(rng, batch, nse, extents, dtype):
     reference = functools.partial(sort_reference, extents=extents, axes=(1, 0), n_keys=2)
     ordered, _, source, _ = per_element(reference, batch, pairs)
     expected = [*compress(ordered, extents[::-1]), source]
-    check(lambda *x: transpose_rows(*x, extents[1]), buffers, expected, portable=nse == 200)
+    check(lambda *x: transpose_rows(*x, columns=extents[1]), buffers, expected, portable=nse == 200)
 
 
 @matrices
@@ -308,7 +308,9 @@ def test_merge_rows(rng, batch, nse, extents, dtype, intersect):
     a = random_matrix(rng, batch, nse, extents, dtype)
     b = random_matrix(rng, (*batch[:-1], 1) if batch else (), nse // 2 + 1, extents, dtype)
     reference = functools.partial(merge_reference, extents=extents, intersect=intersect)
-    kernel = lambda *operands: merge_rows(*operands, extents[1], intersect=intersect)
+    kernel = lambda *operands: merge_rows(
+        *jax.tree.leaves(operands), columns=extents[1], intersect=intersect
+    )
     for left, right in [(a, b), (b, a)]:
         merged, *sources = per_element(reference, batch, left[0], right[0])
         expected = [*compress(merged, extents), *sources]
@@ -330,7 +332,7 @@ def test_pick_rows(rng, batch, nse, extents, dtype, room):
         *buffers,
         rng.integers(-extents[0] - 2, extents[0] + 2, (1,) * len(batch) + (40,), dtype),
     ]
-    kernel = lambda *operands: pick_rows(*operands, extents[1], room)
+    kernel = lambda *operands: pick_rows(*operands, columns=extents[1], nse=room)
     check(
         kernel,
         operands,
@@ -342,7 +344,7 @@ def test_pick_rows(rng, batch, nse, extents, dtype, room):
 def test_picked_rows_never_wrap_their_count():
     indices, indptr = np.arange(LONG, dtype=np.int32), np.array([0, LONG], np.int32)
     totals = np.minimum(np.arange(LONG + 1) * LONG, BIG)
-    kernel = lambda: pick_rows(indices, indptr, np.zeros(LONG, np.int32), LONG, 5)
+    kernel = lambda: pick_rows(indices, indptr, np.zeros(LONG, np.int32), columns=LONG, nse=5)
     check(kernel, [], [indices[:5], totals, indices[:5]])
 
 
@@ -554,11 +556,11 @@ def test_corrupt_input_gives_positions_in_range(rng, shape, extent):
     for junk in (a[..., 0], rng.integers(-2, nse + 2, shape, np.int32)):
         assert within(expand_indptr(junk, nse), nse - 1)
         indptr = np.concatenate([junk[..., :-1], np.full_like(junk[..., :1], nse)], -1)
-        assert within(transpose_rows(junk, indptr, 40)[1], nse)
-        assert within(transpose_rows(junk, indptr, 40)[2], nse)
-        assert within(pick_rows(junk, indptr, junk, 40, nse)[2], nse)
+        assert within(transpose_rows(junk, indptr, columns=40)[1], nse)
+        assert within(transpose_rows(junk, indptr, columns=40)[2], nse)
+        assert within(pick_rows(junk, indptr, junk, columns=40, nse=nse)[2], nse)
         for intersect in (False, True):
-            _, _, *sources = merge_rows((junk, indptr), (junk, junk), 40, intersect=intersect)
+            _, _, *sources = merge_rows(junk, indptr, junk, junk, columns=40, intersect=intersect)
             assert within(sources, nse)
         for rest in ((), (3,)):
             assert within(segment_reduce(np.ones(shape + rest, np.float32), junk, nse), nse)

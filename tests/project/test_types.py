@@ -11,13 +11,15 @@ import pytest
 
 import ndsparse as nd
 from ndsparse._core import signatures
+from ndsparse._core.array import _Method
 
 HERE = Path(__file__).parent
 SAME_AS_FUNCTIONS = [
     name
     for name, method in vars(nd.SparseArray).items()
-    if method.__doc__ == f"`ndsparse.{name}` of this array."
-    and name not in ("reshape", "transpose")
+    if (method.__doc__ == f"`ndsparse.{name}` of this array." or isinstance(method, _Method))
+    and name not in ("reshape", "transpose", "flatten")
+    and name in nd.__all__
 ]
 
 

@@ -15,6 +15,8 @@ def program(A: BCSR, B: BCOO, x: jax.Array) -> None:
     assert_type(nd.zeros((2, 2), "int32"), SparseArray)
     for sparse in (A + B, 2 * A, A * x, -A, A > 0, A.T, A.reshape(-1), A.at[0].set(1)):
         assert_type(sparse, SparseArray)
+    assert_type(A.swapaxes(0, 1), SparseArray)
+    assert_type(A.stored_mask(), jax.Array)
     assert_type(A @ x, jax.Array)
     assert_type(A.sum(), jax.Array)
     assert_type(A.data, jax.Array)
@@ -31,4 +33,5 @@ def program(A: BCSR, B: BCOO, x: jax.Array) -> None:
     A.sum(axes=1)  # type: ignore[call-overload]
     A.sum().todense()  # type: ignore[attr-defined]
     A[0].to_dense()  # type: ignore[union-attr]
+    A.diagonal(offset=0.5)  # type: ignore[arg-type]
     A.compact(nse=0.5)  # type: ignore[arg-type]

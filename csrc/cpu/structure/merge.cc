@@ -288,7 +288,7 @@ void Combine(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::AnyB
   });
 }
 
-NDSPARSE_HANDLER(combine, Combine,
+NDSPARSE_HANDLER(combine_entries, Combine,
                  (BindOnPool<4, 2>().Attr<Integers>("extents").Attr<std::string_view>("op")));
 NDSPARSE_HANDLER(merge, Merge,
                  (BindOnPool<2, 3>().Attr<Integers>("extents").Attr<bool>("intersect")));

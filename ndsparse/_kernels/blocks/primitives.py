@@ -174,7 +174,7 @@ _transposed = DerivedKernel(
 
 def _transposed_product(data: Any, x: Any, matrix: Matrix, columns: int, **params: Any) -> Any:
     if matrix.transpose is None:
-        indices, indptr, source = transpose_rows(matrix.indices, matrix.indptr, columns)
+        indices, indptr, source = transpose_rows(matrix.indices, matrix.indptr, columns=columns)
     else:
         (indices, indptr, _), source = matrix.transpose
     return _transposed(data, x, source, indices, indptr, **params)[0]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,17 +30,33 @@ def compress(coordinates: jax.Array, *, extents: Extents) -> tuple[jax.Array, ja
     return coordinates[..., 1], row_pointers(coordinates, extents)
 
 
-def _transpose_by_coordinates(
-    indices: jax.Array, indptr: jax.Array, *, columns: int
-) -> Sequence[jax.Array]:
+_index_kernel = functools.partial(DerivedKernel.typed_by, fits=fits_index_handler)
+
+
+def transposed_types(indices: Spec, _: Spec, data: Spec | None = None, *, columns: int) -> Any:
+    return [indices, Spec((columns + 1,), indices.dtype), indices if data is None else data]
+
+
+@_index_kernel(transposed_types)
+def transpose_rows(indices: jax.Array, indptr: jax.Array, *, columns: int) -> Sequence[jax.Array]:
+    """The `indices` and `indptr` of the transpose, and `source` as in `sort_entries`."""
     extents = (indptr.shape[-1] - 1, columns)
     pairs, source = sort_entries(decompress(indices, indptr, extents=extents), extents, (1, 0), 1)
     return *compress(pairs, extents=extents[::-1]), source
 
 
-def _merge_by_coordinates(
-    *buffers: jax.Array, columns: int, intersect: bool
-) -> Sequence[jax.Array]:
+def _merged_types(a: Spec, indptr: Spec, b: Spec, _: Spec, *, columns: int, intersect: bool) -> Any:
+    entries = Spec((merged_capacity(a.shape[0], b.shape[0], intersect),), a.dtype)
+    return [entries, indptr, entries, entries]
+
+
+@_index_kernel(_merged_types)
+def merge_rows(*buffers: jax.Array, columns: int, intersect: bool) -> Sequence[jax.Array]:
+    """`merge_entries` for the canonical `indices` and `indptr` of two matrices, all of one dtype.
+
+    Returns:
+        `indices`, `indptr`, and each entry's position in the first matrix and in the second.
+    """
     extents = (buffers[1].shape[-1] - 1, columns)
     a, b = decompress(*buffers[:2], extents=extents), decompress(*buffers[2:], extents=extents)
     pairs, source_a, source_b = merge_entries(a, b, extents, intersect=intersect)
@@ -51,58 +68,16 @@ def _within_matrix(rows: jax.Array, indptr: jax.Array) -> jax.Array:
     return jnp.where(rows < 0, rows + height, rows).clip(0, height - 1)
 
 
-def _pick_by_gathers(
-    indices: jax.Array, indptr: jax.Array, rows: jax.Array, *, columns: int, nse: int
-) -> Sequence[jax.Array]:
-    rows = _within_matrix(rows, indptr)
-    starts = take_entries(indptr, rows)
-    runs = Runs.of(starts, take_entries(indptr, rows + 1) - starts)
-    position = runs.slots(nse).position
-    used = (position >= 0) & (position < indices.shape[-1])
-    source = jnp.where(used, position, indices.shape[-1])
-    return jnp.where(used, take_entries(indices, source), columns), runs.offsets, source
+def picked_types(indices: Spec, _: Spec, rows: Spec, data: Spec | None = None, **sizes: int) -> Any:
+    entries, last = (
+        Spec((sizes["nse"],), x.dtype) for x in (indices, indices if data is None else data)
+    )
+    return [entries, Spec((rows.shape[0] + 1,), indices.dtype), last]
 
 
-def _pick_types(indices: Spec, indptr: Spec, rows: Spec, *, columns: int, nse: int) -> list[Spec]:
-    entries = Spec((nse,), indices.dtype)
-    return [entries, Spec((rows.shape[0] + 1,), indices.dtype), entries]
-
-
-def _transpose_types(indices: Spec, indptr: Spec, *, columns: int) -> list[Spec]:
-    return [indices, Spec((columns + 1,), indices.dtype), indices]
-
-
-def _merge_types(
-    a: Spec, indptr: Spec, b: Spec, _: Spec, *, columns: int, intersect: bool
-) -> list[Spec]:
-    entries = Spec((merged_capacity(a.shape[0], b.shape[0], intersect),), a.dtype)
-    return [entries, indptr, entries, entries]
-
-
-_index_kernel = functools.partial(DerivedKernel, fits=fits_index_handler)
-_transpose = _index_kernel("transpose_rows", _transpose_by_coordinates, _transpose_types)
-_merge = _index_kernel("merge_rows", _merge_by_coordinates, _merge_types)
-_pick = _index_kernel("pick_rows", _pick_by_gathers, _pick_types)
-
-
-def transpose_rows(indices: jax.Array, indptr: jax.Array, columns: int) -> Sequence[jax.Array]:
-    """The `indices` and `indptr` of the transpose, and `source` as in `sort_entries`."""
-    return _transpose(indices, indptr, n_batch=indptr.ndim - 1, columns=columns)
-
-
-def merge_rows(
-    a: Sequence[jax.Array], b: Sequence[jax.Array], columns: int, *, intersect: bool = False
-) -> Sequence[jax.Array]:
-    """`merge_entries` for two canonical pairs `(indices, indptr)` of one dtype.
-
-    Returns:
-        `indices`, `indptr`, and each entry's position in `a` and in `b`.
-    """
-    return _merge(*a, *b, n_batch=a[0].ndim - 1, columns=columns, intersect=intersect)
-
-
+@_index_kernel(picked_types)
 def pick_rows(
-    indices: jax.Array, indptr: jax.Array, rows: jax.Array, columns: int, nse: int
+    indices: jax.Array, indptr: jax.Array, rows: jax.Array, *, columns: int, nse: int
 ) -> Sequence[jax.Array]:
     """Put the `rows (*batch, q)` end to end; they wrap and clamp as JAX's indices do.
 
@@ -110,7 +85,13 @@ def pick_rows(
         `indices`, `indptr` and `source`. The `indptr` counts all entries, up to the limit of its
         dtype, so the caller must check that it ends within `nse`.
     """
-    return _pick(indices, indptr, rows, n_batch=rows.ndim - 1, columns=columns, nse=nse)
+    rows = _within_matrix(rows, indptr)
+    starts = take_entries(indptr, rows)
+    runs = Runs.of(starts, take_entries(indptr, rows + 1) - starts)
+    position = runs.slots(nse).position
+    used = (position >= 0) & (position < indices.shape[-1])
+    source = jnp.where(used, position, indices.shape[-1])
+    return jnp.where(used, take_entries(indices, source), columns), runs.offsets, source
 
 
 def count_picked(indptr: jax.Array, rows: jax.Array) -> jax.Array:

@@ -180,9 +180,8 @@ def _join_compressed(arrays: Sequence[Any], fill: Any, *, axes: tuple[int, ...])
     if 0 not in axes:
         # Side by side, each row is the same row of every array in turn.
         rows = jnp.arange(sum(heights), dtype=dtype).reshape(len(arrays), height).T.ravel()
-        indices, indptr, data = pick_values(
-            (indices, indptr, data), rows[(None,) * n_batch], width, nse
-        )
+        rows = rows[(None,) * n_batch]
+        indices, indptr, data = pick_values(indices, indptr, rows, data, columns=width, nse=nse)
         indptr = indptr[..., :: len(arrays)]
     return BCSR._wrap(Buffers(data, indices, indptr, fill), (height, width))
 

@@ -42,7 +42,7 @@ def _laid_out(a: SparseArray) -> jax.Array:
     if a.size == 0:
         return jnp.zeros(a.shape, a.dtype)
     if a.format == "bcsr" and a._fill is None and a.n_dense == 0 and a.dtype.kind == "f":
-        return lay_out_rows(a.indices, a._buffers.indptr, a.data, a.shape[-1])
+        return lay_out_rows(a.indices, a._buffers.indptr, a.data, columns=a.shape[-1])[0]
 
     def scatter(data: jax.Array, fill: jax.Array, *position: jax.Array) -> jax.Array:
         dense = jnp.full(a.shape[a.n_batch :], fill)

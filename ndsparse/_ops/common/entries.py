@@ -166,7 +166,8 @@ def keep_in_range(a: SparseArray, indices: jax.Array, extents: Sequence[int]) ->
 
 def keep_columns(a: BCSR, columns: jax.Array, width: int) -> BCSR:
     """`keep_in_range` for new `columns (*batch, nse)`, in the same rows."""
-    indices, indptr, data = keep_rows(columns.astype(a.indptr.dtype), a.indptr, a.data, width)
+    columns = columns.astype(a.indptr.dtype)
+    indices, indptr, data = keep_rows(columns, a.indptr, a.data, columns=width)
     buffers = Buffers(data, indices, indptr, a._fill)
     return within_cells(BCSR._wrap(buffers, (a._sparse_shape[0], width)))
 

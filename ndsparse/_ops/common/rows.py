@@ -157,7 +157,7 @@ def take_row_window(a: SparseArray, starts: Any, rows: int) -> SparseArray:
 @staged
 def _pick_rows(indices: Any, indptr: Any, data: Any, rows: Any, *, columns: int, nse: int) -> Any:
     rows = rows.astype(indices.dtype)[(None,) * (indptr.ndim - 1)]
-    return pick_values((indices, indptr, data), rows, columns, nse)
+    return pick_values(indices, indptr, rows, data, columns=columns, nse=nse)
 
 
 @staged

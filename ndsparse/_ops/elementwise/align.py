@@ -42,8 +42,8 @@ def _merge_patterns(
     extents = a._sparse_shape
     cells, indptr = math.prod(extents), None
     if isinstance(a, BCSR) and isinstance(b, BCSR):
-        operands = (a.indices, a.indptr), (b.indices, b.indptr)
-        indices, indptr, *found = merge_rows(*operands, extents[1], intersect=intersect)
+        operands = a.indices, a.indptr, b.indices, b.indptr
+        indices, indptr, *found = merge_rows(*operands, columns=extents[1], intersect=intersect)
     else:
         pairs = entries.to_bcoo(a).indices, entries.to_bcoo(b).indices
         indices, *found = merge_entries(*pairs, extents, intersect=intersect)

@@ -275,10 +275,12 @@ def _is_plain_arithmetic(
 def _arithmetic(a: SparseArray, b: SparseArray, *, op: str) -> SparseArray:
     extents = a._sparse_shape
     if a.format == "bcoo":
-        indices, data = combine_entries(a.indices, b.indices, a.data, b.data, extents, op)
+        indices, data = combine_entries(
+            a.indices, b.indices, a.data, b.data, extents=extents, op=op
+        )
         return entries.within_cells(coo(data, indices, extents))
-    left, right = ((x.indices, x._buffers.indptr, x.data) for x in (a, b))
-    indices, indptr, data = combine_rows(left, right, extents[1], op)
+    structures = a.indices, a._buffers.indptr, b.indices, b._buffers.indptr
+    indices, indptr, data = combine_rows(*structures, a.data, b.data, columns=extents[1], op=op)
     return entries.within_cells(a._wrap(Buffers(data, indices, indptr), extents))
 
 

@@ -102,7 +102,7 @@ def _renumber(a: SparseArray, table: Any, *, axis: int, size: int) -> SparseArra
 def _restore_order(a: SparseArray, *, n_keys: int) -> SparseArray:
     if not isinstance(a, BCSR):
         return entries.reorder(a, a.indices, a._sparse_shape, n_keys)
-    indices, data = sort_rows(a.indices, a.indptr, a.data, a._sparse_shape[1])
+    indices, data = sort_rows(a.indices, a.indptr, a.data, columns=a._sparse_shape[1])
     return a._replace(indices=indices, data=data)
 
 

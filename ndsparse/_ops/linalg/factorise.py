@@ -125,7 +125,7 @@ def _in_stored_order(a: BCSR) -> Any:
     numbers = jnp.arange(size, dtype=a.indices.dtype)
     lines = Lines(numbers, numbers, jnp.ones(size, np.float32))
     structure = Structure(
-        a.indices, a.indptr, tuple(transpose_rows(a.indices, a.indptr, size)), lines, lines
+        a.indices, a.indptr, tuple(transpose_rows(a.indices, a.indptr, columns=size)), lines, lines
     )
     schedule = schedule_by_levels(a.indices, a.indptr, numbers[(None,) * a.n_batch], n_levels=size)
     return structure, jnp.arange(a.nse, dtype=numbers.dtype), schedule

@@ -37,7 +37,9 @@ def _solve(a: BCSR, b: jax.Array, *, lower: bool, unit: bool, transpose: bool) -
             return substitute(a.data, a.indices, a.indptr, b, lower=lower, unit=unit)
 
         def transposed(_: Any, b: jax.Array) -> jax.Array:
-            indices, indptr, data = transpose_values(a.indices, a.indptr, a.data, a.shape[-1])
+            indices, indptr, data = transpose_values(
+                a.indices, a.indptr, a.data, columns=a.shape[-1]
+            )
             return substitute(data, indices, indptr, b, lower=not lower, unit=unit)
 
         product = lambda x: (

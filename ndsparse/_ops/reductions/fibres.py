@@ -124,7 +124,7 @@ class _Table(Fibres):
             ids, used = a.indices, a.indptr[..., -1:]
         else:
             ids, used = self.slot, jnp.full_like(self.slot[..., :1], a.nse)
-        found, sums = sum_by_id(ids, used, a.data, self.capacity)
+        found, sums = sum_by_id(ids, used, a.data, segments=self.capacity)
         indices = jnp.stack(unravel_coordinates(found, self.extents), -1)
         return coo(sums, pad_unless(found < self.capacity, indices, self.extents), self.extents)
 

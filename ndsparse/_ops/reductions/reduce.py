@@ -89,8 +89,8 @@ def _sum_sparse_axes(a: SparseArray, axes: Axes) -> SparseArray:
     """Over some of the sparse axes, where absent entries add nothing."""
     kept = tuple(axis for axis in range(a.n_sparse) if a.n_batch + axis not in axes)
     extents = [a._sparse_shape[axis] for axis in kept]
-    n_keys = entries.sort_keys_for(kept)
-    indices, data = sum_groups(entries.to_bcoo(a).indices, a.data, a._sparse_shape, kept, n_keys)
+    indices, n_keys = entries.to_bcoo(a).indices, entries.sort_keys_for(kept)
+    indices, data = sum_groups(indices, a.data, extents=a._sparse_shape, axes=kept, n_keys=n_keys)
     return entries.within_cells(coo(data, indices, extents))
 
 

@@ -43,7 +43,7 @@ def plan_transpose(structure: SparseArray, *, axes: tuple[int, ...]) -> tuple[Bu
     is_compressed = isinstance(structure, BCSR) and entries.keeps_bcsr(structure, extents[::-1])
     if is_compressed and axes == (1, 0):
         indices, indptr, source = transpose_rows(
-            structure.indices, structure._buffers.indptr, extents[1]
+            structure.indices, structure._buffers.indptr, columns=extents[1]
         )
         return Buffers(None, indices, indptr), source
     indices = entries.to_bcoo(structure).indices
@@ -66,9 +66,7 @@ def _move_by_plan(a: SparseArray, axes: tuple[int, ...]) -> SparseArray:
 def _move_with_values(a: SparseArray, *, axes: tuple[int, ...]) -> SparseArray:
     if not entries.keeps_bcsr(a, a._sparse_shape[::-1]):
         return _move_by_plan(a, axes)
-    indices, indptr, data = transpose_values(
-        a.indices, a._buffers.indptr, a.data, a._sparse_shape[1]
-    )
+    indices, indptr, data = transpose_values(*a._buffers[1:3], a.data, columns=a._sparse_shape[1])
     return BCSR._wrap(Buffers(data, indices, indptr, a._fill), a._sparse_shape[::-1])
 
 

@@ -49,8 +49,8 @@ _FUSED_SUMS = frozenset(["sum_groups", "sum_by_id"])
 _SPARSE_PRODUCTS = frozenset(["spgemm", "spgemm_whole"])
 # These move values or combine two, so that no device or number of threads can change a bit.
 _ORDERLESS_HANDLERS = frozenset(
-    "take take_runs join pick_values lay_out_rows keep_rows sort_rows transpose_values combine "  # noqa: SIM905
-    "combine_rows".split()
+    "take take_runs join pick_values lay_out_rows keep_rows sort_rows transpose_values "  # noqa: SIM905
+    "combine_entries combine_rows".split()
 )
 # Up to this many elements, one thread does a sum, however many there are.
 _UNDIVIDED = 2**15
