@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
@@ -40,30 +39,6 @@ from ndsparse._transforms.sparsify.interpreter import sparsify
 def _as_sparse(result: Any) -> SparseArray:
     """These functions promise a sparse array even where an operation gives a JAX array."""
     return result if entries.is_sparse(result) else entries.whole(jnp.asarray(result), 0)
-
-
-def bcoo_fromdense(
-    mat: Any,
-    *,
-    nse: int | None = None,
-    n_batch: int = 0,
-    n_dense: int = 0,
-    index_dtype: Any = np.int32,
-) -> BCOO:
-    """`BCOO.fromdense`."""
-    return BCOO.fromdense(mat, nse=nse, n_batch=n_batch, n_dense=n_dense, index_dtype=index_dtype)
-
-
-def bcsr_fromdense(
-    mat: Any,
-    *,
-    nse: int | None = None,
-    n_batch: int = 0,
-    n_dense: int = 0,
-    index_dtype: Any = np.int32,
-) -> BCSR:
-    """`BCSR.fromdense`."""
-    return BCSR.fromdense(mat, nse=nse, n_batch=n_batch, n_dense=n_dense, index_dtype=index_dtype)
 
 
 def random_bcoo(
@@ -290,6 +265,8 @@ def bcoo_conv_general_dilated(
     return sparsify(convolve)(_as_sparse(lhs), rhs)
 
 
+bcoo_fromdense = BCOO.fromdense
+bcsr_fromdense = BCSR.fromdense
 bcsr_broadcast_in_dim = bcoo_broadcast_in_dim
 bcsr_concatenate = bcoo_concatenate
 bcsr_dot_general = bcoo_dot_general

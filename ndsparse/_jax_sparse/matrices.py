@@ -374,13 +374,6 @@ def _apply(mat: _Matrix, x: Dense, ndim: int, transpose: bool) -> jax.Array:
     return (mat.T if transpose else mat) @ x
 
 
-def coo_fromdense(
-    mat: ArrayLike, *, nse: int | None = None, index_dtype: DTypeLike = np.int32
-) -> COO:
-    """`COO.fromdense`."""
-    return COO.fromdense(mat, nse=nse, index_dtype=index_dtype)
-
-
 def coo_todense(mat: COO | CSR) -> jax.Array:
     """`mat.todense()`."""
     return mat.todense()
@@ -396,13 +389,8 @@ def coo_matmat(mat: COO | CSR, B: Dense, *, transpose: bool = False) -> jax.Arra
     return _apply(mat, B, 2, transpose)
 
 
-def csr_fromdense(
-    mat: ArrayLike, *, nse: int | None = None, index_dtype: DTypeLike = np.int32
-) -> CSR:
-    """`CSR.fromdense`."""
-    return CSR.fromdense(mat, nse=nse, index_dtype=index_dtype)
-
-
+coo_fromdense = COO.fromdense
+csr_fromdense = CSR.fromdense
 csr_matmat = coo_matmat
 csr_matvec = coo_matvec
 csr_todense = coo_todense

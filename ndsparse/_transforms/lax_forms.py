@@ -17,10 +17,10 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.convert import store_every_cell, todense
 from ndsparse._ops.common.fill import after_check
 from ndsparse._ops.elementwise import ufuncs
-from ndsparse._ops.indexing.read import dynamic_slice, getitem, take
+from ndsparse._ops.indexing.read import getitem
 from ndsparse._ops.shape.broadcast import broadcast_to
 from ndsparse._ops.shape.reshape import expand_dims, squeeze
-from ndsparse._ops.shape.slicing import slice_axes
+from ndsparse._ops.shape.slicing import window_at
 from ndsparse._ops.shape.transpose import transpose
 
 Mode = lax.GatherScatterMode
@@ -165,7 +165,7 @@ def gather(
         key, have = _as_key(starts, batch, sizes)
         result = getitem(a, key, mode="promise_in_bounds")
     else:
-        result = window(a, [starts.get(axis, 0) for axis in range(a.ndim)], sizes)
+        result = window_at(a, [starts.get(axis, 0) for axis in range(a.ndim)], sizes)
         have = list(range(a.ndim))
     result = _relabel(result, have, want)
     result = result if result.shape == shape else broadcast_to(result, shape)
@@ -174,19 +174,6 @@ def gather(
         return result
     fits = fits.reshape([size if label < 0 else 1 for label, size in zip(want, shape, strict=True)])
     return _fill_misfits(result, fits, fill_value if mode == Mode.FILL_OR_DROP else 0)
-
-
-def window(a: SparseArray, starts: Sequence[Any], sizes: Sequence[int]) -> SparseArray:
-    """The primitive behind `lax.dynamic_slice`: a negative start moves to 0, and does not wrap."""
-    if _jax.is_concrete(starts):
-        limits = zip(starts, a.shape, sizes, strict=True)
-        firsts = [min(max(int(start), 0), old - new) for start, old, new in limits]
-        return slice_axes(a, [range(i, i + size) for i, size in zip(firsts, sizes, strict=True)])
-    starts = [jnp.maximum(start, 0) for start in starts]
-    if a.n_batch == 0 and sizes[0] == 1 and tuple(sizes[1:]) == a.shape[1:]:
-        # One row is found by a search, without a pass over all entries.
-        return take(a, starts[0][None], 0, mode="promise_in_bounds")
-    return dynamic_slice(a, starts, sizes)
 
 
 def scatter(

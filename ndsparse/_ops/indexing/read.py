@@ -32,7 +32,7 @@ from ndsparse._ops.indexing.keys import (
     parse,
 )
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel, squeeze
-from ndsparse._ops.shape.slicing import slice_from
+from ndsparse._ops.shape.slicing import slice_from, window_at
 from ndsparse._ops.shape.transpose import permute, transpose
 from ndsparse._run import staged
 from ndsparse._run.replay import decide
@@ -51,19 +51,6 @@ def _gather_plain(a: SparseArray, indices: Sequence[Any], *, axis: int) -> Spars
     return a._wrap(buffers.map_structure(lambda x: x[(*before, *own)]), a._sparse_shape)
 
 
-@staged(at_once=True)
-def _clamped_starts(starts: Sequence[Any], *, shape: Shape, sizes: Shape) -> jax.Array:
-    dtype, rooms = index_dtype_for(shape), np.subtract(shape, sizes).tolist()
-    inside = (jnp.clip(x, 0, room).astype(dtype) for x, room in zip(starts, rooms, strict=True))
-    return jnp.stack(list(inside))
-
-
-def _window(a: SparseArray, starts: Sequence[Any], sizes: Shape) -> SparseArray:
-    """At offsets that may be traced. A window that would stick out is moved inside."""
-    inside = _clamped_starts(starts, shape=a.shape, sizes=sizes)
-    return slice_from(a, inside, sizes=sizes, steps=(1,) * a.ndim)
-
-
 def _pick(a: SparseArray, picks: dict[int, Any]) -> SparseArray:
     """Remove axes, keeping one index of each."""
     first = a.n_batch
@@ -75,7 +62,7 @@ def _pick(a: SparseArray, picks: dict[int, Any]) -> SparseArray:
     if inner := [axis for axis in picks if is_sparse_axis(result, axis)]:
         starts = [picks[axis] if axis in inner else 0 for axis in range(result.ndim)]
         sizes = tuple(1 if axis in inner else n for axis, n in enumerate(result.shape))
-        result = squeeze(_window(result, starts, sizes), inner)
+        result = squeeze(window_at(result, starts, sizes), inner)
     plain = [
         (axis - sum(i < axis for i in inner), x) for axis, x in picks.items() if axis not in inner
     ]
@@ -300,4 +287,4 @@ def dynamic_slice(a: SparseArray, start_indices: Sequence[Any], slice_sizes: Seq
         )
     signed = map(as_signed, start_indices, a.shape)
     starts = [x + n * (x < 0) for x, n in zip(signed, a.shape, strict=True)]
-    return a if sizes == a.shape else _window(a, starts, sizes)
+    return window_at(a, starts, sizes)

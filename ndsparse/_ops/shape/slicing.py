@@ -13,7 +13,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries
-from ndsparse._core.validation import as_signed
+from ndsparse._core.validation import as_signed, index_dtype_for
 from ndsparse._kernels.structure.coordinates import Extents, pad_unless
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
@@ -172,6 +172,21 @@ def slice_from(a: SparseArray, starts: Any, *, sizes: Extents, steps: Extents) -
         return a
     result = _slice(a, starts, sizes=sizes, steps=steps)
     return result if result._sparse_shape == a._sparse_shape else trim(result)
+
+
+@staged(at_once=True)
+def _clamped_starts(starts: Sequence[Any], *, shape: Extents, sizes: Extents) -> jax.Array:
+    limits = zip(map(as_signed, starts, shape), shape, sizes, strict=True)
+    inside = [jnp.clip(start, 0, old - new) for start, old, new in limits]
+    return jnp.stack(inside).astype(index_dtype_for(shape))
+
+
+def window_at(a: SparseArray, starts: Sequence[Any], sizes: Sequence[int]) -> SparseArray:
+    """At offsets that may be traced. A window that would stick out is moved inside."""
+    if (sizes := tuple(sizes)) == a.shape:
+        return a
+    inside = _clamped_starts(starts, shape=a.shape, sizes=sizes)
+    return slice_from(a, inside, sizes=sizes, steps=(1,) * a.ndim)
 
 
 def slice_axes(a: SparseArray, windows: Sequence[range]) -> SparseArray:

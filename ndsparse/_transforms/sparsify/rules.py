@@ -28,7 +28,7 @@ from ndsparse._ops.products.matmul import dot_general
 from ndsparse._ops.reductions import order, reduce
 from ndsparse._ops.shape.broadcast import tile
 from ndsparse._ops.shape.reshape import expand_dims, reshape, squeeze
-from ndsparse._ops.shape.slicing import flip, slice_axes, slice_axis
+from ndsparse._ops.shape.slicing import flip, slice_axes, slice_axis, window_at
 from ndsparse._ops.shape.transpose import transpose
 from ndsparse._transforms import lax_forms
 from ndsparse._transforms.sparsify.deferred import (
@@ -188,7 +188,7 @@ _ON_ARRAYS: dict[str, Rule] = {
     "rev": lambda a, *, dimensions, **_: flip(a, dimensions),
     "tile": lambda a, *, reps, **_: tile(a, reps),
     "slice": _slice,
-    "dynamic_slice": lambda a, *starts, slice_sizes, **_: lax_forms.window(a, starts, slice_sizes),
+    "dynamic_slice": lambda a, *starts, slice_sizes, **_: window_at(a, starts, slice_sizes),
     "gather": _gather,
     "split": _split,
     "unstack": lambda a, *, axis, **_: unstack(a, axis=axis),
