@@ -272,6 +272,8 @@ def test_both_libraries_agree(name):
 def test_the_signatures_agree(name):
     def parameters(sparse):
         found = inspect.signature(look_up(sparse, name)).parameters.values()
+        # No call can tell the order of those that go by keyword only.
+        found = sorted(found, key=lambda p: (p.kind, p.name if p.kind == p.KEYWORD_ONLY else ""))
         return [(p.name, p.kind, p.default) for p in found]
 
     ours, theirs = parameters(nd), parameters(reference)
