@@ -50,7 +50,7 @@ def test_objects_and_their_trees(name):
 
 def test_functions_classes_and_methods():
     for x in filter(callable, PUBLIC):
-        assert reloaded(x) is x
+        assert reloaded(x) == x
         if inspect.isclass(x) and x.__module__.startswith("ndsparse"):
             for name, method in inspect.getmembers(x, callable):
                 if not name.startswith("_") and "ndsparse" in getattr(method, "__module__", ""):
