@@ -15,13 +15,15 @@ from ndsparse._core.bcoo import BCOO, checked_coordinates
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.operation import operation
-from ndsparse._core.signatures import Dense, Ok
+from ndsparse._core.signatures import Ok
 from ndsparse._core.storage import Buffers
 from ndsparse._core.strays import without_strays
+from ndsparse._core.tangents import same_entries
 from ndsparse._kernels.kernel import map_batch
 from ndsparse._kernels.structure.coordinates import in_range, pad_unless
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._run import staged
+from ndsparse._run.replay import decide
 
 FORMATS: dict[str, type[SparseArray]] = {"bcoo": BCOO, "bcsr": BCSR}
 
@@ -235,16 +237,8 @@ def _with_capacity(indices: jax.Array, ok: Ok, *, extents: tuple[int, ...], nse:
 def _known_to_differ(a: Buffers, b: Buffers, extents: tuple[int, ...]) -> bool:
     if a.indices is b.indices and a.indptr is b.indptr:
         return False
-    if not _jax.is_concrete(a.indices, a.indptr, b.indices, b.indptr):
-        return False
-
-    def cells(x: Buffers) -> Dense:
-        pairs = x.indices
-        if x.indptr is not None:
-            pairs = canonical.decompress(pairs, x.indptr, extents=extents)
-        return canonical.with_marked_padding(_jax.to_host(pairs), extents)
-
-    return bool((cells(a) != cells(b)).any())
+    both = [_jax.Indices(x.indices, x.indptr) for x in (a, b)]
+    return _jax.is_concrete(both) and not decide(bool, same_entries(*both, extents=extents))
 
 
 def _with_batch_axes(positions: jax.Array, n_batch: int) -> jax.Array:

@@ -9,6 +9,8 @@ import numpy as np
 from ndsparse import _jax
 from ndsparse._core.checks import require
 from ndsparse._jax import Indices
+from ndsparse._kernels.structure.compressed import decompress
+from ndsparse._kernels.structure.coordinates import in_range
 from ndsparse._run import staged
 
 _ANOTHER_PATTERN = (
@@ -65,12 +67,12 @@ class TangentStatic(TreeStatic):
         ours, theirs = self.known_indices(), other.known_indices()
         if any(a.indices is b.indices and a.indptr is b.indptr for a in ours for b in theirs):
             return True
-        if not ours or not theirs:
+        if not ours or not theirs or ours[0].indices.shape != theirs[0].indices.shape:
             return False
         if not self.may_check_at_run_time and not _jax.is_concrete(ours[0], theirs[0]):
             return False
         with _jax.lenient_modes():
-            agree = staged(_same_entries, compile=False)(ours[0], theirs[0], extents=self[0])
+            agree = same_entries(ours[0], theirs[0], extents=self[0])
             if _jax.is_concrete(agree):
                 return bool(_jax.to_host(agree))
             # No result can be tied to this check. A branch with an effect keeps it in the program.
@@ -84,12 +86,11 @@ class TangentStatic(TreeStatic):
     __hash__ = tuple.__hash__
 
 
-def _same_entries(a: Indices, b: Indices, *, extents: tuple[int, ...]) -> Any:
-    """Padding may differ."""
-    if a.indices.shape != b.indices.shape:
-        return False
-    if a.indptr is not None:
+@staged(at_once=True)
+def same_entries(a: Indices, b: Indices, *, extents: tuple[int, ...]) -> jax.Array:
+    """For index buffers of either format and one capacity. Batch axes broadcast."""
+    if a.indptr is not None and b.indptr is not None:
         is_padding = jnp.arange(a.indices.shape[-1]) >= a.indptr[..., -1:]
         return (a.indptr == b.indptr).all() & ((a.indices == b.indices) | is_padding).all()
-    stored = [((x >= 0) & (x < np.asarray(extents))).all(-1) for x in (a.indices, b.indices)]
-    return jnp.where(stored[0], (a.indices == b.indices).all(-1), ~stored[1]).all()
+    x, y = (z.indices if z.indptr is None else decompress(*z, extents=extents) for z in (a, b))
+    return jnp.where(in_range(x, extents), (x == y).all(-1), ~in_range(y, extents)).all()

@@ -5,19 +5,14 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 
 from ndsparse._core.array import SparseArray
-from ndsparse._core.bcsr import BCSR
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.signatures import Dense
 from ndsparse._core.storage import Static
-from ndsparse._ops.common import entries
-from ndsparse._ops.common.resize import structure_of
-from ndsparse._ops.plans.patterns import dummy_array
+from ndsparse._core.tangents import Indices, same_entries
 from ndsparse._ops.shape.reshape import with_rank
-from ndsparse._run import staged
 
 
 class Plan:
@@ -47,16 +42,6 @@ class Plan:
             return f"{type(self).__name__}(shape={result.shape}, nse={result.nse})"
         except (AttributeError, TypeError, ValueError):
             return object.__repr__(self)
-
-
-@staged
-def _same_entries(a: SparseArray, b: SparseArray) -> jax.Array:
-    """Padding may differ. Batch axes broadcast."""
-    stored = entries.stored_mask(a)
-    if isinstance(a, BCSR) and isinstance(b, BCSR):
-        return (a.indptr == b.indptr).all() & ((a.indices == b.indices) | ~stored).all()
-    equal = (entries.to_bcoo(a).indices == entries.to_bcoo(b).indices).all(-1)
-    return jnp.where(stored, equal, ~entries.stored_mask(b)).all()
 
 
 @jax.tree_util.register_dataclass
@@ -102,9 +87,9 @@ class Expected:
         )
         if has_planned_buffers or not isinstance(operand, SparseArray):
             return array, True
-        structures = structure_of(array), structure_of(dummy_array(self.pattern))
+        both = [Indices(x.indices, x.indptr) for x in (array._buffers, planned)]
         return array, require(
-            _same_entries(*structures),
+            same_entries(*both, extents=array._sparse_shape),
             f"the entries of {name} are not where this plan expects them: make a new plan",
         )
 
