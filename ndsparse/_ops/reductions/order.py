@@ -1,6 +1,8 @@
 """Operations that depend on the order of cells along an axis."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -46,6 +48,7 @@ from ndsparse._ops.shape.slicing import flip
 from ndsparse._run import staged
 
 _DIGIT = 2**16
+_OVERFLOWS = {jnp.cumsum: ("sum", bound_on_sums), jnp.cumprod: ("product", bound_on_products)}
 
 
 def _arg_extreme(a: SparseArray, *, axes: Axes, op: str, stored_only: bool) -> SparseArray:
@@ -325,34 +328,13 @@ def _running_sums(a: SparseArray, runs: Runs, ok: Any, *, nse: int, axis: int) -
     return _place(fibres, fibre, slots.position, data, fibres.length, None)
 
 
-@takes_sparse
-def cumsum(
-    a: SparseArray, axis: int | None = None, dtype: Any = None, *, nse: int | None = None
-) -> Any:
-    """Running sums along an axis. Every cell from the first entry on is stored."""
-    a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
-    given = without_fill(a, "cumsum")
-    a = ufuncs.astype(given, dtype or result_dtype(jnp.cumsum, a.dtype))
-    sums = _cumsum(a, axis, nse)
-    if not is_narrower_than_numpys(a.dtype, dtype):
-        return sums
-    estimate = lambda: _cumsum(in_float32(a), axis, nse)
-    bound = bound_on_sums(as_integers(given, a.dtype), a.shape[axis])
-    return unless_wrapped(sums, bound, estimate, "an integer sum")
-
-
 def _cumsum(a: SparseArray, axis: int, nse: int | None) -> SparseArray:
-    if axis >= a.ndim - a.n_dense:
-        return a._replace(data=jnp.cumsum(a.data, data_axis(a, axis), a.dtype))
-    flat, length = make_sparse(a, [axis]), a.shape[axis]
-    runs = _runs_to_next_entry(structure_of(flat), axis=axis)
-    bound = min(flat.nse * length, math.prod(flat._sparse_shape))
+    runs = _runs_to_next_entry(structure_of(a), axis=axis)
+    bound = min(a.nse * a.shape[axis], math.prod(a._sparse_shape))
     capacity, ok = capacity_for_runs(
-        runs.total, nse, bound=bound, inputs=flat.nse, what="cumsum", ask="pass nse="
+        runs.total, nse, bound=bound, inputs=a.nse, what="cumsum", ask="pass nse="
     )
-    return entries.like(
-        a, trim(_running_sums(flat, runs, ok, nse=capacity, axis=axis), nse, "cumsum")
-    )
+    return trim(_running_sums(a, runs, ok, nse=capacity, axis=axis), nse, "cumsum")
 
 
 @staged
@@ -367,24 +349,40 @@ def _running_products(a: SparseArray, *, axis: int) -> SparseArray:
     return _place(fibres, fibres.slot, position, products.astype(a.dtype), fibres.length, None)
 
 
+def _accumulate(
+    dense: Callable[..., Any], sparse: Callable[..., Any], a: SparseArray, axis: Any, dtype: Any
+) -> Any:
+    """`dense` is `jnp.cumsum` or `jnp.cumprod`. `sparse(a, axis)` does that on a sparse axis."""
+    a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
+    given = without_fill(a, dense.__name__)
+    a = ufuncs.astype(given, dtype or result_dtype(dense, a.dtype))
+
+    def run(a: SparseArray) -> SparseArray:
+        if axis >= a.ndim - a.n_dense:
+            return a._replace(data=dense(a.data, data_axis(a, axis), a.dtype))
+        return entries.like(a, sparse(make_sparse(a, [axis]), axis))
+
+    result = run(a)
+    if not is_narrower_than_numpys(a.dtype, dtype):
+        return result
+    what, bound_on = _OVERFLOWS[dense]
+    bound = bound_on(as_integers(given, a.dtype), a.shape[axis])
+    return unless_wrapped(result, bound, lambda: run(in_float32(a)), f"an integer {what}")
+
+
+@takes_sparse
+def cumsum(
+    a: SparseArray, axis: int | None = None, dtype: Any = None, *, nse: int | None = None
+) -> Any:
+    """Running sums along an axis. Every cell from the first entry on is stored."""
+    return _accumulate(jnp.cumsum, functools.partial(_cumsum, nse=nse), a, axis, dtype)
+
+
 @takes_sparse
 def cumprod(a: SparseArray, axis: int | None = None, dtype: Any = None) -> Any:
     """Running products along an axis. They are absent from the first absent cell on."""
-    a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
-    given = without_fill(a, "cumprod")
-    a = ufuncs.astype(given, dtype or result_dtype(jnp.cumprod, a.dtype))
-    products = _cumprod(a, axis)
-    if not is_narrower_than_numpys(a.dtype, dtype):
-        return products
-    estimate = lambda: _cumprod(in_float32(a), axis)
-    bound = bound_on_products(as_integers(given, a.dtype), a.shape[axis])
-    return unless_wrapped(products, bound, estimate, "an integer product")
-
-
-def _cumprod(a: SparseArray, axis: int) -> SparseArray:
-    if axis >= a.ndim - a.n_dense:
-        return a._replace(data=jnp.cumprod(a.data, data_axis(a, axis), a.dtype))
-    return entries.like(a, trim(_running_products(make_sparse(a, [axis]), axis=axis)))
+    products = lambda a, axis: trim(_running_products(a, axis=axis))
+    return _accumulate(jnp.cumprod, products, a, axis, dtype)
 
 
 _argsort = staged(jnp.argsort)

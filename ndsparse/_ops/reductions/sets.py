@@ -167,16 +167,13 @@ def _first_positions(inverse: Any, count: int) -> np.ndarray:
 @takes_sparse
 def unique_inverse(a: SparseArray) -> UniqueInverse:
     """`unique_values`, and a sparse array of each cell's position among them."""
-    values = unique_values(a)
-    return UniqueInverse(values, _inverse(a, values, equal_nan=False))
+    return UniqueInverse(*unique(a, return_inverse=True, equal_nan=False))
 
 
 @takes_sparse
 def unique_all(a: SparseArray) -> UniqueAll:
     """`unique_counts` and `unique_inverse`, and where each value first occurs when flattened."""
-    values, counts = unique_counts(a)
-    inverse = _inverse(a, values, equal_nan=False)
-    return UniqueAll(values, _first_positions(inverse, len(values)), inverse, counts)
+    return UniqueAll(*unique(a, True, True, True, equal_nan=False))
 
 
 @takes_sparse

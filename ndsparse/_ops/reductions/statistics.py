@@ -1,7 +1,9 @@
 """Means, spreads and norms, and the reductions that skip NaN."""
 
+import inspect
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries
-from ndsparse._core.operation import operation
+from ndsparse._core.operation import Function, operation
 from ndsparse._core.validation import requested_dtype
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._ops.common import entries
@@ -36,11 +38,11 @@ def _moment(
     a: SparseArray,
     *,
     axes: Axes,
-    central: bool,
-    ddof: float,
-    skip_nan: bool,
     dtype: Any,
+    central: bool,
     stored_only: bool,
+    ddof: float = 0,
+    skip_nan: bool = False,
 ) -> SparseArray:
     """The mean, or the variance in a second pass, which avoids cancellation."""
     wide = accumulator_dtype(jnp.promote_types(result_dtype(jnp.mean, a.dtype), dtype))
@@ -75,20 +77,11 @@ def _moment(
 
 
 def _statistic(
-    a: SparseArray,
-    axis: Any,
-    dtype: Any,
-    keepdims: bool,
-    *,
-    central: bool,
-    ddof: float = 0,
-    skip_nan: bool = False,
-    stored_only: bool = False,
+    a: SparseArray, axis: Any, dtype: Any, keepdims: bool, *, central: bool, **options: Any
 ) -> Any:
-    natural = result_dtype(jnp.var if central else jnp.mean, a.dtype)
-    dtype = requested_dtype(dtype or natural)
-    static = {"central": central, "ddof": ddof, "skip_nan": skip_nan, "dtype": dtype}
-    return reduce_with(_moment, a, axis, keepdims, stored_only=stored_only, **static)
+    """`options` are those of `_moment`."""
+    dtype = requested_dtype(dtype or result_dtype(jnp.var if central else jnp.mean, a.dtype))
+    return reduce_with(_moment, a, axis, keepdims, central=central, dtype=dtype, **options)
 
 
 @takes_sparse
@@ -121,41 +114,8 @@ def var(
     stored_only: bool = False,
 ) -> Any:
     """The variance over axes. `correction` is the array API's name for `ddof`."""
-    return _statistic(
-        a,
-        axis,
-        dtype,
-        keepdims,
-        central=True,
-        ddof=ddof if correction is None else correction,
-        stored_only=stored_only,
-    )
-
-
-@takes_sparse
-def std(
-    a: SparseArray,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    ddof: float = 0,
-    keepdims: bool = False,
-    correction: float | None = None,
-    stored_only: bool = False,
-) -> Any:
-    """The standard deviation over axes; takes the options of `var`."""
-    return combine(
-        _root,
-        var(
-            a,
-            axis,
-            dtype,
-            ddof=ddof,
-            keepdims=keepdims,
-            correction=correction,
-            stored_only=stored_only,
-        ),
-    )
+    ddof = ddof if correction is None else correction
+    return _statistic(a, axis, dtype, keepdims, central=True, ddof=ddof, stored_only=stored_only)
 
 
 @takes_sparse
@@ -189,113 +149,54 @@ def nanvar(
     )
 
 
-@takes_sparse
-def nanstd(
-    a: SparseArray,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    ddof: float = 0,
-    keepdims: bool = False,
-    stored_only: bool = False,
-) -> Any:
-    """`std`, ignoring NaN."""
-    return combine(
-        _root, nanvar(a, axis, dtype, ddof=ddof, keepdims=keepdims, stored_only=stored_only)
-    )
+def _variant_of(model: Function, function: Callable[..., Any], name: str, doc: str) -> Function:
+    """`function` as a public operation that has the signature of `model`."""
+    function.__signature__ = inspect.signature(model)  # type: ignore[attr-defined]
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return cast(Function, takes_sparse(function))
+
+
+def _root_of(variance: Function, name: str, doc: str) -> Function:
+    def function(a: SparseArray, *args: Any, **options: Any) -> Any:
+        return combine(_root, variance(a, *args, **options))
+
+    return _variant_of(variance, function, name, doc)
+
+
+std = _root_of(var, "std", "The standard deviation over axes; takes the options of `var`.")
+nanstd = _root_of(nanvar, "nanstd", "`std`, ignoring NaN.")
 
 
 def _nan_as(x: jax.Array, value: Any) -> jax.Array:
     return jnp.where(jnp.isnan(x), value, x)
 
 
-def _without_nan(a: SparseArray, value: float) -> SparseArray:
-    return combine(_nan_as, a, value) if jnp.issubdtype(a.dtype, jnp.inexact) else a
+def _ignoring_nan(reduction: Function, neutral: float, undefined: float | None = None) -> Function:
+    """`reduction`, with NaN read as `neutral`. If given, `undefined` is its result for only NaN."""
+
+    def function(a: SparseArray, *args: Any, **options: Any) -> Any:
+        if not jnp.issubdtype(a.dtype, jnp.inexact):
+            return reduction(a, *args, **options)
+        result = reduction(combine(_nan_as, a, neutral), *args, **options)
+        if undefined is None:
+            return result
+        # A minimum of flags is `all`, but false where `stored_only` finds no entry.
+        every = reduce.min if options.get("stored_only") else reduce.all
+        return combine(jnp.where, every(ufuncs.isnan(a), *args, **options), undefined, result)
+
+    name = reduction.__name__
+    note = "; -1 where there is nothing else, as in JAX" if undefined == -1 else ""
+    return _variant_of(reduction, function, f"nan{name}", f"`{name}`, ignoring NaN{note}.")
 
 
-@takes_sparse
-def nansum(
-    a: SparseArray,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    keepdims: bool = False,
-    stored_only: bool = False,
-) -> Any:
-    """`sum`, ignoring NaN."""
-    return reduce.sum(_without_nan(a, 0), axis, dtype, keepdims=keepdims, stored_only=stored_only)
-
-
-@takes_sparse
-def nanprod(
-    a: SparseArray,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    keepdims: bool = False,
-    stored_only: bool = False,
-) -> Any:
-    """`prod`, ignoring NaN."""
-    return reduce.prod(_without_nan(a, 1), axis, dtype, keepdims=keepdims, stored_only=stored_only)
-
-
-@takes_sparse
-def nancumsum(
-    a: SparseArray, axis: int | None = None, dtype: Any = None, *, nse: Any = None
-) -> Any:
-    """`cumsum`, ignoring NaN."""
-    return order.cumsum(_without_nan(a, 0), axis, dtype, nse=nse)
-
-
-def _nan_extreme(
-    function: Any,
-    worst: float,
-    undefined: Any,
-    a: Any,
-    axis: Any,
-    keepdims: bool,
-    stored_only: bool,
-) -> Any:
-    best = function(_without_nan(a, worst), axis, keepdims=keepdims, stored_only=stored_only)
-    if not jnp.issubdtype(a.dtype, jnp.inexact):
-        return best
-    # A minimum of flags is `all`, but false where `stored_only` finds no entry.
-    extreme = reduce.min if stored_only else reduce.all
-    all_nan = extreme(ufuncs.isnan(a), axis, keepdims=keepdims, stored_only=stored_only)
-    return combine(jnp.where, all_nan, undefined, best)
-
-
-@takes_sparse
-def nanmax(
-    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
-) -> Any:
-    """`max`, ignoring NaN."""
-    return _nan_extreme(reduce.max, -math.inf, math.nan, a, axis, keepdims, stored_only)
-
-
-@takes_sparse
-def nanmin(
-    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
-) -> Any:
-    """`min`, ignoring NaN."""
-    return _nan_extreme(reduce.min, math.inf, math.nan, a, axis, keepdims, stored_only)
-
-
-@takes_sparse
-def nanargmax(
-    a: SparseArray, axis: int | None = None, *, keepdims: bool = False, stored_only: bool = False
-) -> Any:
-    """`argmax`, ignoring NaN; -1 where there is nothing else, as in JAX."""
-    return _nan_extreme(order.argmax, -math.inf, -1, a, axis, keepdims, stored_only)
-
-
-@takes_sparse
-def nanargmin(
-    a: SparseArray, axis: int | None = None, *, keepdims: bool = False, stored_only: bool = False
-) -> Any:
-    """`argmin`, ignoring NaN; -1 where there is nothing else, as in JAX."""
-    return _nan_extreme(order.argmin, math.inf, -1, a, axis, keepdims, stored_only)
-
+nansum = _ignoring_nan(reduce.sum, 0)
+nanprod = _ignoring_nan(reduce.prod, 1)
+nancumsum = _ignoring_nan(order.cumsum, 0)
+nanmax = _ignoring_nan(reduce.max, -math.inf, undefined=math.nan)
+nanmin = _ignoring_nan(reduce.min, math.inf, undefined=math.nan)
+nanargmax = _ignoring_nan(order.argmax, -math.inf, undefined=-1)
+nanargmin = _ignoring_nan(order.argmin, math.inf, undefined=-1)
 
 _NAN_REDUCTIONS = {"add": nansum, "multiply": nanprod, "maximum": nanmax, "minimum": nanmin}
 
