@@ -3,6 +3,7 @@
 Both are sums of products of two blocks, so one handler serves them. Matrices are compressed rows.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,13 +14,11 @@ from jax.interpreters import ad
 
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
-from ndsparse._kernels.chunks import scan_chunks
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype
 from ndsparse._kernels.matrix import Matrix, PreparedTranspose
-from ndsparse._kernels.spmm import vendor
+from ndsparse._kernels.spmm import portable, vendor
 from ndsparse._kernels.spmm.choose import uses_vendor
-from ndsparse._kernels.spmm.portable import rows_and_columns
 from ndsparse._kernels.structure.compressed import compress, transpose_rows
 from ndsparse._kernels.structure.coordinates import as_int32
 from ndsparse._kernels.structure.expand import expand_indptr
@@ -29,41 +28,15 @@ _NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "com
 _VENDOR_HANDLER = "vendor_block_spmm"
 
 
-def _products(left: jax.Array, right: jax.Array) -> jax.Array:
-    wide = accumulator_dtype(left.dtype)
-    return jnp.matmul(left.astype(wide), right.astype(wide), precision="highest")
+_times_blocks = functools.partial(jnp.matmul, precision="highest")
+_portable_sample = functools.partial(portable.sddmm, times=_times_blocks)
 
 
 def _portable_product(data: jax.Array, x: jax.Array, *operands: jax.Array) -> Sequence[jax.Array]:
     matrix = Matrix.from_operands(*operands)
     shape = (len(matrix.indptr) - 1, len(x))
-    result = jnp.zeros((shape[0], data.shape[1], x.shape[2]), accumulator_dtype(x.dtype))
-    if data.size == 0 or x.size == 0:
-        return [result.astype(x.dtype)]
-
-    def add_chunk(result: jax.Array, chunk: Sequence[jax.Array]) -> Any:
-        blocks, rows, columns = chunk
-        terms = _products(blocks, x.at[columns].get(mode="clip"))
-        return result.at[rows].add(terms, mode="drop"), None
-
-    arrays, width = (data, *rows_and_columns(matrix, shape)), max(data.shape[1:]) * x.shape[2]
-    budget = data.size + x.size + result.size
-    return [scan_chunks(add_chunk, result, arrays, width, budget)[0].astype(x.dtype)]
-
-
-def _portable_sample(left: jax.Array, right: jax.Array, *operands: jax.Array) -> Any:
-    matrix = Matrix.from_operands(*operands)
-    if left.size == 0 or right.size == 0:
-        return [jnp.zeros((matrix.nse, left.shape[1], right.shape[2]), left.dtype)]
-
-    def sample_chunk(_: None, chunk: Sequence[jax.Array]) -> Any:
-        rows, columns = chunk
-        blocks = _products(left.at[rows].get(mode="clip"), right.at[columns].get(mode="clip"))
-        return None, jnp.where((rows < len(left))[:, None, None], blocks, 0).astype(left.dtype)
-
-    coordinates = rows_and_columns(matrix, (len(left), len(right)))
-    width = max(left[0].size, right[0].size)
-    return [scan_chunks(sample_chunk, None, coordinates, width, left.size + right.size)[1]]
+    sums = portable.spmm(data, x, matrix, shape=shape, transpose=False, times=_times_blocks)
+    return [sums.astype(x.dtype)]
 
 
 def _product_types(data: Spec, x: Spec, indices: Spec, indptr: Spec, *_: Spec) -> list[Spec]:

@@ -1,5 +1,9 @@
-"""Products by gather and scatter, for one batch element, a bounded number of entries at a time."""
+"""Products by gather and scatter, for one batch element, a bounded number of entries at a time.
 
+An entry is a number or a block. `times` multiplies a chunk of them, in the accumulator's dtype.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +14,8 @@ from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.structure.coordinates import in_range
 from ndsparse._kernels.structure.expand import portable_expand
+
+Times = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def rows_and_columns(matrix: Matrix, shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
@@ -22,11 +28,17 @@ def rows_and_columns(matrix: Matrix, shape: tuple[int, int]) -> tuple[jax.Array,
 
 
 def spmm(
-    data: jax.Array, x: jax.Array, matrix: Matrix, *, shape: tuple[int, int], transpose: bool
+    data: jax.Array,
+    x: jax.Array,
+    matrix: Matrix,
+    *,
+    shape: tuple[int, int],
+    transpose: bool,
+    times: Times = lambda values, rows: values[:, None] * rows,
 ) -> jax.Array:
     """The product in the accumulator's dtype."""
-    wide = accumulator_dtype(x.dtype)
-    result = jnp.zeros((product_rows(shape, transpose), x.shape[1]), wide)
+    wide, block = accumulator_dtype(x.dtype), data.shape[1:]
+    result = jnp.zeros((product_rows(shape, transpose), *block[:1], x.shape[-1]), wide)
     if data.size == 0 or x.size == 0:
         return result
     rows, columns = rows_and_columns(matrix, shape)
@@ -34,12 +46,12 @@ def spmm(
 
     def add_chunk(result: jax.Array, chunk: Any) -> Any:
         values, targets, sources = chunk
-        terms = values[:, None].astype(wide) * x.at[sources].get(mode="clip").astype(wide)
+        terms = times(values.astype(wide), x.at[sources].get(mode="clip").astype(wide))
         return result.at[targets].add(terms, mode="drop"), None
 
-    return scan_chunks(
-        add_chunk, result, (data, targets, sources), x.shape[1], x.size + result.size
-    )[0]
+    width = max(block, default=1) * x.shape[-1]
+    budget = x.size + result.size + (data.size if block else 0)
+    return scan_chunks(add_chunk, result, (data, targets, sources), width, budget)[0]
 
 
 def scale(x: jax.Array, factor: tuple[float, float]) -> jax.Array:
@@ -53,16 +65,19 @@ def scale_and_add(
     return (total + scale(c.astype(total.dtype), beta) if any(beta) else total).astype(c.dtype)
 
 
-def sddmm(x: jax.Array, y: jax.Array, matrix: Matrix) -> jax.Array:
+def sddmm(
+    x: jax.Array, y: jax.Array, *operands: jax.Array, times: Times = lambda x, y: (x * y).sum(-1)
+) -> list[jax.Array]:
+    matrix, shape, wide = Matrix(*operands), (len(x), len(y)), accumulator_dtype(x.dtype)
     if x.size == 0 or y.size == 0:
-        return jnp.zeros(matrix.nse, x.dtype)
-    shape, wide = (x.shape[0], y.shape[0]), accumulator_dtype(x.dtype)
+        return [jnp.zeros((matrix.nse, *x.shape[1:-1], *y.shape[2:]), x.dtype)]
 
     def sample_chunk(_: None, chunk: Any) -> Any:
         rows, columns = chunk
         left, right = x.at[rows].get(mode="clip"), y.at[columns].get(mode="clip")
-        dots = (left.astype(wide) * right.astype(wide)).sum(-1)
-        return None, jnp.where(rows < shape[0], dots, 0).astype(x.dtype)
+        samples = times(left.astype(wide), right.astype(wide))
+        is_entry = jnp.expand_dims(rows < shape[0], range(1, samples.ndim))
+        return None, jnp.where(is_entry, samples, 0).astype(x.dtype)
 
-    coordinates = rows_and_columns(matrix, shape)
-    return scan_chunks(sample_chunk, None, coordinates, x.shape[1], x.size + y.size)[1]
+    coordinates, width = rows_and_columns(matrix, shape), max(x.size // len(x), y.size // len(y))
+    return [scan_chunks(sample_chunk, None, coordinates, width, x.size + y.size)[1]]

@@ -14,13 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
+from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.kernel import Kernel, Spec
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.partition import Columns
-from ndsparse._kernels.spmm import cpu, gpu, portable
+from ndsparse._kernels.spmm import gpu, portable
 from ndsparse._kernels.spmm.portable import scale
 from ndsparse._kernels.structure.take import take_entries
+
+# The CPU's inner loops hold coordinates in 32 bits.
+_LONGEST_CPU_AXIS = 2**31 - 1
 
 # The primitives take a `Matrix` as its `operands`.
 
@@ -36,10 +40,6 @@ def _portable_addmm(
     return (portable.scale_and_add(product, c, alpha, beta),)
 
 
-def _portable_sddmm(x: jax.Array, y: jax.Array, *operands: Any) -> Any:
-    return (portable.sddmm(x, y, Matrix(*operands)),)
-
-
 def _spmm_types(data: Spec, x: Spec, *_: Spec, shape: tuple[int, int], transpose: bool) -> Any:
     return [Spec((product_rows(shape, transpose), x.shape[1]), x.dtype)]
 
@@ -48,36 +48,42 @@ def _sddmm_types(x: Spec, y: Spec, indices: Spec, indptr: Spec) -> list[Spec]:
     return [Spec(indices.shape[:1], x.dtype)]
 
 
-def _rules_for(platform: str) -> Any:
-    return cpu if platform == "cpu" else gpu
-
-
-def _native_spmm(
-    platform: str, results: Sequence[Spec], data: Any, x: Any, *operands: Any, **params: Any
-) -> Sequence[jax.Array]:
-    matrix = Matrix.from_operands(*operands)
-    return [_rules_for(platform).multiply(platform, *results, None, data, x, matrix, **params)]
-
-
 def _native_addmm(
     platform: str, results: Any, c: Any, data: Any, x: Any, *operands: Any, **params: Any
 ) -> Sequence[jax.Array]:
-    matrix = Matrix(*operands)
-    return [_rules_for(platform).multiply(platform, *results, c, data, x, matrix, **params)]
+    """SpMM if `c` is None."""
+    matrix = Matrix.from_operands(*operands)
+    if platform != "cpu":
+        return [gpu.multiply(platform, results[0], c, data, x, matrix, **params)]
+    del params["backend"]
+    operands = data, x, matrix.indices, matrix.indptr
+    if c is None:
+        return native.call("spmm", results, *operands, **params)
+    # vmap may leave `c` shared along a batch axis, and only equal shapes can alias.
+    c = jnp.broadcast_to(c, results[0].shape)
+    return native.call("addmm", results, c, *operands, aliases={0: 0}, **params)
+
+
+def _native_spmm(platform: str, results: Any, *operands: Any, **params: Any) -> Sequence[jax.Array]:
+    return _native_addmm(platform, results, None, *operands, **params)
 
 
 def _native_sddmm(
     platform: str, results: Sequence[Spec], x: Any, y: Any, *operands: Any, **params: Any
 ) -> Sequence[jax.Array]:
-    return [_rules_for(platform).sddmm(platform, *results, x, y, Matrix(*operands), **params)]
+    if platform == "cpu":
+        return native.call("sddmm", results, x, y, *operands, n_batch=params["n_batch"])
+    return [gpu.sddmm(platform, results[0], x, y, Matrix(*operands), **params)]
 
 
 def _fits(platform: str, *operands: Any, n_batch: int, backend: Backend, **params: Any) -> bool:
     """Only sddmm has no `shape`, and only addmm has `alpha`; its first operand is dense."""
     shape = params.get("shape") or (operands[0].shape[-2], operands[1].shape[-2])
+    if platform == "cpu":
+        return max(shape) <= _LONGEST_CPU_AXIS
     batch = math.prod(np.broadcast_shapes(*(x.shape[:n_batch] for x in operands)))
     dense = operands[0] if "alpha" in params else operands[1]
-    return _rules_for(platform).fits(platform, backend, dense, shape, batch)
+    return gpu.fits(platform, backend, dense, shape, batch)
 
 
 _kernel = functools.partial(Kernel, fits=_fits, handlers=("spmm", "vendor_spmm"))
@@ -86,7 +92,7 @@ _addmm = _kernel(
     "addmm", _portable_addmm, lambda c, *_, **__: [c], _native_addmm, columns=Columns((0, 2))
 )
 _sddmm = _kernel(
-    "sddmm", _portable_sddmm, _sddmm_types, _native_sddmm, columns=Columns((0, 1), are_summed=True)
+    "sddmm", portable.sddmm, _sddmm_types, _native_sddmm, columns=Columns((0, 1), are_summed=True)
 )
 _spmm.define_multilinear_jvp()
 _sddmm.define_multilinear_jvp()
