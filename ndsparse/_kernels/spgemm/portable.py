@@ -12,12 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ndsparse._kernels.kernel import Spec
 from ndsparse._kernels.structure.coordinates import gather_or, in_range
 from ndsparse._kernels.structure.expand import portable_expand
 from ndsparse._kernels.structure.search import portable_search
 
 _SMALLEST_CHUNK = 1024
 TOO_MANY = 2**31 - 1
+A, B, C = range(3)
+# What the pattern of `c` holds: any cells, at least those of the product, or all of them.
+SOME, PRODUCT, DENSE = range(3)
+# The number of entries of a product, if the row pointers of an operand are corrupt.
+CORRUPT = -1
 
 
 class _Terms(NamedTuple):
@@ -29,11 +35,23 @@ class _Terms(NamedTuple):
     in_b: jax.Array
 
 
+def _has_sound_rows(indices: jax.Array, indptr: jax.Array) -> jax.Array:
+    return (indptr[1:] >= indptr[:-1]).all() & (indptr[0] == 0) & (indptr[-1] <= len(indices))
+
+
+def _with_safe_rows(*buffers: jax.Array) -> list[jax.Array]:
+    """Pairs of indices and indptr, emptied if corrupt: overlapping rows would multiply the work."""
+    safe = []
+    for indices, indptr in zip(buffers[::2], buffers[1::2], strict=True):
+        safe += [indices, jnp.where(_has_sound_rows(indices, indptr), indptr, 0)]
+    return safe
+
+
 def _fold_terms(
     step: Callable[[Any, _Terms], Any], state: Any, matrices: Sequence[jax.Array], columns: int
 ) -> Any:
     """Fold `step` over chunks. Each also holds the first term of the next, for looking ahead."""
-    a_indices, a_indptr, b_indices, b_indptr = matrices
+    a_indices, a_indptr, b_indices, b_indptr = _with_safe_rows(*matrices[:4])
     if not (a_indices.size and b_indices.size and columns and len(b_indptr) > 1):
         return state
     rows, chunk = len(a_indptr) - 1, max(_SMALLEST_CHUNK, len(a_indices), len(b_indices))
@@ -86,7 +104,9 @@ def count(*matrices: jax.Array, columns: int) -> Sequence[jax.Array]:
 
     counts = _fold_cells(add, jnp.zeros_like(matrices[1]), matrices, columns)
     indptr = jnp.cumsum(counts, dtype=np.int32)
-    return indptr, jnp.where((indptr < 0).any(), np.int32(TOO_MANY), indptr[-1])
+    total = jnp.where((indptr < 0).any(), np.int32(TOO_MANY), indptr[-1])
+    is_sound = _has_sound_rows(*matrices[:2]) & _has_sound_rows(*matrices[2:])
+    return indptr, jnp.where(is_sound, total, CORRUPT)
 
 
 def fill(*matrices: jax.Array, columns: int, nse: int) -> Sequence[jax.Array]:
@@ -97,23 +117,24 @@ def fill(*matrices: jax.Array, columns: int, nse: int) -> Sequence[jax.Array]:
 
     with jax.enable_x64(True):
         start = jnp.full(nse, columns, np.int32), jnp.zeros((), np.int64)
-    return _fold_cells(append, start, matrices[:4], columns)[:1]
+    return _fold_cells(append, start, matrices, columns)[:1]
+
+
+def values_types(x: Any, y: Any, *matrices: Any, columns: int, wanted: int, cover: int) -> Any:
+    if cover == DENSE and wanted == C:
+        return [Spec((matrices[1].shape[0] - 1, columns), x.dtype)]
+    return [Spec(matrices[2 * wanted].shape, x.dtype)]
 
 
 def values(
-    x: jax.Array,
-    y: jax.Array,
-    *matrices: jax.Array,
-    result: jax.ShapeDtypeStruct,
-    columns: int,
-    wanted: int,
-    dense: bool,
-) -> jax.Array:
+    x: jax.Array, y: jax.Array, *matrices: jax.Array, columns: int, wanted: int, cover: int
+) -> Sequence[jax.Array]:
+    (result,) = values_types(x, y, *matrices, columns=columns, wanted=wanted, cover=cover)
     zeros = jnp.zeros(result.shape, result.dtype)
     if not (x.size and y.size):
-        return zeros
+        return (zeros,)
     shape = (len(matrices[1]) - 1, columns)
-    c_indices, c_indptr = matrices[4:]
+    c_indices, c_indptr = _with_safe_rows(*matrices[4:])
     c_cells = jnp.stack([*portable_expand(c_indptr, nse=len(c_indices)), c_indices], -1)
 
     def add(total: jax.Array, terms: _Terms) -> jax.Array:
@@ -121,7 +142,7 @@ def values(
         cells = jnp.stack([row, column], -1)
         found = in_range(cells, shape)
         in_c: Any = (row, column)
-        if not dense:
+        if cover != DENSE:
             (in_c,) = portable_search(c_cells, cells, extents=shape)
             found &= (gather_or(c_cells, in_c, -1) == cells).all(-1)
         places = [in_a, in_b, in_c]
@@ -130,4 +151,4 @@ def values(
         return total.at[target].add(product, mode="drop")
 
     with jax.enable_x64(True):
-        return _fold_terms(add, zeros, matrices[:4], columns)
+        return (_fold_terms(add, zeros, matrices, columns),)

@@ -20,48 +20,15 @@ from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Kernel, NativeRule, Spec
 from ndsparse._kernels.spgemm import portable
+from ndsparse._kernels.spgemm.portable import DENSE, PRODUCT, SOME, A, B, C
 from ndsparse._kernels.structure.compressed import compress, decompress
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
-
-A, B, C = range(3)
-# What the pattern of `c` holds: any cells, at least those of the product, or all of them.
-SOME, PRODUCT, DENSE = range(3)
-# The number of entries of a product, if the row pointers of an operand are corrupt.
-CORRUPT = -1
 
 
 class Csr(NamedTuple):
     indices: Any
     indptr: Any
-
-
-def _has_sound_rows(indices: jax.Array, indptr: jax.Array) -> jax.Array:
-    return (indptr[1:] >= indptr[:-1]).all() & (indptr[0] == 0) & (indptr[-1] <= len(indices))
-
-
-def _with_safe_rows(*buffers: jax.Array) -> list[jax.Array]:
-    """Pairs of indices and indptr, emptied if corrupt: overlapping rows would multiply the work."""
-    safe = []
-    for indices, indptr in zip(buffers[::2], buffers[1::2], strict=True):
-        safe += [indices, jnp.where(_has_sound_rows(indices, indptr), indptr, 0)]
-    return safe
-
-
-def _portable_count(*matrices: jax.Array, columns: int) -> Sequence[jax.Array]:
-    indptr, total = portable.count(*_with_safe_rows(*matrices), columns=columns)
-    is_sound = _has_sound_rows(*matrices[:2]) & _has_sound_rows(*matrices[2:])
-    return indptr, jnp.where(is_sound, total, CORRUPT)
-
-
-def _portable_fill(*matrices: jax.Array, columns: int, nse: int) -> Sequence[jax.Array]:
-    return portable.fill(*_with_safe_rows(*matrices[:4]), columns=columns, nse=nse)
-
-
-def _portable_values(x: jax.Array, y: jax.Array, *matrices: jax.Array, **params: Any) -> Any:
-    (result,) = _values_types(x, y, *matrices, **params)
-    params["dense"] = params.pop("cover") == DENSE
-    return (portable.values(x, y, *_with_safe_rows(*matrices), result=result, **params),)
 
 
 def _whole_types(x: Spec, *_: Spec, columns: int, nse: int) -> list[Spec]:
@@ -74,12 +41,6 @@ def _count_types(a_indices: Spec, a_indptr: Spec, *_: Spec, columns: int) -> lis
 
 def _fill_types(*_: Spec, columns: int, nse: int) -> list[Spec]:
     return [Spec((nse,), np.int32)]
-
-
-def _values_types(x: Any, y: Any, *matrices: Any, columns: int, wanted: int, cover: int) -> Any:
-    if cover == DENSE and wanted == C:
-        return [Spec((matrices[1].shape[0] - 1, columns), x.dtype)]
-    return [Spec(matrices[2 * wanted].shape, x.dtype)]
 
 
 def _has_cells(platform: str, *matrices: jax.Array, columns: int, **_: Any) -> bool:
@@ -137,11 +98,13 @@ def _whole_in_two_steps(x: Any, y: Any, *matrices: jax.Array, nse: int, columns:
     return indices, *_values(x, y, *operands, indices, indptr, wanted=C, cover=PRODUCT, **params)
 
 
-_count = Kernel("spgemm_count", _portable_count, _count_types, fits=_has_cells)
+_count = Kernel("spgemm_count", portable.count, _count_types, fits=_has_cells)
 _fill = Kernel(
-    "spgemm_fill", _portable_fill, _fill_types, _sized_by_results("spgemm_fill"), fits=_has_cells
+    "spgemm_fill", portable.fill, _fill_types, _sized_by_results("spgemm_fill"), fits=_has_cells
 )
-_values = Kernel("spgemm", _portable_values, _values_types, _native_values, fits=_valued_has_cells)
+_values = Kernel(
+    "spgemm", portable.values, portable.values_types, _native_values, fits=_valued_has_cells
+)
 _whole = DerivedKernel(
     "spgemm_whole",
     _whole_in_two_steps,
@@ -204,12 +167,12 @@ def _transpose(
     return (back, None) if operand is x else (None, back)
 
 
-def count_product(a: Csr, b: Csr, columns: int) -> Sequence[jax.Array]:
+def count_product(a: Csr, b: Csr, *, columns: int) -> Sequence[jax.Array]:
     """The indptr of `a @ b`, and its number of entries, which may be `TOO_MANY` or `CORRUPT`."""
     return _count(*a, *b, n_batch=a.indices.ndim - 1, columns=columns)
 
 
-def fill_product(a: Csr, b: Csr, indptr: jax.Array, columns: int, nse: int) -> jax.Array:
+def fill_product(a: Csr, b: Csr, indptr: jax.Array, *, columns: int, nse: int) -> jax.Array:
     """The sorted column indices of `a @ b`, given its `indptr`, which ends at `nse` or before."""
     return _fill(*a, *b, indptr, n_batch=a.indices.ndim - 1, columns=columns, nse=nse)[0]
 

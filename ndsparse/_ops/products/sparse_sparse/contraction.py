@@ -3,17 +3,18 @@
 import functools
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
+from ndsparse._kernels.spgemm.portable import CORRUPT
+from ndsparse._kernels.spgemm.primitives import Csr, whole_product
 from ndsparse._ops.common.wrapping import product_unless_wrapped
+from ndsparse._ops.plans.patterns import with_pattern
 from ndsparse._ops.products.labels import Labels
-from ndsparse._ops.products.sparse_sparse import matrices
-from ndsparse._ops.products.sparse_sparse.eager import multiply_now
-from ndsparse._ops.products.sparse_sparse.phases import (
-    operand_values,
-    plan_contraction,
-    require_zero_fills,
-)
+from ndsparse._ops.products.sparse_sparse import matrices, phases
+from ndsparse._ops.products.sparse_sparse.matrices import Arrangement
 from ndsparse._ops.products.sparse_sparse.roles import Outline
 from ndsparse._run import staged
 
@@ -37,14 +38,53 @@ def contract_sparse(
 
 
 def _multiply(a: SparseArray, b: SparseArray, *, labels: Any, dtype: Any, options: Any) -> Any:
-    ok = require_zero_fills(a, b)
+    ok = phases.require_zero_fills(a, b)
     has_options = any(value is not None and value is not False for value in options.values())
     if not has_options and _jax.is_concrete(a._buffers, b._buffers):
         arrangement = matrices.choose_arrangement(labels, (Outline.of(a), Outline.of(b)), False)
         if arrangement.roles.result.sparse:
-            return staged(
-                functools.partial(multiply_now, a, b, arrangement, dtype), compile=False
-            )()
-    return plan_contraction(a, b, labels, **options)(
-        operand_values(a), operand_values(b), dtype, ok
-    )
+            return staged(_multiply_now, compile=False)(a, b, arrangement=arrangement, dtype=dtype)
+    return phases.plan_contraction(a, b, labels, **options)(a, b, dtype, ok)
+
+
+def _multiply_now(a: SparseArray, b: SparseArray, *, arrangement: Arrangement, dtype: Any) -> Any:
+    """Count the entries of the product, then find its columns and values together."""
+    forms, tables = matrices.arrange((a, b), arrangement)
+    indptr, counts = phases.count_entries(forms[0].csr, forms[1].csr, columns=arrangement.columns)
+    operands = a.data, b.data, forms, tables, indptr
+    return _list_entries(*operands, arrangement=arrangement, nse=_read_size(counts), dtype=dtype)
+
+
+@staged(for_host=True)
+def _to_host(counts: jax.Array) -> jax.Array:
+    """A program of its own, as it would commit the other results to their device."""
+    return counts
+
+
+def _read_size(counts: jax.Array) -> int:
+    host = _to_host(counts)
+    least, most = (host.min(initial=0), host.max(initial=0)) if host.ndim else (host.item(),) * 2
+    if least == CORRUPT:
+        raise ValueError(phases.CORRUPT_ROWS)
+    phases.require_int32(most)
+    return int(most)
+
+
+@staged
+def _list_entries(
+    a: jax.Array,
+    b: jax.Array,
+    forms: Any,
+    tables: Any,
+    indptr: jax.Array,
+    *,
+    arrangement: Arrangement,
+    nse: int,
+    dtype: Any,
+) -> SparseArray:
+    roles, dtype = arrangement.roles, dtype or jnp.result_type(a, b)
+    a, b, left, right = phases.kernel_operands(a, b, forms, roles, dtype)
+    indices, values = whole_product(a, b, left.csr, right.csr, indptr, arrangement.columns, nse)
+    structure, source = matrices.to_structure(Csr(indices, indptr), tables, arrangement)
+    values = matrices.unflatten(phases.ordered(values, source).astype(dtype), roles, nse)
+    return with_pattern(phases.result_pattern(structure, roles), values)

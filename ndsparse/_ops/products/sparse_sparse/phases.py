@@ -17,14 +17,8 @@ from ndsparse._core.checks import depending_on, require
 from ndsparse._core.errors import CapacityError
 from ndsparse._core.pattern import Pattern
 from ndsparse._kernels.kernel import accumulator_dtype
-from ndsparse._kernels.spgemm.portable import TOO_MANY
-from ndsparse._kernels.spgemm.primitives import (
-    CORRUPT,
-    Csr,
-    count_product,
-    fill_product,
-    product_values,
-)
+from ndsparse._kernels.spgemm.portable import CORRUPT, TOO_MANY
+from ndsparse._kernels.spgemm.primitives import Csr, count_product, fill_product, product_values
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common.fill import after_check, guard_dropped_fill, require_zero_fill
 from ndsparse._ops.plans.patterns import pattern_of, with_pattern
@@ -57,13 +51,12 @@ class Contraction:
     matrices: tuple[CsrForm, CsrForm, CsrForm | None]
     pattern: Pattern | None = None
 
-    def __call__(
-        self, a_data: jax.Array, b_data: jax.Array, dtype: Any = None, ok: Any = True
-    ) -> Any:
-        """The numeric phase. For a sparse result, the data may have new leading batch axes.
+    def __call__(self, a: SparseArray, b: SparseArray, dtype: Any = None, ok: Any = True) -> Any:
+        """The numeric phase. For a sparse result, the operands may have new leading batch axes.
 
-        The result depends on `ok`, the flag of any run-time checks.
+        The result depends on `ok`, the flag of `require_zero_fills` and of any other checks.
         """
+        a_data, b_data = (guard_dropped_fill(x.data, x, _WHAT) for x in (a, b))
         # Tying an array to `ok` costs a pass over it, and an operand is smaller than the result.
         # But if any buffer is empty, the result does not depend on the operand and is tied itself.
         if a_data.size and b_data.size and self.recipe.nse != 0:
@@ -113,14 +106,7 @@ def _multiply(a: jax.Array, b: jax.Array, forms: Any, *, recipe: Recipe, dtype: 
     return values.transpose([have.index(label) for label in roles.result.axes])
 
 
-@staged
-def count_entries(a: Csr, b: Csr, *, columns: int) -> Any:
-    return count_product(a, b, columns)
-
-
-@staged
-def _fill(a: Csr, b: Csr, indptr: jax.Array, *, columns: int, nse: int) -> jax.Array:
-    return fill_product(a, b, indptr, columns, nse)
+count_entries, _fill = staged(count_product), staged(fill_product)
 
 
 def require_int32(nse: int) -> None:
@@ -213,8 +199,3 @@ def plan_contraction(
     return Contraction(
         Recipe(roles, columns, found.nse), (left, right, CsrForm(csr, source)), found
     )
-
-
-def operand_values(a: SparseArray) -> jax.Array:
-    """The values of an operand that `require_zero_fills` has seen."""
-    return guard_dropped_fill(a.data, a, "a product of two sparse arrays")

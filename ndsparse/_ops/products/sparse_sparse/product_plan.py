@@ -1,6 +1,7 @@
 """The symbolic phase of `a @ b`, kept for reuse."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from ndsparse._ops.products.labels import (
 )
 from ndsparse._ops.products.sparse_sparse.phases import (
     Contraction,
-    operand_values,
     plan_contraction,
     require_zero_fills,
 )
@@ -135,8 +135,7 @@ class ProductPlan(Plan):
         a, a_fits = planned_a.examine(a, "the left operand")
         b, b_fits = planned_b.examine(b, "the right operand")
         ok = a_fits & b_fits & require_zero_fills(a, b)
-        multiply = lambda a, b: contraction(operand_values(a), operand_values(b), ok=ok)
-        return product_unless_wrapped(multiply, a, b)
+        return product_unless_wrapped(functools.partial(contraction, ok=ok), a, b)
 
     def _after_mapping(self) -> tuple[Expected, Expected, Contraction]:
         """The parts of the plan, less the batch axes that vmap or scan took from its leaves."""
