@@ -18,6 +18,7 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.products import sparse_dense
+from ndsparse._ops.products.over_entries import number_cells
 from ndsparse._ops.shape.reshape import expand_dims, with_rank
 from ndsparse._run import staged
 
@@ -37,7 +38,7 @@ def stacked_matrix(a: SparseArray, column_stack: list[int]) -> tuple[Matrix, tup
     if a.n_sparse == 2:
         return sparse_dense.matrix_of(a), (a.shape[-2], a.shape[-1])
     last = a.n_sparse - 1
-    pairs, shape = sparse_dense.flatten_to_pairs(a, range(last), [*column_stack, last])
+    pairs, shape = number_cells(a, range(last), [*column_stack, last])
     return Matrix.from_pairs(pairs), shape
 
 

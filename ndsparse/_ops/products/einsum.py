@@ -21,6 +21,7 @@ from ndsparse._ops.common.operands import array_operand, factor_operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.products.labels import label_sizes
 from ndsparse._ops.products.matmul import contract_pair, dot_general_labels, sampled_matmul
 from ndsparse._ops.products.over_entries import Spelling, contract_over_entries, fits_one_pass
 from ndsparse._ops.shape.diagonal import diagonal
@@ -181,14 +182,9 @@ def _with_dense(
 
 
 def _contract(
-    terms: Sequence[Term], out: tuple[Any, ...], sparse_output: bool | None, **options: Any
+    terms: Sequence[Term], out: tuple[Any, ...], sparse_output: bool | None, nse: int | None
 ) -> Any:
-    sizes: dict[Any, int] = {}
-    for x, own in terms:
-        for label, size in zip(own, x.shape, strict=True):
-            if 1 not in (size, sizes.get(label, 1)) and size != sizes[label]:
-                raise ValueError(f"axes labelled {label!r} have sizes {sizes[label]} and {size}")
-            sizes[label] = size if sizes.get(label, 1) == 1 else sizes[label]
+    sizes = label_sizes(terms)
     dtype = jnp.result_type(*(x.dtype if is_sparse(x) else x for x, _ in terms))
     terms = [_simplified((ufuncs.astype(x, dtype), own), sizes) for x, own in terms]
     sparse, dense = ([t for t in terms if is_sparse(t[0]) is kind] for kind in (True, False))
@@ -208,18 +204,13 @@ def _contract(
         if not (left and right):
             term = _times((a, left), (b, right))
         else:
-            term = contract_pair(a, b, (left, right, kept), **options), kept
+            labels = left, right, kept
+            term = contract_pair(a, b, labels, nse=nse, dense_output=sparse_output is False), kept
     stay_sparse = (not dense or {*term[1]} <= {*out}) if sparse_output is None else sparse_output
     if is_sparse(term[0]) and (len(dense) > 1 or (dense and stay_sparse)):
         term = without_fill(term[0], "a product"), term[1]
     result = _with_dense(term, dense, out, sizes, stay_sparse)
     return result if stay_sparse and out else todense(result)
-
-
-def _options(sparse_output: bool | None, nse: int | None) -> dict[str, Any]:
-    return ({"dense_output": True} if sparse_output is False else {}) | (
-        {} if nse is None else {"nse": nse}
-    )
 
 
 @operation
@@ -258,7 +249,7 @@ def einsum(
     terms = [(x, tuple(own)) for x, own in zip(arrays, inputs.split(","), strict=True)]
     if wrong := [(x.shape, "".join(own)) for x, own in terms if x.ndim != len(own)]:
         raise ValueError("an array of shape {} does not fit the subscripts {!r}".format(*wrong[0]))
-    return _contract(terms, tuple(out), sparse_output, **_options(sparse_output, nse))
+    return _contract(terms, tuple(out), sparse_output, nse)
 
 
 @operation
@@ -287,7 +278,7 @@ def tensordot(
         else [range(-axes, 0), range(axes)]
     )
     left, right, out = dot_general_labels(a.shape, b.shape, (paired, ((), ())))
-    return _contract([(a, left), (b, right)], out, sparse_output, **_options(sparse_output, nse))
+    return _contract([(a, left), (b, right)], out, sparse_output, nse)
 
 
 @operation

@@ -1,7 +1,7 @@
 """What `a @ b` does with each axis."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from ndsparse._core.array import SparseArray
@@ -9,6 +9,17 @@ from ndsparse._ops.shape.reshape import with_rank
 
 Shape = tuple[int, ...]
 Labels = tuple[Hashable, ...]
+
+
+def label_sizes(terms: Iterable[tuple[Any, Labels]]) -> dict[Any, int]:
+    """The size of each label, from arrays and their labels. Axes of size 1 broadcast."""
+    sizes: dict[Any, int] = {}
+    for x, own in terms:
+        for label, size in zip(own, x.shape, strict=True):
+            if 1 not in (size, sizes.get(label, 1)) and size != sizes[label]:
+                raise ValueError(f"axes labelled {label!r} have sizes {sizes[label]} and {size}")
+            sizes[label] = size if sizes.get(label, 1) == 1 else sizes[label]
+    return sizes
 
 
 @functools.lru_cache(maxsize=1024)

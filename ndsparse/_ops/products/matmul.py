@@ -12,7 +12,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation, promoting_operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._core.validation import requested_dtype
-from ndsparse._kernels.matrix import Matrix, product_rows
+from ndsparse._kernels.matrix import product_rows
 from ndsparse._kernels.spmm import primitives
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes
@@ -21,7 +21,7 @@ from ndsparse._ops.common.operands import array_operand, factor_operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.products import sparse_dense
-from ndsparse._ops.products.aggregate import aggregate
+from ndsparse._ops.products.aggregate import aggregate, stacked_matrix
 from ndsparse._ops.products.dtypes import product_dtype
 from ndsparse._ops.products.labels import Labels, Shape, align_for_matmul, check_matmul_shapes
 from ndsparse._ops.products.sparse_sparse.contraction import contract_sparse
@@ -42,19 +42,9 @@ def contract_pair(
     """Contract two arrays, at least one of them sparse, as `sparse_dense.contract` describes."""
     if isinstance(a, SparseArray) and isinstance(b, SparseArray):
         return contract_sparse(a, b, labels, dtype, nse=nse, dense_output=dense_output)
-    _refuse_sizing(nse=nse)
     if isinstance(a, SparseArray):
         return sparse_dense.contract(a, b, labels, dtype)
     return sparse_dense.contract(b, a, (labels[1], labels[0], labels[2]), dtype)
-
-
-def _refuse_sizing(**options: Any) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise ValueError(
-                f"{name}={value} is for a product of two sparse arrays; with a dense operand the "
-                "result is dense, so leave it out"
-            )
 
 
 @promoting_operation
@@ -100,8 +90,12 @@ def matmul(
         if dense_output or reduce != "sum" or combine != "multiply":
             raise ValueError("sparse_output=True goes with neither dense_output nor reduce")
         a, b = (x if entries.is_sparse(x) else entries.whole(jnp.asarray(x), 0) for x in (a, b))
-    if not (isinstance(a, SparseArray) and isinstance(b, SparseArray)):
-        _refuse_sizing(nse=nse, plan=plan)
+    for name, value in (("nse", nse), ("plan", plan)):
+        if value is not None and not (entries.is_sparse(a) and entries.is_sparse(b)):
+            raise ValueError(
+                f"{name}={value} is for a product of two sparse arrays; with a dense operand the "
+                "result is dense, so leave it out"
+            )
     if reduce != "sum" or combine != "multiply":
         check_matmul_shapes(a.shape, b.shape)
         return aggregate(a, b, reduce, combine)
@@ -213,24 +207,15 @@ def addmm(c: Any, a: Any, b: Any, *, alpha: Any = 1, beta: Any = 1) -> jax.Array
 @staged
 def _sample_product(x: jax.Array, y: jax.Array, a: SparseArray, *, batch: Shape) -> jax.Array:
     dtype = jnp.result_type(x, y)
-    matrix = sparse_dense.matrix_of(a)
-    operands = [with_rank(z, a.ndim).astype(product_dtype(dtype)) for z in (x, y.mT)]
-    if a.n_sparse > 2:
-        # Stacking axes that are sparse join the rows of `x` and of `y.mT`, where those have them.
-        stacking = range(a.n_sparse - 2)
-        axes = [[i for i in stacking if z.shape[a.n_batch + i] != 1] for z in operands]
-        # The kernels want sorted rows, so `x` takes every stacking axis.
-        full = (*operands[0].shape[: a.n_batch], *a._sparse_shape[:-1], x.shape[-1])
-        operands[0] = jnp.broadcast_to(operands[0], full)
-        pairs, shape = sparse_dense.flatten_to_pairs(
-            a, range(a.n_sparse - 1), [*axes[1], a.n_sparse - 1]
-        )
-        matrix = Matrix.from_pairs(pairs)
-        operands = [
-            z.reshape(*z.shape[: a.n_batch], rows, x.shape[-1])
-            for z, rows in zip(operands, shape, strict=True)
-        ]
-    data = primitives.sddmm(operands[0], operands[1], matrix).astype(dtype)
+    x, y = (with_rank(z, a.ndim).astype(product_dtype(dtype)) for z in (x, y.mT))
+    # Stacking axes that are sparse join the rows of `y`, where it has them.
+    stacking = [i for i in range(a.n_sparse - 2) if y.shape[a.n_batch + i] != 1]
+    matrix, shape = stacked_matrix(a, stacking)
+    # The kernels want sorted rows, so `x` takes every stacking axis.
+    x = jnp.broadcast_to(x, (*x.shape[: a.n_batch], *a._sparse_shape[:-1], x.shape[-1]))
+    x = x.reshape(*x.shape[: a.n_batch], shape[0], x.shape[-1])
+    y = y.reshape(*y.shape[: a.n_batch], shape[1], y.shape[-1])
+    data = primitives.sddmm(x, y, matrix).astype(dtype)
     return jnp.broadcast_to(data, (*batch, a.nse))
 
 

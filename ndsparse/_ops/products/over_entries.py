@@ -17,7 +17,7 @@ from ndsparse._kernels.entrywise.primitives import PER_ENTRY, entry_product
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.products.dtypes import kernel_dtype
-from ndsparse._ops.products.labels import Labels
+from ndsparse._ops.products.labels import Labels, label_sizes
 from ndsparse._run import staged
 
 
@@ -30,11 +30,7 @@ class Spelling(NamedTuple):
 
 
 def _sizes(a: SparseArray, factors: Sequence[Any], spelling: Spelling) -> dict[Hashable, int]:
-    sizes: dict[Hashable, int] = {}
-    for x, labels in zip((a, *factors), (spelling.own, *spelling.factors), strict=True):
-        for label, size in zip(labels, x.shape, strict=True):
-            sizes[label] = size if sizes.get(label, 1) == 1 else sizes[label]
-    return sizes
+    return label_sizes(zip((a, *factors), (spelling.own, *spelling.factors), strict=True))
 
 
 def _channels(a: SparseArray, spelling: Spelling) -> list[Hashable]:
@@ -64,22 +60,27 @@ def fits_one_pass(
     return True
 
 
-def _columns(a: SparseArray, groups: Sequence[tuple[int, ...]]) -> tuple[Any, Any, list[int]]:
-    """Coordinates with one column for each group of sparse axes; their extents; those columns."""
-    if all(len(group) == 1 for group in groups):
-        return entries.to_bcoo(a).indices, a._sparse_shape, [axis for (axis,) in groups]
-    # The kernel relies on a first column that ascends.
-    first = next((group for group in groups if group == tuple(range(len(group)))), (0,))
-    distinct = list(dict.fromkeys([first, *groups]))
-    shapes = [[a._sparse_shape[axis] for axis in group] for group in distinct]
+def number_cells(a: SparseArray, *groups: Sequence[int]) -> tuple[jax.Array, Any]:
+    """Coordinates with one column for each group of sparse axes, which may overlap; its extents."""
+    shapes = [[a._sparse_shape[axis] for axis in group] for group in groups]
     extents = tuple(map(math.prod, shapes))
     coordinates, stored = entries.coordinates(a), entries.stored_mask(a)
     zero = jnp.zeros(stored.shape, index_dtype_for(extents, a.indices.dtype))
     columns = [
         entries.ravel_coordinates([coordinates[axis] for axis in group], shape, zero)
-        for group, shape in zip(distinct, shapes, strict=True)
+        for group, shape in zip(groups, shapes, strict=True)
     ]
-    return entries.pack(columns, stored, extents), extents, [*map(distinct.index, groups)]
+    return entries.pack(columns, stored, extents), extents
+
+
+def _columns(a: SparseArray, groups: Sequence[tuple[int, ...]]) -> tuple[Any, Any, list[int]]:
+    """Like `number_cells`, with no more columns than needed; and the column of each group."""
+    if all(len(group) == 1 for group in groups):
+        return entries.to_bcoo(a).indices, a._sparse_shape, [axis for (axis,) in groups]
+    # The kernel relies on a first column that ascends.
+    first = next((group for group in groups if group == tuple(range(len(group)))), (0,))
+    distinct = list(dict.fromkeys([first, *groups]))
+    return *number_cells(a, *distinct), [*map(distinct.index, groups)]
 
 
 @staged

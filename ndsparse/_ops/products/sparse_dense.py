@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,14 +18,18 @@ from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.spmm.primitives import spmm
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
-from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.fill import after_check, require_zero_fill
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.products.dtypes import product_dtype
 from ndsparse._ops.products.labels import Labels
-from ndsparse._ops.products.over_entries import Spelling, contract_over_entries, fits_one_pass
+from ndsparse._ops.products.over_entries import (
+    Spelling,
+    contract_over_entries,
+    fits_one_pass,
+    number_cells,
+)
 from ndsparse._run import staged
 
 # With fewer, a batch of products with one column each is as quick.
@@ -39,21 +42,6 @@ def matrix_of(a: SparseArray) -> Matrix:
     return Matrix.from_operands(matrix.indices, matrix.indptr, *a._buffers.plan)
 
 
-def flatten_to_pairs(
-    a: SparseArray, row_axes: Sequence[int], column_axes: Sequence[int]
-) -> tuple[jax.Array, tuple[int, int]]:
-    """Number the cells of two sets of sparse axes, which may overlap, as rows and columns."""
-    groups = [[a._sparse_shape[axis] for axis in axes] for axes in (row_axes, column_axes)]
-    shape = (math.prod(groups[0]), math.prod(groups[1]))
-    columns, stored = entries.coordinates(a), entries.stored_mask(a)
-    zero = jnp.zeros(stored.shape, a.indices.dtype)
-    pair = [
-        entries.ravel_coordinates([columns[axis] for axis in axes], extents, zero)
-        for axes, extents in zip((row_axes, column_axes), groups, strict=True)
-    ]
-    return entries.pack(pair, stored, shape), shape
-
-
 def _as_matrix(a: SparseArray, out_axes: list[int], in_axes: list[int]) -> tuple[Any, ...]:
     """Data, matrix, shape and transpose flag of the map from `in_axes` to `out_axes`."""
     is_prefix = lambda axes: axes == list(range(len(axes)))
@@ -61,7 +49,7 @@ def _as_matrix(a: SparseArray, out_axes: list[int], in_axes: list[int]) -> tuple
     rows, columns = (in_axes, out_axes) if transposed else (out_axes, in_axes)
     if (rows, columns) == ([0], [1]):
         return a.data, matrix_of(a), a._sparse_shape, transposed
-    data, (pairs, shape) = a.data, flatten_to_pairs(a, rows, columns)
+    data, (pairs, shape) = a.data, number_cells(a, rows, columns)
     if not is_prefix(rows):
         pairs, source = sort_entries(pairs, shape, (0, 1), 1)
         data = take_entries(data, source)
