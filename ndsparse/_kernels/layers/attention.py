@@ -17,10 +17,11 @@ from jax.interpreters import ad
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Spec, accumulator_dtype, sum_to_operand, zero_tangent
 from ndsparse._kernels.layers import attention_native
-from ndsparse._kernels.layers.entry_list import rows_and_columns
 from ndsparse._kernels.layers.softmax import run_softmax
 from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm.primitives import sddmm, spmm
+from ndsparse._kernels.structure.coordinates import in_range
+from ndsparse._kernels.structure.expand import coordinate_pairs
 
 
 def _definition(q: Any, k: Any, v: Any, matrix: Matrix, scale: float) -> jax.Array:
@@ -28,8 +29,8 @@ def _definition(q: Any, k: Any, v: Any, matrix: Matrix, scale: float) -> jax.Arr
     dtype = q.dtype
     q, k, v = (x.swapaxes(-3, -2).astype(accumulator_dtype(dtype)) for x in (q, k, v))
     matrix = matrix.map(lambda x: jnp.expand_dims(x, n_batch))
-    rows, columns = rows_and_columns(matrix)
-    rows = jnp.where((columns >= 0) & (columns < shape[1]), rows, shape[0])
+    pairs = coordinate_pairs(matrix)
+    rows = jnp.where(in_range(pairs, shape), pairs[..., 0], shape[0])
     scores = sddmm(q, k, matrix) * scale
     weights = run_softmax(scores[..., None], rows, shape[0])[..., 0]
     return spmm(weights, v, matrix, shape).swapaxes(-3, -2).astype(dtype)

@@ -11,18 +11,11 @@ from ndsparse._kernels.structure.expand import expand_indptr
 _LONGEST_AXIS = 2**31 - 1
 
 
-def rows_and_columns(matrix: Matrix) -> Sequence[jax.Array]:
-    """Two arrays `(*batch, nse)`."""
-    if matrix.is_coo:
-        return matrix.indices[..., 0], matrix.indices[..., 1]
-    return expand_indptr(matrix.indptr, matrix.nse), matrix.indices
-
-
 def fits_entry_list(matrix: Matrix, shape: Sequence[int]) -> bool:
     return max(matrix.nse, *shape) <= _LONGEST_AXIS
 
 
 def entry_list(matrix: Matrix) -> Sequence[jax.Array]:
     """The two int32 operands of an `EntryList` (csrc/common/entry_list.h)."""
-    operands = (matrix.indices, matrix.indices) if matrix.is_coo else rows_and_columns(matrix)
-    return [as_int32(x) for x in operands]
+    rows = matrix.indices if matrix.is_coo else expand_indptr(matrix.indptr, matrix.nse)
+    return as_int32(rows), as_int32(matrix.indices)

@@ -66,7 +66,7 @@ def scale_and_add(
 
 
 def sddmm(
-    x: jax.Array, y: jax.Array, *operands: jax.Array, times: Times = lambda x, y: (x * y).sum(-1)
+    x: jax.Array, y: jax.Array, *operands: Any, times: Times = lambda x, y: (x * y).sum(-1)
 ) -> list[jax.Array]:
     matrix, shape, wide = Matrix(*operands), (len(x), len(y)), accumulator_dtype(x.dtype)
     if x.size == 0 or y.size == 0:

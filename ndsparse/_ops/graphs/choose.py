@@ -24,7 +24,7 @@ _UNITS = ("rows", "columns", "entries")
 
 
 class Boundaries(NamedTuple):
-    """Where each graph starts, and the last one ends. Square graphs have no `columns`."""
+    """Where each graph starts, and the last one ends."""
 
     rows: Any
     columns: Any
@@ -33,8 +33,7 @@ class Boundaries(NamedTuple):
     def sizes_on_host(self, ids: np.ndarray) -> np.ndarray:
         """`(3, len(ids))`: the rows, columns and entries of those graphs."""
         ends = np.stack([ids, ids + 1])
-        rows = _jax.to_host(self.rows)[ends]
-        columns = rows if self.columns is None else _jax.to_host(self.columns)[ends]
+        rows, columns = _jax.to_host(self.rows)[ends], _jax.to_host(self.columns)[ends]
         bounds = np.stack([rows, columns, _jax.to_host(self.indptr)[rows]]).astype(np.int64)
         return bounds[:, 1] - bounds[:, 0]
 
@@ -93,7 +92,7 @@ def fit_largest(
     if asked[2] is None and not affordable(count * bound, whole.nse):
         raise CapacityError(f"the entries of {what} are unknown while tracing: pass nse=")
     rows, columns, indptr = boundaries
-    starts = rows, rows if columns is None else columns, take_entries(indptr, rows)
+    starts = rows, columns, take_entries(indptr, rows)
     largest = [jnp.diff(x).max(initial=0) for x in starts]
     return fit_counts(asked, largest, whole._replace(nse=bound), what)
 

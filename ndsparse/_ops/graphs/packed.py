@@ -98,7 +98,7 @@ class PackedBatch:
         if new._has_pattern_of(own):
             return dataclasses.replace(self, matrix=new)
         new = entries.to_bcsr(with_index_dtype(new, self.row_starts.dtype))
-        inside = blocks.stays_in_blocks(structure_of(new), *self._starts)
+        inside = blocks.stays_in_blocks(structure_of(new), *self._boundaries[:2])
         ok = require(inside, "an entry of this matrix joins two graphs, or lies in a spare row")
         return dataclasses.replace(self, matrix=new._replace(indptr=depending_on(ok, new.indptr)))
 
@@ -153,7 +153,7 @@ class PackedBatch:
                 array that was packed, or else the least that suffice.
             nse: its capacity. Too little of either raises.
         """
-        matrix, (rows, columns) = self._single().matrix, self._starts
+        matrix, (rows, columns, _) = self._single().matrix, self._boundaries
         extents = (self._padded or (None, None)) if shape is None else validation.as_shape(shape)
         if len(extents) != 2:
             raise ValueError(f"shape is the rows and columns of one graph, got {shape}")
@@ -231,13 +231,9 @@ class PackedBatch:
         return found
 
     @property
-    def _starts(self) -> tuple[jax.Array, jax.Array]:
-        rows, columns = self.row_starts, self._column_starts
-        return rows, rows if columns is None else columns
-
-    @property
     def _boundaries(self) -> choose.Boundaries:
-        return choose.Boundaries(self.row_starts, self._column_starts, self.matrix.indptr)
+        columns = self.row_starts if self._column_starts is None else self._column_starts
+        return choose.Boundaries(self.row_starts, columns, self.matrix.indptr)
 
     @property
     def _capacity(self) -> Capacity:

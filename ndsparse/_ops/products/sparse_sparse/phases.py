@@ -136,8 +136,8 @@ def _most_terms(a: Csr, b: Csr) -> float:
 
 
 def _product_pattern(a: Csr, b: Csr, columns: int, nse: int | None) -> Csr:
-    indptr, counts = count_entries(a, b, columns=columns)
-    counts = _jax.to_host(counts) if _jax.is_concrete(counts) else counts
+    indptr, totals = count_entries(a, b, columns=columns)
+    counts = _jax.to_host(totals) if _jax.is_concrete(totals) else totals
     rows, nse_a, nse_b = indptr.shape[-1] - 1, a.indices.shape[-1], b.indices.shape[-1]
     bound = min(rows, nse_a) * min(columns, nse_b)
     if nse is None and not _jax.is_concrete(counts):
