@@ -51,6 +51,8 @@ class Storage(HoldsIndices):
     _shared: ClassVar[Any]
     # Axes of `indices` after its batch axes.
     _index_rank: ClassVar[int]
+    # Every array is canonical.
+    indices_sorted = unique_indices = True
 
     _held: Buffers | None
     _static: Static
@@ -273,16 +275,6 @@ class Storage(HoldsIndices):
     @property
     def n_dense(self) -> int:
         return self._static.n_dense
-
-    @property
-    def indices_sorted(self) -> bool:
-        """Always true."""
-        return True
-
-    @property
-    def unique_indices(self) -> bool:
-        """Always true."""
-        return True
 
     @property
     def _fill(self) -> Any:

@@ -17,13 +17,8 @@ from ndsparse._core.canonical import zero_unless
 from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers
 from ndsparse._jax import program_of
+from ndsparse._kernels.structure import fused
 from ndsparse._kernels.structure.coordinates import mask_for
-from ndsparse._kernels.structure.fused import (
-    ARITHMETIC,
-    ROW_ARITHMETIC,
-    combine_entries,
-    combine_rows,
-)
 from ndsparse._ops.common import ancestry, entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.convert import todense
@@ -260,7 +255,7 @@ def _is_plain_arithmetic(
     function: Function, arrays: Sequence[SparseArray], intersect: bool
 ) -> bool:
     """Whether one kernel can merge the patterns and compute the values."""
-    unions = ROW_ARITHMETIC if arrays[0].format == "bcsr" else ARITHMETIC
+    unions = fused.ROW_ARITHMETIC if arrays[0].format == "bcsr" else fused.ARITHMETIC
     names = ["multiply"] if intersect else [name for name in unions if name != "multiply"]
     if not any(function is getattr(jnp, name) for name in names):
         return False
@@ -275,12 +270,14 @@ def _is_plain_arithmetic(
 def _arithmetic(a: SparseArray, b: SparseArray, *, op: str) -> SparseArray:
     extents = a._sparse_shape
     if a.format == "bcoo":
-        indices, data = combine_entries(
+        indices, data = fused.combine_entries(
             a.indices, b.indices, a.data, b.data, extents=extents, op=op
         )
         return entries.within_cells(coo(data, indices, extents))
     structures = a.indices, a._buffers.indptr, b.indices, b._buffers.indptr
-    indices, indptr, data = combine_rows(*structures, a.data, b.data, columns=extents[1], op=op)
+    indices, indptr, data = fused.combine_rows(
+        *structures, a.data, b.data, columns=extents[1], op=op
+    )
     return entries.within_cells(a._wrap(Buffers(data, indices, indptr), extents))
 
 

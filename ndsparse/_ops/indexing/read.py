@@ -23,14 +23,7 @@ from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import fit, trim
 from ndsparse._ops.common.rows import clamped, most_repeats, take_compressed_rows, take_rows
 from ndsparse._ops.common.split import make_sparse
-from ndsparse._ops.indexing.keys import (
-    NEW,
-    QUERIES,
-    Selection,
-    checked_if_traced,
-    mode_among,
-    parse,
-)
+from ndsparse._ops.indexing import keys
 from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel, squeeze
 from ndsparse._ops.shape.slicing import slice_from, window_at
 from ndsparse._ops.shape.transpose import permute, transpose
@@ -134,7 +127,7 @@ def _gather(a: SparseArray, arrays: dict[int, Any], nse: int | None) -> tuple[Sp
     return take_rows(a, indices, nse), place
 
 
-def _steps(a: SparseArray, selection: Selection, nse: int | None) -> list[Any]:
+def _steps(a: SparseArray, selection: keys.Selection, nse: int | None) -> list[Any]:
     """The arrays to index by in turn, each time with the query axes that they make and a capacity.
 
     Looking up each cell of `A[i[:, None], j]` would cost the cells. Rows and then columns cost the
@@ -176,11 +169,11 @@ _take_compressed_rows = operation(take_compressed_rows)
 # The numbers in a key become arrays here, so that one replay of `_select` serves them all.
 @_jax.lenient
 def getitem(a: SparseArray, key: Any, nse: int | None = None, mode: str | None = None) -> Any:
-    mode = mode_among(mode, "clip", "promise_in_bounds")
+    mode = keys.mode_among(mode, "clip", "promise_in_bounds")
     if mode != "clip" and (rows := _compressed_rows_in(key, a)) is not None:
-        rows = checked_if_traced(rows, a.n_batch, a._sparse_shape[0], mode)
+        rows = keys.checked_if_traced(rows, a.n_batch, a._sparse_shape[0], mode)
         return _take_compressed_rows(a, rows, nse)
-    windows, arrays, layout = parse(key, a.shape, a._base.indices, mode)
+    windows, arrays, layout = keys.parse(key, a.shape, a._base.indices, mode)
     kept = [
         windows.get(i, range(n)) for i, n in enumerate(a.shape) if i not in arrays or arrays[i].ndim
     ]
@@ -200,23 +193,25 @@ def _select(
     nse: int | None,
 ) -> Any:
     """Integers first, then slices, then index arrays. `starts` is for the axes that remain."""
-    selection = Selection({}, arrays, layout)
+    selection = keys.Selection({}, arrays, layout)
     picks = {axis: x for axis, x in arrays.items() if x.ndim == 0}
-    if len(picks) == a.ndim and NEW not in layout:
+    if len(picks) == a.ndim and keys.NEW not in layout:
         return _read_cell(a, picks)
     result = _pick(a, picks) if picks else a
     axes: list[Any] = [axis for axis in range(a.ndim) if axis not in picks]
     if starts is not None:
         result = slice_from(result, starts, sizes=sizes, steps=steps)
-    queries = [(QUERIES, i) for i in range(len(selection.query_shape))]
+    queries = [(keys.QUERIES, i) for i in range(len(selection.query_shape))]
     for arrays, made, capacity in _steps(a, selection, nse) if queries else ():
         result, place = _gather(result, {axes.index(i): x for i, x in arrays.items()}, capacity)
         axes = [axis for axis in axes if axis not in arrays]
         axes[place:place] = [queries[i] for i in made]
-    wanted = [x for part in layout for x in (queries if part == QUERIES else [part])]
-    result = transpose(result, [axes.index(part) for part in wanted if part != NEW])
-    if NEW in wanted:
-        result = expand_dims(result, [place for place, part in enumerate(wanted) if part == NEW])
+    wanted = [x for part in layout for x in (queries if part == keys.QUERIES else [part])]
+    result = transpose(result, [axes.index(part) for part in wanted if part != keys.NEW])
+    if keys.NEW in wanted:
+        result = expand_dims(
+            result, [place for place, part in enumerate(wanted) if part == keys.NEW]
+        )
     return entries.like(a, trim(result, nse, "this selection", floor=result.nse))
 
 

@@ -1,5 +1,6 @@
 """Writing by index: `A.at[key].set(values)` and its relatives."""
 
+import functools
 import itertools
 import math
 from typing import Any
@@ -44,14 +45,10 @@ _RULES: dict[str, tuple[Any, str]] = {
 }
 
 
-def _update_where(meet: Any) -> Any:
-    def update(old: jax.Array, mask: jax.Array, value: Any) -> jax.Array:
-        return jnp.where(mask, meet(old, value), old)
-
-    return update
-
-
-_UPDATES_WHERE = {op: _update_where(meet) for op, (meet, _) in _RULES.items()}
+@functools.cache
+def _update_where(op: str) -> Any:
+    """One object for each `op`, so that its compiled program is found again."""
+    return lambda old, mask, value: jnp.where(mask, _RULES[op][0](old, value), old)
 
 
 def _queries(arrays: dict[int, Any], dtype: Any) -> dict[int, jax.Array]:
@@ -254,7 +251,7 @@ def _write_where(a: SparseArray, mask: SparseArray, op: str, value: Any, nse: in
         )
     keeps_zero = a._fill is None and (op == "multiply" or (is_constant(value) and value == 0))
     value = np.asarray(value).astype(a.dtype)[()] if is_constant(value) else value.astype(a.dtype)
-    return apply(_UPDATES_WHERE[op], a, mask, value, support=[0] if keeps_zero else None, nse=nse)
+    return apply(_update_where(op), a, mask, value, support=[0] if keeps_zero else None, nse=nse)
 
 
 @operation

@@ -17,23 +17,9 @@ from ndsparse._kernels.solvers.superlu import HostFactors, factorise_on_host
 from ndsparse._kernels.structure.compressed import transpose_rows
 from ndsparse._ops.common import entries
 from ndsparse._ops.elementwise import ufuncs
-from ndsparse._ops.linalg import analysis
+from ndsparse._ops.linalg import analysis, solve_plan, systems
 from ndsparse._ops.linalg.factors import Factors, Lines, Structure, with_batch_rank
 from ndsparse._ops.linalg.refinement import TOLERATED_ERROR
-from ndsparse._ops.linalg.solve_plan import (
-    SolvePlan,
-    concrete_values,
-    lay_out,
-    refactor,
-    schedule_by_levels,
-)
-from ndsparse._ops.linalg.systems import (
-    SINGULAR,
-    has_one_concrete_pattern,
-    square_rows,
-    unless_failed,
-    working_dtype,
-)
 from ndsparse._ops.shape.diagonal import tril
 from ndsparse._run import staged
 
@@ -72,7 +58,7 @@ def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[Any, An
 
 def pivoted_factors(a: BCSR, values: Any) -> tuple[Factors, np.ndarray, float]:
     """The factors for concrete `values`, which matrices are singular, and the worst condition."""
-    size, dtype, batch = a.shape[-1], working_dtype(a.dtype), a.shape[:-2]
+    size, dtype, batch = a.shape[-1], systems.working_dtype(a.dtype), a.shape[:-2]
     parts, singular, condition = [], [], 0.0
     for matrix in analysis.host_matrices(a, values):
         found = factorise_on_host(matrix, dtype)
@@ -109,12 +95,15 @@ def factor(A: SparseArray, *, check: bool = True) -> Factors:
     >>> factor(2 * ndsparse.eye(2)).solve(jnp.array([1.0, 4.0])).tolist()
     [0.5, 2.0]
     """
-    a = square_rows(A, "factor")
-    if not _jax.is_concrete(a.indices, a.indptr) or (values := concrete_values(a)) is None:
-        return SolvePlan(a)(a)
+    a = systems.square_rows(A, "factor")
+    if (
+        not _jax.is_concrete(a.indices, a.indptr)
+        or (values := solve_plan.concrete_values(a)) is None
+    ):
+        return solve_plan.SolvePlan(a)(a)
     factors, singular, _ = pivoted_factors(a, values)
     if check:
-        unless_failed(singular, factors._values, SINGULAR)
+        systems.unless_failed(singular, factors._values, systems.SINGULAR)
     return factors
 
 
@@ -127,7 +116,9 @@ def _in_stored_order(a: BCSR) -> Any:
     structure = Structure(
         a.indices, a.indptr, tuple(transpose_rows(a.indices, a.indptr, columns=size)), lines, lines
     )
-    schedule = schedule_by_levels(a.indices, a.indptr, numbers[(None,) * a.n_batch], n_levels=size)
+    schedule = solve_plan.schedule_by_levels(
+        a.indices, a.indptr, numbers[(None,) * a.n_batch], n_levels=size
+    )
     return structure, jnp.arange(a.nse, dtype=numbers.dtype), schedule
 
 
@@ -143,19 +134,21 @@ def _has_poor_pivots(
 
 
 def _incomplete(a: BCSR, check: bool, positive: bool) -> Factors:
-    if has_one_concrete_pattern(a):
+    if systems.has_one_concrete_pattern(a):
         (pattern,) = map(analysis.stored_cells, analysis.host_matrices(a, np.ones(a.nse)))
         size = a.shape[-1]
-        layout = lay_out(pattern, pattern, [np.arange(size)] * 2, [np.ones(size)] * 2, a.nse)
+        layout = solve_plan.lay_out(
+            pattern, pattern, [np.arange(size)] * 2, [np.ones(size)] * 2, a.nse
+        )
     else:
         layout = _in_stored_order(a)
-    values = refactor(a, *layout)
+    values = solve_plan.refactor(a, *layout)
     if check:
         reason = (
             f"gives a pivot that is {'not positive' if positive else 'zero'}: add to its diagonal, "
             "as in A + shift * eye(n), or pass check=False"
         )
-        values = unless_failed(
+        values = systems.unless_failed(
             _has_poor_pivots(a, values, layout[0], positive=positive), values, reason
         )
     return Factors(a, values, layout[0], "incomplete")
@@ -171,7 +164,7 @@ def ilu0(A: SparseArray, *, check: bool = True) -> Factors:
     >>> a = ndsparse.diags([-1.0, 3.0, -1.0], [-1, 0, 1], (9, 9))
     >>> x, _ = jax.scipy.sparse.linalg.gmres(a, jnp.ones(9), M=ilu0(a))
     """
-    return _incomplete(square_rows(A, "ilu0"), check, positive=False)
+    return _incomplete(systems.square_rows(A, "ilu0"), check, positive=False)
 
 
 @operation
@@ -180,7 +173,7 @@ def ic0(A: SparseArray, *, check: bool = True) -> Factors:
 
     Only the lower triangle is read. A pivot that is not positive raises, unless `check` is false.
     """
-    a = square_rows(A, "ic0")
+    a = systems.square_rows(A, "ic0")
     return _incomplete(
         entries.to_bcsr(ufuncs.add(tril(a), ufuncs.conj(tril(a, -1)).mT)), check, positive=True
     )

@@ -11,20 +11,10 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._ops.building.create import eye
 from ndsparse._ops.common import entries
 from ndsparse._ops.elementwise import ufuncs
-from ndsparse._ops.linalg import tolerances
+from ndsparse._ops.linalg import lobpcg, tolerances
 from ndsparse._ops.linalg.eigen_derivatives import with_derivatives
 from ndsparse._ops.linalg.factorise import factor
 from ndsparse._ops.linalg.factors import Factors
-from ndsparse._ops.linalg.lobpcg import (
-    Convergence,
-    Operator,
-    Pairs,
-    Problem,
-    iterate,
-    lengths,
-    orthonormal,
-    starting_block,
-)
 from ndsparse._ops.linalg.solve import solve
 from ndsparse._ops.linalg.solve_plan import SolvePlan
 from ndsparse._ops.linalg.systems import square_rows, working_dtype
@@ -41,10 +31,10 @@ class _Attempt(NamedTuple):
     step: jax.Array
     values: jax.Array
     vectors: jax.Array
-    report: Convergence
+    report: lobpcg.Convergence
 
 
-def _inverse(inverted: Factors | BCSR, unit: jax.Array) -> Operator:
+def _inverse(inverted: Factors | BCSR, unit: jax.Array) -> lobpcg.Operator:
     """The pairs are judged on the matrix itself, so these solves need no checks."""
     if isinstance(inverted, Factors):
         return lambda x: inverted.solve(x * unit, check=False)
@@ -72,18 +62,20 @@ def _attempt(
     sizes = tolerances.magnitudes_of(a, a.dtype)
     relative = tolerances.relative_tolerance(a.shape[0], a.dtype, tol)
 
-    def on_the_matrix(pairs: Pairs) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def on_the_matrix(pairs: lobpcg.Pairs) -> tuple[jax.Array, jax.Array, jax.Array]:
         # The images have less of the far eigenvectors, which the matrix magnifies.
-        vectors = orthonormal(pairs.images[:, :k])
+        vectors = lobpcg.orthonormal(pairs.images[:, :k])
         values = ((sigma - step) / sizes.unit + 1 / pairs.values).astype(pairs.values.dtype)
         return values, vectors, matmul(a, vectors) / sizes.unit - vectors * values[None, :k]
 
     accepts = lambda pairs, _: tolerances.accepts_eigenpairs(sizes, *on_the_matrix(pairs), relative)
     most = jnp.where(step == 0, jnp.minimum(maxiter, _ITERATIONS_AT_THE_SHIFT), maxiter)
-    problem = Problem(_inverse(inverted, sizes.unit), k, most, accepts, by_magnitude=True)
-    pairs, accepted, count = iterate(problem, starting_block(a.shape[0], k, a.dtype, v0))
+    problem = lobpcg.Problem(_inverse(inverted, sizes.unit), k, most, accepts, by_magnitude=True)
+    pairs, accepted, count = lobpcg.iterate(
+        problem, lobpcg.starting_block(a.shape[0], k, a.dtype, v0)
+    )
     values, vectors, residuals = on_the_matrix(pairs)
-    report = Convergence(accepted, lengths(residuals) * sizes.unit, count)
+    report = lobpcg.Convergence(accepted, lobpcg.lengths(residuals) * sizes.unit, count)
     bound = sizes.rows.max()
     return _Attempt(step, values[:k].clip(-bound, bound) * sizes.unit, vectors, report)
 

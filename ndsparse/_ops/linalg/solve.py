@@ -13,24 +13,10 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
 from ndsparse._kernels.solvers.callback import superlu_solve
+from ndsparse._ops.linalg import refinement, systems
 from ndsparse._ops.linalg.factorise import pivoted_factors
 from ndsparse._ops.linalg.factors import Factors, solve_with, with_batch_rank
-from ndsparse._ops.linalg.refinement import (
-    TOLERATED_ERROR,
-    is_well_conditioned,
-    probing_side,
-    row_norms,
-)
 from ndsparse._ops.linalg.solve_plan import SolvePlan
-from ndsparse._ops.linalg.systems import (
-    SINGULAR,
-    has_one_concrete_pattern,
-    on_columns,
-    right_hand_side,
-    square_rows,
-    unless_failed,
-    working_dtype,
-)
 from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._run import staged
 
@@ -55,7 +41,7 @@ def _solve_each_shard(a: BCSR, b: jax.Array) -> Any:
 
 @staged
 def _solve_on_host(a: BCSR, b: jax.Array) -> Any:
-    return on_columns(_solve_each_shard, a, b)
+    return systems.on_columns(_solve_each_shard, a, b)
 
 
 @staged
@@ -63,16 +49,16 @@ def _suits(factors: Factors) -> jax.Array:
     """Whether a plan's pivots solve all of these matrices accurately, by trying a random side."""
     a = factors._matrix.astype(factors._values.dtype)
     units = with_batch_rank(factors._structure.columns.scale, a.n_batch)[..., None]
-    side = probing_side(row_norms(a, units, False))
+    side = refinement.probing_side(refinement.row_norms(a, units, False))
     response, failed = solve_with(factors, side, transpose=False, checks=False)
-    return is_well_conditioned(response, units).all() & ~failed.any()
+    return refinement.is_well_conditioned(response, units).all() & ~failed.any()
 
 
 def _plan_for_batch(a: BCSR) -> SolvePlan | None:
     is_many = (
         math.prod(a.shape[:-2]) >= _FEWEST_FOR_A_PLAN and 0 < a.shape[-1] <= _LARGEST_FOR_A_PLAN
     )
-    if not (has_one_concrete_pattern(a) and is_many):
+    if not (systems.has_one_concrete_pattern(a) and is_many):
         return None
     try:
         return SolvePlan(a)
@@ -82,8 +68,8 @@ def _plan_for_batch(a: BCSR) -> SolvePlan | None:
 
 def _solve(a: BCSR, b: jax.Array) -> Any:
     """The solution, and which matrices are singular."""
-    dtype = working_dtype(a.dtype)
-    if working_dtype(a.dtype, b).itemsize > dtype.itemsize or b.size == 0:
+    dtype = systems.working_dtype(a.dtype)
+    if systems.working_dtype(a.dtype, b).itemsize > dtype.itemsize or b.size == 0:
         return _solve_on_host(a, b)
     if (plan := _plan_for_batch(a)) is not None:
         factors = plan(a)
@@ -97,7 +83,7 @@ def _solve(a: BCSR, b: jax.Array) -> Any:
         return jax.lax.cond(is_accurate, on_device, lambda b: _solve_on_host(a, b), b)
     if _jax.is_concrete(a) and not _jax.is_concrete(b):
         factors, singular, condition = pivoted_factors(a, a.data)
-        if condition * jnp.finfo(dtype).eps <= TOLERATED_ERROR:
+        if condition * jnp.finfo(dtype).eps <= refinement.TOLERATED_ERROR:
             return factors.solve(b, check=False), singular
     return _solve_on_host(a, b)
 
@@ -122,9 +108,9 @@ def solve(A: SparseArray, b: Any, *, check: bool = True) -> jax.Array:
     >>> solve(2 * ndsparse.eye(2), jnp.array([1.0, 4.0])).tolist()
     [0.5, 2.0]
     """
-    a = square_rows(A, "solve")
-    x, singular = _solve(a, right_hand_side(b, a.shape))
-    return unless_failed(singular, x, f"{SINGULAR} to linalg.solve") if check else x
+    a = systems.square_rows(A, "solve")
+    x, singular = _solve(a, systems.right_hand_side(b, a.shape))
+    return systems.unless_failed(singular, x, f"{systems.SINGULAR} to linalg.solve") if check else x
 
 
 @operation

@@ -11,13 +11,7 @@ from ndsparse._core.operation import operation
 from ndsparse._kernels.solvers.primitives import substitute
 from ndsparse._kernels.structure.fused import transpose_values
 from ndsparse._ops.common import entries
-from ndsparse._ops.linalg.systems import (
-    on_columns,
-    right_hand_side,
-    square_rows,
-    times,
-    unless_failed,
-)
+from ndsparse._ops.linalg import systems
 from ndsparse._run import staged
 
 
@@ -43,12 +37,14 @@ def _solve(a: BCSR, b: jax.Array, *, lower: bool, unit: bool, transpose: bool) -
             return substitute(data, indices, indptr, b, lower=not lower, unit=unit)
 
         product = lambda x: (
-            times(triangle, x, transpose) + x if unit else times(triangle, x, transpose)
+            systems.times(triangle, x, transpose) + x
+            if unit
+            else systems.times(triangle, x, transpose)
         )
         solvers = (transposed, as_stored) if transpose else (as_stored, transposed)
         return jax.lax.custom_linear_solve(product, b, *solvers), None
 
-    return on_columns(solve, a, b)[0], False if unit else _lacks_a_pivot(a)
+    return systems.on_columns(solve, a, b)[0], False if unit else _lacks_a_pivot(a)
 
 
 @operation
@@ -76,8 +72,8 @@ def solve_triangular(
     >>> solve_triangular(a, jnp.array([2.0, 3]), lower=True).tolist()
     [1.0, 2.0]
     """
-    a = square_rows(A, "solve_triangular")
+    a = systems.square_rows(A, "solve_triangular")
     options = {"lower": bool(lower), "unit": bool(unit_diagonal), "transpose": bool(transpose)}
-    x, singular = _solve(a, right_hand_side(b, a.shape), **options)
+    x, singular = _solve(a, systems.right_hand_side(b, a.shape), **options)
     reason = "is singular, as its diagonal has a zero: pass unit_diagonal=True if it is left out"
-    return unless_failed(singular, x, reason) if check and not unit_diagonal else x
+    return systems.unless_failed(singular, x, reason) if check and not unit_diagonal else x

@@ -18,14 +18,8 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import after_check
 from ndsparse._ops.common.resize import fit
 from ndsparse._ops.common.split import common_split, widen
+from ndsparse._ops.plans import patterns
 from ndsparse._ops.plans.base import Expected, Plan
-from ndsparse._ops.plans.patterns import (
-    dummy_array,
-    dummy_array_of_rank,
-    pattern_of,
-    split_like,
-    with_pattern,
-)
 from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._run import staged
 
@@ -55,7 +49,7 @@ def _plan(
     np.broadcast_shapes(a.shape, b.shape)
     union = entries.like(a, fit(_merge(left, right), nse, "the union"))
     sources = left.nse - union.data[..., 0], right.nse - union.data[..., 1]
-    return pattern_of(union._buffers, left._sparse_shape, left._dense_shape), sources
+    return patterns.pattern_of(union._buffers, left._sparse_shape, left._dense_shape), sources
 
 
 @staged
@@ -101,8 +95,8 @@ class UnionPlan(Plan):
     def __init__(
         self, a: SparseArray | Pattern, b: SparseArray | Pattern, *, nse: int | None = None
     ) -> None:
-        ndim = max(dummy_array(a).ndim, dummy_array(b).ndim)
-        left, right = dummy_array_of_rank(a, ndim), dummy_array_of_rank(b, ndim)
+        ndim = max(patterns.dummy_array(a).ndim, patterns.dummy_array(b).ndim)
+        left, right = patterns.dummy_array_of_rank(a, ndim), patterns.dummy_array_of_rank(b, ndim)
         self.pattern, self._sources = staged(_plan, compile=False)(left, right, nse=nse)
         self._a = Expected.of(a, left.shape[self.pattern.n_batch :], ())
         self._b = Expected.of(b, right.shape[self.pattern.n_batch :], ())
@@ -126,6 +120,6 @@ class UnionPlan(Plan):
         a, a_fits = self._a.examine(a, "the first operand")
         b, b_fits = self._b.examine(b, "the second operand")
         arrays = [with_rank(x, max(a.ndim, b.ndim, len(self.pattern.shape))) for x in (a, b)]
-        n_batch, n_dense = split_like(arrays[0], self.pattern)
+        n_batch, n_dense = patterns.split_like(arrays[0], self.pattern)
         values = _combine(arrays, (alpha, beta), self._sources, n_batch=n_batch, n_dense=n_dense)
-        return after_check(a_fits & b_fits, with_pattern(self.pattern, *values))
+        return after_check(a_fits & b_fits, patterns.with_pattern(self.pattern, *values))

@@ -22,14 +22,9 @@ from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.fill import after_check, require_zero_fill
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.common.wrapping import product_unless_wrapped
+from ndsparse._ops.products import over_entries
 from ndsparse._ops.products.dtypes import product_dtype
 from ndsparse._ops.products.labels import Labels
-from ndsparse._ops.products.over_entries import (
-    Spelling,
-    contract_over_entries,
-    fits_one_pass,
-    number_cells,
-)
 from ndsparse._run import staged
 
 # With fewer, a batch of products with one column each is as quick.
@@ -49,14 +44,14 @@ def _as_matrix(a: SparseArray, out_axes: list[int], in_axes: list[int]) -> tuple
     rows, columns = (in_axes, out_axes) if transposed else (out_axes, in_axes)
     if (rows, columns) == ([0], [1]):
         return a.data, matrix_of(a), a._sparse_shape, transposed
-    data, (pairs, shape) = a.data, number_cells(a, rows, columns)
+    data, (pairs, shape) = a.data, over_entries.number_cells(a, rows, columns)
     if not is_prefix(rows):
         pairs, source = sort_entries(pairs, shape, (0, 1), 1)
         data = take_entries(data, source)
     return data, Matrix.from_pairs(pairs), shape, transposed
 
 
-def _prefers_one_pass(a: SparseArray, x: jax.Array, spelling: Spelling) -> bool:
+def _prefers_one_pass(a: SparseArray, x: jax.Array, spelling: over_entries.Spelling) -> bool:
     """Whether a matrix product would first have to sort the entries, or to move their channels."""
     _, sparse, dense = by_kind(a, spelling.own)
     (theirs,), out = spelling.factors, spelling.out
@@ -66,7 +61,7 @@ def _prefers_one_pass(a: SparseArray, x: jax.Array, spelling: Spelling) -> bool:
     leads = lambda labels: all(label in labels for label in sparse[: len({*sparse} & {*labels})])
     must_sort = not (a.n_dense or leads(theirs) or leads(out))
     is_worthwhile = (has_channels and math.prod(a._dense_shape) >= _MANY_CHANNELS) or must_sort
-    return bool(is_worthwhile) and fits_one_pass(a, [x], spelling, keeps_entries=False)
+    return bool(is_worthwhile) and over_entries.fits_one_pass(a, [x], spelling, keeps_entries=False)
 
 
 def _has_square_blocks(a: SparseArray, labels: tuple[Labels, Labels, Labels]) -> bool:
@@ -90,8 +85,12 @@ def _contract(
     keeps_blocks = not is_vendor or _has_square_blocks(a, labels)
     summed = [i for i, label in enumerate(own) if label in theirs and label not in out]
     a = make_sparse(a, [i for i in summed if i < a.n_batch or not keeps_blocks])
-    if not is_vendor and _prefers_one_pass(a, x, spelling := Spelling(own, (theirs,), out)):
-        return contract_over_entries(a, [x], spelling=spelling, keeps_entries=False, dtype=dtype)
+    if not is_vendor and _prefers_one_pass(
+        a, x, spelling := over_entries.Spelling(own, (theirs,), out)
+    ):
+        return over_entries.contract_over_entries(
+            a, [x], spelling=spelling, keeps_entries=False, dtype=dtype
+        )
     batch, sparse, dense = by_kind(a, own)
     out_axes = [i for i, label in enumerate(sparse) if label in out or label not in theirs]
     in_axes = [i for i, label in enumerate(sparse) if label in theirs]

@@ -12,16 +12,11 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import along_entries, zero_unless
+from ndsparse._kernels.structure import segment
 from ndsparse._kernels.structure.coordinates import in_range, pad_unless, unravel_coordinates
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.fused import sum_by_id
 from ndsparse._kernels.structure.search import row_pointers
-from ndsparse._kernels.structure.segment import (
-    count_ids,
-    row_reduce,
-    scatter_reduce,
-    segment_reduce,
-)
 from ndsparse._kernels.structure.sort import group_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
@@ -55,7 +50,7 @@ class Fibres:
         return self.indices.shape[-2]
 
     def reduce(self, per_entry: jax.Array, op: str = "sum") -> jax.Array:
-        return segment_reduce(per_entry, self.slot, self.capacity, op)
+        return segment.segment_reduce(per_entry, self.slot, self.capacity, op)
 
     def reduce_values(self, op: str) -> jax.Array:
         # Values that stay in place need no copy with clean padding, but for a product's derivative.
@@ -107,10 +102,10 @@ class _Table(Fibres):
     """Lists every fibre, empty or not, which spares sorting the entries."""
 
     def reduce(self, per_entry: jax.Array, op: str = "sum") -> jax.Array:
-        return scatter_reduce(per_entry, self.slot, self.capacity, op)
+        return segment.scatter_reduce(per_entry, self.slot, self.capacity, op)
 
     def counts(self) -> jax.Array:
-        return count_ids(self.slot, self.capacity)
+        return segment.count_ids(self.slot, self.capacity)
 
     def result(self, per_fibre: jax.Array, fill: Any) -> SparseArray:
         indices = pad_unless(self.counts() > 0, self.indices, self.extents)
@@ -136,7 +131,7 @@ class _Rows(_Table):
     indptr: jax.Array
 
     def reduce(self, per_entry: jax.Array, op: str = "sum") -> jax.Array:
-        return row_reduce(per_entry, self.indptr, op)
+        return segment.row_reduce(per_entry, self.indptr, op)
 
     def counts(self) -> jax.Array:
         return jnp.diff(self.indptr)

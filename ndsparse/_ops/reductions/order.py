@@ -33,25 +33,20 @@ from ndsparse._ops.common.runs import capacity_for_runs, checked_slots
 from ndsparse._ops.common.split import make_sparse, widen
 from ndsparse._ops.common.wrapping import in_float32, is_narrower_than_numpys, unless_wrapped
 from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.reductions import reduce
 from ndsparse._ops.reductions.fibres import Fibres, fibres_along, fibres_to_reduce
-from ndsparse._ops.reductions.reduce import (
-    Axes,
-    as_integers,
-    bound_on_products,
-    bound_on_sums,
-    reduce_with,
-    require_cells,
-    result_dtype,
-)
 from ndsparse._ops.shape.reshape import ravel
 from ndsparse._ops.shape.slicing import flip
 from ndsparse._run import staged
 
 _DIGIT = 2**16
-_OVERFLOWS = {jnp.cumsum: ("sum", bound_on_sums), jnp.cumprod: ("product", bound_on_products)}
+_OVERFLOWS = {
+    jnp.cumsum: ("sum", reduce.bound_on_sums),
+    jnp.cumprod: ("product", reduce.bound_on_products),
+}
 
 
-def _arg_extreme(a: SparseArray, *, axes: Axes, op: str, stored_only: bool) -> SparseArray:
+def _arg_extreme(a: SparseArray, *, axes: reduce.Axes, op: str, stored_only: bool) -> SparseArray:
     fibres = fibres_to_reduce(a, axes, stored_only, in_runs=True)
     values, fill = fibres.values, entries.fill_like_data(fibres.array)
     position, (always, more) = fibres.positions(), fibres.absent()
@@ -76,8 +71,8 @@ def argmax(
     a: SparseArray, axis: int | None = None, *, keepdims: bool = False, stored_only: bool = False
 ) -> Any:
     """The index of the first maximum; in the flattened array if `axis` is None."""
-    require_cells(a, axis, "argmax")
-    return reduce_with(_arg_extreme, a, axis, keepdims, op="max", stored_only=stored_only)
+    reduce.require_cells(a, axis, "argmax")
+    return reduce.reduce_with(_arg_extreme, a, axis, keepdims, op="max", stored_only=stored_only)
 
 
 @takes_sparse
@@ -85,8 +80,8 @@ def argmin(
     a: SparseArray, axis: int | None = None, *, keepdims: bool = False, stored_only: bool = False
 ) -> Any:
     """The index of the first minimum; in the flattened array if `axis` is None."""
-    require_cells(a, axis, "argmin")
-    return reduce_with(_arg_extreme, a, axis, keepdims, op="min", stored_only=stored_only)
+    reduce.require_cells(a, axis, "argmin")
+    return reduce.reduce_with(_arg_extreme, a, axis, keepdims, op="min", stored_only=stored_only)
 
 
 def sort_keys(values: jax.Array) -> jax.Array:
@@ -355,7 +350,7 @@ def _accumulate(
     """`dense` is `jnp.cumsum` or `jnp.cumprod`. `sparse(a, axis)` does that on a sparse axis."""
     a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
     given = without_fill(a, dense.__name__)
-    a = ufuncs.astype(given, dtype or result_dtype(dense, a.dtype))
+    a = ufuncs.astype(given, dtype or reduce.result_dtype(dense, a.dtype))
 
     def run(a: SparseArray) -> SparseArray:
         if axis >= a.ndim - a.n_dense:
@@ -366,7 +361,7 @@ def _accumulate(
     if not is_narrower_than_numpys(a.dtype, dtype):
         return result
     what, bound_on = _OVERFLOWS[dense]
-    bound = bound_on(as_integers(given, a.dtype), a.shape[axis])
+    bound = bound_on(reduce.as_integers(given, a.dtype), a.shape[axis])
     return unless_wrapped(result, bound, lambda: run(in_float32(a)), f"an integer {what}")
 
 

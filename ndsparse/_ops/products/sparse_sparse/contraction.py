@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
@@ -17,6 +18,7 @@ from ndsparse._ops.products.sparse_sparse import matrices, phases
 from ndsparse._ops.products.sparse_sparse.matrices import Arrangement
 from ndsparse._ops.products.sparse_sparse.roles import Outline
 from ndsparse._run import staged
+from ndsparse._run.replay import decide
 
 
 def contract_sparse(
@@ -52,17 +54,11 @@ def _multiply_now(a: SparseArray, b: SparseArray, *, arrangement: Arrangement, d
     forms, tables = matrices.arrange((a, b), arrangement)
     indptr, counts = phases.count_entries(forms[0].csr, forms[1].csr, columns=arrangement.columns)
     operands = a.data, b.data, forms, tables, indptr
-    return _list_entries(*operands, arrangement=arrangement, nse=_read_size(counts), dtype=dtype)
+    nse = decide(_checked_size, counts)
+    return _list_entries(*operands, arrangement=arrangement, nse=nse, dtype=dtype)
 
 
-@staged(for_host=True)
-def _to_host(counts: jax.Array) -> jax.Array:
-    """A program of its own, as it would commit the other results to their device."""
-    return counts
-
-
-def _read_size(counts: jax.Array) -> int:
-    host = _to_host(counts)
+def _checked_size(host: np.ndarray) -> int:
     least, most = (host.min(initial=0), host.max(initial=0)) if host.ndim else (host.item(),) * 2
     if least == CORRUPT:
         raise ValueError(phases.CORRUPT_ROWS)

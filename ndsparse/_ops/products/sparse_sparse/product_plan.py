@@ -18,11 +18,7 @@ from ndsparse._ops.products.labels import (
     matmul_labels,
     with_rank_lazily,
 )
-from ndsparse._ops.products.sparse_sparse.phases import (
-    Contraction,
-    plan_contraction,
-    require_zero_fills,
-)
+from ndsparse._ops.products.sparse_sparse import phases
 
 
 def _swap(axes: tuple[Any, ...], transposed: bool) -> tuple[Any, ...]:
@@ -110,7 +106,7 @@ class ProductPlan(Plan):
         left, right = dummy_array_of_rank(a, ndim), dummy_array_of_rank(b, ndim)
         mask = None if pattern is None else dummy_array_of_rank(pattern, ndim)
         labels = labels_for_matrices(left, right, mask, transpose_a, transpose_b)
-        self._contraction = plan_contraction(left, right, labels, nse=nse, pattern=mask)
+        self._contraction = phases.plan_contraction(left, right, labels, nse=nse, pattern=mask)
         roles = self._contraction.recipe.roles
         free = lambda split: [
             i for i, x in enumerate(split.batch[: ndim - 2]) if x in roles.kernel_batch
@@ -134,10 +130,10 @@ class ProductPlan(Plan):
         planned_a, planned_b, contraction = self._after_mapping()
         a, a_fits = planned_a.examine(a, "the left operand")
         b, b_fits = planned_b.examine(b, "the right operand")
-        ok = a_fits & b_fits & require_zero_fills(a, b)
+        ok = a_fits & b_fits & phases.require_zero_fills(a, b)
         return product_unless_wrapped(functools.partial(contraction, ok=ok), a, b)
 
-    def _after_mapping(self) -> tuple[Expected, Expected, Contraction]:
+    def _after_mapping(self) -> tuple[Expected, Expected, phases.Contraction]:
         """The parts of the plan, less the batch axes that vmap or scan took from its leaves."""
         roles = self._contraction.recipe.roles
         mapped = len(roles.result.batch) - self.pattern.n_batch
