@@ -35,34 +35,7 @@ from ndsparse._interop.files.by_extension import (
 )
 from ndsparse._interop.plot import spy as spy
 from ndsparse._jax_sparse import submodules as _submodules
-from ndsparse._jax_sparse.functions import (
-    bcoo_broadcast_in_dim as bcoo_broadcast_in_dim,
-    bcoo_concatenate as bcoo_concatenate,
-    bcoo_conv_general_dilated as bcoo_conv_general_dilated,
-    bcoo_dot_general as bcoo_dot_general,
-    bcoo_dynamic_slice as bcoo_dynamic_slice,
-    bcoo_fromdense as bcoo_fromdense,
-    bcoo_gather as bcoo_gather,
-    bcoo_multiply_dense as bcoo_multiply_dense,
-    bcoo_multiply_sparse as bcoo_multiply_sparse,
-    bcoo_reduce_sum as bcoo_reduce_sum,
-    bcoo_reshape as bcoo_reshape,
-    bcoo_rev as bcoo_rev,
-    bcoo_slice as bcoo_slice,
-    bcoo_sort_indices as bcoo_sort_indices,
-    bcoo_squeeze as bcoo_squeeze,
-    bcoo_sum_duplicates as bcoo_sum_duplicates,
-    bcoo_todense as bcoo_todense,
-    bcoo_transpose as bcoo_transpose,
-    bcoo_update_layout as bcoo_update_layout,
-    bcsr_broadcast_in_dim as bcsr_broadcast_in_dim,
-    bcsr_concatenate as bcsr_concatenate,
-    bcsr_dot_general as bcsr_dot_general,
-    bcsr_fromdense as bcsr_fromdense,
-    bcsr_sum_duplicates as bcsr_sum_duplicates,
-    bcsr_todense as bcsr_todense,
-    random_bcoo as random_bcoo,
-)
+from ndsparse._jax_sparse.functions import *  # noqa: F403
 from ndsparse._jax_sparse.matrices import (
     COO as COO,
     CSC as CSC,

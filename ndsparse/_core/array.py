@@ -60,6 +60,10 @@ def _operator(name: str, reflected: bool = False) -> Any:
     return method
 
 
+def _both_ways(name: str) -> tuple[Operator, Operator]:
+    return _operator(name), _operator(name, reflected=True)
+
+
 class _Method:
     """A public function as a method. It is looked up late, since operations import this class."""
 
@@ -313,11 +317,7 @@ class SparseArray(Storage):
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return _api().array_namespace(api_version)
 
-    def __repr__(self) -> str:
-        return _api().describe(self)
-
-    def _repr_html_(self) -> str | None:
-        return _api().describe_in_html(self)
+    __repr__, _repr_html_ = _method("describe"), _method("describe_in_html")
 
     def astype(self, dtype: DTypeLike, /, *, copy: bool = False) -> Self:
         """`ndsparse.astype` of this array."""
@@ -425,31 +425,22 @@ class SparseArray(Storage):
     __le__: Operator = _operator("less_equal")
     __gt__: Operator = _operator("greater")
     __ge__: Operator = _operator("greater_equal")
-    __add__: Operator = _operator("add")
-    __radd__: Operator = _operator("add", reflected=True)
-    __sub__: Operator = _operator("subtract")
-    __rsub__: Operator = _operator("subtract", reflected=True)
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("subtract")
     __mul__: SparseOperator = _operator("multiply")
     __rmul__: SparseOperator = _operator("multiply", reflected=True)
     __truediv__: SparseOperator = _operator("divide")
     __rtruediv__: Operator = _operator("divide", reflected=True)
-    __floordiv__: Operator = _operator("floor_divide")
-    __rfloordiv__: Operator = _operator("floor_divide", reflected=True)
-    __mod__: Operator = _operator("remainder")
-    __rmod__: Operator = _operator("remainder", reflected=True)
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
     __divmod__: Callable[[object], tuple[Any, Any]] = _operator("divmod")
     __rdivmod__: Callable[[object], tuple[Any, Any]] = _operator("divmod", reflected=True)
-    __pow__: Operator = _operator("power")
-    __rpow__: Operator = _operator("power", reflected=True)
+    __pow__, __rpow__ = _both_ways("power")
     __matmul__: MatrixProduct = _operator("matmul")
     __rmatmul__: MatrixProduct = _operator("matmul", reflected=True)
     __and__: SparseOperator = _operator("bitwise_and")
     __rand__: SparseOperator = _operator("bitwise_and", reflected=True)
-    __or__: Operator = _operator("bitwise_or")
-    __ror__: Operator = _operator("bitwise_or", reflected=True)
-    __xor__: Operator = _operator("bitwise_xor")
-    __rxor__: Operator = _operator("bitwise_xor", reflected=True)
-    __lshift__: Operator = _operator("left_shift")
-    __rlshift__: Operator = _operator("left_shift", reflected=True)
-    __rshift__: Operator = _operator("right_shift")
-    __rrshift__: Operator = _operator("right_shift", reflected=True)
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lshift__, __rlshift__ = _both_ways("left_shift")
+    __rshift__, __rrshift__ = _both_ways("right_shift")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 
 from ndsparse import _jax
-from ndsparse._core.storage import Storage, is_array
+from ndsparse._core.storage import Storage, is_sparse
 from ndsparse._jax import call_safely
 from ndsparse._run.ownership import with_own_memory
 from ndsparse._run.replay import replaying
@@ -83,9 +83,9 @@ def promoting_operation(function: Function) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         if jax.numpy_dtype_promotion.value == "strict":
-            typed = [x for x in args[:2] if is_array(x) or isinstance(x, jax.Array)]
+            typed = [x for x in args[:2] if is_sparse(x) or isinstance(x, jax.Array)]
             if len(typed) == 2:
-                jax.numpy.result_type(*(x.dtype if is_array(x) else x for x in typed))
+                jax.numpy.result_type(*(x.dtype if is_sparse(x) else x for x in typed))
         return eased(*args, **options)
 
     return cast(Function, call)

@@ -222,9 +222,7 @@ class Pattern:
         return _in_callers_order(array.data, self._source, self._slot, n_batch=array.n_batch)
 
 
-@staged
-def _count_listed(indices: jax.Array, *, extents: tuple[int, ...]) -> jax.Array:
-    return in_range(indices, extents).sum(-1)
+_count_listed = staged(lambda indices, *, extents: in_range(indices, extents).sum(-1))
 
 
 @staged

@@ -401,7 +401,7 @@ def wide_to_device(x: Any) -> Any:
     return canonical.to_device(validation.as_values(x)) if is_wide else x
 
 
-def is_array(x: object) -> bool:
+def is_sparse(x: object) -> bool:
     return isinstance(x, Storage)
 
 

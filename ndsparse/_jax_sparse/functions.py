@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -272,3 +272,6 @@ bcsr_concatenate = bcoo_concatenate
 bcsr_dot_general = bcoo_dot_general
 bcsr_sum_duplicates = bcoo_sum_duplicates
 bcsr_todense = bcoo_todense
+
+if not TYPE_CHECKING:
+    __all__ = [name for name in globals() if name.startswith(("bcoo_", "bcsr_", "random_bcoo"))]

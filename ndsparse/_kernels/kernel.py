@@ -89,7 +89,8 @@ class Kernel:
                 for i, tangent in enumerate(tangents)
                 if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
             ]
-            return self(*primals, **params), [sum(terms[1:], terms[0])]
+            (result,) = self(*primals, **params)
+            return [result], [sum(terms[1:], terms[0]) if terms else zero_tangent(result)]
 
     def define_transpose(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """`rule(cotangent, *operands, **params)`, for a kernel with one result.

@@ -56,13 +56,9 @@ def _on_dense_copy(function: Callable[..., Any]) -> Callable[..., Any]:
             SparseEfficiencyWarning,
             stacklevel=3,
         )
-        return function(*jax.tree.map(_dense_if_sparse, args, is_leaf=is_sparse), **kwargs)
+        return function(*(x.todense() if is_sparse(x) else x for x in args), **kwargs)
 
     return call
-
-
-def _dense_if_sparse(x: Any) -> Any:
-    return x.todense() if is_sparse(x) else x
 
 
 def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:

@@ -248,7 +248,7 @@ def test_row_pointers(rng, batch, nse, extents, n_leading, dtype):
         return [np.searchsorted(numbers, np.arange(np.prod(leading) + 1))]
 
     indices = canonical(scattered(rng, batch, nse, extents, dtype), extents)
-    kernel = lambda indices: row_pointers(indices, extents, n_leading)
+    kernel = lambda indices: row_pointers(indices, extents=extents, n_leading=n_leading)[0]
     check(kernel, [indices], per_element(reference, batch, indices))
 
 
@@ -552,7 +552,7 @@ def test_corrupt_input_gives_positions_in_range(rng, shape, extent):
     assert within(count_preceding(a, b, extents), nse)
     assert within(count_preceding(a, canonical(b, extents), extents), nse)
     if extent < BIG:
-        assert within(row_pointers(a, extents, 2), nse)
+        assert within(row_pointers(a, extents=extents, n_leading=2)[0], nse)
     for junk in (a[..., 0], rng.integers(-2, nse + 2, shape, np.int32)):
         assert within(expand_indptr(junk, nse), nse - 1)
         indptr = np.concatenate([junk[..., :-1], np.full_like(junk[..., :1], nse)], -1)

@@ -33,22 +33,13 @@ def compact_entries(indices: jax.Array, extents: Extents) -> tuple[jax.Array, ja
     return kept, source
 
 
-def _find_by_compacting(mask: jax.Array, *, size: int, dtype: Any) -> Sequence[jax.Array]:
+def _call_find(_: str, results: Any, mask: jax.Array, *, n_batch: int, **__: Any) -> Any:
+    return native.call("find_true", results, mask, n_batch=n_batch)
+
+
+@DerivedKernel.typed_by(lambda mask, *, size, dtype: [Spec((size,), dtype)], native_rule=_call_find)
+def find_true(mask: jax.Array, *, size: int, dtype: Any) -> Sequence[jax.Array]:
+    """The first `size` positions at which `mask (*batch, n)` holds; then `n`."""
     source = compact_entries(jnp.where(mask, 0, 1).astype(dtype)[..., None], (1,))[1]
     widths = [(0, 0)] * (mask.ndim - 1) + [(0, max(size - mask.shape[-1], 0))]
     return [jnp.pad(source, widths, constant_values=mask.shape[-1])[..., :size]]
-
-
-_find = DerivedKernel(
-    "find_true",
-    _find_by_compacting,
-    lambda mask, *, size, dtype: [Spec((size,), dtype)],
-    lambda _, results, mask, *, n_batch, **__: native.call(
-        "find_true", results, mask, n_batch=n_batch
-    ),
-)
-
-
-def find_true(mask: jax.Array, size: int, dtype: Any) -> jax.Array:
-    """The first `size` positions at which `mask (*batch, n)` holds; then `n`."""
-    return _find(mask, n_batch=mask.ndim - 1, size=size, dtype=dtype)[0]

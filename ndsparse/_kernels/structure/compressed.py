@@ -27,7 +27,7 @@ def decompress(indices: jax.Array, indptr: jax.Array, *, extents: Extents) -> ja
 
 def compress(coordinates: jax.Array, *, extents: Extents) -> tuple[jax.Array, jax.Array]:
     """Canonical coordinates as BCSR's `indices` and `indptr`."""
-    return coordinates[..., 1], row_pointers(coordinates, extents)
+    return coordinates[..., 1], row_pointers(coordinates, extents=extents, n_leading=1)[0]
 
 
 _index_kernel = functools.partial(DerivedKernel.typed_by, fits=fits_index_handler)

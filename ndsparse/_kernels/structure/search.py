@@ -10,14 +10,8 @@ from jax import lax
 
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Kernel, Spec
-from ndsparse._kernels.structure.coordinates import (
-    Extents,
-    fits_index_handler,
-    gather_or,
-    in_range,
-    precedes,
-    unravel_coordinates,
-)
+from ndsparse._kernels.structure import coordinates
+from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
 
 
 def portable_search(
@@ -29,7 +23,9 @@ def portable_search(
         low, high = bounds
         middle = low + (high - low) // 2
         entry = indices.at[middle].get(mode="clip")
-        before = in_range(entry, extents) & precedes(entry[:, : queries.shape[1]], queries)
+        before = coordinates.in_range(entry, extents) & coordinates.precedes(
+            entry[:, : queries.shape[1]], queries
+        )
         before &= low < high
         return jnp.where(before, middle + 1, low), jnp.where(before, high, middle)
 
@@ -53,28 +49,18 @@ def count_preceding(indices: jax.Array, queries: jax.Array, extents: Extents) ->
     return _search(indices, queries, n_batch=indices.ndim - 2, extents=extents)[0]
 
 
-def _search_each_cell(
-    indices: jax.Array, *, extents: Extents, n_leading: int
-) -> Sequence[jax.Array]:
-    leading = extents[:n_leading]
-    count = math.prod(leading) + 1
-    numbers = jnp.arange(count, dtype=np.int64 if count > 2**31 else indices.dtype)
-    cells = jnp.stack(unravel_coordinates(numbers, leading), -1).astype(indices.dtype)
-    return (count_preceding(indices, cells[(None,) * (indices.ndim - 2)], extents),)
-
-
 def _pointer_types(indices: Spec, *, extents: Extents, n_leading: int) -> list[Spec]:
     return [Spec((math.prod(extents[:n_leading]) + 1,), indices.dtype)]
 
 
-_pointers = DerivedKernel(
-    "row_pointers", _search_each_cell, _pointer_types, fits=fits_index_handler
-)
-
-
-def row_pointers(indices: jax.Array, extents: Extents, n_leading: int = 1) -> jax.Array:
+@DerivedKernel.typed_by(_pointer_types, rank=2, fits=fits_index_handler)
+def row_pointers(indices: jax.Array, *, extents: Extents, n_leading: int) -> Sequence[jax.Array]:
     """The `indptr` of canonical `indices (*batch, nse, d)`, with the leading axes as its rows."""
-    return _pointers(indices, n_batch=indices.ndim - 2, extents=extents, n_leading=n_leading)[0]
+    leading = extents[:n_leading]
+    count = math.prod(leading) + 1
+    numbers = jnp.arange(count, dtype=np.int64 if count > 2**31 else indices.dtype)
+    cells = jnp.stack(coordinates.unravel_coordinates(numbers, leading), -1).astype(indices.dtype)
+    return [count_preceding(indices, cells[(None,) * (indices.ndim - 2)], extents)]
 
 
 def _bisect_rows(indices: jax.Array, indptr: jax.Array, cells: jax.Array) -> Sequence[jax.Array]:
@@ -88,7 +74,10 @@ def _bisect_rows(indices: jax.Array, indptr: jax.Array, cells: jax.Array) -> Seq
         before = (low < high) & (indices.at[middle].get(mode="clip") < columns)
         return jnp.where(before, middle + 1, low), jnp.where(before, high, middle)
 
-    start, end = gather_or(indptr, rows, nse), gather_or(indptr[1:], rows, 0)
+    start, end = (
+        coordinates.gather_or(indptr, rows, nse),
+        coordinates.gather_or(indptr[1:], rows, 0),
+    )
     low, _ = lax.fori_loop(0, nse.bit_length(), halve, (start, end))
     return (jnp.where((low < end) & (indices.at[low].get(mode="clip") == columns), low, nse),)
 

@@ -8,10 +8,11 @@ from jax import lax
 
 from ndsparse._kernels.kernel import Kernel, Spec
 from ndsparse._kernels.structure import coordinates
+from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
 
 
 def _portable_sort(
-    indices: jax.Array, *, extents: coordinates.Extents, axes: tuple[int, ...], n_keys: int
+    indices: jax.Array, *, extents: Extents, axes: tuple[int, ...], n_keys: int
 ) -> Sequence[jax.Array]:
     nse = indices.shape[0]
     padding = tuple(extents[axis] for axis in axes)
@@ -23,7 +24,7 @@ def _portable_sort(
 
 
 def _portable_group(
-    indices: jax.Array, *, extents: coordinates.Extents, axes: tuple[int, ...], n_keys: int
+    indices: jax.Array, *, extents: Extents, axes: tuple[int, ...], n_keys: int
 ) -> Sequence[jax.Array]:
     nse = indices.shape[0]
     ordered, source = _portable_sort(indices, extents=extents, axes=axes, n_keys=n_keys)
@@ -45,12 +46,12 @@ def _group_types(indices: Spec, *, axes: tuple[int, ...], **_: object) -> list[S
     return [ordered, source, source]
 
 
-_sort = Kernel("sort", _portable_sort, _sort_types, fits=coordinates.fits_index_handler)
-_group = Kernel("group", _portable_group, _group_types, fits=coordinates.fits_index_handler)
+_sort = Kernel("sort", _portable_sort, _sort_types, fits=fits_index_handler)
+_group = Kernel("group", _portable_group, _group_types, fits=fits_index_handler)
 
 
 def sort_entries(
-    indices: jax.Array, extents: coordinates.Extents, axes: tuple[int, ...], n_keys: int
+    indices: jax.Array, extents: Extents, axes: tuple[int, ...], n_keys: int
 ) -> tuple[jax.Array, jax.Array]:
     """Stably sort `indices[..., axes]` by its first `n_keys` coordinates, padding last.
 
@@ -68,7 +69,7 @@ def sort_entries(
 
 
 def group_entries(
-    indices: jax.Array, extents: coordinates.Extents, axes: tuple[int, ...], n_keys: int
+    indices: jax.Array, extents: Extents, axes: tuple[int, ...], n_keys: int
 ) -> Sequence[jax.Array]:
     """Like `sort_entries`, but equal neighbours share one row of the result.
 

@@ -34,12 +34,7 @@ def _fits(platform: str, values: jax.Array, source: jax.Array, *, n_batch: int, 
 
 
 _take = Kernel("take", _portable, _result_types, fits=_fits)
-
-
-@_take.define_jvp
-def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    values, source = primals
-    return _take(values, source, **params), _take(tangents[0], source, **params)
+_take.define_multilinear_jvp()
 
 
 @_take.define_transpose

@@ -48,11 +48,7 @@ def fits_byte_copy(platform: str, values: jax.Array, starts: jax.Array, *_: Any,
 
 _take = Kernel("take_runs", _portable_take, _result_types, fits=fits_byte_copy)
 _renumber = Kernel("renumber_runs", _portable_renumber, _result_types, fits=fits_byte_copy)
-
-
-@_take.define_jvp
-def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    return _take(*primals, **params), _take(tangents[0], *primals[1:], **params)
+_take.define_multilinear_jvp()
 
 
 @_take.define_transpose

@@ -33,11 +33,9 @@ def _with_leading_axes(x: Any, ndim: int) -> Any:
     batch, sparse, dense = by_kind(x, x.shape)
     if not (batch or sparse):
         return reshape_kinds(x, (), (), added + dense)
-    return (
-        reshape_kinds(x, added + batch, sparse, dense)
-        if batch
-        else reshape_kinds(x, (), added + sparse, dense)
-    )
+    if batch:
+        return reshape_kinds(x, added + batch, sparse, dense)
+    return reshape_kinds(x, (), added + sparse, dense)
 
 
 def _at_least(ndim: int, arrays: Sequence[Any]) -> Any:

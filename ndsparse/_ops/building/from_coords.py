@@ -66,7 +66,7 @@ def from_coords(
         # On the host, the error can name the coordinate.
         result = result if decide(bool, is_inside) else None
     if result is None:
-        result = _assemble(coords, values, mask, shape, require, **options)[0]
+        result = _assemble(coords, values, mask, shape=shape, check=require, **options)[0]
     return result if nse is None else fit(result, nse, "from_coords")
 
 
@@ -78,20 +78,13 @@ def _suits_device(coords: Any, values: Any) -> bool:
     return bool(columns) and are_on_device and is_float and not _jax.is_tracing()
 
 
-@staged
-def _assemble_unchecked(
-    coords: Any, values: Any, mask: Any, *, shape: Any, reduce: str, format: str, index_dtype: Any
-) -> Any:
-    skip = lambda *_: True
-    return _assemble(coords, values, mask, shape, skip, reduce, format, index_dtype)
-
-
 def _assemble(
     coords: Any,
     values: Any,
     mask: Any,
+    *,
     shape: Any,
-    check: Callable[[Any, str], Any],
+    check: Callable[[Any, str], Any] = lambda *_: True,
     reduce: str,
     format: str,
     index_dtype: Any,
@@ -131,3 +124,6 @@ def _assemble(
     )
     result = coo(canonical.to_device(data), canonical.to_device(indices), extents)
     return entries.to_format(result, format), ~outside.any()
+
+
+_assemble_unchecked = staged(_assemble)

@@ -15,6 +15,7 @@ from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._run import staged
 
 _clean_data = staged(entries.clean_data, at_once=True)
+_stored_mask = staged(lambda a, *, shape: jax.numpy.broadcast_to(entries.stored_mask(a), shape))
 
 
 @takes_sparse
@@ -105,9 +106,4 @@ def stored_mask(a: SparseArray) -> jax.Array:
     >>> stored_mask(ndsparse.eye(2).compact(3)).tolist()
     [True, True, False]
     """
-    return _stored_mask(resize.structure_of(a), batch=a._batch_shape)
-
-
-@staged
-def _stored_mask(a: SparseArray, *, batch: tuple[int, ...]) -> jax.Array:
-    return jax.numpy.broadcast_to(entries.stored_mask(a), (*batch, a.nse))
+    return _stored_mask(resize.structure_of(a), shape=(*a._batch_shape, a.nse))

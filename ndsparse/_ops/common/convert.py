@@ -31,11 +31,6 @@ from ndsparse._ops.common.split import update_layout, widen
 from ndsparse._run import staged
 
 
-@staged
-def _todense(a: SparseArray, *, axes: tuple[int, ...]) -> jax.Array:
-    return _laid_out(a).transpose(axes)
-
-
 def _laid_out(a: SparseArray) -> jax.Array:
     if a.n_sparse == 0:
         return a.data.squeeze(a.n_batch)
@@ -54,6 +49,9 @@ def _laid_out(a: SparseArray) -> jax.Array:
 
     fill = jnp.broadcast_to(a.fill_value, a._batch_shape)
     return map_batch(scatter, a.n_batch)(a.data, fill, *entries.coordinates(a))
+
+
+_todense = staged(lambda a, *, axes: _laid_out(a).transpose(axes))
 
 
 @operation
@@ -90,7 +88,8 @@ def _gather_blocks(
 ) -> SparseArray:
     *batch, cells = nonzero.shape
     extents = x.shape[len(batch) : x.ndim - n_dense]
-    source = find_true(depending_on(ok, nonzero), nse, validation.index_dtype_for([cells], dtype))
+    wide = validation.index_dtype_for([cells], dtype)
+    (source,) = find_true(depending_on(ok, nonzero), size=nse, dtype=wide)
     data = take_entries(x.reshape(*batch, cells, *x.shape[x.ndim - n_dense :]), source)
     indices = entries.pack(unravel_coordinates(source, extents), source < cells, extents)
     return entries.to_format(coo(data, indices.astype(dtype), extents), format)

@@ -16,7 +16,7 @@ from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.buffers import Buffers
 from ndsparse._core.operation import Function
-from ndsparse._core.storage import Converted, is_array
+from ndsparse._core.storage import Converted, is_sparse
 from ndsparse._kernels.vanishing import unless_differentiated
 from ndsparse._run.arrays import Layout, call_in_layout
 
@@ -42,7 +42,7 @@ def remembering(dense: Any, a: SparseArray) -> SparseArray:
 
 
 def _is_converted(x: Any) -> bool:
-    return is_array(x) and x._base._origin is not None
+    return is_sparse(x) and x._base._origin is not None
 
 
 def moved_alike(a: SparseArray, move: Callable[[Any], Any], move_dense: Any) -> SparseArray:
@@ -68,17 +68,14 @@ def with_dense_derivative(function: Function) -> Function:
     return cast(Function, call)
 
 
-def _held_constant(a: SparseArray) -> SparseArray:
-    return a._replace(data=jax.lax.stop_gradient(a.data))
-
-
 def _differentiable_call(function: Callable[..., Any], args: Any, options: Any) -> Any:
     # A transpose crosses as its base, so that it is not computed.
-    axes = [x._base_axes if is_array(x) else None for x in args]
-    bases = [x._base if is_array(x) else x for x in args]
+    axes = [x._base_axes if is_sparse(x) else None for x in args]
+    bases = [x._base if is_sparse(x) else x for x in args]
     dense = [x._origin.dense if _is_converted(x) else None for x in bases]
     # The tangents of the stored values only repeat part of those of the dense arrays.
-    plain = [_held_constant(x._origin.array) if _is_converted(x) else x for x in bases]
+    held = lambda a: a._replace(data=jax.lax.stop_gradient(a.data))
+    plain = [held(x._origin.array) if _is_converted(x) else x for x in bases]
     leaves, tree = jax.tree.flatten((dense, plain, options))
     traced = [i for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)]
     constants = [None if i in traced else x for i, x in enumerate(leaves)]

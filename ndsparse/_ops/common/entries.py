@@ -15,6 +15,7 @@ from ndsparse._core.canonical import along_entries, zero_unless
 from ndsparse._core.capacity import affordable
 from ndsparse._core.pattern import class_of
 from ndsparse._core.storage import Buffers
+from ndsparse._core.storage import is_sparse as is_sparse
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.coordinates import in_range, pad_unless
@@ -28,10 +29,6 @@ Sparse = TypeVar("Sparse", bound=SparseArray)
 
 # Fewer indices are quicker to read than to search, which takes a kernel of its own.
 _FEWEST_TO_SEARCH = 2**10
-
-
-def is_sparse(x: Any) -> bool:
-    return isinstance(x, SparseArray)
 
 
 def to_bcoo(a: SparseArray) -> BCOO:

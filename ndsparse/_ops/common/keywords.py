@@ -17,7 +17,8 @@ def takes_placement(function: Function) -> Function:
         if order not in (None, "C", "F", "A", "K"):
             raise ValueError(f"order must be 'C', 'F', 'A' or 'K', got {order!r}")
         result = function(*args, **options)
-        return result if device is None else jax.device_put(result, _as_device(device))
+        device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+        return result if device is None else jax.device_put(result, device)
 
     signature = inspect.signature(function)
     added = [
@@ -27,7 +28,3 @@ def takes_placement(function: Function) -> Function:
     parameters = sorted([*signature.parameters.values(), *added], key=lambda x: x.kind)
     placed.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return cast(Function, placed)
-
-
-def _as_device(device: Any) -> Any:
-    return jax.local_devices(backend=device)[0] if isinstance(device, str) else device

@@ -92,7 +92,7 @@ def with_index_dtype(a: SparseArray, dtype: Any) -> SparseArray:
 def _element_bounds(a: SparseArray, *, count: int) -> tuple[jax.Array, jax.Array]:
     """Where each element of the first `count` sparse axes starts, and its number of entries."""
     a, moved = entries.to_bcoo(a), a._sparse_shape[:count]
-    bounds = row_pointers(a.indices, a._sparse_shape, count)
+    (bounds,) = row_pointers(a.indices, extents=a._sparse_shape, n_leading=count)
     shape = (*bounds.shape[:-1], *moved)
     return bounds[..., :-1].reshape(shape), jnp.diff(bounds).reshape(shape)
 

@@ -50,11 +50,8 @@ def _merge_patterns(
     indices, in_a, in_b = (
         resize_axis(x, a.n_batch, min(cells, x.shape[a.n_batch])) for x in (indices, *found)
     )
-    return (
-        (BCOO if indptr is None else BCSR)._wrap(Buffers(in_a, indices, indptr), extents),
-        in_a,
-        in_b,
-    )
+    cls = BCOO if indptr is None else BCSR
+    return cls._wrap(Buffers(in_a, indices, indptr), extents), in_a, in_b
 
 
 @staged
@@ -136,10 +133,8 @@ def _where_also_stored(a: SparseArray, b: SparseArray) -> Any:
     in_a = jax.lax.broadcasted_iota(a.indices.dtype, in_b.shape, a.n_batch)
     kept = entries.keep_where(a._replace(data=in_a, fill=None), in_b > 0)
     source = jnp.where(entries.stored_mask(kept), kept.data, a.nse)
-    ours, theirs = (
-        take_entries(a.data, source),
-        take_entries(b.data, take_entries(in_b, source) - 1),
-    )
+    ours = take_entries(a.data, source)
+    theirs = take_entries(b.data, take_entries(in_b, source) - 1)
     return kept._replace(data=ours), [(ours, None), (theirs, None)]
 
 

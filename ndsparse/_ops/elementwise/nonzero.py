@@ -20,10 +20,7 @@ from ndsparse._ops.common.split import widen
 from ndsparse._ops.shape.reshape import ravel
 from ndsparse._run import staged
 
-
-@staged
-def _listed(a: SparseArray, fill: Any) -> jax.Array:
-    return jnp.where(entries.stored_mask(a)[:, None], a.indices, fill)
+_listed = staged(lambda a, fill: jnp.where(entries.stored_mask(a)[:, None], a.indices, fill))
 
 
 @takes_sparse

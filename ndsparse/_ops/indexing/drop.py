@@ -20,9 +20,7 @@ def _drop(a: SparseArray, mask: jax.Array) -> SparseArray:
     return keep_capacity(a, entries.keep_where(a, ~mask))
 
 
-@staged
-def _at_entries(mask: SparseArray, a: SparseArray) -> jax.Array:
-    return sample(mask, a)
+_at_entries = staged(sample)
 
 
 @takes_sparse

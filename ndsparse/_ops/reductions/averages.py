@@ -69,8 +69,5 @@ def median(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
     low, high, last = (take(ordered, i, -1) for i in ((length - 1) // 2, length // 2, length - 1))
     # Sorting puts NaN last.
     result = ufuncs.where(ufuncs.isnan(last), last, low if length % 2 else low / 2 + high / 2)
-    return (
-        result.reshape([1 if i in axes else n for i, n in enumerate(a.shape)])
-        if keepdims
-        else result
-    )
+    shape = [1 if i in axes else n for i, n in enumerate(a.shape)]
+    return result.reshape(shape) if keepdims else result

@@ -198,15 +198,12 @@ def fibres_to_reduce(
     listed = jnp.stack(unravel_coordinates(numbers, extents), -1)[(None,) * a.n_batch]
     values = entries.clean_data(a)
     if are_leading:
-        is_compressed = isinstance(a, BCSR) and len(kept) == 1
-        indptr = (
-            a._buffers.indptr
-            if is_compressed
-            else row_pointers(entries.to_bcoo(a).indices, a._sparse_shape, len(kept))
-        )
-        return _Rows(
-            a, along, listed, None, expand_indptr(indptr, a.nse), values, stored_only, indptr
-        )
+        indptr = a._buffers.indptr
+        if not isinstance(a, BCSR) or len(kept) > 1:
+            cells = entries.to_bcoo(a).indices
+            (indptr,) = row_pointers(cells, extents=a._sparse_shape, n_leading=len(kept))
+        slot = expand_indptr(indptr, a.nse)
+        return _Rows(a, along, listed, None, slot, values, stored_only, indptr)
     stored = entries.stored_mask(a)
     columns = [entries.coordinate(a, axis) for axis in kept]
     slot = entries.ravel_coordinates(columns, extents, jnp.zeros(stored.shape, numbers.dtype))

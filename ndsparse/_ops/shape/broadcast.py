@@ -51,11 +51,8 @@ def with_sparse_shape(a: SparseArray, extents: Shape) -> SparseArray:
 def with_batch_and_dense_shape(a: SparseArray, shape: Shape, *, share: bool) -> SparseArray:
     batch, _, dense = by_kind(a, shape)
     if (batch, dense) != (a._batch_shape, a._dense_shape):
-        fill = (
-            None
-            if a._fill is None
-            else uniform_fills.like(a._fill, jnp.broadcast_to(a._fill, batch))
-        )
+        if (fill := a._fill) is not None:
+            fill = uniform_fills.like(fill, jnp.broadcast_to(fill, batch))
         a = a._replace(data=plain.broadcast_to(a.data, shape=(*batch, a.nse, *dense)), fill=fill)
     return a if share else a.unshare()
 

@@ -42,9 +42,7 @@ def plan_transpose(structure: SparseArray, *, axes: tuple[int, ...]) -> tuple[Bu
     extents = structure._sparse_shape
     is_compressed = isinstance(structure, BCSR) and entries.keeps_bcsr(structure, extents[::-1])
     if is_compressed and axes == (1, 0):
-        indices, indptr, source = transpose_rows(
-            structure.indices, structure._buffers.indptr, columns=extents[1]
-        )
+        indices, indptr, source = transpose_rows(*structure._buffers[1:3], columns=extents[1])
         return Buffers(None, indices, indptr), source
     indices = entries.to_bcoo(structure).indices
     indices, source = sort_entries(indices, extents, axes, entries.sort_keys_for(axes))
