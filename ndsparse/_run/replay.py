@@ -12,6 +12,7 @@ import contextvars
 import dataclasses
 import functools
 import operator
+import pickle
 import warnings
 from collections.abc import Callable, Iterator, MappingView, Sequence
 from typing import Any, NoReturn
@@ -23,7 +24,7 @@ from ndsparse import _jax
 from ndsparse._kernels import native
 from ndsparse._run.arrays import LAYOUT, Layout, call_in_layout
 
-_REMEMBERED_CALLS, _MOST_LEAVES, _LARGEST_CONSTANT = 1024, 64, 2**12
+_REMEMBERED_CALLS, _MOST_LEAVES, _LARGEST_CONSTANT, _LARGEST_KEPT = 1024, 64, 2**12, 16
 # An outcome that was not seen before repeats the programs up to its reading, so past this many
 # recordings of one call, its readings are taken to be ever new.
 _MOST_RECORDINGS = 64
@@ -114,11 +115,17 @@ class _Node:
                 self.following[outcome].merge(node)
 
 
-def _beside(output: jax.Array, x: Any) -> Any:
-    """A constant on the device of a program's `output`, so that replays need not send it there."""
-    if isinstance(x, _StandIn | jax.Array) or output.devices() != {_jax.default_device()}:
+@functools.lru_cache(maxsize=256)
+def _sent(pickled: bytes, settings: Any) -> jax.Array:
+    return jax.device_put(pickle.loads(pickled))
+
+
+def _on_device(x: Any) -> Any:
+    """Sending even one number to a GPU holds up a program, so those in use stay there."""
+    if isinstance(x, jax.Array) or np.size(x) > _LARGEST_KEPT:
         return x
-    return jax.device_put(x)
+    sent = _sent(pickle.dumps(x), _jax.settings())
+    return x if sent.is_deleted() else sent
 
 
 class _Recorder:
@@ -158,10 +165,10 @@ class _Recorder:
 
     def add_program(self, program: Any, operands: Sequence[Any], outputs: Any) -> list[_StandIn]:
         self.is_complete &= program is not None
-        if program is not None and outputs:
-            operands = [_beside(outputs[0], x) for x in operands]
-        positions = list(map(self._position_of, operands))
-        run = lambda values: values.extend(program(*[values[i] for i in positions])[0])
+        positions, device = list(map(self._position_of, operands)), _jax.default_device()
+        is_remote = device.platform != "cpu" and all(x.devices() == {device} for x in outputs)
+        send = _on_device if is_remote else lambda x: x
+        run = lambda values: values.extend(program(*[send(values[i]) for i in positions])[0])
         self._last.steps.append(run)
         return list(map(self.stand_in, outputs))
 
