@@ -199,7 +199,7 @@ def sparsify(f: Callable[..., Any], use_tracer: bool = False) -> Callable[..., A
 
         def on_dense(*tracers: Any) -> Any:
             remaining = iter(tracers)
-            traced = [next(remaining) if is_sparse(x) else x for x in leaves]
+            traced = [next(remaining) if is_array(x) else x for x in leaves]
             args, kwargs = jax.tree.unflatten(tree, traced)
             return f(*args, **kwargs)
 

@@ -31,13 +31,19 @@ from ndsparse._ops.shape.reshape import expand_dims, reshape, squeeze
 from ndsparse._ops.shape.slicing import flip, slice_axes, slice_axis, window_at
 from ndsparse._ops.shape.transpose import transpose
 from ndsparse._transforms import lax_forms
-from ndsparse._transforms.sparsify import deferred
+from ndsparse._transforms.sparsify.deferred import (
+    build,
+    build_dense,
+    core_of,
+    holds_sparse,
+    is_zero,
+)
 
 Rule = Callable[..., Any]
 
 
 def _on_arrays(rule: Rule) -> Rule:
-    return lambda *operands, **params: rule(*map(deferred.build, operands), **params)
+    return lambda *operands, **params: rule(*map(build, operands), **params)
 
 
 def _reshape(a: Any, *, new_sizes: Any, dimensions: Any, **_: Any) -> Any:
@@ -53,12 +59,9 @@ def _split(a: Any, *, sizes: Sequence[int], axis: int, **_: Any) -> Any:
 
 
 def _join(join: Rule, operands: Sequence[Any], axis: int) -> Any:
-    model = deferred.core_of(next(filter(deferred.holds_sparse, operands)))
+    model = core_of(next(filter(holds_sparse, operands)))
     layout = {"format": model.format, "n_batch": model.n_batch, "n_dense": model.n_dense}
-    arrays = [
-        zeros(x.shape, x.dtype, **layout) if deferred.is_zero(x) else deferred.build(x)
-        for x in operands
-    ]
+    arrays = [zeros(x.shape, x.dtype, **layout) if is_zero(x) else build(x) for x in operands]
     return join(arrays, axis)
 
 
@@ -83,7 +86,7 @@ def _dot_general(lhs: Any, rhs: Any, *, dimension_numbers: Any, **params: Any) -
 
 def _conv(lhs: Any, rhs: Any, **params: Any) -> Any:
     # The kernel is small, and our convolution takes it dense.
-    rhs = deferred.build_dense(rhs)
+    rhs = build_dense(rhs)
     if not is_sparse(lhs):
         return lax.conv_general_dilated_p.bind(lhs, rhs, **params)
     channels_last = lambda spec: (spec[0], *spec[2:], spec[1])
@@ -130,7 +133,7 @@ def _sort(*arrays: Any, dimension: int, **_: Any) -> Any:
 
 
 def _gather(a: Any, indices: Any, **params: Any) -> Any:
-    indices = deferred.build_dense(indices)
+    indices = build_dense(indices)
     if not is_sparse(a):
         return lax.gather_p.bind(a, indices, **params)
     options = {"mode": params["mode"], "fill_value": params["fill_value"]}
@@ -140,25 +143,21 @@ def _gather(a: Any, indices: Any, **params: Any) -> Any:
 
 
 def _write(a: Any, indices: Any, updates: Any, numbers: Any, op: str, mode: Any) -> Any:
-    if not deferred.holds_sparse(a):
+    if not holds_sparse(a):
         a = zeros(a.shape, a.dtype)
-    values = (
-        deferred.build(updates) if deferred.core_of(updates).shape else deferred.core_of(updates)
-    )
+    values = build(updates) if core_of(updates).shape else core_of(updates)
     if op == "subtract":
         op, values = "add", -values
     return lax_forms.scatter(
-        deferred.build(a), indices, values, numbers, updates_shape=updates.shape, op=op, mode=mode
+        build(a), indices, values, numbers, updates_shape=updates.shape, op=op, mode=mode
     )
 
 
 def _scatter(primitive: Any, op: str, a: Any, indices: Any, updates: Any, **params: Any) -> Any:
-    indices = deferred.build_dense(indices)
-    stays_sparse = (
-        deferred.is_zero(a) and deferred.holds_sparse(updates) and op in ("set", "add", "subtract")
-    )
-    if not deferred.holds_sparse(a) and not stays_sparse:
-        return primitive.bind(deferred.build(a), indices, deferred.build_dense(updates), **params)
+    indices = build_dense(indices)
+    stays_sparse = is_zero(a) and holds_sparse(updates) and op in ("set", "add", "subtract")
+    if not holds_sparse(a) and not stays_sparse:
+        return primitive.bind(build(a), indices, build_dense(updates), **params)
     if op == "set" and _applies_function(params["update_jaxpr"]):
         return NotImplemented
     return _write(a, indices, updates, params["dimension_numbers"], op, params["mode"])
@@ -170,10 +169,8 @@ def _applies_function(update: Any) -> bool:
 
 
 def _dynamic_update_slice(a: Any, update: Any, *starts: Any, **_: Any) -> Any:
-    if not deferred.holds_sparse(a) and not deferred.is_zero(a):
-        return lax.dynamic_update_slice_p.bind(
-            deferred.build(a), deferred.build_dense(update), *starts
-        )
+    if not holds_sparse(a) and not is_zero(a):
+        return lax.dynamic_update_slice_p.bind(build(a), build_dense(update), *starts)
     axes = tuple(range(len(starts)))
     xp: Any = np if all(isinstance(start, np.generic) for start in starts) else jnp
     numbers = lax.ScatterDimensionNumbers(axes, (), axes)
@@ -215,7 +212,7 @@ _ON_ARRAYS: dict[str, Rule] = {
 }
 
 RULES: dict[str, Rule] = {name: _on_arrays(rule) for name, rule in _ON_ARRAYS.items()} | {
-    marker.name: deferred.build_dense,
+    marker.name: build_dense,
     "concatenate": lambda *operands, dimension, **_: _join(concatenate, operands, dimension),
     "stack": lambda *operands, axis, **_: _join(stack, operands, axis),
     "device_put": _device_put,
