@@ -7,7 +7,6 @@
 
 #include "common/handler.h"
 #include "cpu/runtime/direct_call.h"
-#include "cpu/runtime/parse_table.h"
 #include "gpu/runtime/probe.h"
 
 namespace nb = nanobind;
@@ -25,7 +24,6 @@ NDSPARSE_DEFINE_MODULE(NDSPARSE_MODULE, module) {
 #ifdef NDSPARSE_HAS_HOST_CODE
   module.def("call_directly", &ndsparse::cpu::CallDirectly,
              nb::call_guard<nb::gil_scoped_release>());
-  module.def("parse_table", &ndsparse::cpu::ParseTable, nb::call_guard<nb::gil_scoped_release>());
 #endif
   module.def("build_info", &ndsparse::BuildInfo);
   module.def("handlers", [] {

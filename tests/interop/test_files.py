@@ -182,13 +182,23 @@ def test_save_npz_adds_the_extension(tmp_path):
     assert_same(nd.load(tmp_path / "a.npz"), MATRIX)
 
 
+def test_npz_is_compressed_on_request(tmp_path):
+    for options, method in [({}, zipfile.ZIP_STORED), ({"compressed": True}, zipfile.ZIP_DEFLATED)]:
+        nd.save(path := tmp_path / "a.npz", sparse_from(MATRIX), **options)
+        with zipfile.ZipFile(path) as archive:
+            assert {x.compress_type for x in archive.infolist()} == {method}
+        assert_same(nd.load(path), MATRIX)
+    with pytest.raises(ValueError, match=r"add \.gz"):
+        nd.save(tmp_path / "a.mtx", sparse_from(MATRIX), compressed=True)
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     def disk_full(file, **members):
         file.write(b"half")
         raise OSError(28, "No space left on device")
 
     nd.save(path := tmp_path / "a.npz", sparse_from(MATRIX))
-    monkeypatch.setattr(np, "savez_compressed", disk_full)
+    monkeypatch.setattr(np, "savez", disk_full)
     with pytest.raises(OSError, match=r"No space.*a\.npz"):
         nd.save(path, sparse_from(CUBE))
     assert list(tmp_path.iterdir()) == [path]
@@ -200,7 +210,8 @@ def test_bad_paths(tmp_path):
         nd.load(tmp_path / "absent.mtx")
     with pytest.raises(FileNotFoundError, match=r"a\.npz"):
         nd.save(tmp_path / "absent" / "a.npz", sparse_from(MATRIX))
-    with refused(tmp_path / "a.xlsx", r"\.mtx"):
+    (tmp_path / "a.xlsx").write_bytes(b"PK")
+    with refused(tmp_path / "a.xlsx", r"\.mtx.*pandas"):
         nd.load(tmp_path / "a.xlsx")
 
 
@@ -256,7 +267,6 @@ def test_style_changes_nothing(path, restyle):
         ("a.mtx", BANNER.replace("general", "symmetric") + "2 3 0\n", "not square"),
         ("a.mtx", BANNER.replace("general", "symmetric") + "2 2 2\n1 2 1\n2 1 1\n", "both sides"),
         ("a.mtx", "1 1 1\n", "banner"),
-        ("a.mtx.gz", BANNER, "gzip"),
         ("a.tns", "1 1 1 1\n1 1 1\n", "line 2"),
         ("a.tns", "0 1 1\n", "index 0"),
         ("a.tns", "1:1:1\n", "spaces"),

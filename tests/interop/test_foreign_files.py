@@ -1,8 +1,11 @@
 """Files as other programs and people write them."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
+import shutil
 import tarfile
 
 import numpy as np
@@ -12,7 +15,6 @@ import scipy.sparse
 from real_data import samples
 
 import ndsparse as nd
-from ndsparse._interop.files import tables
 
 EDGES = [[0, 1.5, 0], [0, 0, 2], [-3, 0, 0]]
 LINKS = np.not_equal(EDGES, 0)
@@ -32,7 +34,7 @@ def load(tmp_path):
     ("name", "text", "options", "want"),
     [
         ("a.txt", "# Nodes: 3\n# FromNodeId\tToNodeId\n0\t1\n1\t2\n2\t0\n", {}, LINKS),
-        ("a.edges", "% sym\n1 2 1.5\n2 3 2\n3 1 -3\n", {"index_base": 1}, EDGES),
+        ("a.edges", "% asym\n1 2 1.5\n2 3 2\n3 1 -3\n", {"index_base": 1}, EDGES),
         (
             "A.CSV",
             "\ufeffMy graph,,\r\n\r\nfrom,to,w\r\n0,1,1.5\r\n,,\r\n1,2,2\r\n2,0,-3\r\n",
@@ -49,6 +51,9 @@ def load(tmp_path):
         ("a.txt", "0.0 1.0\n", {"shape": (1, 3)}, [[0, 1, 0]]),
         ("a.svm", "+1 2:1.5\n\n-1 qid:4 3:2 # note\n1,2 1:-3E0\n", {}, EDGES),
         ("a", "Title\n1 1:1.5\n0 2:2\n1 0:-3\n", {"kind": "svm", "index_base": 0}, EDGES),
+        ("a.svm", "# Column indices are zero-based\n1 1:1.5\n1 2:2\n", {}, EDGES[:2]),
+        ("a.svm", "# Column indices are one-based\n1 2:1.5\n1 3:2\n", {}, EDGES[:2]),
+        ("a.svm", " \n0,1 1:2\n \n 1:3\n", {}, [[0], [2], [0], [3]]),
         ("a.svm", "2.5 2:1.5\n-1\n", {"layer": "labels"}, [2.5, -1]),
         ("a.tns", "2 3\n3 3\n1 2 1.5\n2 3 2\n3 1 -3\n", {}, EDGES),
         ("a.tns", "2\n3 3\n1 2 1.5\n2 3 2\n3 1 -3\n", {}, EDGES),
@@ -78,13 +83,20 @@ def test_text(load, name, text, options, want):
 @pytest.mark.parametrize(
     ("name", "text", "options", "message"),
     [
-        ("a.csv", "alice,bob\nbob,carol\n", {}, "no line of it holds two nodes"),
+        ("a.csv", "alice,bob\nbob,carol\n", {}, "line 2 .*names into numbers"),
         ("a.csv", "0;1;2\n1;2;1,5\n", {}, "line 2 should hold numbers"),
         ("a.csv", "0,1,2\n1,,2\n", {}, "line 2 should hold numbers"),
         ("a.txt", "O 1 2\n1 2 3\n", {}, "line 1 should hold numbers"),
         ("a.txt", "0 1\n\n0.5 2\n", {}, "line 3 should hold numbers"),
         ("a.txt", "0 1 2 3\n", {}, "say which holds the weights"),
         ("a.txt", "0 1\n", {"index_base": 1}, "0"),
+        ("a.svm", "1:0.25 2:1.5\n", {}, "line 1 .*label:weight"),
+        ("a.svm", "cat 1:2\n1 1:3\n", {}, "line 1 .*'cat'"),
+        ("a.svm", "1 1:2\n\n1 3:1\n", {"shape": (2, 2)}, "line 3 .*out of range"),
+        ("a.tns", "NA 1 2\n1 1 2\n", {}, "line 1 .*'NA'"),
+        ("a.graphml", "<graphml/>", {}, "networkx"),
+        ("a.rds", "X", {}, "writeMM"),
+        ("a.dat", "0 1\n", {}, "kind="),
         ("a.svm", "1 0:2\n", {}, "pass index_base=0"),
         ("a.svm", "1 1:2\n1 2 3\n", {}, "line 2 should hold a label"),
         ("a.tns", "0 1 2\n", {}, "pass index_base=0"),
@@ -102,9 +114,66 @@ def test_text_that_is_refused(load, name, text, options, message):
 @pytest.mark.parametrize(
     "junk", ["1 1 1,5", "1 1 5-3", "1 1 1e", "1 1 1.5.2", "1 1", "1 1 1 1", "1-1 1", "\0"]
 )
-def test_the_native_parser_takes_only_plain_lines(junk):
-    columns = tables.Columns(2, np.float64, 1)
-    assert tables._parse_plain(b"1 1 1\n" + junk.encode(), 0, columns) is None
+def test_a_line_that_is_almost_numbers(load, junk):
+    with pytest.raises(ValueError, match="line 4"):
+        load("a.mtx", MTX.replace("2 3 2", junk))
+
+
+@pytest.mark.parametrize(
+    "name", ["a.txt", "a.mtx.txt", "a.edges", "a.tns", "a.dat", "a", "a.mtx.gz"]
+)
+def test_a_banner_counts_under_any_name(load, name):
+    text = MTX.replace("general", "symmetric")
+    np.testing.assert_array_equal(load(name, text), EDGES + np.transpose(EDGES))
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("name", ["a.mtx", "a.txt.gz", "a"])
+def test_compression_is_told_by_the_first_bytes(tmp_path, name, compress):
+    (tmp_path / name).write_bytes(compress(MTX.encode()))
+    assert nd.load(tmp_path / name).todense().tolist() == EDGES
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "filler", "limit"),
+    [
+        ("a.mtx", MTX, "1 1 1\n", "3 entries.*1 KiB"),
+        ("a.mtx", MTX, " ", "3 entries.*1 KiB"),
+        ("a.mtx", "", "%" * 99 + "\n", "4 MiB"),
+        ("a.tns", "# ndsparse shape=2 entries=1 dtype=int8\n", "1 1\n", "1 entries.*1 KiB"),
+        ("a.csv", "", "0,1\n", "400 times"),
+        ("a.svm", "1 1:1\n", "\n", "400 times"),
+    ],
+)
+def test_12_gb_in_a_small_file_are_refused(tmp_path, name, head, filler, limit):
+    piece = gzip.compress(filler.encode() * (12_000_000 // len(filler)))
+    (tmp_path / name).write_bytes(gzip.compress(head.encode()) + piece * 1000)
+    with pytest.raises(ValueError, match=limit):
+        nd.load(tmp_path / name)
+
+
+def test_binary_files_that_hold_far_more_than_they_declare(tmp_path):
+    zeros = np.zeros(2**24 + 2**20, "f")
+    (info := tarfile.TarInfo("a.mtx")).size = 12 * 10**9
+    (tmp_path / "a.tar.gz").write_bytes(gzip.compress(info.tobuf()))
+    nd.save(path := tmp_path / "a.npz", nd.asarray(EDGES))
+    with np.load(path) as archive:
+        members = dict(archive)
+    np.savez_compressed(path, **members | {"data": zeros})
+    for name in ("a.tar.gz", "a.npz"):
+        with pytest.raises(ValueError, match="400 times"):
+            nd.load(tmp_path / name)
+    with pytest.importorskip("h5py").File(tmp_path / "a.h5", "w") as file:
+        put(file, "a", scipy.sparse.csr_array(EDGES), shape=(3, 3), format="csr")
+        del file["a/data"]
+        file.create_dataset("a/data", data=zeros, compression="gzip")
+    with pytest.raises(ValueError, match="far more than 3"):
+        nd.load(tmp_path / "a.h5")
+
+
+def test_padding_may_pack_very_well(tmp_path):
+    nd.save(tmp_path / "a.npz", nd.asarray(EDGES, nse=6 * 10**6), compressed=True)
+    assert nd.load(tmp_path / "a.npz").nse == 6 * 10**6
 
 
 def test_a_file_of_many_pieces(tmp_path):
@@ -130,6 +199,85 @@ def test_archives(tmp_path):
     with pytest.raises(ValueError, match=r"no single member.*m/m\.mtx"):
         nd.load(path, member="b.mtx")
     assert [x.name for x in tmp_path.iterdir()] == ["m.tar.gz"]
+
+
+def packed(folder, packing, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(
+            gzip.compress(text.encode()) if ".gz" in name else text.encode()
+        )
+    return (
+        folder / "m"
+        if packing == "folder"
+        else shutil.make_archive(folder / "a", packing, folder, "m")
+    )
+
+
+@pytest.mark.parametrize("packing", ["folder", "zip", "bztar"])
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"m/matrix.mtx.gz": MTX, "m/features.tsv.gz": "g\tG\n", "m/barcodes.tsv.gz": "AA-1\n"},
+        {"m/hg19/matrix.mtx": MTX, "m/hg19/genes.tsv": "g\tG\n", "m/._matrix.mtx": ""},
+        {"m/out.m": "% asym signed\n1 2 1.5\n2 3 2\n3 1 -3\n", "m/README.txt": "", "m/meta.m": ""},
+    ],
+    ids=["10x v3", "10x v2", "KONECT"],
+)
+def test_the_matrix_of_a_folder(tmp_path, packing, files):
+    assert nd.load(packed(tmp_path, packing, files)).todense().tolist() == EDGES
+
+
+@pytest.mark.parametrize("packing", ["folder", "gztar"])
+@pytest.mark.parametrize("companion", ["m_b.mtx", "m_coord.mtx", "genes.tsv"])
+def test_a_companion_is_read_only_by_name(tmp_path, packing, companion):
+    path = packed(tmp_path, packing, {f"m/{companion}": MTX})
+    with pytest.raises(ValueError, match=f"{companion}.*member="):
+        nd.load(path)
+    assert nd.load(path, member=companion).todense().tolist() == EDGES
+
+
+def test_matlab(tmp_path):
+    a, path = scipy.sparse.csc_array(EDGES), tmp_path / "a.mat"
+    for variables in [
+        {"A": a, "b": np.ones((3, 1)), "note": "text"},
+        {"A": np.array(EDGES)},
+        {"Problem": {"name": "HB/a", "b": 2 * a, "A": a, "aux": {"c": 3 * a}}},
+    ]:
+        scipy.io.savemat(path, variables, do_compression=True)
+        assert nd.load(path).todense().tolist() == EDGES
+    assert nd.load(path, layer="Problem.aux.c")[1, 2] == 6
+    for variables in [{"network": a, "group": a}, {"Problem": {"b": a}}]:
+        scipy.io.savemat(path, variables)
+        with pytest.raises(ValueError, match="layer="):
+            nd.load(path)
+    path.write_bytes(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
+    with pytest.raises(ValueError, match="-v7"):
+        nd.load(path)
+
+
+def harwell_boeing(kind, values, right_hand_side=""):
+    extra = int(bool(right_hand_side))
+    counts = "".join(f"{n:14}" for n in (3, 1, 1, int(bool(values)), extra))
+    lines = ["Title", counts, f"{kind:14}{3:14}{3:14}{3:14}{0:14}", "(4I2) (3I2) (1P,3D8.1)"]
+    lines += ["F 1"] * extra + [" 1 3 4 4", " 2 3 3", values, right_hand_side]
+    return "\n".join(lines) + "\n"
+
+
+def test_harwell_boeing(load, tmp_path):
+    scipy.io.hb_write(tmp_path / "a.rua", scipy.sparse.csc_array(EDGES))
+    assert nd.load(tmp_path / "a.rua").todense().tolist() == EDGES
+    lower, reals = np.array([[0, 0, 0], [15, 0, 0], [-3, 2, 0]]), " 1.5D 01-3.0D+00 2.0D+00"
+    for text, want in [
+        (harwell_boeing("RUA", reals, " 7.0 8.0 9.0"), lower),
+        (harwell_boeing("rza", reals), lower - lower.T),
+        (harwell_boeing("isa", "15 -3 2"), lower + lower.T),
+        (harwell_boeing("psa", ""), lower + lower.T != 0),
+    ]:
+        np.testing.assert_array_equal(load("a.rb", text), want)
+    for text in (harwell_boeing("cua", reals), harwell_boeing("rua", "1.0 2.0")):
+        with pytest.raises(ValueError, match=r"hb_read.*Matrix Market"):
+            load("a.rb", text)
 
 
 def put(file, name, matrix, **attributes):
@@ -163,6 +311,46 @@ def test_single_cell_files(tmp_path):
         put(file, "GRCh38", scipy.sparse.csc_array(x))
         file["GRCh38/shape"] = x.shape
     np.testing.assert_array_equal(nd.load(path).todense(), x)
+
+
+@pytest.mark.parametrize("format", ["csr", "csc"])
+@pytest.mark.parametrize("group", ["/", "graphs/a"])
+def test_an_hdf5_group_is_never_transposed(tmp_path, format, group):
+    def load(x, **attributes):
+        with pytest.importorskip("h5py").File(tmp_path / "a.h5", "w") as file:
+            matrix = scipy.sparse.coo_array(x).asformat(format)
+            put(file, group, matrix, shape=matrix.shape, **attributes)
+        return nd.load(tmp_path / "a.h5").todense().tolist()
+
+    assert load(EDGES, format=format) == load(EDGES, format=np.bytes_(format.upper())) == EDGES
+    assert load(EDGES[:2]) == EDGES[:2]
+    for attributes in ({}, {"format": "bsr"}):
+        with pytest.raises(ValueError, match="CSR or CSC"):
+            load(EDGES, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("group", "layer"),
+    [
+        ("raw.X", "raw/X"),
+        ("raw/X", "raw/X"),
+        ("obsm/a", "obsm/a"),
+        ("obsp/a", "obsp/a"),
+        ("layers/a", "a"),
+    ],
+)
+def test_anndata_without_x_gives_the_others_only_by_name(tmp_path, group, layer):
+    with pytest.importorskip("h5py").File(path := tmp_path / "a.h5ad", "w") as file:
+        put(file, group, scipy.sparse.csr_array(EDGES), h5sparse_format="csr", shape=(3, 3))
+    with pytest.raises(ValueError, match=f"no matrix 'X'.*{layer}"):
+        nd.load(path)
+    assert nd.load(path, layer=layer).todense().tolist() == EDGES
+
+
+def test_unwritten_chunks_hold_the_fill_value(tmp_path):
+    with pytest.importorskip("h5py").File(tmp_path / "a.h5ad", "w") as file:
+        file.create_dataset("X", (2, 2), "f4", chunks=(1, 2), fillvalue=3)[0] = 0, 5
+    assert nd.load(tmp_path / "a.h5ad").todense().tolist() == [[0, 5], [3, 3]]
 
 
 @pytest.mark.parametrize(

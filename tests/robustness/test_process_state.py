@@ -1,13 +1,13 @@
 """What the package leaves in the process, and what it must not read from it."""
 
-import warnings
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
 import ndsparse as nd
-from ndsparse._interop.files import tables
 from ndsparse._kernels.entrywise.primitives import PER_ENTRY, entry_product
 from ndsparse._kernels.solvers import callback
 
@@ -29,27 +29,9 @@ def test_factors_kept_for_derivatives_are_bounded_by_bytes(monkeypatch, room, ke
     assert not cache
 
 
-@pytest.mark.parametrize("is_old_numpy", sorted({tables._CUTS_FRACTIONS, True}))
-def test_reading_a_table_leaves_the_warning_filters_alone(monkeypatch, tmp_path, is_old_numpy):
-    path, loadtxt, before = tmp_path / "a.mtx", np.loadtxt, list(warnings.filters)
-
-    def checked(*args, **options):
-        assert warnings.filters == before
-        return loadtxt(*args, **options)
-
-    def load(count, lines):
-        header = f"%%MatrixMarket matrix coordinate integer general\n2 2 {count}\n"
-        path.write_text(header + lines)
-        return nd.load(path).todense().tolist()
-
-    monkeypatch.setattr(np, "loadtxt", checked)
-    monkeypatch.setattr(tables, "_CUTS_FRACTIONS", is_old_numpy)
-    monkeypatch.setattr(tables, "_parse_plain", lambda *_: None)
-    assert load(2, "1 2 3\n2.0 1 4e0\n") == [[0, 3], [4, 0]]
-    assert load(0, "") == [[0, 0], [0, 0]]
-    for line in ("1.5 2 3\n", "1 2 3.5\n", "1 2 1_0\n"):
-        with pytest.raises(ValueError, match="line 3 should hold"):
-            load(1, line)
+def test_pyarrow_is_imported_only_to_read_a_table():
+    program = "import sys, ndsparse; sys.exit('pyarrow' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize(("platform", "sorts"), [("cpu", False), ("tpu", True)])

@@ -15,6 +15,7 @@ Levels = list[tuple[str, int]]
 
 # Of one value that a few bytes can claim for every cell.
 _MOST_DENSE_COPIES = 2**26
+_MOST_UNWRITTEN_BYTES = 2**30
 _DENSE, _SPARSE = ("dense", 1), ("sparse", 1)
 _ROW_MAJOR: dict[str, Levels] = {
     "DVEC": [_DENSE],
@@ -54,21 +55,23 @@ def _layout(descriptor: dict[str, Any]) -> tuple[Levels, list[int]]:
     return levels, custom.get("transpose", list(range(len(descriptor["shape"]))))
 
 
-def dataset_of(file: Any, name: str) -> np.ndarray:
+def dataset_of(file: Any, name: str, most: float = math.inf) -> np.ndarray:
+    """Its numbers, unless they are far more than the `most` that the file declares elsewhere."""
     if name not in file:
         raise ValueError(f"it lacks the dataset {name!r}")
     if isinstance(dataset := file[name], np.ndarray):
         return dataset.ravel()
-    # HDF5 makes up zeros for what was never written, however much that is.
+    # HDF5 makes up its fill value for what was never written, however much that is.
+    held = dataset.id.get_storage_size()
     if dataset.chunks:
-        needed = math.prod(-(-n // c) for n, c in zip(dataset.shape, dataset.chunks, strict=True))
-        complete = dataset.id.get_num_chunks() == needed
-    else:
-        complete = not dataset.external and dataset.id.get_storage_size() >= dataset.nbytes
-    if not complete:
+        held = dataset.id.get_num_chunks() * math.prod(dataset.chunks) * dataset.dtype.itemsize
+    may_be_filled = dataset.chunks and not name.startswith(("ind", "pointers"))
+    if dataset.external or dataset.nbytes - held > (_MOST_UNWRITTEN_BYTES if may_be_filled else 0):
         raise ValueError(
             f"its dataset {name!r} claims {dataset.size} numbers that it does not hold"
         )
+    if dataset.size > most + 2**20:
+        raise ValueError(f"its dataset {name!r} has {dataset.size} numbers, far more than {most}")
     return np.ravel(dataset[()])
 
 
@@ -77,18 +80,18 @@ def _element_dtype(declared: str) -> str:
     return name if name in _TYPES - {"bint8"} else "uint8"
 
 
-def _values(file: Any, name: str, declared: str) -> np.ndarray:
+def _values(file: Any, name: str, declared: str, count: int) -> np.ndarray:
     declared = declared[4:-1] if declared.startswith("iso[") else declared
     if declared not in _TYPES:
         raise ValueError(f"its {name} have the unknown type {declared!r}")
-    numbers = dataset_of(file, name)
+    numbers = dataset_of(file, name, 2 * count)
     if declared.startswith("complex[") and numbers.dtype.kind != "c":
         real = np.dtype(declared[8:-1])
         return numbers.astype(real).view(np.result_type(real, np.complex64))
     return numbers.astype(bool if declared == "bint8" else numbers.dtype.newbyteorder("="))
 
 
-def _walk(file: Any, levels: Levels, sizes: list[int]) -> tuple[int, list[Any]]:
+def _walk(file: Any, levels: Levels, sizes: list[int], most: float) -> tuple[int, list[Any]]:
     """The number of values, and for each level its sizes, indices and parent positions."""
     positions, depth, walked = 1, 0, []
     for kind, rank in levels:
@@ -96,7 +99,7 @@ def _walk(file: Any, levels: Levels, sizes: list[int]) -> tuple[int, list[Any]]:
         if kind == "dense":
             positions *= math.prod(own)
         else:
-            indices = [dataset_of(file, f"indices_{depth + i}") for i in range(rank)]
+            indices = [dataset_of(file, f"indices_{depth + i}", most) for i in range(rank)]
             count = len(indices[0])
             if any(len(column) != count for column in indices):
                 raise ValueError("its index datasets differ in length")
@@ -136,8 +139,9 @@ def from_container(file: Any, header: str) -> SparseArray:
     levels, order = _layout(descriptor)
     if sum(rank for _, rank in levels) != len(shape) or sorted(order) != list(range(len(shape))):
         raise ValueError(f"its format does not have the {len(shape)} axes of its shape {shape}")
-    count, walked = _walk(file, levels, [shape[axis] for axis in order])
-    values = _values(file, "values", types["values"])
+    most = descriptor.get("number_of_stored_values", math.prod(shape))
+    count, walked = _walk(file, levels, [shape[axis] for axis in order], most)
+    values = _values(file, "values", types["values"], count)
     ends_sparse = bool(levels) and levels[-1][0] == "sparse"
     if (
         types["values"].startswith("iso[")
@@ -153,7 +157,7 @@ def from_container(file: Any, header: str) -> SparseArray:
         )
     fill = 0
     if descriptor.get("fill", "fill_value" in types):
-        fill = _values(file, "fill_value", types.get("fill_value", types["values"]))[0]
+        fill = _values(file, "fill_value", types.get("fill_value", types["values"]), 1)[0]
     absent = (values == fill) | ((values != values) & (fill != fill))
     kept = np.arange(count) if ends_sparse else np.flatnonzero(~absent)
     coords = _coordinates(walked, kept)

@@ -1,18 +1,15 @@
 """Reading and writing files, in the format that their extension names."""
 
 import contextlib
-import lzma
 import os
 import shutil
-import tarfile
 import uuid
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import jax
+import numpy as np
 
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
@@ -26,36 +23,23 @@ from ndsparse._core.validation import (
     requested_dtype,
 )
 from ndsparse._interop import host
-from ndsparse._interop.files import frostt, npz
-from ndsparse._interop.files.formats import format_of, is_archive, read_archive, read_file
+from ndsparse._interop.files import frostt, hdf5, matrix_market, npz
+from ndsparse._interop.files.archives import read_path
+from ndsparse._interop.files.compression import through
+from ndsparse._interop.files.formats import FORMATS, extensions
 from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.common.operands import operand
 
 PathLike = str | os.PathLike[str]
-
-# What the parsers and decompressors raise for a damaged file.
-_DAMAGE = (
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    MemoryError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    lzma.LZMAError,
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 
 
 @contextlib.contextmanager
 def _naming(source: Any) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except (ImportError, FileNotFoundError, PermissionError, Warning):
+        raise
+    except Exception as error:  # Parsers and decompressors raise all kinds for a damaged file.
         cause = f"it lacks {error}" if type(error) is KeyError else str(error) or repr(error)
         raise ValueError(f"cannot read {source}: {cause}") from error
 
@@ -104,14 +88,17 @@ def load(
     member: str | None = None,
     layer: str | None = None,
     index_base: int | None = None,
+    coords: Sequence[int | str] | None = None,
     weights: bool | int | str | None = None,
+    encoding: str | None = None,
+    skip_lines: int | None = None,
 ) -> SparseArray:
     """Read a sparse array. Duplicates are summed, stored zeros kept, and symmetry written out.
 
     Args:
-        path: Matrix Market (`.mtx`), FROSTT (`.tns`), an edge list (`.txt`, `.csv`, `.tsv`,
-            `.edges`) or svmlight (`.svm`), each also with `.gz`, `.bz2` or `.xz`; Binsparse, 10x
-            Genomics or AnnData (`.h5`, `.h5ad`); an `.npz`; or a `.tar.gz` that holds one of them.
+        path: Matrix Market (`.mtx`), FROSTT (`.tns`), a table (`.txt`, `.csv`, `.tsv`, `.edges`),
+            svmlight (`.svm`) or Harwell-Boeing (`.rb`), each also compressed; `.npz`, `.parquet`,
+            `.mat`, `.h5` or `.h5ad`; or a folder, `.tar.gz` or `.zip` that holds one of them.
         dtype: of the values. One that is too small for it then rounds to zero, and does not raise.
         format: "bcoo" or "bcsr"; by default "bcsr" only if the file holds compressed rows.
         n_batch: the number of batch axes, if not the file's.
@@ -119,13 +106,18 @@ def load(
         shape: for a file that does not state its shape, which otherwise ends at the last entry
             along each axis, and for an edge list is square. Any other file must agree with it.
         kind: the extension that the file would have, such as "svm", if its own does not tell.
-        member: the file to read in an archive. By default it is the only matrix, or the one that
-            is named after its folder.
-        layer: the matrix of an AnnData file, "X" by default; the genome of an old 10x file; or
-            "labels" for those of an svmlight file.
-        index_base: the first index. By default it is 0 in edge lists, and 1 in FROSTT and svmlight.
-        weights: the column of an edge list that holds them, by number or name; or false for ones.
-            By default it is the one column beside the nodes, if there is one.
+        member: the file to read in a folder or archive. By default it is the only matrix, or the
+            one that is named after its folder.
+        layer: the matrix of an HDF5 or MATLAB file, in AnnData "X" by default; or "labels" for
+            those of an svmlight file.
+        index_base: the first index. By default it is 0 in tables, and 1 in FROSTT and svmlight,
+            unless the file says otherwise.
+        coords: the columns of a table that hold the coordinates, by name or position, one for each
+            axis. By default they are the source and the target, if it is certain which those are.
+        weights: the column that holds the values, or false for ones. By default it is the one
+            whose name says so, or the third of three without names.
+        encoding: of a text file; UTF-8 by default.
+        skip_lines: how many lines of a text file to pass over, where a title looks like data.
 
     Raises:
         ValueError: the file is damaged or breaks its format. The message names it and the cause.
@@ -136,18 +128,14 @@ def load(
     ...     load(f"{folder}/identity.mtx.gz", format="bcsr").indptr.tolist()
     [0, 1, 2, 3]
     """
-    given = {"layer": layer, "index_base": index_base, "weights": weights}
+    given: dict[str, Any] = {"kind": kind, "member": member, "layer": layer, "weights": weights}
+    given |= {"index_base": index_base, "encoding": encoding, "skip_lines": skip_lines}
+    given["coords"] = None if coords is None else np.array(coords, object, ndmin=1).tolist()
     options = {name: value for name, value in given.items() if value is not None}
-    shape = None if shape is None else as_shape(shape)
-    if not is_archive(path):
-        format_of(path, kind)
-        options |= {} if member is None else {"member": member}
-    with open(path, "rb") as file, _naming(path):
+    shape, source = None if shape is None else as_shape(shape), Path(path)
+    with _naming(path):
         with contextlib.nullcontext() if dtype is None else jax.enable_x64(True):
-            if is_archive(path):
-                result = read_archive(file, member, kind, shape, options)
-            else:
-                result = read_file(file, path, kind, shape, options)
+            result = read_path(source, shape, **options)
         result = result if dtype is None else _narrowed(result, dtype)
         if shape is not None and shape != result.shape:
             raise ValueError(f"it holds shape {result.shape}, not {shape}: omit shape=")
@@ -155,7 +143,7 @@ def load(
 
 
 @unreplayed_operation
-def save(path: PathLike, a: Any, *, header: bool = True) -> None:
+def save(path: PathLike, a: Any, *, header: bool = True, compressed: bool = False) -> None:
     """Write a sparse array. A failure leaves any earlier file of that name as it was.
 
     Args:
@@ -163,6 +151,7 @@ def save(path: PathLike, a: Any, *, header: bool = True) -> None:
             capacity. The text formats may add `.gz`, `.bz2` or `.xz`.
         a: a sparse array. If the file cannot hold its shape, dtype or fill value, this raises.
         header: if false, a `.tns` file gets no comment with the shape and dtype.
+        compressed: whether to deflate an `.npz`, which takes many times as long.
 
     >>> import ndsparse, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -172,14 +161,20 @@ def save(path: PathLike, a: Any, *, header: bool = True) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the path first and then the array, got {type(path).__name__}")
-    module, compress = format_of(path)
-    if not hasattr(module, "write") or os.fspath(path).lower().endswith(".h5ad"):
+    kind, compression = extensions(path)
+    writers = (frostt, matrix_market) if compression else (frostt, matrix_market, npz, hdf5)
+    module: Any = FORMATS.get(kind)
+    if module not in writers or kind == "h5ad":
         raise ValueError(
-            f"ndsparse reads the format of {path}, but writes .npz, .mtx, .tns and .h5"
+            f"cannot write {path}: its name must end in .npz or .h5, or in .mtx or .tns, which may "
+            "add .gz, .bz2 or .xz"
         )
+    if compressed and module is not npz:
+        raise ValueError(f"compressed= is for .npz, not {path}: a text format may add .gz instead")
     host.require_concrete(a := operand(a), "save")
-    with _replacing(path) as file, compress(file, "wb") as stream:
-        frostt.write(stream, a, header) if module is frostt else module.write(stream, a)
+    options = {frostt: [header], npz: [compressed]}.get(module, [])
+    with _replacing(path) as file, through(compression, file, "wb") as stream:
+        module.write(stream, a, *options)
 
 
 @unreplayed_operation

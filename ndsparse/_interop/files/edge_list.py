@@ -1,103 +1,109 @@
-"""Edge lists: a line for each edge, with its two nodes and perhaps a weight."""
+"""Edge lists and other tables in text files: a line for each entry, with its coordinates."""
 
-import csv
+import itertools
 import re
-from collections.abc import Sequence
-from copy import copy
 from typing import Any
 
 import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._interop import host
-from ndsparse._interop.files.tables import Columns, read_table, warn_if_cut
-from ndsparse._interop.files.text import Lines, separator_of
+from ndsparse._interop.files import columns, symmetry
+from ndsparse._interop.files.cells import Cells
+from ndsparse._interop.files.layout import Layout, find_layout
+from ndsparse._interop.files.tables import read_table
+from ndsparse._interop.files.text import Text, is_number, words_of
 
-_COMMENTS = "#%"
-_SOURCES = re.compile(r"(source|src|from|head|row|i|u)( ?(node)? ?(id|index)?)")
-_TARGETS = re.compile(
-    r"(target|dst|dest|destination|to|tail|col|column|j|v)( ?(node)? ?(id|index)?)"
-)
-_WEIGHTS = re.compile(r"(edge )?(weights?|w|values?|val|data|count|rating|score)")
-
-
-def _header(start: Lines, first_edge: Lines, width: int) -> list[str]:
-    """The names of the columns, if the last line of text before the edges has one for each."""
-    titles = [x for x in start if start.number < first_edge.number and re.search(r"\w", x)][-1:]
-    separator = separator_of(first_edge.current)
-    for line in (title.lstrip(_COMMENTS).lower() for title in titles):
-        separator = "\t" if separator == " " and "\t" in line else separator
-        names = (
-            line.split()
-            if separator == " "
-            else next(csv.reader([line.rstrip()], delimiter=separator))
-        )
-        if len(names) >= width and not any(names[width:]):
-            return [name.strip(' "').replace("_", " ") for name in names[:width]]
-    return []
+# Its structure and kind of weights, and perhaps the counts of edges, sources and targets.
+KONECT = r"\A\s*% *(a?sym|bip)\b[ \t]*(\w*).*(?:\s*% *(\d+) +(\d+) +(\d+)\s*$)?"
+_NETWORKX_WEIGHT = re.compile(r"\{(?:\}|.*'weight': (?:np\.\w+\()?([^,)}]*).*)")
+_EARLIEST_UNIX_TIME = 10**8
 
 
-def _choose_columns(names: list[str], width: int, weights: bool | int | str | None) -> list[int]:
-    """Those of the source, the target and the weight, if there is one."""
-    named = lambda words: [i for i, name in enumerate(names) if words.fullmatch(name)][:1]
-    # pandas writes its row numbers under an empty name.
-    usable = [i for i in range(width) if not names or names[i]]
-    nodes = named(_SOURCES) + named(_TARGETS)
-    nodes = nodes if len(nodes) == 2 else usable[:2]
-    others = [i for i in usable if i not in nodes]
-    if isinstance(weights, str):
-        if (name := weights.lower().replace("_", " ")) not in names:
-            raise ValueError(f"it has no column {weights!r}, only {names}")
-        return [*nodes, names.index(name)]
-    if weights is False or (weights is None and not others):
-        return nodes
-    chosen = (named(_WEIGHTS) or others) if weights is None or weights is True else [weights]
-    if len(chosen) != 1 or chosen[0] not in others:
-        raise ValueError(
-            f"it has {width} columns: say which holds the weights, as in weights=2, or pass "
-            "weights=False"
-        )
-    return nodes + chosen
+def _one_name_more(text: Text, layout: Layout, is_known: bool) -> list[str]:
+    """R writes no name above its row names. But a title may also be one word short of a row."""
+    lines = [line for _, line in itertools.islice(text.lines(), 100)]
+    rows, is_blank = list(map(words_of, lines)), layout.separator == " "
+    if not is_blank and any(line.count(layout.separator) < len(layout.names) for line in lines):
+        return layout.names  # Only the first row is too long.
+    may_be_r = len({row[0] for row in rows}) == len(rows)
+    if len(layout.names) == 2:
+        may_be_r &= all(re.fullmatch(r"\d+(e\+\d+)?", row[-1]) for row in rows)
+    are_names = is_known or not (is_blank or " " in "".join(layout.names))
+    if may_be_r and (are_names or lines[0].startswith('"')):
+        return ["", *layout.names]
+    return [*layout.names, "?"] if may_be_r or are_names else []
+
+
+def _read_header(text: Text, coords: Any, weights: Any) -> tuple[Layout, list[int]]:
+    """Lines of one number may come first: that of the nodes, and then that of the edges."""
+    is_header = lambda names: columns.is_header(names, coords, weights)
+    layout, counts = find_layout(text, is_header), list[int]()
+    while layout.width == 1 and layout.first_row[0].isdecimal() and not layout.names:
+        if len(counts) == 2 or len(coords or ()) == 1:
+            break
+        counts.append(int(text.next_words()[0]))
+        layout = find_layout(text, is_header)
+    if not layout.width and not layout.names:
+        raise ValueError("no line of it holds two nodes, and perhaps a weight")
+    if not coords and re.fullmatch(r"\S+( qid:\d+)?( \d+:[-+.\deE]+)+", " ".join(layout.first_row)):
+        raise ValueError(f"line {layout.first_line} looks like svmlight: pass kind='svm'")
+    if (names := layout.names) and len(names) + 1 == layout.width:
+        names = _one_name_more(text, layout, is_header(names))
+    if not names and layout.width == 4 and text.search(KONECT):
+        names = ["source", "target", "weight", "time"]
+    return layout._replace(names=names), counts
+
+
+def _read_rows(blocks: Any, layout: Layout, nodes: list[int], weight: list[int]) -> Cells:
+    row, used = layout.first_row, len(nodes + weight)
+    width, has_text = len(layout.names) or layout.width, not all(map(is_number, row))
+    if layout.separator == " " and weight == [2] and "".join(row[2:]).startswith("{"):
+        blocks, width = (_NETWORKX_WEIGHT.sub(lambda x: x[1] or "1", x) for x in blocks), 3
+    elif layout.separator == " " and max(nodes + weight) < used < len(row) and has_text:
+        # Free text, of any number of words, follows the chosen columns.
+        chosen = re.compile(rf"(?m)^((?:[ \t]*\S++){{{used}}}).*")
+        blocks, width = (chosen.sub(r"\1", block) for block in blocks), used
+    dtypes = dict.fromkeys(nodes, "int64") | dict.fromkeys(weight, "float64")
+    return read_table(blocks, layout, width, dtypes)
+
+
+def _may_count_the_others(row: list[str], at: list[np.ndarray]) -> bool:
+    """Whether the first row would do as the size of the graph, and the number of its edges."""
+    *sizes, count = filter(None, row)
+    if count != str(len(at[0]) - 1) or count == "0" or not all(map(str.isdecimal, sizes)):
+        return False
+    return int(sizes[0]) >= at[0][1:].max() and int(sizes[-1]) >= at[1][1:].max()
 
 
 def read(
-    lines: Lines,
-    shape: Sequence[int] | None = None,
-    index_base: int = 0,
-    weights: bool | int | str | None = None,
+    text: Text, shape: Any, index_base: int | None = None, coords: Any = None, weights: Any = None
 ) -> SparseArray:
-    start = copy(lines)
-    # Lines of one number may come first: that of the nodes, and then that of the edges.
-    counts: list[int] = []
-    while (
-        len(words := lines.first_numbers(_COMMENTS)) == 1
-        and words[0].isdecimal()
-        and len(counts) < 2
-    ):
-        counts.append(int(words[0]))
-    if len(words) < 2:
-        expected = "two nodes as whole numbers, and perhaps a weight"
-        raise lines.error(expected) if words else ValueError(f"no line of it holds {expected}")
-    start.content = start.content[: lines.start]
-    chosen = _choose_columns(_header(start, lines, len(words)), len(words), weights)
-    if chosen[2:] and chosen[2] < max(chosen[:2]):
-        # A weight that comes before a node makes all the columns real.
-        numbers: Any = read_table(lines, _COMMENTS, Columns(0, np.float64, len(words)))[1].T
-        if ((nodes := numbers[chosen[:2]]) != np.rint(nodes)).any():
-            raise ValueError(f"its nodes, in columns {chosen[:2]}, are not all whole numbers")
-        coords = nodes.astype(np.int64)
-    else:
-        n_indices = max(chosen[:2]) + 1
-        indices, rest = read_table(
-            lines, _COMMENTS, Columns(n_indices, np.float64, len(words) - n_indices)
-        )
-        coords, numbers = indices[chosen[:2]], [*indices, *rest.T]
-    if counts[1:] and counts[1] != coords.shape[1]:
-        raise ValueError(f"it announces {counts[1]} edges, but {coords.shape[1]} follow")
-    coords -= index_base
-    values = numbers[chosen[2]] if chosen[2:] else np.ones(coords.shape[1])
-    result = host.from_entries(
-        coords, values, shape or [counts[0] if counts else coords.max() + 1] * 2, base=index_base
-    )
-    warn_if_cut(lines, _COMMENTS)
-    return result
+    layout, counts = _read_header(text, coords, weights)
+    names, row, konect = layout.names, layout.first_row, text.search(KONECT)
+    structure, weighting, *sizes = konect.groups("") if konect else ("", "", "")
+    base = int(bool(konect)) if index_base is None else index_base
+    shape, blocks = shape or counts[:1] * 2, text.blocks()
+    with columns.advising(names, row):
+        width = 3 if "".join(row[2:]).startswith("{") else layout.width
+        nodes, weight = columns.choose(names, len(names) or width, coords, weights)
+        cells = _read_rows(blocks, layout, nodes, weight)
+        at = cells.indices(nodes, base, shape, " (pass index_base=0 if they do not)")
+        values = cells.numbers(weight[0]) if weight else np.ones(len(at[0]))
+        if not names and weights is None and np.mean(values >= _EARLIEST_UNIX_TIME) > 0.5:
+            raise ValueError("its third column may hold Unix times, and not weights")
+        if not (names or counts or konect or coords) and _may_count_the_others(row, at):
+            raise ValueError(f"line {layout.first_line} may count the nodes and the edges")
+    if (count := counts[1] if counts[1:] else sizes[0]) and int(count) != len(values):
+        raise ValueError(f"it announces {count} edges, but {len(values)} follow")
+    is_undirected = structure == "sym" or text.search(r"\A# undirected graph")
+    pair = columns.node_axes(names, nodes, coords)
+    if (konect or is_undirected) and {0, 1} <= {*nodes}:
+        pair = [nodes.index(0), nodes.index(1)]
+    least = dict(zip(pair, map(int, sizes[1:]), strict=False)) if sizes[0] else {}
+    shape = shape or columns.shape_of(at, [] if structure == "bip" else pair, least)
+    entries = host.Entries(at, values)
+    if pair and is_undirected:
+        is_multigraph = weighting.startswith(("positive", "multi", "dynamic"))
+        entries = symmetry.both_ways(entries, pair, is_multigraph)
+    return host.from_entries(*entries, shape)

@@ -1,97 +1,96 @@
-"""Telling a file's format from its name, and reading an open file of any format."""
+"""Telling a file's format from its name and its first bytes, and reading an open file."""
 
-import bz2
-import contextlib
-import gzip
 import inspect
-import lzma
-import tarfile
+import io
 from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from ndsparse._core.array import SparseArray
-from ndsparse._interop.files import edge_list, frostt, hdf5, matrix_market, npz, svmlight
-from ndsparse._interop.files.text import Lines
+from ndsparse._interop.files import (
+    edge_list,
+    frostt,
+    harwell_boeing,
+    hdf5,
+    matlab,
+    matrix_market,
+    npz,
+    parquet,
+    svmlight,
+)
+from ndsparse._interop.files.compression import COMPRESSORS, require_plausible, through
+from ndsparse._interop.files.text import Text
 
-_TEXT_FORMATS = {
+TEXT_FORMATS = {
     **dict.fromkeys(["mtx", "mm"], matrix_market),
     "tns": frostt,
     **dict.fromkeys(["edges", "edgelist", "el", "txt", "csv", "tsv"], edge_list),
     **dict.fromkeys(["svmlight", "svm", "libsvm"], svmlight),
+    **dict.fromkeys(["rb", "hb", "rua", "rra", "rsa", "rza", "psa", "pua", "pra"], harwell_boeing),
 }
-_FORMATS = _TEXT_FORMATS | {"npz": npz} | dict.fromkeys(["h5", "hdf5", "h5ad"], hdf5)
-_COMPRESSORS: dict[str, Any] = {
-    # Without the file's name, which is a temporary one while it is written.
-    ".gz": lambda file, mode: gzip.GzipFile("", mode, 6, file),
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
+FORMATS = TEXT_FORMATS | dict.fromkeys(["h5", "hdf5", "h5ad"], hdf5)
+FORMATS |= {"npz": npz, "mat": matlab, "parquet": parquet, "pq": parquet}
+_WAYS_IN = {
+    "graphml gml gexf net": "read it with networkx, and give asarray its to_scipy_sparse_array",
+    "graph metis gr": "read it with networkit, and give asarray its algebraic.adjacencyMatrix",
+    "zarr": "read it with anndata.read_zarr, and give asarray its X",
+    "xlsx xls ods feather arrow json": "read it with pandas, and save it with to_parquet",
+    "rds rda rdata": "save it from R with Matrix::writeMM",
+    "npy pt pth pkl": "give asarray what numpy.load, torch.load or pickle.load returns",
+    "cua csa cha rse pse": "look for its Matrix Market or MATLAB edition",
+    "zst 7z rar": "unpack it first",
 }
-_ARCHIVES = (".tar", ".tgz", *(f".tar{suffix}" for suffix in _COMPRESSORS))
+_SIGNATURES = {b"\x1f\x8b": ".gz", b"BZh": ".bz2", b"\xfd7zXZ": ".xz"}
+_SIGNATURES |= {b"\x89HDF": "h5", b"PAR1": "parquet", b"MATLAB 5": "mat"}
 
 
-def is_archive(path: Any) -> bool:
-    return PurePath(path).name.lower().endswith(_ARCHIVES)
-
-
-def _extensions(path: Any) -> tuple[str, str]:
+def extensions(path: Any) -> tuple[str, str]:
     """That of the format, without its dot, and that of the compression, if there is one."""
     name = PurePath(PurePath(path).name.lower())
-    if name.suffix in _COMPRESSORS:
+    if name.suffix in COMPRESSORS:
         return PurePath(name.stem).suffix[1:], name.suffix
     return name.suffix[1:], ""
 
 
-def format_of(path: Any, kind: str | None = None) -> tuple[Any, Any]:
-    """The module for the format, and what wraps an open file to undo or apply its compression."""
-    extension, compression = _extensions(path)
-    if (kind := (kind or extension).lower()) not in (_TEXT_FORMATS if compression else _FORMATS):
-        raise ValueError(
-            f"cannot tell the format of {path}: its name must end in one of "
-            f".{', .'.join(_FORMATS)}, and a text format may add one of {', '.join(_COMPRESSORS)}; "
-            "load also takes kind="
-        )
-    as_it_is = lambda file, _: contextlib.nullcontext(file)
-    return _FORMATS[kind], _COMPRESSORS.get(compression, as_it_is)
+def unknown_format(kind: str) -> ValueError:
+    ways = (way for kinds, way in _WAYS_IN.items() if kind in kinds.split())
+    way = next(ways, "if it is one of them, pass that as kind=")
+    return ValueError(f"{kind!r} is none of the formats .{', .'.join(FORMATS)}: {way}")
 
 
-def read_file(
-    file: BinaryIO, name: Any, kind: str | None, shape: Any, options: dict[str, Any]
-) -> SparseArray:
-    module, decompress = format_of(name, kind)
+def _call(module: Any, source: Any, shape: Any, options: dict[str, Any]) -> SparseArray:
     accepted = inspect.signature(module.read).parameters
     if unused := [option for option in options if option not in accepted]:
         raise ValueError(f"its format has no use for {unused[0]}=")
-    with decompress(file, "rb") as stream:
-        source = Lines(stream.read(), name) if module in _TEXT_FORMATS.values() else stream
-        return module.read(source, **options, **({"shape": shape} if "shape" in accepted else {}))
+    return module.read(source, **options, **({"shape": shape} if "shape" in accepted else {}))
 
 
-def _main_member(names: list[str]) -> str:
-    """SuiteSparse names the matrix after its folder, beside others such as right-hand sides."""
-    readable = [
-        x for x in names if _extensions(x)[0] in _FORMATS and not PurePath(x).name.startswith(".")
-    ]
-    matrices = [
-        x for x in readable if _extensions(x)[0] in ("mtx", "mm", "tns", "h5", "h5ad", "npz")
-    ]
-    namesakes = [x for x in matrices if PurePath(x).stem == PurePath(x).parent.name]
-    if len(candidates := namesakes or matrices or readable) != 1:
-        raise ValueError(
-            f"it holds no single matrix: pass one of {(candidates or names)[:20]} as member="
-        )
-    return candidates[0]
-
-
-def read_archive(file: BinaryIO, member: str | None, *arguments: Any) -> SparseArray:
-    """One member of a tar archive, in memory. `arguments` are the last ones of `read_file`."""
-    with tarfile.open(fileobj=file) as archive:
-        files = {info.name: info for info in archive if info.isfile()}
-        chosen = (
-            [_main_member([*files])]
-            if member is None
-            else [x for x in files if f"/{x}".endswith(f"/{member}")]
-        )
-        if len(chosen) != 1:
-            raise ValueError(f"it has no single member {member!r}: choose from {[*files][:20]}")
-        stream: Any = archive.extractfile(files[chosen[0]])
-        return read_file(stream, chosen[0], *arguments)
+def read_file(
+    file: Any, name: Any, packed: BinaryIO, shape: Any, kind: str = "", **options: Any
+) -> SparseArray:
+    """`packed` is the file on disk: `file` itself, or the archive that holds it."""
+    start, kind = file.peek(8), (kind or extensions(name)[0]).lower().lstrip(".")
+    signed = next((x for signature, x in _SIGNATURES.items() if start.startswith(signature)), "")
+    kind = signed if signed in FORMATS else kind
+    if kind in FORMATS and kind not in TEXT_FORMATS:
+        if signed in COMPRESSORS:
+            raise ValueError("only text is read while compressed: unpack it first")
+        return _call(FORMATS[kind], file, shape, options)
+    # Under any other name, only a first comment can tell the format.
+    if kind not in FORMATS and not signed and b"%" not in start[:8]:
+        raise unknown_format(kind)
+    encoding, skipped = options.pop("encoding", "utf-8"), options.pop("skip_lines", 0)
+    if skipped < 0:
+        raise ValueError(f"skip_lines must not be negative, got {skipped}")
+    # Numbers are ASCII, so a title or a column of text in another encoding does no harm.
+    with through(signed, file, "rb") as raw, io.TextIOWrapper(raw, encoding, "replace") as reader:
+        check = lambda: require_plausible(raw.tell(), packed.tell()) if packed.seekable() else None
+        text = Text(reader, skipped, check)
+        if text.search(matrix_market.BANNER, ahead=matrix_market.MOST_TITLES):
+            kind = "mtx"
+        elif kind not in FORMATS and text.search(edge_list.KONECT, ahead=2):
+            kind = "edges"
+        elif kind not in FORMATS:
+            raise unknown_format(kind)
+        result = _call(FORMATS[kind], text, shape, options)
+    text.warn_if_cut(name)
+    return result

@@ -4,9 +4,7 @@ The format has no header. We write the shape, count and dtype in a comment after
 since TACO takes the first line for an entry and reads only the start of the others.
 """
 
-import re
-from collections.abc import Sequence
-from copy import copy
+import itertools
 from typing import Any, BinaryIO
 
 import jax.numpy as jnp
@@ -15,11 +13,12 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.validation import checked_cast
 from ndsparse._interop import host
-from ndsparse._interop.files.tables import Columns, read_table, warn_if_cut
-from ndsparse._interop.files.text import Lines, is_number, words_of
+from ndsparse._interop.files.layout import find_layout, layout_at
+from ndsparse._interop.files.tables import read_table
+from ndsparse._interop.files.text import Text, words_of
 
 _LINES_PER_WRITE = 2**12
-_HEADER = re.compile(r"#\s*ndsparse\s+shape=([\d,]+)\s+entries=(\d+)\s+dtype=(\w+)")
+_HEADER = r"#\s*ndsparse\s+shape=(?:([\d,]+)\s+entries=(\d+)\s+dtype=(\w+))?"
 
 
 def _widest(dtype: np.dtype) -> type:
@@ -28,63 +27,49 @@ def _widest(dtype: np.dtype) -> type:
     return np.uint64 if dtype.kind == "u" else np.int64
 
 
-def _own_header(lines: Lines) -> tuple[Any, Any, np.dtype]:
-    """The shape, count and dtype, from a comment on the second line of entries or before it."""
-    entries = 0
-    for line in (ahead := copy(lines)):
-        if header := _HEADER.search(line.lower()):
-            return tuple(map(int, header[1].split(","))), int(header[2]), jnp.dtype(header[3])
-        is_cut = " #" in line and "# ndsparse shape=".startswith(line[line.index("#") :])
-        if is_cut or re.search(r"#\s*ndsparse\s+shape=", line.lower()):
-            raise ahead.error("shape=, entries= and dtype=")
-        if (entries := entries + any(map(is_number, words_of(line, "#")[:1]))) == 2:
-            break
-    return None, None, np.dtype(np.float64)
-
-
-def _size_lines(lines: Lines, words: list[str]) -> tuple[Any, Any]:
-    """The shape and count, if the file starts with its rank and count and then its sizes."""
-    ahead = copy(lines)
-    sizes, first_entry = ahead.next_words("#"), ahead.next_words("#")
-    if len(words) > 2 or not all(map(str.isdecimal, words + sizes)) or int(words[0]) != len(sizes):
-        return None, None
-    # Two lines of two numbers may also be the entries of a vector.
-    if len(words) == len(sizes) and len(first_entry) != len(sizes) + 1 and words[1] != "0":
-        return None, None
-    lines.next_words("#"), lines.next_words("#")
-    return tuple(map(int, sizes)), int(words[1]) if len(words) == 2 else None
-
-
-def read(lines: Lines, shape: Sequence[int] | None = None, index_base: int = 1) -> SparseArray:
-    stated, count, dtype = _own_header(lines)
-    words = lines.first_numbers("#")
-    if stated is None and words:
-        stated, count = _size_lines(lines, words)
-    if stated is None and not words:
+def _read_header(text: Text) -> tuple[Any, Any, np.dtype]:
+    """The shape, count and dtype, from our comment or from a line of rank and one of sizes."""
+    find_layout(text)
+    lines = dict(itertools.islice(text.lines(), 3))
+    own = text.search(_HEADER, ahead=max(lines, default=len(text.head)) - text.start + 1)
+    if own and own[1]:
+        return tuple(map(int, own[1].split(","))), int(own[2]), jnp.dtype(own[3])
+    _, mark, unended = text.head[-1].partition(" #")
+    if own or (mark and " ndsparse shape=".startswith(unended)):
+        raise ValueError("its comment should hold shape=, entries= and dtype=")
+    if not lines:
         raise ValueError("it holds no entries, so it is empty or incomplete")
-    if stated is None and len(words) == 1:
-        raise lines.error("the indices of an entry and its value, with spaces between them")
-    shape = stated or shape
-    ndim = len(words) - 1 if shape is None else len(shape)
-    coords, numbers = read_table(lines, "#", Columns(ndim, _widest(dtype), 1))
-    if index_base == 1 and (coords == 0).any():
+    first, sizes, entry = [*map(words_of, lines.values()), [], []][:3]
+    has_sizes = (
+        len(first) < 3 and all(map(str.isdecimal, first + sizes)) and int(first[0]) == len(sizes)
+    )
+    # Two lines of two numbers may also be the entries of a vector.
+    if not has_sizes or (
+        len(first) == len(sizes) and len(entry) != len(sizes) + 1 and first[1] != "0"
+    ):
+        return None, None, np.dtype(np.float64)
+    text.start = [*lines][1] + 1
+    return tuple(map(int, sizes)), int(first[1]) if first[1:] else None, np.dtype(np.float64)
+
+
+def read(text: Text, shape: Any, index_base: int = 1) -> SparseArray:
+    stated, count, dtype = _read_header(text)
+    shape, layout, widest = stated or shape, layout_at(text), np.dtype(_widest(dtype)).name
+    if (ndim := len(shape) if shape else layout.width - 1) < 1:
+        text.next_words()
+        raise text.error("the indices of an entry and its value, with spaces between them")
+    cells = read_table(
+        text.blocks(count), layout, ndim + 1, dict(enumerate(["int64"] * ndim + [widest]))
+    )
+    coords = cells.indices(range(ndim), index_base, shape, " (pass index_base=0 if they do not)")
+    written = cells.numbers(ndim, widest)
+    if count is not None and count != len(written):
         raise ValueError(
-            "it holds index 0, but FROSTT counts from 1: if this file does not, pass index_base=0"
-        )
-    coords -= index_base
-    if count is not None and count != len(numbers):
-        raise ValueError(
-            f"its header announces {count} entries, but {len(numbers)} follow: the file is "
+            f"its header announces {count} entries, but {len(written)} follow: the file is "
             "incomplete, or was edited and should lose that header"
         )
-    is_real, written = _widest(dtype) is np.float64, numbers[:, 0]
-    values = checked_cast(written, dtype, may_underflow=True) if is_real else written.astype(dtype)
-    if not is_real and (misfit := values != written).any():
-        raise ValueError(f"value {numbers[misfit][0, 0]} does not fit the {dtype} of its header")
-    shape = coords.max(1, initial=0) + 1 if shape is None else shape
-    result = host.from_entries(coords, values, shape, base=index_base)
-    warn_if_cut(lines, "#")
-    return result
+    values = checked_cast(written, dtype, may_underflow=True)
+    return host.from_entries(coords, values, shape or [int(x.max()) + 1 for x in coords])
 
 
 def write(file: BinaryIO, a: SparseArray, header: bool = True) -> None:

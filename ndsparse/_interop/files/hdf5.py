@@ -1,6 +1,9 @@
-"""The sparse arrays of HDF5 files: Binsparse, AnnData, and the matrices of 10x Genomics."""
+"""The sparse arrays of HDF5 files: Binsparse, AnnData, 10x Genomics, and groups of CSR or CSC."""
 
+from collections.abc import Iterator
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._interop import host
@@ -8,50 +11,64 @@ from ndsparse._interop.files import binsparse
 from ndsparse._interop.files.binsparse import dataset_of, import_h5py
 from ndsparse._ops.building.asarray import asarray
 
-_BUFFERS = {"data", "indices", "indptr"}
+_OF_ANNDATA = {"X", "obs", "var", "layers", "obsm", "varm", "obsp", "varp", "raw", "raw.X", "uns"}
 write = binsparse.write
 
 
+def _is_by_rows(group: Any, shape: tuple[int, ...]) -> bool:
+    for key in ("encoding-type", "h5sparse_format", "format"):
+        if key in group.attrs or key in group:
+            entry = group.attrs[key] if key in group.attrs else group[key][()]
+            stated = np.ravel(entry).astype(str).item()
+            if stated[:3].lower() not in ("csr", "csc"):
+                raise ValueError(f"{group.name} has the format {stated!r}, and not CSR or CSC")
+            return stated[:3].lower() == "csr"
+    # 10x Genomics names no format, and stores columns.
+    if shape[0] == shape[1] and not ("shape" in group and "barcodes" in group):
+        raise ValueError(
+            f"{group.name} is square, and does not say whether it is CSR or CSC: give it an "
+            "attribute format='csr' or 'csc', or pass its datasets to scipy.sparse.csr_array"
+        )
+    return group["indptr"].size != shape[1] + 1
+
+
 def _read_compressed(group: Any) -> SparseArray:
-    """10x Genomics names no encoding, and stores columns."""
-    encoding = group.attrs.get("encoding-type", group.attrs.get("h5sparse_format", "csc"))
-    encoding = encoding.decode() if isinstance(encoding, bytes) else encoding
     shape = group.attrs.get("shape", group.attrs.get("h5sparse_shape"))
-    shape = tuple(map(int, dataset_of(group, "shape") if shape is None else shape))
-    data, indices, indptr = (dataset_of(group, name) for name in ("data", "indices", "indptr"))
-    by_rows = encoding.startswith("csr")
+    shape = tuple(map(int, dataset_of(group, "shape", 2) if shape is None else shape))
+    by_rows, indptr = _is_by_rows(group, shape), dataset_of(group, "indptr", max(shape) + 1)
+    data, indices = (dataset_of(group, name, int(indptr[-1])) for name in ("data", "indices"))
     lines = host.expand_pointers(indptr, shape[0 if by_rows else 1], len(indices))
     result = host.from_entries([lines, indices] if by_rows else [indices, lines], data, shape)
     return result.to_bcsr() if by_rows else result
 
 
-def _matrices_in(root: Any) -> dict[str, Any]:
-    """By the name that `layer=` takes: AnnData's own, or else the groups that 10x writes."""
-    if "X" not in root and "layers" not in root:
-        return {name: x for name, x in root.items() if hasattr(x, "keys") and x.keys() >= _BUFFERS}
-    found = {name: root[name] for name in ("X", "raw/X") if name in root}
-    graphs = {
-        f"{group}/{name}": x
-        for group in ("obsp", "varp")
-        for name, x in root.get(group, {}).items()
-    }
-    return dict(root.get("layers", {})) | graphs | found
+def _matrices_in(x: Any, path: str, takes_dense: bool) -> Iterator[tuple[str, Any]]:
+    if not hasattr(x, "keys"):
+        if takes_dense and getattr(x, "ndim", 0) == 2 and x.dtype.kind in "biufc":
+            yield path, x
+    elif x.keys() >= {"data", "indices", "indptr"}:
+        yield path, x
+    else:
+        for name, child in x.items():
+            # AnnData before 0.7 has raw.X.
+            inner = f"{path}/{name}".replace("raw.X", "raw/X").lstrip("/")
+            yield from _matrices_in(child, inner, takes_dense)
 
 
 def read(file: BinaryIO, layer: str | None = None) -> SparseArray:
     with import_h5py().File(file, "r") as root:
         if layer is None and "binsparse" in root.attrs:
             return binsparse.from_container(root, root.attrs["binsparse"])
-        if not (matrices := _matrices_in(root)):
+        is_anndata = not _OF_ANNDATA.isdisjoint(root)
+        if not (matrices := dict(_matrices_in(root, "", is_anndata))):
             raise ValueError(
-                "it is HDF5, but holds no matrix of AnnData or 10x Genomics, and its root has no "
-                "attribute 'binsparse'"
+                "it is HDF5, but holds no matrix of AnnData or 10x Genomics, no group of CSR or "
+                "CSC, and no attribute 'binsparse' at its root: read it with h5py"
             )
-        layer = layer or (next(iter(matrices)) if len(matrices) == 1 else "X")
-        if layer not in matrices:
-            raise ValueError(
-                f"it has no matrix {layer!r}: pass one of {sorted(matrices)} as layer="
-            )
-        if hasattr(chosen := matrices[layer], "keys"):
+        layer = layer or ("X" if is_anndata or len(matrices) > 1 else next(iter(matrices)))
+        if (chosen := matrices.get(layer, matrices.get(f"layers/{layer}"))) is None:
+            names = sorted(name.removeprefix("layers/") for name in matrices)
+            raise ValueError(f"it has no matrix {layer!r}: pass one of {names} as layer=")
+        if hasattr(chosen, "keys"):
             return _read_compressed(chosen)
-        return asarray(dataset_of(chosen.parent, chosen.name).reshape(chosen.shape), format="bcsr")
+        return asarray(dataset_of(root, chosen.name).reshape(chosen.shape), format="bcsr")

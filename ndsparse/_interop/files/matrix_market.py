@@ -1,9 +1,9 @@
 """Matrix Market: coordinate and array files of matrices and vectors."""
 
+import itertools
 import math
-import re
 import types
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import scipy.io
@@ -12,17 +12,21 @@ import scipy.sparse
 from ndsparse._core.array import SparseArray
 from ndsparse._interop import host
 from ndsparse._interop.files import symmetry
-from ndsparse._interop.files.tables import Columns, read_table, warn_if_cut
-from ndsparse._interop.files.text import SEPARATORS, Lines, is_number
+from ndsparse._interop.files.layout import layout_at
+from ndsparse._interop.files.tables import read_table
+from ndsparse._interop.files.text import Text, words_of
+
+BANNER = r'^[ \t"]*%+[ ,;]?matrix ?market[ \t,;|"]+(?:matrix|vector).*'
+MOST_TITLES = 100
 
 # The dtype of a value's numbers, and how many it has.
 _FIELDS = {
-    "real": (np.float64, 1),
-    "double": (np.float64, 1),
-    "complex": (np.float64, 2),
-    "integer": (np.int64, 1),
-    "unsigned-integer": (np.uint64, 1),
-    "pattern": (np.float64, 0),
+    "real": ("float64", 1),
+    "double": ("float64", 1),
+    "complex": ("float64", 2),
+    "integer": ("int64", 1),
+    "unsigned-integer": ("uint64", 1),
+    "pattern": ("float64", 0),
 }
 # Other writers' words for those.
 _SYNONYMS = {
@@ -30,7 +34,7 @@ _SYNONYMS = {
     "sparse": "coordinate", "dense": "array", "unsymmetric": "general", "asymmetric": "general",
     "skew": "skew-symmetric", "skew_symmetric": "skew-symmetric",
 }  # fmt: skip
-_BANNER = [
+_CHOICES = [
     ("matrix", "vector"),
     ("coordinate", "array"),
     tuple(_FIELDS),
@@ -39,36 +43,30 @@ _BANNER = [
 _UNSIGNED_NOTE = "ndsparse unsigned"
 
 
-def _read_banner(lines: Lines) -> list[str]:
+def _read_banner(text: Text) -> list[str]:
     """Titles may come before it, and remarks after its five words."""
-    expected = "a banner such as '%%MatrixMarket matrix coordinate real general'"
-    for line in lines:
-        words = re.sub(f'[{SEPARATORS}"]', " ", line).lower().split()
-        if banner := re.match(r"%+ ?matrixmarket (.*)", " ".join(words)):
-            break
-        if words and is_number(words[0]):
-            raise lines.error(expected)
-    else:
-        raise lines.error(expected) if lines.content.strip() else ValueError("it is empty")
-    words = [_SYNONYMS.get(word, word) for word in banner[1].split()[: len(_BANNER)]]
-    if len(words) != len(_BANNER):
-        raise lines.error(expected)
-    for word, choices in zip(words, _BANNER, strict=True):
+    if not (banner := text.search(BANNER, ahead=MOST_TITLES)):
+        raise ValueError(
+            "it lacks a banner such as '%%MatrixMarket matrix coordinate real general'"
+        )
+    text.start = banner.string.count("\n", 0, banner.start()) + 1
+    words = [_SYNONYMS.get(x, x) for x in words_of(banner[0].partition("market")[2])][:4]
+    for word, choices in itertools.zip_longest(words, _CHOICES, fillvalue=""):
         if word not in choices:
-            raise lines.error(f"one of {', '.join(choices)} in place of {word!r}")
+            raise text.error(f"one of {', '.join(choices)} in place of {word!r}")
     if words[1:3] == ["array", "pattern"]:
-        raise lines.error("a type of value, since an array file has no pattern")
+        raise text.error("a type of value, since an array file has no pattern")
     return words[1:]
 
 
-def _read_sizes(lines: Lines, layout: str, structure: str) -> tuple[tuple[int, ...], int]:
+def _read_sizes(text: Text, layout: str, structure: str) -> tuple[tuple[int, ...], int]:
     """The shape, and the number of entries to follow. Some writers call a vector a matrix."""
-    words = lines.next_words("%")
+    words = text.next_words()
     if not words:
         raise ValueError("it ends before the line with its sizes, so it is incomplete")
     ndim = len(words) - (layout == "coordinate")
     if ndim not in (1, 2) or not all(map(str.isdecimal, words)):
-        raise lines.error("rows and columns" + (" and entries" if layout == "coordinate" else ""))
+        raise text.error("rows and columns" + (" and entries" if layout == "coordinate" else ""))
     shape = tuple(map(int, words[:ndim]))
     if structure != "general":
         symmetry.require_square(shape, structure)
@@ -88,30 +86,29 @@ def _array_entries(values: np.ndarray, shape: tuple[int, ...], structure: str) -
     return host.Entries([rows[kept], columns[kept]], values[kept])
 
 
-def read(lines: Lines) -> SparseArray:
-    layout, field, structure = _read_banner(lines)
-    shape, count = _read_sizes(lines, layout, structure)
-    if field == "integer" and _UNSIGNED_NOTE.encode() in lines.content[: lines.start]:
-        field = "unsigned-integer"
-    lines.next_words("%")
-    columns = Columns(len(shape) if layout == "coordinate" else 0, *_FIELDS[field])
-    coords, numbers = read_table(lines, "%", columns)
-    coords -= 1
-    if len(numbers) != count:
+def read(text: Text) -> SparseArray:
+    layout, field, structure = _read_banner(text)
+    shape, count = _read_sizes(text, layout, structure)
+    dtype, parts = _FIELDS[
+        "unsigned-integer" if field == "integer" and text.search(_UNSIGNED_NOTE) else field
+    ]
+    ndim = len(shape) if layout == "coordinate" else 0
+    dtypes = dict(enumerate(["int64"] * ndim + [dtype] * parts))
+    cells = read_table(text.blocks(count), layout_at(text), len(dtypes), dtypes)
+    coords = cells.indices(range(ndim), 1, shape)
+    numbers = [cells.numbers(ndim + i, dtype) for i in range(parts)] or [np.ones(len(coords[0]))]
+    if len(numbers[0]) != count:
         raise ValueError(
-            f"its header announces {count} entries, but {len(numbers)} follow: the file is "
+            f"its header announces {count} entries, but {len(numbers[0])} follow: the file is "
             "incomplete, or the header is wrong"
         )
-    values: Any = np.ones(count) if field == "pattern" else np.ascontiguousarray(numbers).ravel()
-    values = values.view(np.complex128) if field == "complex" else values
+    values = np.stack(numbers, 1).view(np.complex128).ravel() if parts == 2 else numbers[0]
     entries = host.Entries(coords, values)
     if layout == "array":
         entries = _array_entries(values, shape, structure)
     if structure != "general":
         entries = symmetry.mirrored(entries, structure, base=1)
-    result = host.from_entries(*entries, shape, base=1)
-    warn_if_cut(lines, "%")
-    return result
+    return host.from_entries(*entries, shape)
 
 
 def write(file: BinaryIO, a: SparseArray) -> None:

@@ -1,5 +1,6 @@
 """Our own `.npz` format, which docs/files.md specifies, and those of other libraries."""
 
+import math
 import zipfile
 from typing import Any, BinaryIO
 
@@ -14,6 +15,7 @@ from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
 from ndsparse._interop import host
 from ndsparse._interop.files import binsparse
+from ndsparse._interop.files.compression import require_plausible
 from ndsparse._interop.pydata import from_gcxs
 from ndsparse._ops.common.operands import operand
 
@@ -25,7 +27,7 @@ def _portable(values: np.ndarray) -> np.ndarray:
     return values if host.is_builtin(values.dtype) else values.view(f"u{values.dtype.itemsize}")
 
 
-def write(file: BinaryIO, a: SparseArray, compressed: bool = True) -> None:
+def write(file: BinaryIO, a: SparseArray, compressed: bool) -> None:
     data, indices = np.array(a.data), np.array(a.indices)
     # Whatever lay in the padding stays out of the file.
     padding = ~host.stored_mask(a)
@@ -58,8 +60,8 @@ def _read_own(members: dict[str, np.ndarray]) -> SparseArray:
     dtype, shape = jnp.dtype(members["dtype"].item()), tuple(members["shape"].tolist())
     # Version 0.1 also stored an unpickled array's values as bits.
     are_bits = lambda x: not host.is_builtin(dtype) or x.dtype.name == f"uint{8 * dtype.itemsize}"
-    values = lambda name: members[name].view(dtype) if are_bits(members[name]) else members[name]
-    data, indices = values("data"), members["indices"]
+    values = lambda x: x.view(dtype) if are_bits(x) else x
+    data, indices = values(members["data"]), members["indices"]
     batch = shape[: indices.ndim - (2 if format == "bcoo" else 1)]
     if data.shape[: len(batch)] != batch:
         raise ValueError(f"its data of shape {data.shape} do not fit its shape {shape}")
@@ -69,7 +71,7 @@ def _read_own(members: dict[str, np.ndarray]) -> SparseArray:
     else:
         result = BCSR((data, indices, members["indptr"]), shape=shape)
     if "fill_value" in members:
-        return result.with_fill(validation.as_values(values("fill_value")))
+        return result.with_fill(validation.as_values(values(members["fill_value"])))
     return result
 
 
@@ -81,12 +83,23 @@ def _read_pydata(members: dict[str, np.ndarray]) -> SparseArray:
     return from_gcxs(data, members["indices"], members["indptr"], shape, compressed, fill)
 
 
+def _require_declared_size(archive: Any) -> None:
+    """Equal values and padding pack very well, but the shape or the indices account for them."""
+    members = archive.zip.infolist()
+    sizes = {x.filename.removesuffix(".npy"): x.file_size for x in members}
+    cells = math.prod(archive["shape"].tolist()) if 0 < sizes.get("shape", 0) < 2**12 else 0
+    slots = min(sizes.get("data", 0), sizes.get("indices", 0)) * ("ndsparse_version" in sizes)
+    if (unpacked := sum(sizes.values())) > 256 * max(cells, slots):
+        require_plausible(unpacked, sum(x.compress_size for x in members))
+
+
 def read(file: BinaryIO) -> SparseArray:
     try:
         archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
     except zipfile.BadZipFile as error:
         raise ValueError("it is no zip archive, or an incomplete one") from error
     with archive:
+        _require_declared_size(archive)
         if "ndsparse_version" in archive:
             return _read_own(dict(archive))
         if "binsparse" in archive:

@@ -19,14 +19,34 @@ def require_square(shape: Sequence[int], symmetry: str) -> None:
         raise ValueError(f"it claims to be {symmetry}, but its shape {tuple(shape)} is not square")
 
 
+def _is_listed(some: Sequence[np.ndarray], listed: Sequence[np.ndarray]) -> np.ndarray:
+    """For each of `some` entries, given as their coordinates. NumPy's `isin` is slow on records."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    records = (
+        np.stack(at, 1).view(f"V{at[0].itemsize * len(at)}").ravel() for at in (some, listed)
+    )
+    return np.asarray(pc.is_in(*(pa.array(x, pa.binary(x.itemsize)) for x in records)))
+
+
+def both_ways(entries: Entries, axes: list[int], is_multigraph: bool) -> Entries:
+    """An undirected graph. Unless its edges may repeat, a file may list both ways itself."""
+    (at, values), (i, j) = entries, axes
+    turned = [at[{i: j, j: i}.get(axis, axis)] for axis in range(len(at))]
+    new = at[i] != at[j]
+    if not is_multigraph and (at[i] < at[j]).any() and (at[i] > at[j]).any():
+        new = ~_is_listed(turned, at)
+    both = lambda stored, implied: np.concatenate([stored, implied[new]])
+    return Entries(list(map(both, at, turned)), both(values, values))
+
+
 def mirrored(entries: Entries, symmetry: str, base: int) -> Entries:
     """Each pair may be stored in either triangle. Messages count from `base`."""
     (rows, columns), values = entries
     if (rows < columns).any() and (rows > columns).any():
-        pairs = [np.stack([x[x < y], y[x < y]], 1) for x, y in ((rows, columns), (columns, rows))]
-        as_records = lambda x: x.view(f"V{2 * x.itemsize}").ravel()
-        if (twice := np.isin(*map(as_records, pairs))).any():
-            row, column = pairs[0][twice][0] + base
+        twice = (rows < columns) & _is_listed([columns, rows], [rows, columns])
+        for row, column in zip(rows[twice] + base, columns[twice] + base, strict=True):
             raise ValueError(
                 f"a {symmetry} matrix stores each pair once, but this has ({row}, {column}) on "
                 "both sides of the diagonal: declare it general if they are all there"

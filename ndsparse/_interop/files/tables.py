@@ -1,138 +1,99 @@
-"""Tables of numbers in text files.
+"""The rows of a table in a text file, which pyarrow splits into cells and converts."""
 
-Plain ones go through a native parser, and all others through `numpy.loadtxt`. `scipy.io.mmread` is
-as quick as the former, but reads "1,5" as 1 and "1.5D2" as 1.5.
-"""
-
-import itertools
-import os
-import warnings
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from copy import copy
-from typing import Any, NamedTuple
+import re
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from ndsparse._interop.files.text import Lines, before_comment, separator_of
-from ndsparse._kernels import native
-
-_PIECE_BYTES = 2**21
-# Older NumPy only warns when it cuts 1.5 to an integer.
-_CUTS_FRACTIONS = np.lib.NumpyVersion(np.__version__) < "2.3.0"
+from ndsparse._interop.files.cells import Cells
+from ndsparse._interop.files.layout import Layout
 
 
-class Columns(NamedTuple):
-    """What each line holds: indices, and then values of one dtype."""
-
-    n_indices: int
-    dtype: Any
-    n_values: int
-
-
-def _parse_plain(content: bytes, start: int, columns: Columns) -> Any:
-    """None unless the lines hold nothing but numbers as C spells them, and blanks."""
-    if (extension := native.modules["cpu"].extension) is None or columns.dtype == np.uint64:
-        return None
-    n_floats = columns.n_values if columns.dtype == np.float64 else 0
-    n_integers = columns.n_indices + columns.n_values - n_floats
-    cuts = [start]
-    while cuts[-1] < len(content) or len(cuts) == 1:
-        cuts.append(content.find(b"\n", cuts[-1] + _PIECE_BYTES) + 1 or len(content))
-
-    pieces = [
-        np.frombuffer(content, np.uint8)[begin:end] for begin, end in itertools.pairwise(cuts)
-    ]
-
-    def count_lines(text: np.ndarray) -> int:
-        return int(np.count_nonzero(text[:-1] == ord("\n"))) + 1
-
-    def parse(text: np.ndarray, first: int, room: int) -> int:
-        addresses = integers[:, first:].ctypes.data, floats[first:].ctypes.data
-        sizes = len(text), n_integers, n_floats, room, len(floats)
-        return extension.parse_table(text.ctypes.data, *sizes, *addresses)
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        rooms = list(pool.map(count_lines, pieces))
-        *firsts, total = itertools.accumulate(rooms, initial=0)
-        integers, floats = np.empty((n_integers, total), np.int64), np.empty((total, n_floats))
-        counts = list(pool.map(parse, pieces, firsts, rooms))
-    if min(counts) < 0:
-        return None
-    if counts != rooms:  # Some lines were blank.
-        used = np.concatenate(
-            [first + np.arange(n) for first, n in zip(firsts, counts, strict=True)]
-        )
-        integers, floats = integers[:, used], floats[used]
-    return integers[: columns.n_indices], floats if n_floats else integers[columns.n_indices :].T
+def _squeezed(block: bytes) -> memoryview:
+    """With one space between the words of a line and none round them, as pyarrow needs."""
+    codes = np.frombuffer(b"\n" + block.replace(b"\t", b" "), np.uint8)
+    is_gap = codes <= ord(" ")
+    if (is_gap[1:] & is_gap[:-1]).any() or codes[-1] == ord(" "):
+        codes = codes[~((codes == ord(" ")) & np.append(is_gap[1:], True))]
+        is_indent = (codes[1:] == ord(" ")) & (codes[:-1] == ord("\n"))
+        return codes[1:][~is_indent].data if is_indent.any() else codes[1:].data
+    return codes[1:].data
 
 
-def _load(rows: Iterator[str], index_dtype: Any, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
-    fields = [
-        ("indices", index_dtype, (columns.n_indices,)),
-        ("values", columns.dtype, (columns.n_values,)),
-    ]
-    dtypes = [index_dtype] * columns.n_indices + [columns.dtype] * columns.n_values
-    whole = [i for i, dtype in enumerate(dtypes) if np.dtype(dtype).kind in "iu"]
-    strict: Any = dict.fromkeys(whole, int) if _CUTS_FRACTIONS else None
-    table = np.empty(0, fields)
-    if first := next(rows, None):  # NumPy would warn of an empty table.
-        rows = itertools.chain([first], rows)
-        table = np.loadtxt(rows, fields, comments=None, converters=strict, ndmin=1)
-    return table["indices"], table["values"]
+def _parse(body: Any, layout: Layout, width: int, dtypes: dict[int, Any], **options: Any) -> Any:
+    from pyarrow import csv, py_buffer
+
+    types = {str(column): dtype for column, dtype in dtypes.items()}
+    return csv.read_csv(
+        py_buffer(body),
+        csv.ReadOptions(column_names=list(map(str, range(width))), use_threads=not options),
+        csv.ParseOptions(delimiter=layout.separator[0], newlines_in_values=b'"' in body, **options),
+        csv.ConvertOptions(column_types=types, include_columns=[*types], null_values=[]),
+    )
 
 
-def _are_whole(numbers: np.ndarray, least: int) -> np.ndarray:
-    """For each row. Past 2^53 a float may have been rounded."""
-    return ((numbers == np.rint(numbers)) & (numbers >= least) & (abs(numbers) < 2**53)).all(-1)
+def _as_text(body: Any, layout: Layout, width: int) -> tuple[Any, np.ndarray]:
+    """The rows that are not empty, and the line on which each starts."""
+    import pyarrow.compute as pc
 
+    body, ragged = re.sub(rb"\n[ \t,;|]+(?=\n)", b"\n", body), []
 
-def _parse_any(lines: Lines, comments: str, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
-    separator = separator_of(before_comment(lines.current, comments))
-    # Python's `int` would take 1_000.
-    as_c_spells_it = str.maketrans(f'{separator}"dD_', "  ee?")
-    cursor = lines
-
-    def rows() -> Iterator[str]:
-        nonlocal cursor
-        (cursor := copy(lines)).rewind()
-        cleaned = (before_comment(line, comments).translate(as_c_spells_it) for line in cursor)
-        return filter(str.strip, cleaned)
+    def stop(row: Any) -> str:
+        ragged.append(row)
+        return "error"
 
     try:
-        indices, values = _load(rows(), np.int64, columns)
-        return indices.T, values
+        options = {"ignore_empty_lines": False, "invalid_row_handler": stop}
+        table = _parse(body, layout, width, dict.fromkeys(range(width), "string"), **options)
     except ValueError:
-        kind = np.dtype(columns.dtype).kind
-    # Whole numbers may be spelt 3.0 or 1e+05.
-    expected = (
-        f"numbers with spaces between them ({columns.n_indices} for the index, then "
-        f"{columns.n_values} of type {np.dtype(columns.dtype)})"
-    )
+        for _, found, _, row in ragged:
+            above = body[: (b"\n" + body).find(f"\n{row}\n".encode())].count(b"\n")
+            raise ValueError(
+                f"line {layout.first_line + above} should hold {width} cells, but has "
+                f"{'missing' if found < width else 'extra'} ones: {row[:80]!r}"
+            ) from None
+        raise
+    heights = 1 + sum(pc.count_substring(x, "\n").to_numpy() for x in table.columns)
+    is_used = sum(pc.binary_length(x).to_numpy() for x in table.columns) > 0
+    return table.filter(is_used), (layout.first_line + np.cumsum(heights) - heights)[is_used]
+
+
+def _require_closed_quotes(body: Any, layout: Layout) -> None:
+    """pyarrow lets a quote that is never closed swallow the rows after it."""
+    ends = rf"{layout.separator[0]}\n"
+    for cell in re.finditer(rf'"(?<![^{ends}]")(?:[^"]|"")*+(" *(?=[{ends}]))?'.encode(), body):
+        if not cell[1] and b"\n" in cell[0]:
+            line = layout.first_line + body.count(b"\n", 0, cell.start())
+            raise ValueError(f"line {line} opens a quote that is never closed")
+
+
+def read_table(blocks: Iterable[str], layout: Layout, width: int, dtypes: dict[int, Any]) -> Cells:
+    """The columns at the keys of `dtypes`, from rows that all have `width` cells."""
+    body, separator = bytearray(), layout.separator[0]
+    for block in blocks:
+        rows = (block.replace("::", ":") if separator == ":" else block).encode()
+        body += _squeezed(rows) if separator == " " else rows
+    body += b"\n"
+    if re.search(rb'(?i)\n"?(grand )?(total|sum)s?\b.*\s*\Z', body[-1000:]):
+        line = layout.first_line + body.rstrip().count(b"\n")
+        raise ValueError(f"line {line} looks like a total of the others, and no entry: delete it")
+    if padding := separator * (len(layout.first_row) - width):
+        body = body.replace(f"{padding}\n".encode(), b"\n")
     try:
-        indices, values = _load(rows(), np.float64, columns._replace(dtype=np.float64))
-    except ValueError as error:
-        raise cursor.error(expected) from error
-    fits = _are_whole(indices, -(2**53)) & (
-        kind == "f" or _are_whole(values, -(2**53) * (kind == "i"))
-    )
-    if not fits.all():
-        next(itertools.islice(rows(), int(fits.argmin()), None))
-        raise cursor.error(expected)
-    return indices.astype(np.int64).T, values.astype(columns.dtype)
+        table = _parse(body, layout, width, dtypes)
+        columns = dict(zip(dtypes, table.columns, strict=True))
+    except ValueError:  # Some cell is oddly spelt, or wrong.
+        _require_closed_quotes(body, layout)
+        table = _as_text(body, layout, width)[0]
+        columns = dict(enumerate(table.columns))
+    else:
+        if b'"' in body and len(table) <= body.rstrip().count(b"\n"):
+            _require_closed_quotes(body, layout)
 
+    def error(row: int, fault: str) -> ValueError:
+        table, lines = _as_text(body, layout, width)
+        found = separator.join(column[row].as_py() for column in table.columns)
+        return ValueError(f"line {lines[row]} {fault}: {found[:80]!r}")
 
-def read_table(lines: Lines, comments: str, columns: Columns) -> tuple[Any, np.ndarray]:
-    """Indices `(n_indices, n)` as written and values `(n, n_values)`, from the current line on."""
-    return _parse_plain(lines.content, lines.start, columns) or _parse_any(lines, comments, columns)
-
-
-def warn_if_cut(lines: Lines, comments: str) -> None:
-    """A file that stops inside its last number still parses, but to another number."""
-    last = lines.content[-200:].splitlines(keepends=True)[-1].decode(errors="replace")
-    if last.strip() and last[-1] not in "\r\n" and before_comment(last, comments) == last:
-        warnings.warn(
-            f"{lines.name} stops without a line end after {last.strip()!r}: if it was cut short, "
-            "that value is wrong; if not, add a line end",
-            stacklevel=5,
-        )
+    return Cells(columns, error)

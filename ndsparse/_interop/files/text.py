@@ -1,69 +1,87 @@
-"""The lines and words of a text file."""
+"""A text file, read in blocks, with its first lines at hand for the header."""
 
-import codecs
+import collections
 import re
-from collections.abc import Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)([ed][-+]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
-# What a spreadsheet puts between the cells of a row.
-SEPARATORS = ";,|"
-
-
-def is_number(word: str) -> bool:
-    return bool(_NUMBER.fullmatch(word))
-
-
-def before_comment(line: str, comments: str) -> str:
-    return re.split(f"[{comments}]", line)[0]
+NUMBER = r"(?i:[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[ed][-+]?\d+)?|inf(?:inity)?|nan))"
+is_number = re.compile(NUMBER).fullmatch
+words_of = re.compile(r'[^\s,;|"]+').findall
+_MIB = 2**20
+# No comments: a spreadsheet's errors, colours, and a hashtag that numbers follow in their cells.
+_CELL = r"#(?:[A-Z/0]+[!?]|N/A|[\da-fA-F]{6}\b|[a-zA-Z]\w*[,;|\t](?:.*[,;|\t])?\d+[,;|\t]\d)"
+# A comment takes a whole line, or follows numbers alone. Elsewhere, # and % are part of a cell.
+_NUMBERS = r"(?i:[-+.\dadefin \t,;|]*[\d.fn])"
+_COMMENT = re.compile(rf'(?m)^(?:[ \t"]*|({_NUMBERS})(?:[ \t]+|(?=#)))(?!{_CELL})[#%].*')
 
 
-def separator_of(text: str) -> str:
-    """The one that leaves only numbers in a line, or else a space: "1 2 1,5" holds a mistake."""
-    for separator in SEPARATORS:
-        cells = [cell.strip(' \t\r\n"') for cell in text.split(separator)]
-        if len(cells) > 1 and all(map(is_number, filter(None, cells))):
-            return separator
-    return " "
+def _without_comments(text: str) -> str:
+    """Their lines stay, so that the others keep their numbers."""
+    end = text.find("\n", max(text.rfind("#"), text.rfind("%"), 0)) + 1 or len(text)
+    return _COMMENT.sub(r"\1", text[:end]) + text[end:]
 
 
-def words_of(line: str, comments: str) -> list[str]:
-    """What a line holds before any of the characters that start a comment."""
-    text = before_comment(line.lstrip(' \t"'), comments)
-    return text.replace(separator_of(text), " ").replace('"', " ").split()
+class Text:
+    """`head` holds the first lines, and `start` is the place there of the first one not read."""
 
+    def __init__(self, reader: TextIO, skipped: int, check: Callable[[], None]) -> None:
+        self._reader, self._check = reader, check
+        head = self._read(4 * _MIB).removeprefix("\ufeff")
+        self.head, self.start = head.split("\n"), skipped
+        self.head[:skipped] = [""] * min(skipped, len(self.head))
+        if head[:100].count("\0") > 1:
+            raise ValueError(f"it is not {reader.encoding} text: pass encoding=, such as 'utf-16'")
+        if len(head) >= 4 * _MIB and not re.search(r"(?m)^[ \t]*+[^#%\s]", head):
+            raise ValueError("its header is over the limit of 4 MiB")
 
-class Lines:
-    """The lines of a file, with the place of the last one read, for messages."""
+    def _read(self, size: int) -> str:
+        self._check()
+        if block := self._reader.read(size) + self._reader.readline(size):
+            self._last_line = block[-200:].rpartition("\n")[2].strip()
+        return block.replace("\xa0", " ")
 
-    def __init__(self, content: bytes, name: Any) -> None:
-        self.content, self.name = content.removeprefix(codecs.BOM_UTF8), name
-        self.number, self.current, self.start, self._end = 0, "", 0, 0
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Those of the head that hold more than separators and a comment, with their places."""
+        for place in range(self.start, len(self.head)):
+            is_plainly_void = self.head[place][:2] in ("", "#", "%", "# ", "% ")
+            if not is_plainly_void and words_of(line := _without_comments(self.head[place])):
+                yield place, line
 
-    def __iter__(self) -> Iterator[str]:
-        while line := _LINE.match(self.content, self._end):
-            self.number, (self.start, self._end) = self.number + 1, line.span()
-            # Only titles and comments can hold other text than ASCII, and they are not kept.
-            self.current = line[0].decode(errors="replace")
-            yield self.current
-        self.start = self._end
+    def next_words(self) -> list[str]:
+        """Read a line of the head. There are none at its end."""
+        place, line = next(self.lines(), (len(self.head) - 1, ""))
+        self.start = place + 1
+        return words_of(line)
 
-    def rewind(self) -> None:
-        """Read the current line again."""
-        self.number, self._end = self.number - (self.start < self._end), self.start
+    def search(self, pattern: str, ahead: int = 0) -> Any:
+        """In lower case, in the lines that were read and so many more."""
+        return re.search(pattern, "\n".join(self.head[: self.start + ahead]).lower(), re.MULTILINE)
 
-    def next_words(self, comments: str) -> list[str]:
-        """The words of the next line that has any before its comment; none at the file's end."""
-        return next(filter(None, (words_of(line, comments) for line in self)), [])
-
-    def first_numbers(self, comments: str) -> list[str]:
-        """Like `next_words`, but past title lines, which do not start with a number."""
-        while (words := self.next_words(comments)) and not re.match(r"[-+.]?\d", words[0]):
-            if len(words) > 2 and all(map(is_number, words[1:])):
-                raise self.error("numbers, or a title")
-        return words
+    def blocks(self, entries: int | None = None) -> Iterator[str]:
+        """The lines not read, without comments. They may not be far more than `entries` need."""
+        blocks, size = collections.deque(["\n".join(self.head[self.start :])]), 0
+        while block := self._read(_MIB):
+            blocks.append(block)
+            if entries is not None and (size := size + len(block)) > 16 * _MIB + 1024 * entries:
+                raise ValueError(
+                    f"it announces {entries} entries, but far more text follows: the limit is "
+                    "20 MiB, and 1 KiB for each entry"
+                )
+        # Each is freed once it is used.
+        return (_without_comments(blocks.popleft()) for _ in range(len(blocks)))
 
     def error(self, expected: str) -> ValueError:
-        found = self.current.strip()[:80]
-        return ValueError(f"line {self.number} should hold {expected}, but reads {found!r}")
+        """For the line that was read last."""
+        found = self.head[self.start - 1].strip()[:80]
+        return ValueError(f"line {self.start} should hold {expected}, but reads {found!r}")
+
+    def warn_if_cut(self, name: Any) -> None:
+        """A file that stops inside its last number still parses, but to another number."""
+        if (last := self._last_line) and _without_comments(last) == last:
+            warnings.warn(
+                f"{name} stops without a line end after {last!r}: if it was cut short, that value "
+                "is wrong; if not, add a line end",
+                stacklevel=5,
+            )
