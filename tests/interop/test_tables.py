@@ -49,6 +49,7 @@ def load(tmp_path):
         ("a,b,\n4,5,\n5,6,\n", {}, PLAIN),
         ("source,target\n4,5,\n5,6,\n", {}, PLAIN),
         ("Edges, all of them\n4,5,2.5\n5,6,3\n", {}, WEIGHTED),
+        ("Flights from Rome to Oslo\n4 5\n5 6\n", {}, PLAIN),
         ("My graph\n4 5 2.5\n5 6 3\n", {}, WEIGHTED),
         ("Graph with 7 nodes and 2 edges\n4 5\n5 6\n", {}, PLAIN),
         ("Table 1\nsource target\n4 5\n5 6\n", {}, PLAIN),

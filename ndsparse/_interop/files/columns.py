@@ -25,17 +25,22 @@ def role_of(name: str) -> str | None:
 
 
 def is_header(names: list[str], coords: Any, weights: Any) -> bool:
-    """Whether they name a source and a target, or the columns that the caller asks for."""
+    """Whether they hold the names that the caller asks for, or a source and a target."""
     asked = {_plain(x) for x in (*(coords or ()), weights) if isinstance(x, str)}
-    has_asked = bool(asked) and asked <= set(map(_plain, names))
-    return has_asked or {"source", "target"} <= set(map(role_of, names))
+    if asked and asked <= set(map(_plain, names)):
+        return True
+    # A title may say "from" and "to" as well.
+    is_prose = {"from", "to"} <= set(map(_plain, names)) and "from to" not in _plain(
+        " ".join(names)
+    )
+    return {"source", "target"} <= set(map(role_of, names)) and not is_prose
 
 
 def _position(column: Any, names: list[str], width: int) -> int:
-    places = [i for i, name in enumerate(names) if _plain(name) == _plain(str(column))]
-    places = (
-        places if isinstance(column, str) else [i for i in range(width) if column in (i, i - width)]
-    )
+    if isinstance(column, str):
+        places = [i for i, name in enumerate(names) if _plain(name) == _plain(column)]
+    else:
+        places = [i for i in range(width) if column in (i, i - width)]
     if len(places) != 1:
         raise ValueError(f"it has no single column {column!r}")
     return places[0]
@@ -46,9 +51,8 @@ def choose(names: list[str], width: int, coords: Any, weights: Any) -> tuple[lis
     roles = list(map(role_of, names)) or ["source", "target", *[None] * (width - 2)][:width]
     if names and not names[0]:
         roles[0] = "row name"
-    values = (
-        [] if weights is None or isinstance(weights, bool) else [_position(weights, names, width)]
-    )
+    is_chosen = not (weights is None or isinstance(weights, bool))
+    values = [_position(weights, names, width)] if is_chosen else []
     having = lambda *wanted: [i for i, x in enumerate(roles) if x in wanted and i not in values]
     nodes = having("source") + having("target")
     if coords is not None:
@@ -78,11 +82,11 @@ def advising(names: list[str], first_row: list[str]) -> Iterator[None]:
         yield
     except ValueError as error:
         useful: list[Any] = [x for x in names if x and role_of(x) not in ("row name", "other")]
-        useful = (
-            useful if len(useful) > 1 and "?" not in names else [*range(len(names or first_row))]
-        )
+        if len(useful) < 2 or "?" in names:
+            useful = list(range(len(names or first_row)))
+        listed = f"are {names}" if names else f"start with {first_row}"
         raise ValueError(
-            f"{error}. Its columns {f'are {names}' if names else f'start with {first_row}'}: "
+            f"{error}. Its columns {listed}: "
             f"choose by name or position, as in load(path, coords={tuple(useful[:2])}, weights="
             f"{[*useful[2:], False][0]!r}). weights=False gives ones, and skip_lines= skips titles"
         ) from None

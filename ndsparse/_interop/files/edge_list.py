@@ -94,7 +94,9 @@ def read(
             raise ValueError("its third column may hold Unix times, and not weights")
         if not (names or counts or konect or coords) and _may_count_the_others(row, at):
             raise ValueError(f"line {layout.first_line} may count the nodes and the edges")
-    if (count := counts[1] if counts[1:] else sizes[0]) and int(count) != len(values):
+    # KONECT may count an edge as often as its weight says.
+    count = counts[1] if counts[1:] else int(sizes[0] or len(values))
+    if count != len(values) and not (konect and count == values.sum()):
         raise ValueError(f"it announces {count} edges, but {len(values)} follow")
     is_undirected = structure == "sym" or text.search(r"\A# undirected graph")
     pair = columns.node_axes(names, nodes, coords)

@@ -20,14 +20,14 @@ from ndsparse._interop.files import (
 from ndsparse._interop.files.compression import COMPRESSORS, require_plausible, through
 from ndsparse._interop.files.text import Text
 
-TEXT_FORMATS = {
+_TEXT_FORMATS = {
     **dict.fromkeys(["mtx", "mm"], matrix_market),
     "tns": frostt,
     **dict.fromkeys(["edges", "edgelist", "el", "txt", "csv", "tsv"], edge_list),
     **dict.fromkeys(["svmlight", "svm", "libsvm"], svmlight),
     **dict.fromkeys(["rb", "hb", "rua", "rra", "rsa", "rza", "psa", "pua", "pra"], harwell_boeing),
 }
-FORMATS = TEXT_FORMATS | dict.fromkeys(["h5", "hdf5", "h5ad"], hdf5)
+FORMATS = _TEXT_FORMATS | dict.fromkeys(["h5", "hdf5", "h5ad"], hdf5)
 FORMATS |= {"npz": npz, "mat": matlab, "parquet": parquet, "pq": parquet}
 _WAYS_IN = {
     "graphml gml gexf net": "read it with networkx, and give asarray its to_scipy_sparse_array",
@@ -39,6 +39,7 @@ _WAYS_IN = {
     "cua csa cha rse pse": "look for its Matrix Market or MATLAB edition",
     "zst 7z rar": "unpack it first",
 }
+_WAY_IN = {kind: way for kinds, way in _WAYS_IN.items() for kind in kinds.split()}
 _SIGNATURES = {b"\x1f\x8b": ".gz", b"BZh": ".bz2", b"\xfd7zXZ": ".xz"}
 _SIGNATURES |= {b"\x89HDF": "h5", b"PAR1": "parquet", b"MATLAB 5": "mat"}
 
@@ -52,8 +53,7 @@ def extensions(path: Any) -> tuple[str, str]:
 
 
 def unknown_format(kind: str) -> ValueError:
-    ways = (way for kinds, way in _WAYS_IN.items() if kind in kinds.split())
-    way = next(ways, "if it is one of them, pass that as kind=")
+    way = _WAY_IN.get(kind, "if it is one of them, pass that as kind=")
     return ValueError(f"{kind!r} is none of the formats .{', .'.join(FORMATS)}: {way}")
 
 
@@ -71,12 +71,12 @@ def read_file(
     start, kind = file.peek(8), (kind or extensions(name)[0]).lower().lstrip(".")
     signed = next((x for signature, x in _SIGNATURES.items() if start.startswith(signature)), "")
     kind = signed if signed in FORMATS else kind
-    if kind in FORMATS and kind not in TEXT_FORMATS:
+    if kind in FORMATS and kind not in _TEXT_FORMATS:
         if signed in COMPRESSORS:
             raise ValueError("only text is read while compressed: unpack it first")
         return _call(FORMATS[kind], file, shape, options)
     # Under any other name, only a first comment can tell the format.
-    if kind not in FORMATS and not signed and b"%" not in start[:8]:
+    if kind not in FORMATS and b"%" not in start[:8] and (kind in _WAY_IN or not signed):
         raise unknown_format(kind)
     encoding, skipped = options.pop("encoding", "utf-8"), options.pop("skip_lines", 0)
     if skipped < 0:
