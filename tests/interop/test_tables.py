@@ -98,6 +98,8 @@ def test_columns_that_are_certain(load, text, options, want):
         ("4 3\n0 1\n1 2\n2 3\n", {}, "line 1 may count"),
         ("4 4 2\n1 2 0.5\n4 3 2\n", {}, "line 1 may count"),
         ("1 2:0.5 7:1\n", {}, "kind='svm'"),
+        ("name,source,target\n#1 hit,0,1\nb,1,2\n", {}, "line 2 may be a row or a comment"),
+        ('name,source,target\nb,1,2\n"% off",0,1\n', {}, "line 3 may be a row or a comment"),
         ("NA,1\n1,2\n", {}, "line 1 .*'NA'"),
         ("NA NA\n1 2\n", {}, "line 1 .*'NA'"),
         ("#N/A,1\n1,2\n", {}, "line 1 .*'#N/A'"),

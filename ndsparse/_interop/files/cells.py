@@ -18,6 +18,15 @@ class Cells(NamedTuple):
 
     def numbers(self, column: int, dtype: Any = None) -> np.ndarray:
         """By default in their own dtype. Text may spell 1.5D2 and, for an integer, 3.0 or 1e+05."""
+        cells, name = self.columns[column], np.dtype(dtype).name
+        if re.fullmatch(r"u?int\d+|float|double", str(cells.type)) and not cells.null_count:
+            with contextlib.suppress(ValueError):
+                cells = cells if dtype is None or cells.type == name else cells.cast(name)
+                # `to_numpy` would import pandas, which takes a second.
+                return np.concatenate([np.from_dlpack(chunk) for chunk in cells.chunks])
+        return self._from_words(column, name)
+
+    def _from_words(self, column: int, name: str) -> np.ndarray:
         import pyarrow as pa
         import pyarrow.compute as pc
 
@@ -27,10 +36,8 @@ class Cells(NamedTuple):
                 found = f"holds {word[:40]!r}, which is {cause}" if word else "is empty"
                 raise self.error(row, f"should hold numbers, but column {column} {found}")
 
-        cells, name = self.columns[column], np.dtype(dtype).name
-        if re.fullmatch(r"bool|u?int\d+|float|double", str(cells.type)) and not cells.null_count:
-            with contextlib.suppress(ValueError):
-                return (cells if dtype is None else cells.cast(name)).to_numpy()
+        cells = self.columns[column]
+        cells = cells.cast("int8") if cells.type == "bool" else cells
         words = pc.utf8_trim(cells.cast("string").fill_null(""), ' \t"')
         remedy = "" if name == "float64" else " (pandas.factorize turns names into numbers)"
         require(pc.match_substring_regex(words, f"^{NUMBER}$"), f"not one{remedy}")
@@ -40,7 +47,7 @@ class Cells(NamedTuple):
             return reals
         # Past 2^53, only plain digits cannot have been rounded.
         is_exact = (abs(reals) < 2**53) | np.asarray(pc.match_substring_regex(words, r"^.\d*$"))
-        fits = (np.iinfo(dtype).min <= reals) & (reals <= np.iinfo(dtype).max)
+        fits = (np.iinfo(name).min <= reals) & (reals <= np.iinfo(name).max)
         require((reals == np.rint(reals)) & is_exact & fits, f"no exact {name}")
         return spelt.cast(pa.decimal128(38)).cast(name).to_numpy()
 

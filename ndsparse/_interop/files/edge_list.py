@@ -83,10 +83,15 @@ def read(
     names, row, konect = layout.names, layout.first_row, text.search(KONECT)
     structure, weighting, *sizes = konect.groups("") if konect else ("", "", "")
     base = int(bool(konect)) if index_base is None else index_base
-    shape, blocks = shape or counts[:1] * 2, text.blocks()
+    shape = shape or counts[:1] * 2
     with columns.advising(names, row):
         width = 3 if "".join(row[2:]).startswith("{") else layout.width
         nodes, weight = columns.choose(names, len(names) or width, coords, weights)
+    # A first column that is ignored may start with a comment's mark.
+    cut, is_free = re.escape(layout.separator), 0 not in nodes + weight and layout.separator != " "
+    whole_row = rf'(?=.*{cut}"?\d)(?:.*?{cut}){{{layout.width - 1}}}+.*'
+    blocks = text.blocks(row=whole_row if is_free else "")
+    with columns.advising(names, row):
         cells = _read_rows(blocks, layout, nodes, weight)
         at = cells.indices(nodes, base, shape, " (pass index_base=0 if they do not)")
         values = cells.numbers(weight[0]) if weight else np.ones(len(at[0]))

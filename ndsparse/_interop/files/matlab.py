@@ -24,7 +24,8 @@ def read(file: BinaryIO, layer: str | None = None) -> SparseArray:
         raise ValueError(
             "scipy.io.loadmat reads no MATLAB 7.3: save it with -v7, or use mat73.loadmat"
         )
-    variables = {k: x for k, x in scipy.io.loadmat(file).items() if not k.startswith("__")}
+    stored = scipy.io.loadmat(file, spmatrix=False)
+    variables = {name: x for name, x in stored.items() if not name.startswith("__")}
     arrays = dict(pair for item in variables.items() for pair in _arrays_in(*item))
     sparse = [name for name, x in arrays.items() if not isinstance(x, np.ndarray)]
     # SuiteSparse keeps its matrix in a struct, beside right-hand sides and others.

@@ -40,10 +40,8 @@ def read(text: Text, shape: Any, index_base: int | None = None, layer: str = "X"
     base, body = stated_base if index_base is None else index_base, "".join(text.blocks())
     # Where rows have any number of labels, a lone blank is a row with no labels and no pairs.
     if re.search(r"\n(\d+,\d| \d+:)", f"\n{body[: 2**20]}"):
-        rows, body = (
-            [("", [], [])] * text.head[:start].count(" "),
-            re.sub(r"(?m)^ $", " qid:", body),
-        )
+        rows += [("", [], [])] * text.head[:start].count(" ")
+        body = re.sub(r"(?m)^ $", " qid:", body)
     width = shape[-1] if shape and layer == "X" else np.inf
     for number, line in enumerate(body.split("\n"), start + 1):
         try:

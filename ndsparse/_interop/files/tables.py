@@ -15,9 +15,9 @@ def _squeezed(block: bytes) -> memoryview:
     codes = np.frombuffer(b"\n" + block.replace(b"\t", b" "), np.uint8)
     is_gap = codes <= ord(" ")
     if (is_gap[1:] & is_gap[:-1]).any() or codes[-1] == ord(" "):
-        codes = codes[~((codes == ord(" ")) & np.append(is_gap[1:], True))]
+        codes = codes.compress((codes != ord(" ")) | np.append(~is_gap[1:], False))
         is_indent = (codes[1:] == ord(" ")) & (codes[:-1] == ord("\n"))
-        return codes[1:][~is_indent].data if is_indent.any() else codes[1:].data
+        return codes[1:].compress(~is_indent).data if is_indent.any() else codes[1:].data
     return codes[1:].data
 
 
