@@ -313,6 +313,14 @@ def test_single_cell_files(tmp_path):
     np.testing.assert_array_equal(nd.load(path).todense(), x)
 
 
+@pytest.mark.parametrize("extra", ["matrix/features/id", "GRCh38/barcodes"])
+def test_a_square_matrix_of_10x_holds_columns(tmp_path, extra):
+    with pytest.importorskip("h5py").File(tmp_path / "a.h5", "w") as file:
+        put(file, group := extra.partition("/")[0], scipy.sparse.csc_array(EDGES))
+        file[f"{group}/shape"], file[extra] = (3, 3), [b"a", b"b", b"c"]
+    assert nd.load(tmp_path / "a.h5").todense().tolist() == EDGES
+
+
 @pytest.mark.parametrize("format", ["csr", "csc"])
 @pytest.mark.parametrize("group", ["/", "graphs/a"])
 def test_an_hdf5_group_is_never_transposed(tmp_path, format, group):

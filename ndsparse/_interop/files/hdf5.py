@@ -24,7 +24,8 @@ def _is_by_rows(group: Any, shape: tuple[int, ...]) -> bool:
                 raise ValueError(f"{group.name} has the format {stated!r}, and not CSR or CSC")
             return stated[:3].lower() == "csr"
     # 10x Genomics names no format, and stores columns.
-    if shape[0] == shape[1] and not ("shape" in group and "barcodes" in group):
+    is_of_10x = "shape" in group and ("barcodes" in group or group.name == "/matrix")
+    if shape[0] == shape[1] and not is_of_10x:
         raise ValueError(
             f"{group.name} is square, and does not say whether it is CSR or CSC: give it an "
             "attribute format='csr' or 'csc', or pass its datasets to scipy.sparse.csr_array"
