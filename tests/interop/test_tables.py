@@ -169,9 +169,7 @@ def test_konect(load, text, want):
     assert load(text, "out.club").todense().tolist() == want
 
 
-def test_undirected_graphs_of_snap_and_in_time(load):
-    both = {(4, 5): 1, (5, 4): 1}
-    assert entries(load("# Undirected graph: a.txt\n# FromNodeId\tToNodeId\n4\t5\n")) == both
+def test_an_undirected_graph_in_time(load):
     timed = load("% sym positive\n5 6 1 3\n", coords=("time", "source", "target"))
     assert entries(timed) == {(2, 4, 5): 1, (2, 5, 4): 1}
 

@@ -103,14 +103,13 @@ def read(
     count = counts[1] if counts[1:] else int(sizes[0] or len(values))
     if count != len(values) and not (konect and count == values.sum()):
         raise ValueError(f"it announces {count} edges, but {len(values)} follow")
-    is_undirected = structure == "sym" or text.search(r"\A# undirected graph")
     pair = columns.node_axes(names, nodes, coords)
-    if (konect or is_undirected) and {0, 1} <= {*nodes}:
+    if konect and {0, 1} <= {*nodes}:
         pair = [nodes.index(0), nodes.index(1)]
     least = dict(zip(pair, map(int, sizes[1:]), strict=False)) if sizes[0] else {}
     shape = shape or columns.shape_of(at, [] if structure == "bip" else pair, least)
     entries = host.Entries(at, values)
-    if pair and is_undirected:
+    if pair and structure == "sym":
         is_multigraph = weighting.startswith(("positive", "multi", "dynamic"))
         entries = symmetry.both_ways(entries, pair, is_multigraph)
     return host.from_entries(*entries, shape)
