@@ -53,9 +53,10 @@ class DerivedKernel(Kernel):
 
     def _without_handler(self, *operands: Any, n_batch: int, **params: Any) -> Sequence[jax.Array]:
         chosen: Backend = params.pop("backend")
+        summed = params.pop("summed", ())
         # Rules run after the user's `with` block may have ended, so they enter it again.
         with backend(chosen.name, deterministic=chosen.deterministic), _jax.lenient_modes():
-            return list(self._portable(*operands, **params))
+            return self._added_up(self._portable(*operands, **params), summed)
 
     def _jvp_of_definition(self, primals: Any, tangents: Any, **params: Any) -> Any:
         perturbed = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]

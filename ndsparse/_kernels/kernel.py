@@ -35,7 +35,8 @@ class Kernel:
         handlers: a platform's module must hold one of these; by default, `name`.
         columns: the last axes that devices may split, as they may every batch axis.
 
-    Native rules never see an empty operand or result.
+    Native rules never see an empty operand or result. A kernel that computes gradients takes the
+    parameter `summed`: see `define_sum`.
     """
 
     of_primitive: ClassVar[dict[Primitive, "Kernel"]] = {}
@@ -58,6 +59,8 @@ class Kernel:
         self._fits = fits
         self._handlers = handlers or (name,)
         self._columns = columns or Columns()
+        self._sum_rule: Callable[..., Any] = lambda *_, **__: None
+        self._first_summed = 0
         self.primitive = primitive = Primitive(f"ndsparse_{name}")
         self.of_primitive[primitive] = self
         primitive.multiple_results = True
@@ -93,14 +96,17 @@ class Kernel:
             return [result], [sum(terms[1:], terms[0]) if terms else zero_tangent(result)]
 
     def define_transpose(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        """`rule(cotangent, *operands, **params)`, for a kernel with one result.
+        """`rule(cotangent, *operands, **params)` gets the cotangent of the first result alone.
 
         It may leave out trailing operands, and need not sum over batch axes that an operand shares.
         """
 
         def transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
-            is_zero = isinstance(cotangents[0], ad.Zero)
-            found = () if is_zero else rule(cotangents[0], *operands, **params)
+            if isinstance(cotangent := cotangents[0], ad.Zero):
+                return [None] * len(operands)
+            if params.pop("summed", None):
+                cotangent = self._spread(cotangent, operands, params)
+            found = rule(cotangent, *operands, **params)
             return [
                 sum_to_operand(back, operand, params["n_batch"])
                 if back is not None and ad.is_undefined_primal(operand)
@@ -110,6 +116,29 @@ class Kernel:
 
         ad.primitive_transposes[self.primitive] = _jax.lenient_modes()(transpose)
         return rule
+
+    def _spread(self, cotangent: jax.Array, operands: Sequence[Any], params: Any) -> jax.Array:
+        """The cotangent of a sum over batch axes, as that of its terms."""
+        avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in operands]
+        terms = self._abstract_eval(*avals, **params)[0]
+        sharding = None if terms.sharding.mesh.empty else terms.sharding
+        return jnp.broadcast_to(cotangent, terms.shape, out_sharding=sharding)
+
+    def define_sum(self, rule: Callable[..., Any], first: int = 0) -> Callable[..., Any]:
+        """How to sum the results from `first` on over the batch axes in the parameter `summed`.
+
+        That is the gradient of an operand which those axes share. `rule(platform, *operands,
+        **params)` runs on each device's part of the batch, and should hold no result for each
+        element. Where that would not pay it returns None, and such results are added up.
+        """
+        self._sum_rule, self._first_summed = rule, first
+        return rule
+
+    def _added_up(self, results: Sequence[jax.Array], summed: Sequence[int]) -> list[jax.Array]:
+        return [
+            x.sum(summed, x.dtype, keepdims=True) if summed and i >= self._first_summed else x
+            for i, x in enumerate(results)
+        ]
 
     def _call_handler(
         self,
@@ -127,12 +156,18 @@ class Kernel:
         return map_batch(functools.partial(self._portable, **params), n_batch)(*operands)
 
     def result_specs(
-        self, *operands: Any, n_batch: int, backend: Backend, **params: Any
+        self, *operands: Any, n_batch: int, backend: Backend, summed: Any = (), **params: Any
     ) -> list[Spec]:
         batch = jax.lax.broadcast_shapes(*(x.shape[:n_batch] for x in operands))
         elements = [Spec(x.shape[n_batch:], x.dtype) for x in operands]
         results = self._result_types(*elements, **params)
-        return [Spec((*batch, *x.shape), x.dtype) for x in results] if batch else list(results)
+        if not batch:
+            return list(results)
+        of_sums = [1 if axis in summed else size for axis, size in enumerate(batch)]
+        return [
+            Spec((*(batch if i < self._first_summed else of_sums), *x.shape), x.dtype)
+            for i, x in enumerate(results)
+        ]
 
     def _abstract_eval(self, *avals: Any, n_batch: int, **params: Any) -> Any:
         # Deriving results from an operand keeps its mesh and its varying axes.
@@ -144,23 +179,26 @@ class Kernel:
         last = []
         if self._columns.reach_results:
             last = [avals[self._columns.operands[0]].sharding.spec[-1]]
-        return [
-            model.update(
-                shape=result.shape,
-                dtype=result.dtype,
-                weak_type=False,
-                sharding=model.sharding.update(
-                    spec=jax.P(*batch_spec, *[None] * (result.ndim - n_batch - len(last)), *last)
-                ),
+
+        def as_aval(number: int, result: Spec) -> Any:
+            summed = params.get("summed", ()) if number >= self._first_summed else ()
+            lead = [None if axis in summed else name for axis, name in enumerate(batch_spec)]
+            spec = jax.P(*lead, *[None] * (result.ndim - n_batch - len(last)), *last)
+            sharding = model.sharding.update(spec=spec)
+            return model.update(
+                shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
             )
-            for result in self.result_specs(*avals, n_batch=n_batch, **params)
-        ]
+
+        results = self.result_specs(*avals, n_batch=n_batch, **params)
+        return [as_aval(number, result) for number, result in enumerate(results)]
 
     def _batch(self, operands: Any, axes: Any, /, *, n_batch: int, **params: Any) -> Any:
         leading = [
             jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
             for x, axis in zip(operands, axes, strict=True)
         ]
+        if "summed" in params:
+            params["summed"] = tuple(axis + 1 for axis in params["summed"])
         results = self(*leading, n_batch=n_batch + 1, **params)
         return results, [0] * len(results)
 
@@ -181,8 +219,15 @@ class Kernel:
         is_native = self._is_native(platform, ctx.avals_out, ctx.avals_in, params)
         stand_in = is_native and _jax.can_call_partitioned() and _jax.with_stand_in_devices(ctx)
         if not stand_in:
-            # The compiler splits plain JAX by itself.
-            return self._lower_whole(None, ctx, *values, **params)
+            # The compiler splits plain JAX by itself, but not the stack of a sum.
+            summed = params.pop("summed", ())
+
+            @_jax.lenient_modes()
+            def plain(*operands: jax.Array) -> Sequence[jax.Array]:
+                specs = self.result_specs(*operands, **params)
+                return self._added_up(self.expand(None, specs, *operands, **params), summed)
+
+            return _jax.lower_on_plain_types(plain, ctx, *values)
 
         @_jax.lenient_modes()
         def on_parts(*parts: jax.Array) -> Sequence[jax.Array]:
@@ -207,6 +252,10 @@ class Kernel:
         """The results, by a call of this platform's handler or by the portable rule."""
         if not any(spec.size for spec in results):
             return [jnp.zeros(spec.shape, spec.dtype) for spec in results]
+        if (summed := params.pop("summed", None)) is not None:
+            sums = self._sum_rule(platform, *operands, summed=summed, **params)
+            specs = self.result_specs(*operands, **params)
+            return sums or self._added_up(self.expand(platform, specs, *operands, **params), summed)
         if platform and self._is_native(platform, results, operands, params):
             return self._native_rule(platform, results, *operands, **params)
         return self._without_handler(*operands, **params)
@@ -226,9 +275,14 @@ def map_batch(function: Callable[..., Any], n_batch: int) -> Callable[..., Any]:
     return mapped
 
 
+def shared_axes(operand: Any, cotangent: jax.Array, n_batch: int) -> tuple[int, ...]:
+    """The batch axes along which the undefined `operand` was shared."""
+    return tuple(i for i in range(n_batch) if operand.aval.shape[i] == 1 != cotangent.shape[i])
+
+
 def sum_to_operand(cotangent: jax.Array, operand: Any, n_batch: int) -> jax.Array:
-    """Sum a cotangent over the batch axes along which the undefined `operand` was shared."""
-    shared = [axis for axis in range(n_batch) if operand.aval.shape[axis] != cotangent.shape[axis]]
+    """Sum a cotangent over the `shared_axes`."""
+    shared = shared_axes(operand, cotangent, n_batch)
     return cotangent.sum(shared, keepdims=True) if shared else cotangent
 
 

@@ -1,7 +1,8 @@
 """Letting the compiler split a native kernel over the devices of a sharded program.
 
 Batch elements are independent, and so are the columns of a product's dense operand. Each device
-runs the handler on its part of those axes, and gets all other axes whole.
+runs the handler on its part of those axes, and gets all other axes whole. A result that lacks one
+of them is a sum over it, to which each device adds its part.
 """
 
 import math
@@ -70,9 +71,14 @@ class _Grid(NamedTuple):
         shape = [sizes.get(label or "", 1) for label in labels]
         return _lead_with(self.devices, axes).reshape(*shape, -1)
 
-    def groups_along(self, label: str) -> list[list[int]]:
-        axis = self.labels.index(label)
-        return np.moveaxis(self.devices, axis, -1).reshape(-1, self.devices.shape[axis]).tolist()
+    def summed(self, x: jax.Array, labels: Labels) -> jax.Array:
+        """Add up the parts of a result along the split labels that it lacks."""
+        axes = [axis for axis, label in enumerate(self.labels) if label not in labels]
+        if not axes:
+            return x
+        groups = _lead_with(self.devices, axes)
+        listed = groups.reshape(-1, groups.shape[-1]).T.tolist()
+        return jax.lax.psum(x, _ALL_DEVICES, axis_index_groups=listed)
 
 
 def _lead_with(devices: np.ndarray, axes: Sequence[int]) -> np.ndarray:
@@ -101,13 +107,7 @@ def call_on_parts(
         def on_device(*parts: jax.Array) -> Any:
             # The compiler calls back later, under whatever mesh and settings hold then.
             with _jax.without_mesh(), jax.enable_x64(has_x64):
-                return summed_over_columns(tuple(function(*parts)))
-
-        def summed_over_columns(results: Any) -> Any:
-            if _COLUMNS not in grid.labels or _COLUMNS in labels[-1]:
-                return results
-            groups = grid.groups_along(_COLUMNS)
-            return jax.lax.psum(results, _ALL_DEVICES, axis_index_groups=groups)
+                return tuple(map(grid.summed, function(*parts), labels[n_operands:]))
 
         mesh = jax.sharding.Mesh(np.array(devices), (_ALL_DEVICES,))
         return mesh, on_device, shardings[n_operands:], shardings[:n_operands]

@@ -15,13 +15,14 @@ from jax.interpreters import ad
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.derived import DerivedKernel
-from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, shared_axes
 from ndsparse._kernels.matrix import Matrix, PreparedTranspose
 from ndsparse._kernels.spmm import portable, vendor
 from ndsparse._kernels.spmm.choose import uses_vendor
 from ndsparse._kernels.structure.compressed import compress, transpose_rows
 from ndsparse._kernels.structure.coordinates import as_int32
 from ndsparse._kernels.structure.expand import expand_indptr
+from ndsparse._kernels.structure.stack import Stack
 from ndsparse._kernels.structure.take import take_entries
 
 _NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
@@ -106,6 +107,18 @@ _product.define_multilinear_jvp()
 _sample.define_multilinear_jvp()
 
 
+@_product.define_sum
+def _summed_product(
+    platform: str | None, data: Any, x: Any, *operands: Any, summed: Any, **params: Any
+) -> Any:
+    matrix, stack = Matrix(*operands[:2]), Stack.of((data, x, *operands), params["n_batch"], summed)
+    shape = (matrix.indptr.shape[-1] - 1, x.shape[-3])
+    if not stack.pays(shape[0] * data.shape[-2] * x.shape[-1], matrix.nse, shape):
+        return None
+    data, x, matrix, shape = stack.product(data, x, matrix, shape, transpose=False)
+    return _product(data, x, *compress(matrix.indices, extents=shape), **params)
+
+
 def _take_then_multiply(data: Any, x: Any, source: Any, indices: Any, indptr: Any) -> Any:
     return _product(take_entries(data, source).mT, x, indices, indptr, n_batch=source.ndim - 1)
 
@@ -145,11 +158,16 @@ _transposed = DerivedKernel(
 )
 
 
-def _transposed_product(data: Any, x: Any, matrix: Matrix, columns: int, **params: Any) -> Any:
+def _transposed_product(
+    data: Any, x: Any, matrix: Matrix, columns: int, summed: tuple[int, ...] = (), **params: Any
+) -> Any:
     if matrix.transpose is None:
         indices, indptr, source = transpose_rows(matrix.indices, matrix.indptr, columns=columns)
     else:
         (indices, indptr, _), source = matrix.transpose
+    if summed:
+        blocks = take_entries(data, source).mT
+        return _product(blocks, x, indices, indptr, summed=summed, **params)[0]
     return _transposed(data, x, source, indices, indptr, **params)[0]
 
 
@@ -159,6 +177,7 @@ def _transpose_product(
 ) -> Any:
     if ad.is_undefined_primal(x):
         matrix = Matrix.from_operands(*operands)
+        params["summed"] = shared_axes(x, cotangent, params["n_batch"])
         return None, _transposed_product(data, cotangent, matrix, x.aval.shape[-3], **params)
     return _sample(cotangent, x.mT, *operands[:2], **params)
 
@@ -167,7 +186,9 @@ def _transpose_product(
 def _transpose_sample(
     cotangent: jax.Array, left: Any, right: Any, *matrix: Any, **params: Any
 ) -> Any:
-    if ad.is_undefined_primal(left):
+    wanted = left if ad.is_undefined_primal(left) else right
+    params["summed"] = shared_axes(wanted, cotangent, params["n_batch"])
+    if wanted is left:
         return _product(cotangent, right.mT, *matrix, **params)
     back = _transposed_product(cotangent, left, Matrix(*matrix), right.aval.shape[-3], **params)
     return None, back.mT

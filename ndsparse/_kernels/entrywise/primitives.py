@@ -17,9 +17,12 @@ from jax.interpreters import ad
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend, backend, current_backend
 from ndsparse._kernels.chunks import scan_chunks
-from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, shared_axes
+from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.coordinates import Extents, as_int32, in_range
 from ndsparse._kernels.structure.segment import scatter_reduce, segment_reduce
+from ndsparse._kernels.structure.stack import Stack
+from ndsparse._kernels.structure.take import take_entries
 
 PER_ENTRY = -1
 # As in csrc/common/entrywise.h.
@@ -115,14 +118,42 @@ _product = Kernel("entry_product", _portable, _result_types, _native, fits=_fits
 _product.define_multilinear_jvp()
 
 
+@_product.define_sum
+def _summed(platform: str | None, indices: jax.Array, *factors: Any, **params: Any) -> Any:
+    extents, target, width = params["extents"], params["target"], params["width"]
+    stack, chosen = (
+        Stack.of((indices, *factors), params["n_batch"], params["summed"]),
+        params["backend"],
+    )
+    if target == PER_ENTRY or not stack.pays(extents[target] * width, indices.shape[-2], extents):
+        return None
+    # A column that ascends, one for the result, and one for each factor that is not `PER_ENTRY`.
+    columns = [stack.shifted(indices[..., 0], extents[0]), indices[..., target]]
+    sizes, axes = [stack.size * extents[0], extents[target]], []
+    for x, axis in zip(factors, params["axes"], strict=True):
+        axes.append(PER_ENTRY if axis == PER_ENTRY else len(columns))
+        if axis != PER_ENTRY:
+            columns.append(stack.where_varies(x).shifted(indices[..., axis], extents[axis]))
+            sizes.append(stack.where_varies(x).size * extents[axis])
+    listed = stack.list_entries(columns, in_range(indices, extents), tuple(sizes))
+    indices, source = compact_entries(listed, tuple(sizes))
+    joined = [
+        take_entries(stack.join(x), source) if axis == PER_ENTRY else stack.where_varies(x).join(x)
+        for x, axis in zip(factors, axes, strict=True)
+    ]
+    with backend(chosen.name, deterministic=chosen.deterministic):
+        return [entry_product(indices, tuple(sizes), joined, axes, 1, width)]
+
+
 @_product.define_transpose
 def _transpose(cotangent: jax.Array, indices: jax.Array, *factors: Any, **params: Any) -> Any:
     wanted = next(i for i, factor in enumerate(factors) if ad.is_undefined_primal(factor))
     known, axes, chosen = list(factors), list(params["axes"]), params["backend"]
     target, width = axes[wanted], factors[wanted].aval.shape[-1]
     known[wanted], axes[wanted] = cotangent, params["target"]
+    summed = shared_axes(factors[wanted], cotangent, params["n_batch"])
     with backend(chosen.name, deterministic=chosen.deterministic):
-        back = entry_product(indices, params["extents"], known, axes, target, width)
+        back = entry_product(indices, params["extents"], known, axes, target, width, summed)
     return None, *[None] * wanted, back
 
 
@@ -133,15 +164,18 @@ def entry_product(
     axes: Sequence[int],
     target: int,
     width: int,
+    summed: tuple[int, ...] = (),
 ) -> jax.Array:
     """The result along the axis `target`, for factors of one dtype along `axes`.
 
-    In `indices (*batch, nse, d)` the first coordinate ascends and the padding comes last.
+    In `indices (*batch, nse, d)` the first coordinate ascends and the padding comes last. The
+    result is summed over the batch axes `summed`.
     """
     if width > 1 and all(factor.shape[-1] == 1 for factor in factors):
-        narrow = entry_product(indices, extents, factors, axes, target, 1)
+        narrow = entry_product(indices, extents, factors, axes, target, 1, summed)
         return jnp.broadcast_to(narrow, (*narrow.shape[:-1], width))
     params: dict[str, Any] = {"extents": extents, "axes": tuple(axes), "target": target}
+    params |= {"summed": summed} if summed else {}
 
     def in_one_pass(indices: jax.Array, *factors: jax.Array) -> jax.Array:
         return _product(indices, *factors, n_batch=indices.ndim - 2, width=width, **params)[0]
@@ -151,7 +185,9 @@ def entry_product(
         wide = [factor.astype(accumulator_dtype(dtype)) for factor in factors]
         terms = entry_product(indices, extents, wide, axes, PER_ENTRY, width)
         ids = jnp.where(in_range(indices, extents), indices[..., target], extents[target])
-        reduce = segment_reduce if target == 0 else scatter_reduce
+        stack = Stack.of((terms, ids), ids.ndim - 1, summed)
+        terms, ids = stack.join(terms), stack.join(ids)
+        reduce = segment_reduce if target == 0 and not stack.axes else scatter_reduce
         return reduce(terms, ids, extents[target]).astype(dtype)
 
     # The reductions sum one channel more quickly and exactly, and they can do without atomics.

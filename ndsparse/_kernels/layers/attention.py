@@ -6,6 +6,7 @@ derivatives included, goes through `_definition`, which is made of the product a
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm.primitives import sddmm, spmm
 from ndsparse._kernels.structure.coordinates import in_range
 from ndsparse._kernels.structure.expand import coordinate_pairs
+from ndsparse._kernels.structure.stack import Stack
 
 
 def _definition(q: Any, k: Any, v: Any, matrix: Matrix, scale: float) -> jax.Array:
@@ -84,6 +86,20 @@ _attend_backward = DerivedKernel(
 )
 
 
+def _with_shared_keys(platform: str | None, *operands: Any, summed: Any, **params: Any) -> Any:
+    """The queries of elements that share their keys and values are rows of one tall matrix."""
+    (q, k, v, *by_row), matrix = operands[:6], Matrix.from_operands(*operands[6:])
+    stack, shape = Stack.of(operands, params["n_batch"], summed), (q.shape[-3], k.shape[-3])
+    if not stack.pays(math.prod(k.shape[-3:]) + math.prod(v.shape[-3:]), matrix.nse, shape):
+        return None
+    dense = stack.join(q), k, v, *map(stack.join, by_row)
+    for_q, *others = _attend_backward(*dense, *stack.tall(matrix, shape)[0].operands, **params)
+    return [stack.split(for_q), *others]
+
+
+_attend_backward.define_sum(_with_shared_keys, first=1)
+
+
 @_attend.define_jvp
 def _attend_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
     out, statistics = _attend(*primals, **params)
@@ -95,11 +111,17 @@ def _attend_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 @_attend_tangent.define_transpose
 def _attend_tangent_transpose(cotangent: jax.Array, *operands: Any, **params: Any) -> Any:
     saved, matrix = operands[:5], operands[8:]
+    is_shared = lambda axis: (
+        all(x.shape[axis] == 1 for x in saved[1:3]) and cotangent.shape[axis] > 1
+    )
+    if summed := tuple(filter(is_shared, range(params["n_batch"]))):
+        params["summed"] = summed
     return *[None] * len(saved), *_attend_backward(*saved, cotangent, *matrix, **params)
 
 
 def _attend_backward_transpose(cotangents: Any, *operands: Any, **params: Any) -> Any:
     saved, g, matrix = operands[:5], operands[5], operands[6:]
+    params.pop("summed", None)
     (back,) = _attend_tangent(*saved, *map(ad.instantiate_zeros, cotangents), *matrix, **params)
     return [None] * len(saved) + [sum_to_operand(back, g, params["n_batch"])] + [None] * len(matrix)
 

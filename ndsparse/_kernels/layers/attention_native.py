@@ -15,6 +15,7 @@ from ndsparse._kernels.layers.entry_list import entry_list, fits_entry_list
 from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.spmm import choose, cuda
 from ndsparse._kernels.spmm.gpu import sorted_transpose
+from ndsparse._kernels.structure.stack import Stack
 
 # On a GPU, one warp at most holds a head, four values to a thread.
 _QUAD, _DEEPEST = 4, 128
@@ -97,14 +98,20 @@ def forward(
 ) -> Sequence[jax.Array]:
     (q, k, v), matrix = operands[:3], Matrix.from_operands(*operands[3:])
     params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(scale)}
-    listed = entry_list(matrix)
     if platform == "cpu":
-        return _call_on_cpu("attention", results, (q, k, v), listed, params)
+        return _call_on_cpu("attention", results, (q, k, v), entry_list(matrix), params)
+    # The handler would need a copy of shared keys and values for each element.
+    shared = [axis for axis in range(n_batch) if k.shape[axis] == v.shape[axis] == 1]
+    stack, shape = Stack.of(operands, n_batch, shared), (q.shape[-3], k.shape[-3])
+    if stack.pays(math.prod(k.shape[-3:]) + math.prod(v.shape[-3:]), matrix.nse, shape):
+        specs = [jax.eval_shape(stack.join, spec) for spec in results]
+        tall = stack.tall(matrix, shape)[0].operands
+        outputs = forward(platform, specs, stack.join(q), k, v, *tall, n_batch=n_batch, scale=scale)
+        return list(map(stack.split, outputs))
     gpu = _GpuLaunch(results[0].shape[:n_batch], q, v, matrix.nse)
-    specs, dense = [gpu.spec(q.shape[-3]), results[1], gpu.shares], map(gpu.widen, (q, k, v))
-    return _narrow(
-        native.call("attention", specs, *dense, *listed, **gpu.params, **params), results
-    )
+    specs = [gpu.spec(q.shape[-3]), results[1], gpu.shares]
+    buffers = *map(gpu.widen, (q, k, v)), *entry_list(matrix)
+    return _narrow(native.call("attention", specs, *buffers, **gpu.params, **params), results)
 
 
 def _by_column(matrix: Matrix, shape: tuple[int, int]) -> Sequence[jax.Array]:

@@ -16,11 +16,12 @@ from jax.interpreters import ad
 
 from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
-from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.kernel import Kernel, Spec, shared_axes
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.partition import Columns
-from ndsparse._kernels.spmm import gpu, portable
+from ndsparse._kernels.spmm import few_entries, gpu, portable
 from ndsparse._kernels.spmm.portable import scale
+from ndsparse._kernels.structure.stack import Stack
 from ndsparse._kernels.structure.take import take_entries
 
 # The CPU's inner loops hold coordinates in 32 bits.
@@ -98,6 +99,22 @@ _spmm.define_multilinear_jvp()
 _sddmm.define_multilinear_jvp()
 
 
+@_spmm.define_sum
+def _summed_spmm(
+    platform: str | None, data: Any, x: Any, *operands: Any, summed: Any, **params: Any
+) -> Any:
+    shape, transpose = params.pop("shape"), params.pop("transpose")
+    matrix, rows = Matrix.from_operands(*operands), product_rows(shape, transpose)
+    stack = Stack.of((data, x, *operands), params["n_batch"], summed)
+    if few_entries.suit(stack, matrix.nse, rows):
+        in_order = platform != "cpu" and params["backend"].deterministic
+        return [few_entries.scatter(stack, data, x, matrix, shape, transpose, in_order)]
+    if not stack.pays(rows * x.shape[-1], matrix.nse, shape):
+        return None
+    data, x, matrix, shape = stack.product(data, x, matrix, shape, transpose)
+    return _spmm(data, x, *matrix.operands, shape=shape, transpose=transpose, **params)
+
+
 def _fold_into_width(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """Move batch axes into the last axis, leaving axes of size 1 behind."""
     moved = jnp.moveaxis(x, axes, range(x.ndim - 1 - len(axes), x.ndim - 1))
@@ -112,7 +129,11 @@ def _spmm_transpose(
     shape = params.pop("shape")
     matrix = Matrix.from_operands(*operands)
     if ad.is_undefined_primal(x):
-        return None, spmm(data, cotangent, matrix, shape, not transpose, backend=params["backend"])
+        options = {
+            "backend": params["backend"],
+            "summed": shared_axes(x, cotangent, matrix.n_batch),
+        }
+        return None, spmm(data, cotangent, matrix, shape, not transpose, **options)
     left, right = (x, cotangent) if transpose else (cotangent, x)
     shared = [
         axis
@@ -129,6 +150,7 @@ def _spmm_transpose(
 def _sddmm_transpose(cotangent: jax.Array, x: Any, y: Any, *matrix: Any, **params: Any) -> Any:
     wants_y = ad.is_undefined_primal(y)
     shape = (x.shape[-2], y.aval.shape[-2]) if wants_y else (x.aval.shape[-2], y.shape[-2])
+    params["summed"] = shared_axes(y if wants_y else x, cotangent, params["n_batch"])
     (back,) = _spmm(
         cotangent, x if wants_y else y, *matrix, shape=shape, transpose=wants_y, **params
     )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, sum_to_operand
+from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch, shared_axes
 from ndsparse._kernels.structure.coordinates import gather_or, is_native_index
 
 # XLA gathers narrow rows as quickly as the handler, and can fuse that with what follows. But even a
@@ -43,10 +43,15 @@ def scatter_back(
 ) -> Any:
     def scatter(updates: jax.Array, targets: jax.Array) -> jax.Array:
         zeros = jnp.zeros(values.aval.shape[n_batch:], updates.dtype)
+        targets = jnp.broadcast_to(targets, updates.shape[:-1])
         return zeros.at[targets].add(updates, mode="drop", wrap_negative_indices=False)
 
+    # Elements that share the values add to them in one scatter.
+    shared = shared_axes(values, cotangent, n_batch)
+    kept = n_batch - len(shared)
     wide = cotangent.astype(accumulator_dtype(cotangent.dtype))
-    total = sum_to_operand(map_batch(scatter, n_batch)(wide, source), values, n_batch)
+    operands = (jnp.moveaxis(x, shared, range(kept, n_batch)) for x in (wide, source))
+    total = jnp.expand_dims(map_batch(scatter, kept)(*operands), shared)
     return total.astype(cotangent.dtype), None
 
 
