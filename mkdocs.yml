@@ -6,6 +6,7 @@ nav:
   - arrays.md
   - operations.md
   - transformations.md
+  - sequences.md
   - sparse-products.md
   - layers.md
   - graphs.md

@@ -74,6 +74,29 @@ def events(scale, seed=0, frame=(32, 128, 128), count=16384):
     return (batch, *frame), indices, rng.uniform(0.5, 1.5, (batch, count)).astype(np.float32)
 
 
+SCAN_GRID = (1024, 1024, 48)
+
+
+def scan(rng, count):
+    """Points of a LiDAR scan in units of voxels: ground and walls, densest near the sensor."""
+    distance, bearing = (
+        15 + rng.exponential(110, count).clip(0, 480),
+        rng.uniform(0, 2 * np.pi, count),
+    )
+    is_wall = np.sin(9 * bearing) > 0.5
+    distance = np.where(is_wall, 60 * np.ceil(distance / 60).clip(1, 8), distance)
+    ground = 512 + distance * np.array([np.cos(bearing), np.sin(bearing)])
+    return np.stack([*ground, 4 + is_wall * 30 * rng.random(count)], 1).astype(np.float32)
+
+
+def liquid(rng, atoms):
+    """Positions near a cubic lattice at a density of 0.8, and the side of their periodic box."""
+    side, box = int(np.ceil(atoms ** (1 / 3))), (atoms / 0.8) ** (1 / 3)
+    sites = rng.permutation(np.indices((side,) * 3).reshape(3, -1).T)[:atoms] + 0.5
+    positions = (sites + normal(rng, atoms, 3, scale=0.1)) * box / side
+    return (positions % (box - 1e-4)).astype(np.float32), box
+
+
 SYNTHETIC = {"uniform": uniform, "powerlaw": powerlaw, "stencil": stencil}
 
 

@@ -76,7 +76,6 @@ from ndsparse._ops.building.assemble import (
     atleast_1d as atleast_1d,
     atleast_2d as atleast_2d,
     block as block,
-    delete as delete,
     diag as diag,
     hstack as hstack,
     identity as identity,
@@ -110,7 +109,7 @@ from ndsparse._ops.common.bookkeeping import (
     validate as validate,
 )
 from ndsparse._ops.common.convert import todense as todense
-from ndsparse._ops.elementwise.apply import elemwise as elemwise, map_values as map_values
+from ndsparse._ops.elementwise.functions import elemwise as elemwise, map_values as map_values
 from ndsparse._ops.elementwise.nonzero import (
     argwhere as argwhere,
     flatnonzero as flatnonzero,
@@ -120,7 +119,8 @@ from ndsparse._ops.elementwise.ufuncs import *  # noqa: F403
 from ndsparse._ops.graphs.pack import pack as pack
 from ndsparse._ops.graphs.packed import PackedBatch as PackedBatch
 from ndsparse._ops.indexing.drop import drop as drop
-from ndsparse._ops.indexing.read import (
+from ndsparse._ops.indexing.take import (
+    delete as delete,
     dynamic_slice as dynamic_slice,
     take as take,
     take_along_axis as take_along_axis,
@@ -159,13 +159,15 @@ from ndsparse._ops.products.matmul import (
 )
 from ndsparse._ops.products.sparse_sparse.product_plan import ProductPlan as ProductPlan
 from ndsparse._ops.reductions.averages import average as average, median as median
+from ndsparse._ops.reductions.keep_top_k import keep_top_k as keep_top_k
+from ndsparse._ops.building.map_indices import map_indices as map_indices
+from ndsparse._ops.common.needed import with_needed_nse as with_needed_nse
 from ndsparse._ops.reductions.order import (
     argmax as argmax,
     argmin as argmin,
     argsort as argsort,
     cumprod as cumprod,
     cumsum as cumsum,
-    keep_top_k as keep_top_k,
     sort as sort,
     top_k as top_k,
 )

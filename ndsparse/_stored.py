@@ -1,4 +1,4 @@
-"""The names and the form in which pickles and exports hold our objects.
+"""The names and the form in which pickles, exports and Flax's state dictionaries hold our objects.
 
 They name `ndsparse`, `ndsparse.linalg` and `ndsparse.stored`, and no private module, so code can
 move. Every name in the tables here is in users' files: add to them, but take nothing out.
@@ -19,9 +19,11 @@ from ndsparse._core import fixed, validation
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.buffers import Buffers, Static
+from ndsparse._core.canonical import to_device
 from ndsparse._core.pattern import FORMATS, Pattern, PatternStatic
 from ndsparse._core.seal import unsealed
 from ndsparse._core.storage import WIDE_DTYPES, Storage, wide_to_device
+from ndsparse._interop.optional import once_imported
 from ndsparse._jax import is_concrete, to_host
 from ndsparse._jax_sparse.matrices import COO, CSC, CSR, _Matrix
 from ndsparse._kernels.solvers.primitives import Schedule
@@ -73,7 +75,11 @@ _GONE = {
 _LEFT = {
     "_core.invariants": "validate",
     "_kernels.spgemm": "Csr",
+    "_ops.building.assemble": "delete",
     "_ops.elementwise": "elemwise map_values",
+    "_ops.elementwise.apply": "elemwise map_values",
+    "_ops.indexing.read": "dynamic_slice take take_along_axis unstack",
+    "_ops.reductions.order": "keep_top_k",
     "_transforms.sparsify.custom_derivatives": "as_tangent",
 }
 _OLD_NAMES = {"Matrix": CsrForm, "_Matrix": _Matrix}
@@ -162,6 +168,25 @@ def _register_for_export(name: str, cls: type, from_children: Any = None) -> Non
     )
 
 
+def _register_with_flax(flax: Any) -> None:
+    def to_state(node: Any) -> dict[str, Any]:
+        version, cls, static, children = _reduce(node)[1]
+        form = {"version": version, "static": _encode((cls.__name__.lstrip("_"), static))}
+        return {"form": json.dumps(form), "children": flax.to_state_dict(children)}
+
+    def from_state(target: Any, state: dict[str, Any]) -> Any:
+        name, static = _decode(json.loads(state["form"]))
+        children = flax.from_state_dict(_reduce(target)[1][-1], state["children"])
+        place = lambda x: to_device(wide_to_device(x)) if isinstance(x, np.ndarray) else x
+        node = restore(VERSION, _NODES[name], static, _map_own_leaves(place, children))
+        if getattr(node, "shape", None) != getattr(target, "shape", None):
+            raise ValueError(f"{node} was saved, and cannot be restored into {target}")
+        return node
+
+    for cls in _NODES.values():
+        flax.register_serialization_state(cls, to_state, from_state, override=True)
+
+
 def _publish(thing: Any, module: str, name: str) -> None:
     """Pickle stores a function or a class by these two attributes. The first name given stays."""
     # The reference manual looks through wrappers, and needs their contents to agree with them.
@@ -226,6 +251,7 @@ def install(*public_modules: types.ModuleType) -> None:
     for name, cls in _NODES.items():
         copyreg.pickle(cls, _reduce)
         _register_for_export(name, cls)
+    once_imported("flax.serialization", _register_with_flax)
     for name, cls in _RECORDS.items():
         jax.export.register_namedtuple_serialization(cls, serialized_name=f"ndsparse.{name}")
     # Exports of version 0.1 have these names. JAX takes one name for a class, hence the dummies.

@@ -11,6 +11,7 @@ from ndsparse import _jax
 from ndsparse._core.checks import depending_on, require_unwrapped
 from ndsparse._core.signatures import Dense
 from ndsparse._core.tangents import refuse_placeholder
+from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.structure import compressed
 from ndsparse._kernels.structure.coordinates import Extents, mask_for
 from ndsparse._kernels.structure.fused import sum_groups
@@ -88,12 +89,27 @@ def assemble(
     """Values in the caller's order as canonical data; `reduce` combines duplicates."""
     if reduce == "sum":
         return segment_reduce(take_entries(values, source), slot, nse)
+    if reduce == "mean":
+        wide = take_entries(values, source).astype(accumulator_dtype(values.dtype))
+        counts = jnp.maximum(segment_reduce(jnp.ones_like(slot), slot, nse), 1)
+        sums = segment_reduce(wide, slot, nse)
+        return exact_means(sums, along_entries(counts, sums.ndim)).astype(values.dtype)
     if reduce == "last":
         last = segment_reduce(source, jnp.where(slot < nse, slot, nse), nse, "max")
         return take_entries(values, last)
     reduced = segment_reduce(take_entries(values, source), slot, nse, reduce)
     used = jnp.where(source < source.shape[-1], slot + 1, 0).max(-1, keepdims=True, initial=0)
     return zero_unless(jnp.arange(nse) < used, reduced)
+
+
+def exact_means(sums: jax.Array, counts: jax.Array) -> jax.Array:
+    """XLA multiplies by the reciprocal of a broadcast divisor, and so can miss a mean of ones.
+
+    Here the divisor seems to vary along an axis that it would be broadcast over.
+    """
+    if axes := [axis for axis, size in enumerate(sums.shape) if size != counts.shape[axis]]:
+        counts = jnp.maximum(counts, -jax.lax.broadcasted_iota(counts.dtype, sums.shape, axes[0]))
+    return sums / counts.astype(sums.dtype)
 
 
 def sum_duplicates(values: Any, source: jax.Array, slot: jax.Array, nse: int) -> jax.Array:

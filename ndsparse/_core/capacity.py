@@ -7,14 +7,35 @@ import jax
 import numpy as np
 
 from ndsparse import _jax
+from ndsparse._core.checks import require
 from ndsparse._core.errors import CapacityError
 from ndsparse._core.signatures import Dense, Ok
-from ndsparse._kernels.check import within_limit
+from ndsparse._kernels.check import Limit, within_limits
 from ndsparse._run.replay import decide
 
 # A traced result may always reserve this many entries, however small its inputs are.
 _AFFORDABLE_ENTRIES = 2**22
 _AFFORDABLE_GROWTH = 4
+
+
+class ReportedCapacity(int):
+    """An `nse` that collects the counts which it is compared with, and raises no error."""
+
+    # No cache may keep a trace that used it: a later call would get neither error nor count.
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, nse: int) -> None:
+        self.counts: list[Any] = []
+        self.may_overflow = False
+
+    def holds(self, counts: Any, bound: int) -> Any:
+        """Note `counts`, which are at most `bound`. The flag is false if one is too high."""
+        self.counts.append(counts)
+        nse = int(self)
+        if nse >= bound or (_jax.is_concrete(counts) and largest(counts) <= nse):
+            return True
+        self.may_overflow = True
+        return np.asarray(False) if _jax.is_concrete(counts) else counts.max(initial=0) <= nse
 
 
 def as_capacity(nse: SupportsIndex) -> int:
@@ -37,7 +58,13 @@ def largest(counts: Dense) -> int:
 
 
 def choose_capacity(
-    counts: Any, nse: int | None, *, bound: int, what: str, ask: str | None = None
+    counts: Any,
+    nse: int | None,
+    *,
+    bound: int,
+    what: str,
+    ask: str | None = None,
+    also: tuple[Any, str] | None = None,
 ) -> tuple[int, Ok]:
     """The capacity for a result that holds `counts` entries in each batch element.
 
@@ -47,10 +74,15 @@ def choose_capacity(
         bound: a capacity that cannot overflow.
         what: the operation, for messages.
         ask: if `bound` is too wasteful to fall back on, how the user can pass `nse`.
+        also: the arguments of a `require`, which is checked wherever the host sees `counts` anyway.
 
     Returns:
         The capacity, and a flag that the result must depend on: computing it raises on overflow.
     """
+    if also and _jax.is_concrete(counts):
+        require(*also)
+    if isinstance(nse, ReportedCapacity):
+        return int(nse), nse.holds(counts, bound)
     nse = None if nse is None else as_capacity(nse)
     if nse is not None and nse >= bound:
         return nse, True
@@ -67,7 +99,8 @@ def choose_capacity(
             "larger nse"
         )
     if nse is not None:
-        return nse, within_limit(counts, nse, message)
+        others = [Limit((~also[0]).astype(counts.dtype), 0, also[1])] if also else []
+        return nse, within_limits([Limit(counts, nse, message), *others])
     if ask:
         raise CapacityError(
             f"the number of entries of {what} is unknown while tracing, and could be as high as "

@@ -43,6 +43,14 @@ class Converted(NamedTuple):
     trace: Any
 
 
+class Repeated(NamedTuple):
+    """How `broadcast_to` makes an array from one whose sparse axes have size 1."""
+
+    array: "Storage"
+    compute: Callable[[], Buffers]
+    trace: Any
+
+
 class Storage(HoldsIndices):
     """Buffers plus a static part. The batch and dense shapes come from the buffers."""
 
@@ -58,6 +66,7 @@ class Storage(HoldsIndices):
     _static: Static
     _view: _View | None = None
     _origin: Any = None
+    _repeated: Any = None
     # The `FixedPattern` of an array of one of the classes in fixed.py.
     _fixed: Any = None
     # What came in the place of the seal, if a spec or a summary came in the place of the indices.
@@ -99,6 +108,12 @@ class Storage(HoldsIndices):
         lazy.__dict__.update(_static=self._static, _held=None, _origin=converted, shape=self.shape)
         return lazy
 
+    @classmethod
+    def _lazy_broadcast(cls, static: Static, shape: tuple[int, ...], repeated: Repeated) -> Self:
+        self = object.__new__(cls._shared if repeated.array._shares_pattern else cls._plain)
+        self.__dict__.update(_static=static, _held=None, _repeated=repeated, shape=shape)
+        return self
+
     @property
     def _base(self) -> Self:
         """The array that this one is a lazy transpose of, or else this one."""
@@ -135,7 +150,7 @@ class Storage(HoldsIndices):
     def _buffers(self) -> Buffers:
         if self._held is not None:
             return self._held
-        pending = self._view or self._origin
+        pending = self._view or self._origin or self._repeated
         buffers = pending.compute()
         # A tracer from a later trace would leak if we kept it.
         if _jax.is_concrete(buffers) or pending.trace == _jax.trace_state():
@@ -238,7 +253,8 @@ class Storage(HoldsIndices):
     @property
     def dtype(self) -> np.dtype:
         base = self._base
-        return (base._origin.array if base._origin else base).data.dtype
+        pending = base._origin or base._repeated
+        return pending.array.dtype if pending else base.data.dtype
 
     @property
     def ndim(self) -> int:
@@ -298,9 +314,10 @@ class Storage(HoldsIndices):
 
     def _has_pattern_of(self, other: "Storage") -> bool:
         """A shortcut only: false does not mean that the patterns differ."""
+        if self is other or self._static != other._static:
+            return self is other
         own, theirs = self._buffers, other._buffers
-        same = own.indices is theirs.indices and own.indptr is theirs.indptr
-        return self is other or (same and self._static == other._static)
+        return all(map(_jax.are_copies, (own.indices, own.indptr), (theirs.indices, theirs.indptr)))
 
     def with_data(self, data: ArrayLike, *, n_dense: int | None = None) -> Self:
         """The same pattern with other values, given in the order of `self.data`.

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403
 from ndsparse._jax.config import *
+from ndsparse._jax.copies import *
 from ndsparse._jax.forked_trace import *
 from ndsparse._jax.jaxprs import *
 from ndsparse._jax.keys import *

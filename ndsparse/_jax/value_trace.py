@@ -78,7 +78,7 @@ class ValueTrace(Trace):
         args = list(map(self.stage_value, args))
         if primitive.name == "cond":
             return self._run_jaxpr(params["branches"][args[0].value], args[1:])
-        if primitive.name == "jit":
+        if primitive.name in ("jit", "remat2"):
             return self._run_jaxpr(params["jaxpr"], args)
         results = self.apply(primitive, args, params)
         return results if primitive.multiple_results else results[0]

@@ -26,7 +26,7 @@ from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.split import update_layout
 from ndsparse._ops.elementwise import ufuncs
-from ndsparse._ops.indexing.read import dynamic_slice
+from ndsparse._ops.indexing.take import dynamic_slice
 from ndsparse._ops.products.matmul import dot_general
 from ndsparse._ops.reductions import reduce
 from ndsparse._ops.shape.reshape import reshape, squeeze

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +13,37 @@ from ndsparse._kernels import native
 from ndsparse._kernels.kernel import Kernel, Spec
 
 
-def _portable(count: jax.Array, *, limit: int, message: str) -> Sequence[jax.Array]:
-    def fail(count: Any) -> Any:
-        raise ValueError("ndsparse: " + message.replace("{}", str(count), 1))
+class Limit(NamedTuple):
+    """No count in `needed` may exceed `most`. In `message`, `{}` stands for the highest."""
 
-    call_back = functools.partial(jax.pure_callback, fail, Spec((), count.dtype))
-    return (lax.cond(count > limit, call_back, lambda count: count, count),)
-
-
-def _call_handler(platform: str, results: Any, count: jax.Array, **params: Any) -> Any:
-    return native.call("check", results, count, limit=params["limit"], message=params["message"])
+    needed: jax.Array
+    most: int
+    message: str
 
 
-class _Check(Kernel):
+def _portable(counts: jax.Array, *, limits: Any, messages: Any) -> Sequence[jax.Array]:
+    def fail(counts: Any) -> Any:
+        first = next(i for i, limit in enumerate(limits) if counts[i] > limit)
+        raise ValueError("ndsparse: " + messages[first].replace("{}", str(counts[first]), 1))
+
+    call_back = functools.partial(jax.pure_callback, fail, Spec(counts.shape, counts.dtype))
+    exceeds = (counts > jnp.asarray(limits, counts.dtype)).any()
+    return (lax.cond(exceeds, call_back, lambda counts: counts, counts),)
+
+
+def _call_handler(platform: str, results: Any, counts: jax.Array, **params: Any) -> Any:
+    limits, messages = params["limits"], "\n".join(params["messages"])
+    return native.call("check", results, counts, aliases={0: 0}, limits=limits, messages=messages)
+
+
+class _OverAllElements(Kernel):
+    """Under `vmap` it sees the highest count of the batch, so a branch on it stays a branch."""
+
+    def _batch(self, operands: Any, axes: Any, /, **params: Any) -> Any:
+        return self(operands[0].max(axes[0], initial=0), **params), [None]
+
+
+class _Check(_OverAllElements):
     def _lower(self, platform: str | None, ctx: Any, *values: Any, **params: Any) -> Any:
         if not _jax.is_partitioned(ctx):
             return super()._lower(platform, ctx, *values, **params)
@@ -37,22 +55,32 @@ class _Check(Kernel):
         everywhere = _jax.on_every_device(check, ctx)
         return _jax.lower_on_plain_types(everywhere, ctx, *values)
 
-    def _batch(self, operands: Any, axes: Any, /, **params: Any) -> Any:
-        # A batched `cond` would run the failing branch on valid input too.
-        return self(operands[0].max(initial=0), **params), [None]
+
+_check = _Check("check", _portable, lambda counts, **_: [counts], _call_handler)
+_shared = _OverAllElements("most_of_all", lambda count: [count], lambda count: [count])
 
 
-_check = _Check("check", _portable, lambda count, **_: [count], _call_handler)
+def _on_all_shards(counts: jax.Array) -> jax.Array:
+    """If only some shards raised, the others would wait for them at the next collective."""
+    axes = _jax.axes_that_may_vary(counts)
+    return lax.pmax(counts, tuple(axes)) if axes else counts
 
 
-def within_limit(counts: jax.Array, limit: int, message: str) -> jax.Array:
-    """True, or a run-time error if any count exceeds `limit`; `{}` in `message` is that count.
+def most_of_all(counts: jax.Array) -> jax.Array:
+    """The highest count, also over the axes of any `vmap` or `shard_map`."""
+    return _shared(_on_all_shards(counts.max(initial=0)), n_batch=0)[0]
+
+
+def within_limits(limits: Sequence[Limit]) -> jax.Array:
+    """True, or a run-time error for the first limit that is exceeded. A GPU waits once for all.
 
     The compiler drops a check that nothing depends on, so the caller must use the result.
     """
-    largest = lax.stop_gradient(counts).max(initial=0)
-    if axes := _jax.axes_that_may_vary(largest):
-        # If only some shards raised, the others would wait for them at the next collective.
-        largest = lax.pmax(largest, tuple(axes))
-    limit = min(limit, jnp.iinfo(largest.dtype).max - 1)
-    return _check(largest, n_batch=0, limit=limit, message=message)[0] <= limit
+    counts = _on_all_shards(jnp.stack([lax.stop_gradient(x.needed).max(initial=0) for x in limits]))
+    most = tuple(min(x.most, jnp.iinfo(x.needed.dtype).max - 1) for x in limits)
+    (checked,) = _check(counts, n_batch=0, limits=most, messages=tuple(x.message for x in limits))
+    return checked[0] <= most[0]
+
+
+def within_limit(counts: jax.Array, limit: int, message: str) -> jax.Array:
+    return within_limits([Limit(counts, limit, message)])

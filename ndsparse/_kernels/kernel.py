@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -34,6 +35,8 @@ class Kernel:
             takes such dtypes and sizes. Other calls go to the portable rule.
         handlers: a platform's module must hold one of these; by default, `name`.
         columns: the last axes that devices may split, as they may every batch axis.
+        gpu_workspace: from the number of batch elements and one element's operand specs, the bytes
+            that the GPU's handler wants in one more result.
 
     Native rules never see an empty operand or result. A kernel that computes gradients takes the
     parameter `summed`: see `define_sum`.
@@ -51,6 +54,7 @@ class Kernel:
         fits: Callable[..., bool] = lambda *_, **__: True,
         handlers: Sequence[str] = (),
         columns: Columns | None = None,
+        gpu_workspace: Callable[..., int] | None = None,
     ) -> None:
         self.name = name
         self._portable = portable
@@ -59,6 +63,7 @@ class Kernel:
         self._fits = fits
         self._handlers = handlers or (name,)
         self._columns = columns or Columns()
+        self._gpu_workspace = gpu_workspace
         self._sum_rule: Callable[..., Any] = lambda *_, **__: None
         self._first_summed = 0
         self.primitive = primitive = Primitive(f"ndsparse_{name}")
@@ -148,6 +153,10 @@ class Kernel:
         backend: Backend,
         **params: Any,
     ) -> Sequence[jax.Array]:
+        if self._gpu_workspace and platform != "cpu":
+            n_batch = params["n_batch"]
+            specs = (Spec(x.shape[n_batch:], x.dtype) for x in operands)
+            params["workspace"] = self._gpu_workspace(math.prod(results[0].shape[:n_batch]), *specs)
         return native.call(self.name, results, *operands, **params)
 
     def _without_handler(

@@ -108,11 +108,19 @@ def call(
     /,
     *operands: jax.Array,
     aliases: dict[int, int] | None = None,
+    workspace: int = 0,
     **attributes: Any,
 ) -> Sequence[jax.Array]:
-    """Call a handler. Integers arrive as int64, tuples as spans of int64 or double."""
-    handler = jax.ffi.ffi_call(f"ndsparse_{target}", list(results), input_output_aliases=aliases)
-    return handler(*operands, **{key: _as_attribute(value) for key, value in attributes.items()})
+    """Call a handler. Integers arrive as int64, tuples as spans of int64 or double.
+
+    With `workspace`, the handler gets one more result, of at least so many bytes.
+    """
+    spare = [jax.ShapeDtypeStruct((-(-workspace // 256), 256), np.uint8)] if workspace else []
+    handler = jax.ffi.ffi_call(
+        f"ndsparse_{target}", [*results, *spare], input_output_aliases=aliases
+    )
+    named = {key: _as_attribute(value) for key, value in attributes.items()}
+    return handler(*operands, **named)[: len(results)]
 
 
 def read(x: Any) -> Any:

@@ -13,7 +13,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.operation import operation
 from ndsparse._ops.linalg.analysis import labels_of
-from ndsparse._ops.plans.patterns import dummy_array
+from ndsparse._ops.shape.patterns import dummy_array
 from ndsparse._run import staged
 
 _INCOMPLETE = (

@@ -85,7 +85,7 @@ def test_dropped_entries_no_longer_count(cls):
         assert type(dropped) is cls and dropped.nse == 6
         assert_same(nd.softmax(dropped), np.float32([[0, 0.5, 0.5], [0, 0, 0]]))
     with pytest.raises(ValueError, match="slots"):
-        nd.drop(a, np.zeros((2, 3), bool))
+        nd.drop(a, np.zeros(5, bool))
     with pytest.raises(TypeError, match="booleans"):
         nd.drop(a, a.data)
 

@@ -26,6 +26,7 @@ CLASSIFIERS = (
     "event_unet",
     "graph_attention",
     "graph_classification",
+    "spiking_network",
     "two_processes",
 )
 MODULES = [p for p in sorted(ROOT.glob("ndsparse/**/*.py")) if ">>>" in read(p)]

@@ -48,6 +48,32 @@ def test_objects_and_their_trees(name):
     assert b"ndsparse._" not in exported(x)
 
 
+@pytest.mark.parametrize("name", LOCAL)
+def test_flax_serialisation(name):
+    flax = pytest.importorskip("flax.serialization", exc_type=ImportError)
+    make, use, want = OBJECTS[name]
+    stored = flax.to_bytes({"x": make()})
+    assert b"ndsparse._" not in stored
+    np.testing.assert_allclose(use(flax.from_bytes({"x": make()}, stored)["x"]), want, atol=1e-5)
+
+
+def test_flax_restores_another_pattern_but_no_other_shape():
+    flax = pytest.importorskip("flax.serialization", exc_type=ImportError)
+    stored = flax.to_bytes(nd.asarray(X) + 1)
+    np.testing.assert_array_equal(flax.from_bytes(nd.eye(3), stored).todense(), X + 1)
+    with pytest.raises(ValueError, match="cannot be restored"):
+        flax.from_bytes(nd.eye(4), stored)
+
+
+@pytest.mark.parametrize(
+    "modules", ["ndsparse, flax.serialization", "flax.serialization, ndsparse"]
+)
+def test_flax_may_be_imported_first_or_last(modules):
+    pytest.importorskip("flax.serialization", exc_type=ImportError)
+    program = f"import {modules}; flax.serialization.to_bytes(ndsparse.eye(2))"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_functions_classes_and_methods():
     for x in filter(callable, PUBLIC):
         assert reloaded(x) == x

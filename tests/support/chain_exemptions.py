@@ -42,6 +42,7 @@ TESTED_ELSEWHERE = {
         unique_inverse unique_values""",
     "ops/test_contractions.py::test_to_blocks_and_back": "from_blocks to_blocks",
     "ops/test_eigenpairs.py::test_eigenpairs_and_their_gradients": "value_and_grad",
+    "ops/test_needed_nse.py::test_the_count_is_exact_and_an_overflow_is_empty": "with_needed_nse",
     "ops/test_numpy_names.py::test_gradients": "grad",
     "ops/test_numpy_names.py::test_scipy_constructors": "issparse",
     "ops/test_operations.py::test_capacity": "CapacityError",

@@ -600,6 +600,9 @@ def along_lines(draw, x):
 def by_entries(draw, x):
     axis = draw.axis(x)
 
+    def shifted_back(a):
+        return nd.map_indices(only_nonzeros(a), lambda *cell: (*cell[:-1], cell[-1] - 1))
+
     def drop_minus_ones(a):
         a = only_nonzeros(a)
         return nd.drop(a, nd.stored_mask(a) & (a.data == -1))
@@ -607,6 +610,11 @@ def by_entries(draw, x):
     options = [
         versus(drop_minus_ones, lambda x: x * (x != -1)),
         versus(lambda a: nd.count_stored(only_nonzeros(a)).sum(), np.count_nonzero),
+        versus(shifted_back, lambda x: np.pad(x[..., 1:], [(0, 0)] * (x.ndim - 1) + [(0, 1)])),
+        versus(
+            lambda a: nd.elemwise(jnp.add, a, 1, pattern=only_nonzeros(a)),
+            lambda x: (x + 1) * (x != 0),
+        ),
         versus(
             lambda a: nd.keep_top_k(only_nonzeros(abs(a)), 1, axis).sum(axis),
             lambda x: abs(x).max(axis),

@@ -104,6 +104,7 @@ def rearrangements(rng, layout):
             "picked": (nd.take(a, rows, 0, nse=2 * a.nse, mode=mode), a[2:, 1:-2]),
             "reversed columns": a[:, np.arange(a.shape[1] - 1, -1, -1)],
             "cells": a.at[rows, columns].get(mode=mode),
+            "submatrix": a.at[jnp.ix_(rows, columns)].get(mode="fill", nse=a.nse),
             "reduced": (a.sum(1), a.max(1), a.diagonal(), nd.tril(a)),
             "dense": nd.BCOO.fromdense(
                 rows[:, None] % 3 * (columns[None, :5] % 2), nse=5 * len(rows)

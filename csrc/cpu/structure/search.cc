@@ -12,8 +12,8 @@ namespace {
 
 // Queries go in blocks that halve their ranges in step, so that their cache misses overlap. An
 // ascending block first gallops from the last answer to its own end, which makes a sweep linear.
-template <typename Index, int kRank>
-void SearchShare(const Index* rows, int64_t count, int64_t stride, const Index* queries,
+template <typename Key, typename Index, int kRank>
+void SearchShare(const Key* rows, int64_t count, int64_t stride, const Key* queries,
                  Rank<kRank> rank, Share share, Index* answers) {
   constexpr int64_t kBlock = 32;
   const auto precedes = [=](int64_t entry, int64_t query) {
@@ -41,6 +41,27 @@ void SearchShare(const Index* rows, int64_t count, int64_t stride, const Index* 
   }
 }
 
+// The row-major number of the first cell that does not precede each row's leading `rank` axes.
+template <typename Index>
+void NumberCells(const Team& team, const Index* rows, int64_t count, int64_t stride,
+                 const std::vector<Index>& extents, int64_t rank, int64_t* numbers) {
+  team.Split(count, [&](Share share) {
+    WithRank<Index>(rank, [&](auto rank) {
+      const auto sizes = PerAxis(extents, rank);
+      for (int64_t i = share.begin; i < share.end; ++i) {
+        int64_t number = 0;
+        bool is_inside = true;
+        for (int axis = 0; axis < rank; ++axis) {
+          const Index coordinate = rows[i * stride + axis];
+          number = number * sizes[axis] + is_inside * std::clamp<Index>(coordinate, 0, sizes[axis]);
+          is_inside &= IsBelow(coordinate, sizes[axis]);
+        }
+        numbers[i] = number;
+      }
+    });
+  });
+}
+
 // indices: (*batch, nse, d). queries: (*batch, q, k). counts: (*batch, q).
 void Search(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer queries,
             ffi::Result<ffi::AnyBuffer> counts, int64_t n_batch, Integers extents) {
@@ -54,13 +75,26 @@ void Search(ffi::ThreadPool pool, ffi::AnyBuffer indices, ffi::AnyBuffer queries
     const std::vector<Index> limits = AsIndices<Index>(extents);
     Index* answers = OutputOf<Index>(counts);
     constexpr int64_t kWorkPerQuery = 4;
+    // Many queries repay a pass that turns several coordinates into one number.
+    double cells = 1;
+    for (int64_t axis = 0; axis < k; ++axis) cells *= std::max<int64_t>(extents[axis], 1);
+    const bool by_number = k > 1 && cells < 0x1p62 && 4 * q >= nse;
     ForElements(pool, BatchSize(*counts, n_batch), q * kWorkPerQuery,
                 [&](const Team& team, int64_t first, int64_t last) {
+                  const auto numbers = Workspace<int64_t>(by_number ? nse + q : 0);
                   for (int64_t element = first; element < last; ++element) {
                     const Index* rows = DataOf<Index>(indices) + map_indices(element) * nse * d;
                     const Index* asked = DataOf<Index>(queries) + map_queries(element) * q * k;
                     const int64_t count = CountEntries(rows, nse, limits);
+                    if (by_number) {
+                      NumberCells(team, rows, count, d, limits, k, &numbers[0]);
+                      NumberCells(team, asked, q, k, limits, k, &numbers[nse]);
+                    }
                     team.Split(q, [&](Share share) {
+                      if (by_number) {
+                        return SearchShare(&numbers[0], count, 1, &numbers[nse], Rank<1>{}, share,
+                                           answers + element * q);
+                      }
                       WithRank<Index>(k, [&](auto rank) {
                         SearchShare(rows, count, d, asked, rank, share, answers + element * q);
                       });

@@ -20,12 +20,14 @@ struct Stretch {
 
 // The totals of rows up to this wide are kept in registers.
 constexpr int kNarrow = 8;
+// So are those of this many rows, a few columns at a time.
+constexpr int kShortRun = 8;
 
 // Reduces narrow rows from `column` on, in passes of halving width.
 template <typename Op, int kColumns = kNarrow>
 void ReduceNarrowRows(const typename Op::Value* values, int64_t rows, int64_t width,
                       typename Op::Value* out, int64_t column = 0) {
-  if (column + kColumns <= width) {
+  while (column + kColumns <= width) {
     typename Op::Total totals[kColumns];
     std::fill_n(totals, kColumns, Op::kIdentity);
     for (int64_t row = 0; row < rows; ++row) {
@@ -59,13 +61,16 @@ void ReduceStretch(const void* untyped_values, const Index* ids, int64_t width, 
     reduce_run(stretch.after, carry);
     while (i < stretch.end) {
       const int64_t id = ids[i], begin = i;
-      if (width > kNarrow) {
-        reduce_run(id, totals);
-        if (is_owned(id)) std::copy_n(totals, width, out + id * width);
-      } else {
-        while (i < stretch.end && ids[i] == id) ++i;
-        if (!is_owned(id)) continue;
+      while (i < stretch.end && ids[i] == id) ++i;
+      if (!is_owned(id)) continue;
+      if (width > kNarrow && i - begin == 1) {
+        std::copy_n(values + begin * width, width, out + id * width);
+      } else if (width <= kNarrow || i - begin <= kShortRun) {
         ReduceNarrowRows<Op>(values + begin * width, i - begin, width, out + id * width);
+      } else {
+        i = begin;
+        reduce_run(id, totals);
+        std::copy_n(totals, width, out + id * width);
       }
     }
     return;

@@ -3,9 +3,12 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <new>
+#include <optional>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "common/handler.h"
 
@@ -48,12 +51,30 @@ inline auto BindStream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Strea
 inline auto BindStreamAndScratch() { return BindStream().Ctx<ffi::ScratchAllocator>(); }
 
 // Uninitialised memory from XLA, good for the work that this handler puts on its stream.
-template <typename T>
-T* Workspace(ffi::ScratchAllocator& scratch, int64_t count) {
+template <typename T, typename Allocator>
+T* Workspace(Allocator& scratch, int64_t count) {
   const auto memory = scratch.Allocate(std::max<int64_t>(count, 1) * sizeof(T), 16);
   if (!memory) throw std::bad_alloc();
   return static_cast<T*>(*memory);
 }
+
+// A handler's last result, handed out in pieces. Unlike XLA's allocator, it suits a CUDA graph.
+// ndsparse/_kernels/structure/workspace.py says how large it is.
+class Arena {
+ public:
+  explicit Arena(ffi::Result<ffi::AnyBuffer>& buffer)
+      : next_(buffer->untyped_data()), left_(buffer->size_bytes()) {}
+
+  std::optional<void*> Allocate(size_t bytes, size_t alignment) {
+    if (!std::align(alignment, bytes, next_, left_)) return std::nullopt;
+    left_ -= bytes;
+    return std::exchange(next_, static_cast<char*>(next_) + bytes);
+  }
+
+ private:
+  void* next_;
+  size_t left_;
+};
 
 // For handlers that only enqueue work, the same on every call, on their operands and results.
 inline constexpr ffi::Traits kGraphCompatible = ffi::Traits::kCmdBufferCompatible;

@@ -7,6 +7,7 @@
 #include "common/limit.h"
 #include "gpu/runtime/api.h"
 #include "gpu/runtime/device.cuh"
+#include "gpu/runtime/fetch.h"
 
 namespace ndsparse::gpu {
 namespace {
@@ -116,19 +117,11 @@ void ChooseBlocks(Stream stream, Buffer ids, Buffer where, Buffer rows, Buffer c
   });
   ThrowIfLaunchFailed();
 
-  Totals totals;
-  ThrowIfFailed(cudaMemcpyAsync(&totals, workspace->untyped_data(), sizeof totals,
-                                cudaMemcpyDeviceToHost, stream));
-  ThrowIfFailed(cudaStreamSynchronize(stream));
-  const auto next_message = [&] {
-    const std::string_view line = messages.substr(0, messages.find('\n'));
-    messages.remove_prefix(std::min(line.size() + 1, messages.size()));
-    return line;
-  };
-  RequireWithinLimit(totals.strays, 0, next_message());
-  for (int axis = 0; axis < kAxes; ++axis) {
-    RequireWithinLimit(totals.lengths[axis], capacities[axis], next_message());
-  }
+  const Totals totals = *Fetch(stream, DataOf<Totals>(*workspace), 1);
+  int64_t counts[1 + kAxes] = {static_cast<int64_t>(totals.strays)}, limits[1 + kAxes] = {0};
+  std::copy_n(totals.lengths, kAxes, counts + 1);
+  std::copy_n(capacities.begin(), kAxes, limits + 1);
+  RequireWithinLimits(counts, {limits, 1 + kAxes}, messages);
 }
 
 NDSPARSE_HANDLER(choose_blocks, ChooseBlocks,

@@ -43,9 +43,10 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // indices, kept: (*batch, nse, d). source: (*batch, nse).
-void Compact(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer indices,
-             ffi::Result<ffi::AnyBuffer> kept, ffi::Result<ffi::AnyBuffer> source, int64_t n_batch,
-             Integers extents) {
+void Compact(Stream stream, ffi::AnyBuffer indices, ffi::Result<ffi::AnyBuffer> kept,
+             ffi::Result<ffi::AnyBuffer> source, ffi::Result<ffi::AnyBuffer> workspace,
+             int64_t n_batch, Integers extents) {
+  Arena scratch(workspace);
   const size_t d = TrailingDim(indices, 1);
   Require(extents.size() == d, "each coordinate needs an extent");
   const int64_t elements = BatchSize(indices, n_batch), nse = TrailingDim(indices, 2);
@@ -65,8 +66,8 @@ void Compact(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer indice
   });
 }
 
-NDSPARSE_HANDLER(compact, Compact,
-                 (WithBuffers<1, 2>(BindStreamAndScratch()).Attr<Integers>("extents")));
+NDSPARSE_HANDLER(compact, Compact, (WithBuffers<1, 3>(BindStream()).Attr<Integers>("extents")),
+                 kGraphCompatible);
 
 }  // namespace
 }  // namespace ndsparse::gpu

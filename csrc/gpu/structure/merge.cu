@@ -184,10 +184,11 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // a: (*batch, nse_a, d). b: (*batch, nse_b, d). merged: (*batch, nse, d). sources: (*batch, nse).
-void Merge(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer a, ffi::AnyBuffer b,
-           ffi::Result<ffi::AnyBuffer> merged, ffi::Result<ffi::AnyBuffer> source_a,
-           ffi::Result<ffi::AnyBuffer> source_b, int64_t n_batch, Integers extents,
+void Merge(Stream stream, ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::Result<ffi::AnyBuffer> merged,
+           ffi::Result<ffi::AnyBuffer> source_a, ffi::Result<ffi::AnyBuffer> source_b,
+           ffi::Result<ffi::AnyBuffer> workspace, int64_t n_batch, Integers extents,
            bool intersect) {
+  Arena scratch(workspace);
   const int64_t rank = extents.size(), elements = BatchSize(*merged, n_batch);
   Require(TrailingDim(a, 1) == rank && TrailingDim(b, 1) == rank,
           "each coordinate needs an extent");
@@ -226,7 +227,8 @@ void Merge(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer a, ffi::
 
 NDSPARSE_HANDLER(
     merge, Merge,
-    (WithBuffers<2, 3>(BindStreamAndScratch()).Attr<Integers>("extents").Attr<bool>("intersect")));
+    (WithBuffers<2, 4>(BindStream()).Attr<Integers>("extents").Attr<bool>("intersect")),
+    kGraphCompatible);
 
 }  // namespace
 }  // namespace ndsparse::gpu

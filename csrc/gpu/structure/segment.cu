@@ -102,7 +102,7 @@ __global__ void ReduceKernel(Tiling tiling, Level<Index> level, Output output) {
 }
 
 template <typename Op, typename Index>
-void Reduce(Stream stream, ffi::ScratchAllocator& scratch, int64_t elements, Level<Index> level,
+void Reduce(Stream stream, Arena& scratch, int64_t elements, Level<Index> level,
             const Output& output) {
   constexpr int kThreads = kWarpsPerBlock * kWarpSize, kClearedPerThread = 8;
   const int64_t results = elements * output.segments * output.width;
@@ -130,9 +130,10 @@ void Reduce(Stream stream, ffi::ScratchAllocator& scratch, int64_t elements, Lev
 }
 
 // values: (*batch, n, width). ids: (*batch, n). reduced: (*batch, segments, width).
-void SegmentReduce(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer values,
-                   ffi::AnyBuffer ids, ffi::Result<ffi::AnyBuffer> reduced, int64_t n_batch,
-                   std::string_view op) {
+void SegmentReduce(Stream stream, ffi::AnyBuffer values, ffi::AnyBuffer ids,
+                   ffi::Result<ffi::AnyBuffer> reduced, ffi::Result<ffi::AnyBuffer> workspace,
+                   int64_t n_batch, std::string_view op) {
+  Arena scratch(workspace);
   const int64_t n = TrailingDim(values, 2), width = TrailingDim(values, 1);
   Require(TrailingDim(ids, 1) == n, "each value needs an id");
   const int column_bits = BitsFor(std::min<int64_t>(width, kWarpSize));
@@ -155,7 +156,7 @@ void SegmentReduce(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer 
 }
 
 NDSPARSE_HANDLER(segment_reduce, SegmentReduce,
-                 (WithBuffers<2, 1>(BindStreamAndScratch()).Attr<std::string_view>("op")));
+                 (WithBuffers<2, 2>(BindStream()).Attr<std::string_view>("op")), kGraphCompatible);
 
 }  // namespace
 }  // namespace ndsparse::gpu

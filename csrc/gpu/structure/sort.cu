@@ -197,9 +197,8 @@ __global__ void __launch_bounds__(kRadixThreads)
 }
 
 template <typename Index>
-void RadixSort(Stream stream, ffi::ScratchAllocator& scratch, const SortProblem<Index>& problem,
-               int64_t elements, const Tiling& tiling, const TileChain& entries,
-               const TileChain& groups) {
+void RadixSort(Stream stream, Arena& scratch, const SortProblem<Index>& problem, int64_t elements,
+               const Tiling& tiling, const TileChain& entries, const TileChain& groups) {
   const int64_t n_counts = int64_t{tiling.count} * kDigits;
   const RadixState state{tiling, entries, problem.nse, Workspace<int>(scratch, 1),
                          Workspace<int64_t>(scratch, n_counts)};
@@ -260,9 +259,9 @@ BlockSort<Index> ChooseBlockSort(int64_t nse) {
 }
 
 // indices: (*batch, nse, d). kept: (*batch, nse, len(axes)). source, slot: (*batch, nse).
-void SortOrGroup(Stream stream, ffi::ScratchAllocator& scratch, ffi::AnyBuffer indices,
-                 ffi::AnyBuffer kept, ffi::AnyBuffer source, void* slot, int64_t n_batch,
-                 Integers extents, Integers axes, int64_t n_keys) {
+void SortOrGroup(Stream stream, Arena& scratch, ffi::AnyBuffer indices, ffi::AnyBuffer kept,
+                 ffi::AnyBuffer source, void* slot, int64_t n_batch, Integers extents,
+                 Integers axes, int64_t n_keys) {
   const int64_t elements = BatchSize(indices, n_batch), nse = TrailingDim(indices, 2);
   Require(TrailingDim(indices, 1) == static_cast<int64_t>(extents.size()),
           "each coordinate needs an extent");
@@ -299,31 +298,35 @@ void SortOrGroup(Stream stream, ffi::ScratchAllocator& scratch, ffi::AnyBuffer i
   });
 }
 
-void Sort(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer indices,
-          ffi::Result<ffi::AnyBuffer> sorted, ffi::Result<ffi::AnyBuffer> source, int64_t n_batch,
-          Integers extents, Integers axes, int64_t n_keys) {
+void Sort(Stream stream, ffi::AnyBuffer indices, ffi::Result<ffi::AnyBuffer> sorted,
+          ffi::Result<ffi::AnyBuffer> source, ffi::Result<ffi::AnyBuffer> workspace,
+          int64_t n_batch, Integers extents, Integers axes, int64_t n_keys) {
+  Arena scratch(workspace);
   SortOrGroup(stream, scratch, indices, *sorted, *source, nullptr, n_batch, extents, axes, n_keys);
 }
 
-void Group(Stream stream, ffi::ScratchAllocator scratch, ffi::AnyBuffer indices,
-           ffi::Result<ffi::AnyBuffer> unique, ffi::Result<ffi::AnyBuffer> source,
-           ffi::Result<ffi::AnyBuffer> slot, int64_t n_batch, Integers extents, Integers axes,
+void Group(Stream stream, ffi::AnyBuffer indices, ffi::Result<ffi::AnyBuffer> unique,
+           ffi::Result<ffi::AnyBuffer> source, ffi::Result<ffi::AnyBuffer> slot,
+           ffi::Result<ffi::AnyBuffer> workspace, int64_t n_batch, Integers extents, Integers axes,
            int64_t n_keys) {
+  Arena scratch(workspace);
   SortOrGroup(stream, scratch, indices, *unique, *source, slot->untyped_data(), n_batch, extents,
               axes, n_keys);
 }
 
 NDSPARSE_HANDLER(sort, Sort,
-                 (WithBuffers<1, 2>(BindStreamAndScratch())
+                 (WithBuffers<1, 3>(BindStream())
                       .Attr<Integers>("extents")
                       .Attr<Integers>("axes")
-                      .Attr<int64_t>("n_keys")));
+                      .Attr<int64_t>("n_keys")),
+                 kGraphCompatible);
 
 NDSPARSE_HANDLER(group, Group,
-                 (WithBuffers<1, 3>(BindStreamAndScratch())
+                 (WithBuffers<1, 4>(BindStream())
                       .Attr<Integers>("extents")
                       .Attr<Integers>("axes")
-                      .Attr<int64_t>("n_keys")));
+                      .Attr<int64_t>("n_keys")),
+                 kGraphCompatible);
 
 }  // namespace
 }  // namespace ndsparse::gpu

@@ -62,7 +62,8 @@ __device__ inline unsigned WarpId() {
 // waits only for blocks with smaller numbers, which have started and never wait before publishing.
 class TileChain {
  public:
-  TileChain(Stream stream, ffi::ScratchAllocator& scratch, const Tiling& tiling)
+  template <typename Allocator>
+  TileChain(Stream stream, Allocator& scratch, const Tiling& tiling)
       : words_(Workspace<uint64_t>(scratch, tiling.count)), per_element_(tiling.per_element) {
     if (per_element_ > 1)
       ThrowIfFailed(cudaMemsetAsync(words_, 0, tiling.count * sizeof(uint64_t), stream));

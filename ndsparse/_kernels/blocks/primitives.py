@@ -19,6 +19,7 @@ from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, shared_axe
 from ndsparse._kernels.matrix import Matrix, PreparedTranspose
 from ndsparse._kernels.spmm import portable, vendor
 from ndsparse._kernels.spmm.choose import uses_vendor
+from ndsparse._kernels.structure import few_entries
 from ndsparse._kernels.structure.compressed import compress, transpose_rows
 from ndsparse._kernels.structure.coordinates import as_int32
 from ndsparse._kernels.structure.expand import expand_indptr
@@ -158,17 +159,50 @@ _transposed = DerivedKernel(
 )
 
 
-def _transposed_product(
-    data: Any, x: Any, matrix: Matrix, columns: int, summed: tuple[int, ...] = (), **params: Any
-) -> Any:
+def _transposed_product(data: Any, x: Any, matrix: Matrix, columns: int, **params: Any) -> Any:
     if matrix.transpose is None:
         indices, indptr, source = transpose_rows(matrix.indices, matrix.indptr, columns=columns)
     else:
         (indices, indptr, _), source = matrix.transpose
-    if summed:
-        blocks = take_entries(data, source).mT
-        return _product(blocks, x, indices, indptr, summed=summed, **params)[0]
     return _transposed(data, x, source, indices, indptr, **params)[0]
+
+
+def _pull_back(data: Any, x: Any, *operands: Any, columns: int) -> Any:
+    matrix = Matrix.from_operands(*operands)
+    return [_transposed_product(data, x, matrix, columns, n_batch=matrix.n_batch)]
+
+
+# The transposed product as a gradient, which a batch is stacked for before it is transposed.
+_pulled = DerivedKernel(
+    "block_product_gradient",
+    _pull_back,
+    lambda data, x, *_, columns: [Spec((columns, data.shape[2], x.shape[2]), x.dtype)],
+    is_linear=True,
+)
+
+
+@_pulled.define_sum
+def _summed_gradient(
+    platform: str | None,
+    data: Any,
+    x: Any,
+    *operands: Any,
+    summed: Any,
+    columns: int,
+    **params: Any,
+) -> Any:
+    matrix, stack = Matrix(*operands[:2]), Stack.of((data, x, *operands), params["n_batch"], summed)
+    shape = (x.shape[-3], columns)
+    if few_entries.suit(stack, matrix.nse, columns):
+        return [
+            few_entries.product(
+                stack, data.mT, x, matrix, shape, True, params["backend"], _times_blocks
+            )
+        ]
+    if not stack.pays(columns * data.shape[-1] * x.shape[-1], matrix.nse, shape):
+        return None
+    data, x, matrix, shape = stack.product(data, x, matrix, shape, transpose=True)
+    return [_transposed_product(data, x, _compressed(matrix, shape), columns, **params)]
 
 
 @_product.define_transpose
@@ -176,9 +210,8 @@ def _transpose_product(
     cotangent: jax.Array, data: Any, x: Any, *operands: Any, **params: Any
 ) -> Any:
     if ad.is_undefined_primal(x):
-        matrix = Matrix.from_operands(*operands)
         params["summed"] = shared_axes(x, cotangent, params["n_batch"])
-        return None, _transposed_product(data, cotangent, matrix, x.aval.shape[-3], **params)
+        return None, *_pulled(data, cotangent, *operands, columns=x.aval.shape[-3], **params)
     return _sample(cotangent, x.mT, *operands[:2], **params)
 
 
@@ -190,7 +223,7 @@ def _transpose_sample(
     params["summed"] = shared_axes(wanted, cotangent, params["n_batch"])
     if wanted is left:
         return _product(cotangent, right.mT, *matrix, **params)
-    back = _transposed_product(cotangent, left, Matrix(*matrix), right.aval.shape[-3], **params)
+    (back,) = _pulled(cotangent, left, *matrix, columns=right.aval.shape[-3], **params)
     return None, back.mT
 
 

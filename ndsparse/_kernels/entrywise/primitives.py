@@ -18,6 +18,7 @@ from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend, backend, current_backend
 from ndsparse._kernels.chunks import scan_chunks
 from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, shared_axes
+from ndsparse._kernels.structure import few_entries
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.coordinates import Extents, as_int32, in_range
 from ndsparse._kernels.structure.segment import scatter_reduce, segment_reduce
@@ -125,7 +126,17 @@ def _summed(platform: str | None, indices: jax.Array, *factors: Any, **params: A
         Stack.of((indices, *factors), params["n_batch"], params["summed"]),
         params["backend"],
     )
-    if target == PER_ENTRY or not stack.pays(extents[target] * width, indices.shape[-2], extents):
+    if target == PER_ENTRY:
+        return None
+    if few_entries.suit(stack, indices.shape[-2], extents[target]):
+        wide = [x.astype(accumulator_dtype(x.dtype)) for x in factors]
+        options: Any = {key: x for key, x in params.items() if key != "summed"} | {
+            "target": PER_ENTRY
+        }
+        (terms,), rows = _product(indices, *wide, **options), extents[target]
+        targets = jnp.where(in_range(indices, extents), indices[..., target], rows)
+        return [few_entries.scatter(stack, terms, targets, rows, factors[0].dtype, chosen)]
+    if not stack.pays(extents[target] * width, indices.shape[-2], extents):
         return None
     # A column that ascends, one for the result, and one for each factor that is not `PER_ENTRY`.
     columns = [stack.shifted(indices[..., 0], extents[0]), indices[..., target]]
@@ -164,18 +175,18 @@ def entry_product(
     axes: Sequence[int],
     target: int,
     width: int,
-    summed: tuple[int, ...] = (),
+    summed: tuple[int, ...] | None = None,
 ) -> jax.Array:
     """The result along the axis `target`, for factors of one dtype along `axes`.
 
-    In `indices (*batch, nse, d)` the first coordinate ascends and the padding comes last. The
-    result is summed over the batch axes `summed`.
+    In `indices (*batch, nse, d)` the first coordinate ascends and the padding comes last. A
+    gradient is summed over the batch axes `summed`.
     """
     if width > 1 and all(factor.shape[-1] == 1 for factor in factors):
         narrow = entry_product(indices, extents, factors, axes, target, 1, summed)
         return jnp.broadcast_to(narrow, (*narrow.shape[:-1], width))
     params: dict[str, Any] = {"extents": extents, "axes": tuple(axes), "target": target}
-    params |= {"summed": summed} if summed else {}
+    params |= {} if summed is None else {"summed": summed}
 
     def in_one_pass(indices: jax.Array, *factors: jax.Array) -> jax.Array:
         return _product(indices, *factors, n_batch=indices.ndim - 2, width=width, **params)[0]
@@ -185,7 +196,7 @@ def entry_product(
         wide = [factor.astype(accumulator_dtype(dtype)) for factor in factors]
         terms = entry_product(indices, extents, wide, axes, PER_ENTRY, width)
         ids = jnp.where(in_range(indices, extents), indices[..., target], extents[target])
-        stack = Stack.of((terms, ids), ids.ndim - 1, summed)
+        stack = Stack.of((terms, ids), ids.ndim - 1, summed or ())
         terms, ids = stack.join(terms), stack.join(ids)
         reduce = segment_reduce if target == 0 and not stack.axes else scatter_reduce
         return reduce(terms, ids, extents[target]).astype(dtype)

@@ -140,7 +140,7 @@ def multiply(
 
 
 def multiply_by_panels(
-    result: Spec, c: jax.Array | None, data: jax.Array, x: jax.Array, csr: Any, **factors: Factor
+    result: Spec, c: jax.Array | None, data: jax.Array, x: jax.Array, csr: Any, **factors: Any
 ) -> jax.Array:
     """Like `multiply`, for `indices` and `indptr`, with the dense rows in shared memory."""
     return native.call(

@@ -19,8 +19,9 @@ from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.kernel import Kernel, Spec, shared_axes
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.partition import Columns
-from ndsparse._kernels.spmm import few_entries, gpu, portable
+from ndsparse._kernels.spmm import gpu, portable
 from ndsparse._kernels.spmm.portable import scale
+from ndsparse._kernels.structure import few_entries
 from ndsparse._kernels.structure.stack import Stack
 from ndsparse._kernels.structure.take import take_entries
 
@@ -107,8 +108,10 @@ def _summed_spmm(
     matrix, rows = Matrix.from_operands(*operands), product_rows(shape, transpose)
     stack = Stack.of((data, x, *operands), params["n_batch"], summed)
     if few_entries.suit(stack, matrix.nse, rows):
-        in_order = platform != "cpu" and params["backend"].deterministic
-        return [few_entries.scatter(stack, data, x, matrix, shape, transpose, in_order)]
+        times = lambda values, rows: values[..., None] * rows
+        return [
+            few_entries.product(stack, data, x, matrix, shape, transpose, params["backend"], times)
+        ]
     if not stack.pays(rows * x.shape[-1], matrix.nse, shape):
         return None
     data, x, matrix, shape = stack.product(data, x, matrix, shape, transpose)

@@ -1,7 +1,7 @@
 """Finding chosen blocks of a block-diagonal matrix, and checking that they fit their capacities."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import lax
 
 from ndsparse import _jax
 from ndsparse._kernels import native
-from ndsparse._kernels.check import within_limit
+from ndsparse._kernels.check import Limit, within_limits
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Spec
 from ndsparse._kernels.structure.coordinates import is_native_index
@@ -19,25 +19,6 @@ from ndsparse._kernels.structure.take import take_entries
 
 # The GPU handler is one thread block.
 _MOST_IDS = 2048
-
-
-class Limit(NamedTuple):
-    """The arguments of `within_limit`, for one count."""
-
-    needed: jax.Array
-    most: int
-    message: str
-
-
-def within_limits(limits: Sequence[Limit]) -> jax.Array:
-    """The flag of several checks. A GPU waits for the host once, not once for each."""
-    passes = [count <= min(most, jnp.iinfo(count.dtype).max - 1) for count, most, _ in limits]
-    holds = jnp.stack(passes).all()
-    if axes := _jax.axes_that_may_vary(holds):
-        # The checks hold collectives, so every shard must take the same branch.
-        holds = lax.pmin(holds, tuple(axes))
-    raise_first = lambda: jnp.stack([within_limit(*limit) for limit in limits]).all()
-    return lax.cond(holds, lambda: np.True_, raise_first)
 
 
 def end_to_end(starts: jax.Array, lengths: jax.Array) -> Runs:
@@ -121,7 +102,7 @@ def choose_blocks(
         boundaries: the first row of each block and one past the last, the same for columns, and
             the `indptr` of the matrix.
         capacities: the most rows, columns and entries. If empty, nothing is checked.
-        messages: the errors for ids out of range and for each capacity, as in `within_limit`.
+        messages: the errors for ids out of range and for each capacity, as in a `Limit`.
     """
     operands = ids, where, *boundaries
     # Shards must agree on whether to raise, which takes a collective.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from ndsparse._kernels import native
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.structure import workspace
 from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler, gather_or, in_range
 
 
@@ -24,7 +25,13 @@ def _result_types(indices: Spec, **_: object) -> list[Spec]:
     return [indices, Spec(indices.shape[:1], indices.dtype)]
 
 
-_compact = Kernel("compact", _portable, _result_types, fits=fits_index_handler)
+_compact = Kernel(
+    "compact",
+    _portable,
+    _result_types,
+    fits=fits_index_handler,
+    gpu_workspace=lambda elements, indices: workspace.for_tiles(elements, len(indices)),
+)
 
 
 def compact_entries(indices: jax.Array, extents: Extents) -> tuple[jax.Array, jax.Array]:

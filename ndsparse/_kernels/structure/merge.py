@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.structure import workspace
 from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler, gather_or, in_range
 from ndsparse._kernels.structure.search import portable_search
 
@@ -47,7 +48,13 @@ def _result_types(a: Spec, b: Spec, *, extents: Extents, intersect: bool) -> lis
     return [Spec((nse, len(extents)), a.dtype), Spec((nse,), a.dtype), Spec((nse,), a.dtype)]
 
 
-_merge = Kernel("merge", _portable, _result_types, fits=fits_index_handler)
+_merge = Kernel(
+    "merge",
+    _portable,
+    _result_types,
+    fits=fits_index_handler,
+    gpu_workspace=lambda elements, a, b: workspace.for_tiles(elements, len(a) + len(b)),
+)
 
 
 def merge_entries(

@@ -31,7 +31,9 @@ class Runs(NamedTuple):
     def of(cls, starts: jax.Array, lengths: jax.Array) -> "Runs":
         ends = jnp.cumsum(lengths, -1, lengths.dtype)
         # No length is negative, so a total that wraps round passes through a negative value.
-        ends = jnp.where(lax.cummin(ends, ends.ndim - 1) < 0, jnp.iinfo(ends.dtype).max, ends)
+        number = lax.broadcasted_iota(ends.dtype, ends.shape, ends.ndim - 1)
+        wrapped = number.min(-1, where=ends < 0, initial=ends.shape[-1], keepdims=True)
+        ends = jnp.where(number >= wrapped, jnp.iinfo(ends.dtype).max, ends)
         offsets = jnp.pad(ends, [(0, 0)] * (ends.ndim - 1) + [(1, 0)])
         return cls(starts, offsets, offsets[..., -1])
 

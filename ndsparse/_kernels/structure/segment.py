@@ -14,6 +14,7 @@ from ndsparse._kernels import native
 from ndsparse._kernels.backend import Backend
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch
+from ndsparse._kernels.structure import workspace
 from ndsparse._kernels.structure.coordinates import as_int32, is_native_index
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.sort import sort_entries
@@ -61,11 +62,17 @@ def _fits(platform: str, values: jax.Array, ids: jax.Array, *, op: str, **_: Any
 
 
 def _call_handler(
-    name: str, result: Spec, values: jax.Array, ids: jax.Array, n_batch: int, op: str
+    name: str,
+    result: Spec,
+    values: jax.Array,
+    ids: jax.Array,
+    n_batch: int,
+    op: str,
+    **options: Any,
 ) -> Sequence[jax.Array]:
     def reduce(values: jax.Array) -> jax.Array:
         spec = Spec(result.shape, values.dtype)
-        return native.call(name, [spec], values, ids, n_batch=n_batch, op=op)[0]
+        return native.call(name, [spec], values, ids, n_batch=n_batch, op=op, **options)[0]
 
     if values.dtype.kind == "c":
         return [lax.complex(reduce(values.real), reduce(values.imag))]
@@ -78,7 +85,9 @@ def _call_handler(
 
 def _native(platform: str, results: Any, *operands: Any, n_batch: int, op: str, **_: Any) -> Any:
     values, ids = operands
-    return _call_handler("segment_reduce", results[0], values, ids, n_batch, op)
+    elements = math.prod(results[0].shape[:n_batch])
+    spare = 0 if platform == "cpu" else workspace.for_segments(elements, *values.shape[-2:])
+    return _call_handler("segment_reduce", results[0], values, ids, n_batch, op, workspace=spare)
 
 
 def _sort_then_reduce(values: jax.Array, ids: jax.Array, *, segments: int, op: str) -> Any:

@@ -1,5 +1,6 @@
 """Putting entries in row-major order, and grouping duplicates."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ndsparse._kernels.kernel import Kernel, Spec
-from ndsparse._kernels.structure import coordinates
+from ndsparse._kernels.structure import coordinates, workspace
 from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
 
 
@@ -46,8 +47,13 @@ def _group_types(indices: Spec, *, axes: tuple[int, ...], **_: object) -> list[S
     return [ordered, source, source]
 
 
-_sort = Kernel("sort", _portable_sort, _sort_types, fits=fits_index_handler)
-_group = Kernel("group", _portable_group, _group_types, fits=fits_index_handler)
+_kernel = functools.partial(
+    Kernel,
+    fits=fits_index_handler,
+    gpu_workspace=lambda elements, indices: workspace.for_sort(elements, len(indices)),
+)
+_sort = _kernel("sort", _portable_sort, _sort_types)
+_group = _kernel("group", _portable_group, _group_types)
 
 
 def sort_entries(

@@ -4,20 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
-from ndsparse._core.validation import as_buffer
 from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.building.concatenate import concatenate
 from ndsparse._ops.building.create import diags, eye, zeros
-from ndsparse._ops.common.axes import as_axis, by_kind
+from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.keywords import takes_placement
-from ndsparse._ops.common.operands import array_operand, takes_sparse
+from ndsparse._ops.common.operands import array_operand
 from ndsparse._ops.common.split import widen
-from ndsparse._ops.indexing.read import take
 from ndsparse._ops.shape.broadcast import broadcast_to
 from ndsparse._ops.shape.diagonal import diagonal, diagonalize
 from ndsparse._ops.shape.reshape import ravel, reshape_kinds
@@ -153,14 +150,6 @@ def diag(v: Any, k: int = 0) -> SparseArray:
 def identity(n: int, dtype: Any = None, format: str = "bcoo") -> SparseArray:
     """`eye(n)`. `format` is as for `A.asformat`."""
     return eye(n, dtype=dtype).asformat(format)
-
-
-@takes_sparse
-def delete(a: SparseArray, obj: Any, axis: int | None = None, *, nse: int | None = None) -> Any:
-    """`a` without some indices of an axis: a slice, or concrete integers or booleans."""
-    a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
-    gone = obj if isinstance(obj, slice | list) else np.asarray(as_buffer(obj))
-    return take(a, np.delete(np.arange(a.shape[axis]), gone), axis, nse=nse)
 
 
 @operation

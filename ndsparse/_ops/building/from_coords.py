@@ -1,5 +1,6 @@
 """Making an array from a list of cells."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,10 +17,18 @@ from ndsparse._core.operation import operation
 from ndsparse._core.pattern import class_of
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.resize import fit
+from ndsparse._ops.indexing.keys import as_mode
 from ndsparse._run import staged
 from ndsparse._run.replay import decide
 
-_COMBINERS = {"add": "sum", "sum": "sum", "max": "max", "min": "min", "last": "last"}
+_COMBINERS = {
+    "add": "sum",
+    "sum": "sum",
+    "mean": "mean",
+    "max": "max",
+    "min": "min",
+    "last": "last",
+}
 
 
 def _narrowed(indices: Any) -> Any:
@@ -35,6 +44,8 @@ def from_coords(
     *,
     mask: Any = None,
     reduce: str = "add",
+    mode: Any = None,
+    n_batch: int | None = None,
     format: str = "bcoo",
     nse: int | None = None,
     index_dtype: Any = None,
@@ -43,12 +54,16 @@ def from_coords(
 
     Args:
         coords: a tuple with one array `(*batch, n)` for each sparse axis, or one array
-            `(*batch, n, n_sparse)`. A coordinate that is negative or too large raises, unless it
-            is masked.
+            `(*batch, n, n_sparse)`. They broadcast, and `n` may be several axes, as in a table of
+            each node's neighbours.
         values: `(*batch, n, *dense)`, or something that broadcasts to it.
         shape: the shape of the whole array, batch axes included.
         mask: `(*batch, n)`; cells are left out where it is false.
-        reduce: "add" (or "sum"), "max", "min" or "last", for cells that are listed more than once.
+        reduce: "add" (or "sum"), "mean", "max", "min" or "last", for cells that are listed again.
+        mode: a coordinate that is negative or too large, and not masked, raises by default. "drop"
+            leaves it out, "clip" takes the nearest cell, and "promise_in_bounds" spares traced ones
+            the run-time check.
+        n_batch: the number of batch axes; by default, as many as the shapes allow.
         format: "bcoo" or "bcsr".
         nse: the capacity; `n` by default.
         index_dtype: the narrowest dtype for the indices; by default, that of `coords`.
@@ -58,13 +73,15 @@ def from_coords(
     """
     if reduce not in _COMBINERS:
         raise ValueError(f"unknown reduce={reduce!r}: choose one of {tuple(_COMBINERS)}")
+    mode = as_mode(mode)
     options: dict[str, Any] = {"reduce": reduce, "format": format, "index_dtype": index_dtype}
+    options |= {"mode": mode, "n_batch": n_batch}
     result = None
     if _suits_device(coords, values) and (mask is None or isinstance(mask, jax.Array)):
         shape = validation.as_shape(shape)
         result, is_inside = _assemble_unchecked(coords, values, mask, shape=shape, **options)
         # On the host, the error can name the coordinate.
-        result = result if decide(bool, is_inside) else None
+        result = result if mode in ("drop", "clip") or decide(bool, is_inside) else None
     if result is None:
         result = _assemble(coords, values, mask, shape=shape, check=require, **options)[0]
     return result if nse is None else fit(result, nse, "from_coords")
@@ -78,6 +95,39 @@ def _suits_device(coords: Any, values: Any) -> bool:
     return bool(columns) and are_on_device and is_float and not _jax.is_tracing()
 
 
+def _flattened(x: Any, table: tuple[int, ...], n_batch: int, rest: tuple[int, ...] = ()) -> Any:
+    """`x`, which broadcasts to `(*table, *rest)`, with one axis that lists the cells."""
+    if len(table) == n_batch + 1:
+        return x
+    x = x.reshape((1,) * (len(table) + len(rest) - x.ndim) + x.shape)
+    batch, xp = x.shape[:n_batch], np if isinstance(x, np.ndarray) else jnp
+    whole = xp.broadcast_to(x, (*batch, *table[n_batch:], *rest))
+    return whole.reshape(*batch, math.prod(table[n_batch:]), *rest)
+
+
+def _listed(coords: Any, data: Any, keep: Any, shape: Any, n_batch: int | None) -> Any:
+    """Coordinates as from `listed_coordinates`, and the values and the mask to go with them."""
+    shape, (*table, n_sparse) = validation.as_shape(shape), coords.shape or (0,)
+    most = min(len(table) - 1, len(shape) - n_sparse - max(data.ndim - len(table), 0))
+    if n_batch is not None and not 0 <= n_batch <= most:
+        raise ValueError(
+            f"n_batch={n_batch} does not fit coordinates {coords.shape} in shape {shape}"
+        )
+    n_batch = (most if most >= 0 else len(table) - 1) if n_batch is None else n_batch
+    if table:
+        coords = _flattened(coords, tuple(table), n_batch, (n_sparse,))
+    indices, batch, extents, dense = listed_coordinates(coords, shape)
+    full_shape = (*batch, *table[n_batch:], *dense)
+    pairs = zip(data.shape[::-1], full_shape[::-1], strict=False)
+    if data.ndim > len(full_shape) or any(size not in (1, needed) for size, needed in pairs):
+        raise ValueError(
+            f"values of shape {data.shape} do not fit the coordinates, which need {full_shape}"
+        )
+    data = data if data.shape == full_shape else jnp.broadcast_to(data, full_shape)
+    keep = keep if keep is None else _flattened(keep, tuple(table), n_batch)[..., None]
+    return indices, _flattened(data, tuple(table), n_batch, dense), keep, extents
+
+
 def _assemble(
     coords: Any,
     values: Any,
@@ -86,6 +136,8 @@ def _assemble(
     shape: Any,
     check: Callable[[Any, str], Any] = lambda *_: True,
     reduce: str,
+    mode: str | None,
+    n_batch: int | None,
     format: str,
     index_dtype: Any,
 ) -> tuple[SparseArray, Any]:
@@ -96,29 +148,37 @@ def _assemble(
         coords = jax.tree.map(_narrowed, coords, is_leaf=lambda x: isinstance(x, list))
     if isinstance(coords, tuple):
         coords = xp.stack(xp.broadcast_arrays(*map(validation.as_buffer, coords)), -1)
-    keep = np.asarray(True) if mask is None else xp.asarray(mask, bool)[..., None]
-    coords = coords if mask is None else xp.where(keep, xp.asarray(coords), 0)
-    indices, batch, extents, dense = listed_coordinates(coords, shape)
+    coords = validation.as_buffer(coords)
+    if xp is np and mode in ("drop", "clip") and coords.dtype.kind in "iu":
+        coords = np.clip(
+            coords, -1, min(max(validation.as_shape(shape), default=0), np.iinfo(coords.dtype).max)
+        )
+    if mask is not None:
+        mask = xp.asarray(mask, bool)
+        coords = xp.where(mask[..., None], xp.asarray(coords), 0)
+    data = validation.as_values(values)
+    if reduce == "mean" and not jnp.issubdtype(data.dtype, jnp.inexact):
+        data = data.astype(jnp.result_type(float))
+    indices, data, keep, extents = _listed(coords, data, mask, shape, n_batch)
     class_of(format, len(extents))
     if index_dtype is not None:
         sizes = (*extents, indices.shape[-2])
         indices = validation.as_indices(indices, validation.index_dtype_for(sizes, index_dtype))
     indices, limits = xp.asarray(indices), np.asarray(extents, indices.dtype)
-    outside = (indices < 0) | (indices >= limits)
-    outside = outside if mask is None else outside & keep
-    culprit = f" {indices[outside][0]}" if xp is np and outside.any() else ""
-    ok = check(
-        ~outside,
-        f"coordinate{culprit} lies outside {extents}: count from 0, enlarge shape, or pass mask=",
-    )
-    indices = indices if mask is None and ok is True else xp.where(keep & ok, indices, limits)
-    data, full_shape = validation.as_values(values), (*batch, indices.shape[-2], *dense)
-    pairs = zip(data.shape[::-1], full_shape[::-1], strict=False)
-    if data.ndim > len(full_shape) or any(size not in (1, needed) for size, needed in pairs):
-        raise ValueError(
-            f"values of shape {data.shape} do not fit the coordinates, which need {full_shape}"
+    indices = xp.clip(indices, 0, limits - 1) if mode == "clip" else indices
+    outside, ok = (indices < 0) | (indices >= limits), True
+    outside = outside if keep is None else outside & keep
+    if mode is None or (mode == "promise_in_bounds" and xp is np):
+        culprit = f" {indices[outside][0]}" if xp is np and outside.any() else ""
+        ok = check(
+            ~outside,
+            f"coordinate{culprit} lies outside {extents}: count from 0, enlarge shape, or pass "
+            "mask= or mode='drop'",
         )
-    data = data if data.shape == full_shape else jnp.broadcast_to(data, full_shape)
+    elif xp is np:
+        indices = np.where(outside.any(-1, keepdims=True), limits, indices)
+    if keep is not None or ok is not True:
+        indices = xp.where(ok if keep is None else keep & ok, indices, limits)
     data, indices = canonical.canonicalize(
         depending_on(ok, data), indices, extents, _COMBINERS[reduce]
     )

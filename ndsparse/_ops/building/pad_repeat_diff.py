@@ -20,7 +20,7 @@ from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.elementwise.apply import is_zero_where_absent
-from ndsparse._ops.indexing.read import take
+from ndsparse._ops.indexing.take import take
 from ndsparse._ops.shape.broadcast import replicate
 from ndsparse._ops.shape.reshape import ravel
 from ndsparse._ops.shape.slicing import pad_with_absent, slice_axis

@@ -1,7 +1,8 @@
 """Which patterns a traced pattern came from, and the bound on its entries that follows.
 
 `a * b - a` lies within the pattern of `a`, though the capacities of its two terms add up to more.
-Index buffers are told apart by identity, so what is not recorded here just gets the plain bound.
+Index buffers are told apart by the identity of their originals. What is not recorded here just gets
+the plain bound.
 """
 
 import dataclasses
@@ -53,15 +54,16 @@ _known: dict[Any, tuple[Ancestry, list[Any]]] = {}
 
 
 def _key(a: SparseArray, buffers: Buffers) -> Any:
-    return id(buffers.indices), id(buffers.indptr), a._sparse_shape
+    originals = map(_jax.original_of, (buffers.indices, buffers.indptr))
+    return *((id(x), mapped) for x, mapped in originals), a._sparse_shape
 
 
 def record(a: SparseArray, ancestry: Ancestry) -> Ancestry:
     """It is forgotten with either index buffer, before another can take its identity."""
     buffers = a._buffers
     key, forget = _key(a, buffers), lambda _: _known.pop(key, None)
-    held = [weakref.ref(x, forget) for x in (buffers.indices, buffers.indptr) if x is not None]
-    _known[key] = ancestry, held
+    originals = [_jax.original_of(x)[0] for x in (buffers.indices, buffers.indptr) if x is not None]
+    _known[key] = ancestry, [weakref.ref(x, forget) for x in originals]
     return ancestry
 
 

@@ -55,7 +55,7 @@ def operand(x: Any) -> Any:
     return result
 
 
-def takes_sparse(function: Function) -> Function:
+def _with_sparse_first(function: Function) -> Function:
     """Convert a first argument that is another library's sparse array; refuse a dense one."""
     first = next(iter(inspect.signature(function).parameters))
 
@@ -71,7 +71,16 @@ def takes_sparse(function: Function) -> Function:
             )
         return function(sparse, *args, **options)
 
-    return cast(Function, operation(checked))
+    return cast(Function, checked)
+
+
+def takes_sparse(function: Function) -> Function:
+    """An `operation` whose first argument is a sparse array of any library."""
+    return operation(_with_sparse_first(function))
+
+
+def takes_sparse_unreplayed(function: Function) -> Function:
+    return operation(_with_sparse_first(function), replay=False)
 
 
 def array_operand(x: Any) -> Any:

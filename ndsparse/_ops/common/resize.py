@@ -59,7 +59,7 @@ def resize(a: SparseArray, ok: Any, *, nse: int) -> SparseArray:
 
 def fit(a: SparseArray, nse: int | None, what: str) -> SparseArray:
     """Give `a` the capacity `nse`; if that is None, the exact count of concrete indices."""
-    if a.n_sparse == 0 or nse == a.nse:
+    if a.n_sparse == 0 or (type(nse) is int and nse == a.nse):
         return a
     nse, ok = choose_capacity(entry_counts(a), nse, bound=a.nse, what=what)
     return a if nse == a.nse else resize(a, ok, nse=nse)

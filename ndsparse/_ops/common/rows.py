@@ -17,11 +17,16 @@ from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.capacity import largest
+from ndsparse._core.capacity import choose_capacity
 from ndsparse._core.checks import depending_on
 from ndsparse._core.storage import Buffers
 from ndsparse._kernels.structure.compressed import count_picked
-from ndsparse._kernels.structure.coordinates import Extents, pad_unless, unravel_coordinates
+from ndsparse._kernels.structure.coordinates import (
+    Extents,
+    in_range,
+    pad_unless,
+    unravel_coordinates,
+)
 from ndsparse._kernels.structure.fused import pick_values
 from ndsparse._kernels.structure.runs import Runs
 from ndsparse._kernels.structure.search import count_preceding
@@ -41,7 +46,7 @@ _capacity_for_rows = functools.partial(
 
 
 def clamped(indices: Sequence[Any], sizes: Sequence[int]) -> Sequence[jax.Array]:
-    """An index that was promised to be in range, and is not, reads the nearest cell."""
+    """The nearest cells inside the shape."""
     return jnp.broadcast_arrays(
         *(jnp.clip(x, 0, n - 1) for x, n in zip(indices, sizes, strict=True))
     )
@@ -79,10 +84,15 @@ def _bound_for_rows(a: SparseArray, indices: Sequence[Any], total: Any, nse: int
     return min(bound, a.nse * most_repeats(indices, a._sparse_shape))
 
 
-@staged
-def _find_rows(a: SparseArray, indices: Sequence[Any]) -> Runs:
-    queries = jnp.stack([x.ravel() for x in clamped(indices, a._sparse_shape[: len(indices)])], -1)
-    return Runs.of(*find_runs(a, queries[(None,) * a.n_batch]))
+def find_rows(a: SparseArray, indices: Sequence[Any]) -> Sequence[jax.Array]:
+    """The start and length of each row that `indices` name. One outside the shape is empty."""
+    extents = a._sparse_shape[: len(indices)]
+    queries = jnp.stack([x.ravel() for x in jnp.broadcast_arrays(*indices)], -1)
+    starts, lengths = find_runs(a, queries[(None,) * a.n_batch])
+    return starts, jnp.where(in_range(queries, extents), lengths, 0)
+
+
+_find_rows = staged(lambda a, indices: Runs.of(*find_rows(a, indices)))
 
 
 @staged
@@ -133,25 +143,28 @@ def _find_window(a: SparseArray, starts: Any, *, rows: int) -> tuple[jax.Array, 
 
 
 @staged
-def _copy_window(a: SparseArray, first: Any, runs: Runs, *, rows: int, nse: int) -> SparseArray:
+def _copy_window(
+    a: SparseArray, first: Any, runs: Runs, ok: Any, *, rows: int, nse: int
+) -> SparseArray:
+    runs = jax.tree.map(functools.partial(depending_on, ok), runs)
     extents = (rows, *a._sparse_shape[1:])
     data, indices = take_runs(a.data, runs, nse), take_runs(a.indices, runs, nse)
     if not isinstance(a, BCSR):
         indices = pad_unless(runs.slots(nse).used, indices.at[..., 0].add(-first), extents)
         return coo(data, indices, extents, a._fill)
     indptr = jax.lax.dynamic_slice_in_dim(a.indptr, first, rows + 1, -1) - runs.starts
-    return BCSR._wrap(Buffers(data, indices, indptr, a._fill), extents)
+    return BCSR._wrap(Buffers(data, indices, depending_on(ok, indptr), a._fill), extents)
 
 
-def take_row_window(a: SparseArray, starts: Any, rows: int) -> SparseArray:
+def take_row_window(a: SparseArray, starts: Any, rows: int, nse: int | None = None) -> SparseArray:
     """Consecutive indices of the first sparse axis: one run, however many rows it spans.
 
     `starts` has a number for each axis, of which only that axis's counts.
     """
     first, runs = _find_window(structure_of(a), starts, rows=rows)
     bound = min(a.nse, rows * math.prod(a._sparse_shape[1:]))
-    nse = largest(runs.total) if _jax.is_concrete(runs) else bound
-    return _copy_window(a, first, runs, rows=rows, nse=nse)
+    nse, ok = choose_capacity(runs.total, nse, bound=bound, what="this selection")
+    return _copy_window(a, first, runs, ok, rows=rows, nse=nse)
 
 
 @staged

@@ -33,8 +33,16 @@ def find_runs(a: SparseArray, queries: jax.Array) -> Sequence[jax.Array]:
         return found, (found < a.nse).astype(found.dtype)
     indices = to_bcoo(a).indices
     starts = count_preceding(indices, queries, a._sparse_shape)
+    if depth == a.n_sparse and a.nse:
+        is_there = (starts < a.nse) & (take_entries(indices, starts) == queries).all(-1)
+        return starts, is_there.astype(starts.dtype)
     successors = queries.at[..., -1].add(1)
     return starts, count_preceding(indices, successors, a._sparse_shape) - starts
+
+
+def require_countable(total: Any, what: str) -> None:
+    if _jax.is_concrete(total) and largest(total) == np.iinfo(total.dtype).max:
+        raise ValueError(f"{what} has more entries than {total.dtype} indices can count")
 
 
 def capacity_for_runs(
@@ -44,8 +52,7 @@ def capacity_for_runs(
 
     `inputs` is the size of the operands. If `bound` dwarfs that, a traced result needs `nse`.
     """
-    if _jax.is_concrete(total) and largest(total) == np.iinfo(total.dtype).max:
-        raise ValueError(f"{what} has more entries than {total.dtype} indices can count")
+    require_countable(total, what)
     remedy = None if affordable(bound * total.size, inputs * total.size) else ask
     return choose_capacity(total, nse, bound=bound, what=what, ask=remedy)
 

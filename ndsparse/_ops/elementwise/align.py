@@ -25,6 +25,7 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind, inverse
 from ndsparse._ops.common.resize import resize, resize_axis, structure_of
 from ndsparse._ops.common.runs import capacity_for_runs, checked_slots, find_runs
+from ndsparse._ops.common.split import widen
 from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._ops.shape.transpose import permute
 from ndsparse._run import staged
@@ -176,14 +177,35 @@ def _as_table(x: SparseArray) -> jax.Array:
     return values.reshape(*values.shape[: x.n_batch], *x.shape[x.n_batch :])
 
 
+def _search_cells(x: SparseArray, pattern: SparseArray) -> jax.Array:
+    """`sample`, where some batch or dense axes of `pattern` are sparse in `x`."""
+    batch, extents, dense = by_kind(pattern, x.shape)
+    searched = dense[: len(dense) - x.n_dense]
+    ndim = pattern.n_batch + 1 + len(searched)
+    along = lambda size, axis: along_entries(jnp.arange(size, dtype=x.indices.dtype), ndim - axis)
+    columns = [along(size, axis) for axis, size in enumerate(batch) if axis >= x.n_batch]
+    for axis, size in enumerate(extents):
+        columns.append(along_entries(entries.coordinate(pattern, axis) * (size != 1), ndim))
+    columns += [along(size, axis) for axis, size in enumerate(searched, pattern.n_batch + 1)]
+    queries = with_rank(jnp.stack(jnp.broadcast_arrays(*columns), -1), ndim + 1)
+    starts, counts = find_runs(x, jax.lax.collapse(queries, x.n_batch, -1))
+    values = entries.values_at(x, jnp.where(counts > 0, starts, x.nse))
+    return values.reshape(
+        *values.shape[: x.n_batch], *queries.shape[x.n_batch : -1], *x._dense_shape
+    )
+
+
 def sample(x: Any, pattern: SparseArray) -> jax.Array:
     """The cells of `x` at the entries of `pattern`, shaped to broadcast against its data.
 
-    `x` has the rank of `pattern`, and its split if sparse. Its axes of size 1 broadcast.
+    `x` has the rank of `pattern`. Its axes of size 1 broadcast.
     """
     batch, extents, dense = by_kind(pattern, x.shape)
     column = functools.partial(entries.coordinate, pattern)
     if entries.is_sparse(x):
+        x = widen(x, pattern.n_batch, pattern.n_dense)
+        if x.n_sparse > pattern.n_sparse:
+            return _search_cells(x, pattern)
         if not extents:
             return x.data
         if not 0 < math.prod(extents) <= pattern.nse:

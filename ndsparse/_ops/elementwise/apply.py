@@ -23,11 +23,10 @@ from ndsparse._ops.common import ancestry, entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.entries import is_sparse
-from ndsparse._ops.common.operands import operand, takes_sparse
+from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.common.split import common_split
 from ndsparse._ops.elementwise import align, lines, padding
-from ndsparse._ops.elementwise.stored_values import mapped_data
 from ndsparse._ops.shape.broadcast import broadcast_shapes, with_sparse_shape
 from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._run import staged, uniform_fills
@@ -115,14 +114,25 @@ def _maps_zero_to_zero(function: Function, args: Sequence[Any], is_users: bool) 
         return not np.asarray(staged(function, compile=False)(*_scalars(known))).any()
 
 
-def _masked(function: Function, stored: jax.Array, values: Sequence[Any], ndim: int) -> jax.Array:
-    # Masking the inputs as well keeps NaN in the padding out of the gradients.
-    keep = lambda x: mask_for(stored, shape_of(x) or (1,) * ndim)
-    result = function(*(jnp.where(keep(x), x, jnp.ones_like(x)) for x in values))
-    return zero_unless(stored, result)
+def masked(
+    function: Function, stored: jax.Array, values: Sequence[Any], ndim: int, is_traced: bool
+) -> jax.Array:
+    """`function(stored, *values)`, and zero in the padding."""
+    arrays = {i: x for i, x in enumerate(values) if not is_constant(x)}
+
+    def run(stored: jax.Array, arrays: dict[int, Any]) -> jax.Array:
+        # Masking the inputs as well keeps NaN in the padding out of the gradients.
+        keep = lambda x: mask_for(stored, shape_of(x) or (1,) * ndim)
+        given = (arrays.get(i, x) for i, x in enumerate(values))
+        return zero_unless(
+            stored, function(stored, *(jnp.where(keep(x), x, jnp.ones_like(x)) for x in given))
+        )
+
+    # A differentiated loop would otherwise keep every mask and masked copy, for each of its steps.
+    return (jax.checkpoint(run, prevent_cse=False) if is_traced else run)(stored, arrays)
 
 
-def _on_cells(function: Function, stored: jax.Array, *values: jax.Array) -> jax.Array:
+def on_cells(function: Function, stored: jax.Array, *values: jax.Array) -> jax.Array:
     """A user's `function`, which may close over what is differentiated, and may not be cellwise."""
     program = probe = program_of(function, *values)
     shape = jnp.broadcast_shapes(*map(jnp.shape, values))
@@ -137,7 +147,7 @@ def _on_cells(function: Function, stored: jax.Array, *values: jax.Array) -> jax.
     return padding.run_beside_padding(program, values, stored)[0]
 
 
-def _require_no_table(function: Function, args: Sequence[Any], n_dense: int) -> None:
+def require_no_table(function: Function, args: Sequence[Any], n_dense: int) -> None:
     """An array that `function` closes over would meet the slots, not the cells."""
     scalars = [jax.ShapeDtypeStruct((), x.dtype) if hasattr(x, "dtype") else x for x in args]
     shape = jax.eval_shape(lambda *scalars: function(*scalars), *scalars).shape
@@ -224,6 +234,7 @@ def _evaluate(
     shape: Any,
     fills: _Fills | None,
     is_users: bool,
+    is_traced: bool,
 ) -> tuple[jax.Array, Any]:
     """The data and fill of the result. The arguments at the positions `own` are just their data."""
     batch, _, dense = by_kind(pattern, shape)
@@ -236,8 +247,8 @@ def _evaluate(
         for i, x in enumerate(args)
     ]
     stored = entries.searched_mask(pattern)
-    on_values = functools.partial(_on_cells, function, stored) if is_users else function
-    data = _masked(on_values, stored, values, len(batch) + 1 + len(dense))
+    on_values = functools.partial(on_cells, function) if is_users else lambda _, *x: function(*x)
+    data = masked(on_values, stored, values, len(batch) + 1 + len(dense), is_traced)
     data = jnp.broadcast_to(data, (*batch, pattern.nse, *dense))
     if not fills:
         return data, None
@@ -316,7 +327,7 @@ def apply(
         return sized(_arithmetic(*supporting, op=name))
 
     if not stage:
-        _require_no_table(function, args, supporting[0].n_dense)
+        require_no_table(function, args, supporting[0].n_dense)
     fills = (
         support is None
         and bool(extents)
@@ -352,6 +363,7 @@ def apply(
         shape=shape,
         fills=_Fills(jax.debug_nans.value, is_traced, is_uniform) if fills else None,
         is_users=not stage,
+        is_traced=is_traced,
     )
     fill = fill if fills else fill_of_lines
     result = pattern._replace(data=data, fill=uniform_fills.note(fill) if is_uniform else fill)
@@ -379,8 +391,10 @@ def _sized(
     floor = (min if intersect else max)(x.nse for x in operands)
     if result._has_pattern_of(operands[0]) or _jax.is_concrete(result.indices):
         return trim(result, nse, name, floor)
-    is_broadcast = any(x._sparse_shape != result._sparse_shape for x in operands)
-    origin = None if is_broadcast else ancestry.of_merge(operands, intersect)
+    # An intersection lies within any operand that is not broadcast.
+    whole = [x for x in operands if x._sparse_shape == result._sparse_shape]
+    is_covered = whole and (intersect or len(whole) == len(operands))
+    origin = ancestry.of_merge(whole, intersect) if is_covered else None
     if nse is not None:
         result = trim(result, nse, name)
     else:
@@ -409,32 +423,3 @@ def combine(function: Function, *args: Any, nse: int | None = None, stage: bool 
         dense = [todense(x) if is_sparse(x) else x for x in args]
         return _call(*dense, function=function) if stage else function(*dense)
     return apply(function, *args, nse=nse, stage=stage)
-
-
-@operation
-def elemwise(function: Function, *args: Any, nse: int | None = None) -> Any:
-    """Apply any elementwise JAX function to every cell; absent ones go through the fill value.
-
-    The result is dense if an argument is a dense array. A function that mixes cells raises.
-
-    >>> import ndsparse
-    >>> elemwise(jax.nn.sigmoid, ndsparse.eye(2)).fill_value.item()
-    0.5
-    """
-    return combine(function, *args, nse=nse, stage=False)
-
-
-@takes_sparse
-def map_values(a: SparseArray, function: Function) -> SparseArray:
-    """Apply a function to the stored values alone. Absent entries keep their value.
-
-    `function` takes the data `(*batch, nse, *dense)`, and may change its dtype and dense shape, as
-    the linear map `lambda v: v @ weights` does. Padding changes no result and no gradient: give a
-    statistic over entries `where=a.stored_mask()`, or it may raise if there is padding.
-
-    >>> import ndsparse
-    >>> map_values(ndsparse.eye(2), lambda v: v + 1).todense().tolist()
-    [[2.0, 0.0], [0.0, 2.0]]
-    """
-    data = mapped_data(a, function)
-    return a.with_data(data, n_dense=data.ndim - a.n_batch - 1)

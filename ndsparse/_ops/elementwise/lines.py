@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.canonical import along_entries
-from ndsparse._core.capacity import affordable
+from ndsparse._core.capacity import ReportedCapacity, affordable
 from ndsparse._ops.common.convert import fromdense, todense
 from ndsparse._ops.common.split import with_index_dtype
 from ndsparse._ops.shape.broadcast import with_sparse_shape
@@ -61,6 +61,11 @@ def lines_to_store(
     length = math.prod(full._sparse_shape) // math.prod(lines._sparse_shape)
     # With room for no line at all, the count could not be checked.
     count = None if nse is None or _jax.is_concrete(differ) else nse // length + 1
+    if isinstance(nse, ReportedCapacity) and count:
+        needed = differ.sum(range(full.n_batch, differ.ndim), full.indices.dtype)
+        most = jnp.iinfo(needed.dtype).max
+        nse.holds(jnp.where(needed > most // length, most, needed * min(length, most)), most)
+        count = ReportedCapacity(count)
     stored = with_index_dtype(
         fromdense(differ, nse=count, n_batch=full.n_batch), full.indices.dtype
     )

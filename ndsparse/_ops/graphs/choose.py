@@ -11,9 +11,10 @@ import numpy as np
 from ndsparse import _jax
 from ndsparse._core import validation
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.capacity import affordable, as_capacity
+from ndsparse._core.capacity import ReportedCapacity, affordable, as_capacity
 from ndsparse._core.errors import CapacityError
-from ndsparse._kernels.structure.choose_blocks import Limit, choose_blocks, within_limits
+from ndsparse._kernels.check import Limit, within_limits
+from ndsparse._kernels.structure.choose_blocks import choose_blocks
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._kernels.structure.take_runs import take_runs
 from ndsparse._ops.graphs import blocks
@@ -68,6 +69,10 @@ def fit_counts(
 ) -> tuple[Capacity, Any]:
     """`fit_capacity` and its flag, for counts that may be traced; those default to `bounds`."""
     sizes, needed, limits = list(asked), list(counts), []
+    if isinstance(nse := asked[2], ReportedCapacity):
+        ok, others = nse.holds(counts[2], bounds[2]), (*counts[:2], 0)
+        capacity, fits = fit_counts((*asked[:2], int(nse)), others, (*bounds[:2], 0), what)
+        return capacity, ok & fits
     for axis, (size, count, bound) in enumerate(zip(asked, counts, bounds, strict=True)):
         if not _jax.is_concrete(count):
             sizes[axis] = most = bound if size is None else as_capacity(size)
@@ -85,7 +90,7 @@ def fit_largest(
     count, what = len(boundaries.rows) - 1, "the largest graph"
     if _jax.is_concrete(boundaries):
         needed = boundaries.sizes_on_host(np.arange(count)).max(1, initial=0)
-        return fit_capacity(asked, needed, what), True
+        return fit_counts(asked, needed, whole, what)
     if asked[0] is None:
         raise CapacityError(f"the size of {what} is unknown while tracing: pass shape=")
     bound = min(whole.nse, asked[0] * asked[1])
@@ -121,6 +126,11 @@ def checked_ids(ids: Any, where: Any, count: int) -> tuple[Any, Any]:
         raise IndexError(f"id {ids[outside][0]} is out of range for {count} graphs")
     ids = ids.astype(dtype)
     return np.where(ids < 0, ids + count, ids), _jax.to_host(where)
+
+
+@staged(at_once=True)
+def count_entries(boundaries: Boundaries, ids: jax.Array, where: jax.Array) -> jax.Array:
+    return jnp.where(where, jnp.diff(boundaries.indptr[boundaries.rows])[ids], 0).sum()
 
 
 def capacity_for(boundaries: Boundaries, batches: int | Sequence[Any], repeats: bool) -> Capacity:

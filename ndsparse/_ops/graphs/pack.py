@@ -13,6 +13,7 @@ from ndsparse import _jax
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.capacity import ReportedCapacity
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers
@@ -114,6 +115,8 @@ def _pack_on_host(graphs: Sequence[Any], asked: Asked) -> PackedBatch:
     places = (rows + row_starts[owner])[stored], (columns + column_starts[owner])[stored]
     grid = tuple(max(extent, 1) for extent in extents)
     cells, slot_of_stored = np.unique(np.ravel_multi_index(places, grid), return_inverse=True)
+    if isinstance(asked[2], ReportedCapacity) and not asked[2].holds(len(cells), len(cells)):
+        cells, slot_of_stored, stored = cells[:0], slot_of_stored[:0], np.zeros_like(stored)
     rows, columns = np.unravel_index(cells, grid)
 
     asked = asked[0], choose.columns_for(asked[0], asked[1], is_square), asked[2]

@@ -12,6 +12,7 @@ from ndsparse import _jax
 from ndsparse._core import canonical, validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.capacity import ReportedCapacity
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.errors import CapacityError
 from ndsparse._core.operation import operation
@@ -193,6 +194,9 @@ class PackedBatch:
             jax.tree.map(lambda x: _with_rows(x, height, "rows"), features),
             jax.tree.map(lambda x: _with_rows(x, width, "columns"), tuple(column_features)),
         )
+        if isinstance(nse, ReportedCapacity):
+            needed = choose.count_entries(self._boundaries, ids, where)
+            where = where & nse.holds(needed, len(ids) * self.matrix.nse)
         asked = rows, choose.columns_for(rows, columns, self._column_starts is None), nse
         is_known = _jax.is_concrete(self._boundaries, ids, where)
         if is_known:

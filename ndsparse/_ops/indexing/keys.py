@@ -74,10 +74,16 @@ class Selection(NamedTuple):
         return tuple(size for part in self.layout for size in self.sizes(part))
 
 
-def mode_among(mode: Any, *allowed: str) -> str | None:
-    if mode is not None and mode not in allowed:
-        raise ValueError(f"unknown mode={mode!r}: choose one of {allowed}")
-    return mode
+def as_mode(mode: Any) -> str | None:
+    """One of JAX's modes, by name or as a `GatherScatterMode`. "fill" is the same as "drop"."""
+    name = getattr(mode, "name", mode)
+    name = name.lower() if isinstance(mode, jax.lax.GatherScatterMode) else name
+    name = "drop" if name in ("fill", "fill_or_drop") else name
+    if name not in (None, "clip", "drop", "promise_in_bounds"):
+        raise ValueError(
+            f"unknown mode={mode!r}: choose 'fill', 'drop', 'clip' or 'promise_in_bounds'"
+        )
+    return name
 
 
 def _as_item(item: Any) -> Any:
@@ -126,31 +132,38 @@ def _stays_on_device(index: Any, beside: jax.Array | None) -> bool:
     return not index.committed or (len(index.devices()) == 1 and index.sharding == beside.sharding)
 
 
-def checked_if_traced(index: Any, axis: int, size: int, mode: str | None) -> Any:
+def checked_if_traced(
+    index: Any, axis: int, size: int, mode: str | None, wraps: bool = True
+) -> Any:
     """A signed `index`, tied to a check of its range unless `mode` says what to do outside it."""
     if mode is not None or _jax.is_concrete(index):
         return index
     ok = require(
-        ((index >= -size) & (index < size)).all(),
+        ((index >= -size * wraps) & (index < size)).all(),
         f"an index is out of range for axis {axis} of size {size}: to allow that, write "
-        "A.at[key].get(mode='clip'), or pass mode='drop' to an update",
+        "A.at[key].get(mode='fill') or mode='clip', or pass mode='drop' to an update",
     )
     return depending_on(ok, index)
 
 
-def _from_start(index: Any, axis: int, size: int, beside: Any, mode: str | None) -> Any:
-    dtype = index_dtype_for([size])
+def _from_start(
+    index: Any, axis: int, size: int, beside: Any, mode: str | None, wraps: bool
+) -> Any:
+    """Outside the axis, it is -1 or `size`. Unless it `wraps`, a negative index lies outside."""
+    dtype, turn = index_dtype_for([size]), size * wraps
     if type(index) is int:
-        if -size <= index < size:
+        if -turn <= index < size:
             return np.array(index % size, dtype)
         index = np.asarray(index)
     first, last = (0, size - 1) if mode == "clip" else (-1, size)
     if not _jax.is_concrete(index):
-        index = checked_if_traced(as_signed(index, size), axis, size, mode)
-        return jnp.where(index < 0, index + size, index).clip(first, last).astype(dtype)
+        index = checked_if_traced(as_signed(index, size), axis, size, mode, wraps)
+        return jnp.where(index < 0, index + turn, index).clip(first, last).astype(dtype)
     if mode in ("clip", "drop"):
         index = as_indices(_jax.to_host(index), np.dtype(np.int64))
-        return np.asarray(np.where(index < 0, index + size, index).clip(first, last), dtype)
+        return np.asarray(np.where(index < 0, index + turn, index).clip(first, last), dtype)
+    if not wraps and (least := _jax.to_host(index).min(initial=0)) < 0:
+        raise IndexError(f"index {least} is out of range for axis {axis} of size {size}")
     if _stays_on_device(index, beside):
         ends = read_extremes(index)
         require_in_range(ends, axis, size)
@@ -175,7 +188,11 @@ def _mask_indices(mask: Any, sizes: tuple[int, ...]) -> Any:
 
 
 def parse(
-    key: Any, shape: tuple[int, ...], beside: jax.Array | None = None, mode: str | None = None
+    key: Any,
+    shape: tuple[int, ...],
+    beside: jax.Array | None = None,
+    mode: str | None = None,
+    wraps: bool = True,
 ) -> Selection:
     """Concrete index arrays come to the host, except long ones on the device of `beside`."""
     items = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
@@ -200,7 +217,8 @@ def parse(
                 _mask_indices(item, shape[axis : axis + item.ndim]) if _is_mask(item) else [item]
             )
             arrays |= {
-                i: _from_start(x, i, shape[i], beside, mode) for i, x in enumerate(parts, axis)
+                i: _from_start(x, i, shape[i], beside, mode, wraps)
+                for i, x in enumerate(parts, axis)
             }
             layout += [] if places else [QUERIES]
             places.append(place)

@@ -1,6 +1,5 @@
 """Reading by index."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,19 +11,24 @@ from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable
-from ndsparse._core.operation import operation
-from ndsparse._core.validation import as_signed, index_dtype_for
+from ndsparse._core.operation import operation, unreplayed_operation
+from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.structure.fused import sort_rows
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.axes import as_axis, data_axis, is_sparse_axis
+from ndsparse._ops.common.axes import data_axis, is_sparse_axis
 from ndsparse._ops.common.convert import todense
-from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import fit, trim
-from ndsparse._ops.common.rows import clamped, most_repeats, take_compressed_rows, take_rows
+from ndsparse._ops.common.rows import (
+    clamped,
+    take_compressed_rows,
+    take_rows,
+)
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.indexing import keys
-from ndsparse._ops.shape.reshape import Shape, expand_dims, ravel, squeeze
+from ndsparse._ops.indexing.outside import filled
+from ndsparse._ops.indexing.submatrix import parts_of, take_parts
+from ndsparse._ops.shape.reshape import Shape, expand_dims, squeeze
 from ndsparse._ops.shape.slicing import slice_from, window_at
 from ndsparse._ops.shape.transpose import permute, transpose
 from ndsparse._run import staged
@@ -89,7 +93,11 @@ def _restore_order(a: SparseArray, *, n_keys: int) -> SparseArray:
 @staged
 def _places_among(picks: Any, *, size: int) -> tuple[jax.Array, jax.Array]:
     """Each coordinate's place among `picks`, or -1; and whether they are distinct, and ascend."""
-    table = jnp.full(size, -1, np.int32).at[picks].set(jnp.arange(len(picks), dtype=np.int32))
+    table = (
+        jnp.full(size, -1, np.int32)
+        .at[picks]
+        .set(jnp.arange(len(picks), dtype=np.int32), wrap_negative_indices=False)
+    )
     are_distinct = jnp.count_nonzero(table >= 0) == len(picks)
     return table, jnp.stack([are_distinct, (picks[1:] > picks[:-1]).all()])
 
@@ -127,28 +135,6 @@ def _gather(a: SparseArray, arrays: dict[int, Any], nse: int | None) -> tuple[Sp
     return take_rows(a, indices, nse), place
 
 
-def _steps(a: SparseArray, selection: keys.Selection, nse: int | None) -> list[Any]:
-    """The arrays to index by in turn, each time with the query axes that they make and a capacity.
-
-    Looking up each cell of `A[i[:, None], j]` would cost the cells. Rows and then columns cost the
-    entries, provided that a bound on those is known.
-    """
-    arrays = {axis: x for axis, x in selection.arrays.items() if x.ndim}
-    selection, cells = selection._replace(arrays=arrays), math.prod(selection.query_shape)
-    at_once = [(arrays, range(len(selection.query_shape)), nse)]
-    if len(arrays) < 2 or not (cells and _jax.is_concrete(arrays)):
-        return at_once
-    groups = selection.groups
-    if len(groups) < 2 or not all(is_sparse_axis(a, axis) for axis in arrays):
-        return at_once
-    steps = [(selection.group_arrays(group), group.query_axes, None) for group in groups]
-    if not _jax.is_concrete(a.indices):
-        copies = [most_repeats([*x.values()], [a.shape[i] for i in x]) for x, *_ in steps]
-        if not affordable(a.nse * math.prod(copies), a.nse):
-            return at_once
-    return steps
-
-
 def _compressed_rows_in(key: Any, a: SparseArray) -> Any:
     """The rows, if `key` is just one vector of rows of a BCSR; otherwise None."""
     *leading, rows = key if isinstance(key, tuple) and key else (key,)
@@ -166,14 +152,58 @@ def _compressed_rows_in(key: Any, a: SparseArray) -> Any:
 _take_compressed_rows = operation(take_compressed_rows)
 
 
-# The numbers in a key become arrays here, so that one replay of `_select` serves them all.
+def _arranged(a: SparseArray, names: list[Any], selection: keys.Selection) -> SparseArray:
+    """The axes, which have `names`, as the selection lays them out."""
+    queries = [(keys.QUERIES, i) for i in range(len(selection.query_shape))]
+    wanted = [x for part in selection.layout for x in (queries if part == keys.QUERIES else [part])]
+    a = transpose(a, [names.index(name) for name in wanted if name != keys.NEW])
+    new = [place for place, name in enumerate(wanted) if name == keys.NEW]
+    return expand_dims(a, new) if new else a
+
+
+def _cut(a: SparseArray, names: list[Any], selection: keys.Selection, axes: Any) -> Any:
+    """Apply the integers and slices of `axes` alone, and give the names that remain."""
+    picks = {names.index(i): x for i, x in selection.arrays.items() if i in axes}
+    windows = {names.index(i): x for i, x in selection.windows.items() if i in axes}
+    layout = tuple(place for place in range(a.ndim) if place not in picks)
+    return _read(a, keys.Selection(windows, picks, layout), None), [names[i] for i in layout]
+
+
+@unreplayed_operation
+def _read_parts(a: SparseArray, selection: keys.Selection, parts: Any, nse: int | None) -> Any:
+    """Dense axes come last, when there is less to copy."""
+    dense = range(a.ndim - a.n_dense, a.ndim)
+    early = {*range(dense.start)} - {axis for part in parts for axis in part.arrays}
+    result, names = _cut(a, list(range(a.ndim)), selection, early)
+    result, names = _cut(*take_parts(result, names, parts, nse), selection, dense)
+    return entries.like(a, _arranged(result, names, selection))
+
+
 @_jax.lenient
-def getitem(a: SparseArray, key: Any, nse: int | None = None, mode: str | None = None) -> Any:
-    mode = keys.mode_among(mode, "clip", "promise_in_bounds")
-    if mode != "clip" and (rows := _compressed_rows_in(key, a)) is not None:
+def getitem(
+    a: SparseArray,
+    key: Any,
+    nse: int | None = None,
+    mode: Any = None,
+    fill_value: Any = None,
+    wraps: bool = True,
+) -> Any:
+    mode = keys.as_mode(mode)
+    is_plain = wraps and mode in (None, "promise_in_bounds")
+    if is_plain and (rows := _compressed_rows_in(key, a)) is not None:
         rows = keys.checked_if_traced(rows, a.n_batch, a._sparse_shape[0], mode)
         return _take_compressed_rows(a, rows, nse)
-    windows, arrays, layout = keys.parse(key, a.shape, a._base.indices, mode)
+    selection = keys.parse(key, a.shape, a._base.indices, mode, wraps)
+    if parts := parts_of(a, selection, nse):
+        result = _read_parts(a, selection, parts, nse)
+    else:
+        result = _read(a, selection, nse)
+    return filled(a, selection, result, fill_value, nse) if mode == "drop" else result
+
+
+def _read(a: SparseArray, selection: keys.Selection, nse: int | None) -> Any:
+    """The numbers in a key become arrays here, so that one replay of `_select` serves them all."""
+    windows, arrays, layout = selection
     kept = [
         windows.get(i, range(n)) for i, n in enumerate(a.shape) if i not in arrays or arrays[i].ndim
     ]
@@ -201,85 +231,9 @@ def _select(
     axes: list[Any] = [axis for axis in range(a.ndim) if axis not in picks]
     if starts is not None:
         result = slice_from(result, starts, sizes=sizes, steps=steps)
-    queries = [(keys.QUERIES, i) for i in range(len(selection.query_shape))]
-    for arrays, made, capacity in _steps(a, selection, nse) if queries else ():
-        result, place = _gather(result, {axes.index(i): x for i, x in arrays.items()}, capacity)
+    if arrays := {axis: x for axis, x in arrays.items() if x.ndim}:
+        result, place = _gather(result, {axes.index(i): x for i, x in arrays.items()}, nse)
         axes = [axis for axis in axes if axis not in arrays]
-        axes[place:place] = [queries[i] for i in made]
-    wanted = [x for part in layout for x in (queries if part == keys.QUERIES else [part])]
-    result = transpose(result, [axes.index(part) for part in wanted if part != keys.NEW])
-    if keys.NEW in wanted:
-        result = expand_dims(
-            result, [place for place, part in enumerate(wanted) if part == keys.NEW]
-        )
+        axes[place:place] = [(keys.QUERIES, i) for i in range(len(selection.query_shape))]
+    result = _arranged(result, axes, selection)
     return entries.like(a, trim(result, nse, "this selection", floor=result.nse))
-
-
-@takes_sparse
-def take(
-    a: SparseArray,
-    indices: Any,
-    axis: int | None = None,
-    *,
-    nse: int | None = None,
-    mode: str | None = None,
-) -> Any:
-    """The cells at `indices` along an axis. Taking rows costs only the rows taken.
-
-    With traced indices the capacity is that of the worst case; pass `nse` to set it. An index out
-    of range raises, unless `mode` is "clip" or "promise_in_bounds", as for `A.at[key].get`.
-
-    >>> import ndsparse
-    >>> take(ndsparse.eye(3), jnp.array([2, 2]), axis=0).todense().tolist()
-    [[0.0, 0.0, 1.0], [0.0, 0.0, 1.0]]
-    """
-    a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
-    return getitem(a, (*[slice(None)] * axis, indices), nse, mode)
-
-
-@takes_sparse
-def take_along_axis(
-    a: SparseArray,
-    indices: Any,
-    axis: int | None = -1,
-    *,
-    nse: int | None = None,
-    mode: str | None = None,
-) -> Any:
-    """From each line along an axis, the cells at that line's own `indices`. See `take`."""
-    a, axis = (ravel(a), 0) if axis is None else (a, as_axis(axis, a.ndim))
-    if np.ndim(indices) != a.ndim:
-        raise ValueError(f"indices need the {a.ndim} axes of the array, got {np.ndim(indices)}")
-    lines = np.ix_(*(np.arange(1 if i == axis else size) for i, size in enumerate(a.shape)))
-    return getitem(a, (*lines[:axis], indices, *lines[axis + 1 :]), nse, mode)
-
-
-@takes_sparse
-def unstack(a: SparseArray, *, axis: int = 0) -> tuple[Any, ...]:
-    """The slices of an array along an axis."""
-    axis = as_axis(axis, a.ndim)
-    if is_sparse_axis(a, axis):
-        # One sort, then a search for each slice, instead of a pass over all entries for each.
-        order = list(range(a.ndim))
-        order.insert(a.n_batch, order.pop(axis))
-        a, axis = permute(a, order), a.n_batch
-    return tuple(take(a, index, axis) for index in range(a.shape[axis]))
-
-
-@takes_sparse
-def dynamic_slice(a: SparseArray, start_indices: Sequence[Any], slice_sizes: Sequence[int]) -> Any:
-    """A window of static size at offsets that may be traced, as `lax.dynamic_slice`. Never sorts.
-
-    >>> import ndsparse
-    >>> dynamic_slice(ndsparse.eye(3), (1, 0), (1, 2)).todense().tolist()
-    [[0.0, 1.0]]
-    """
-    sizes = tuple(slice_sizes)
-    fits = len(start_indices) == len(sizes) == a.ndim
-    if not fits or not all(0 <= new <= old for new, old in zip(sizes, a.shape, strict=True)):
-        raise ValueError(
-            f"{len(start_indices)} offsets and sizes {sizes} do not fit shape {a.shape}"
-        )
-    signed = map(as_signed, start_indices, a.shape)
-    starts = [x + n * (x < 0) for x, n in zip(signed, a.shape, strict=True)]
-    return window_at(a, starts, sizes)

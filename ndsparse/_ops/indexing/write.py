@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -27,13 +27,13 @@ from ndsparse._ops.common.split import update_layout, widen, with_index_dtype
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.elementwise.align import on_union
 from ndsparse._ops.elementwise.apply import apply, is_constant
-from ndsparse._ops.indexing.keys import NEW, QUERIES, Selection, mode_among, parse
+from ndsparse._ops.indexing.keys import NEW, QUERIES, Selection, as_mode, parse
 from ndsparse._ops.indexing.read import getitem
 from ndsparse._ops.shape.broadcast import broadcast_to
 from ndsparse._ops.shape.slicing import as_slice
 from ndsparse._run import staged
 
-Mode = str | None
+Mode = str | jax.lax.GatherScatterMode | None
 
 # How an update meets the old value, and how updates of one cell meet each other.
 _RULES: dict[str, tuple[Any, str]] = {
@@ -263,16 +263,16 @@ def _updated(a: SparseArray, arrays: Any, values: Any, nse: int | None, **how: A
 
 @unreplayed_operation
 def _write(
-    a: SparseArray, key: Any, op: str, values: Any, nse: int | None, mode: Mode
+    a: SparseArray, key: Any, op: str, values: Any, nse: int | None, mode: Mode, wraps: bool
 ) -> SparseArray:
-    mode = mode_among(mode, "drop", "clip", "promise_in_bounds")
+    mode = as_mode(mode)
     if _lists_no_cells(key, a):
         return _write_where(a, key, op, operand(values), nse)
-    values, selection = operand(values), parse(key, a.shape, mode=mode)
+    values, selection = operand(values), parse(key, a.shape, mode=mode, wraps=wraps)
     if entries.is_sparse(values):
         if op not in ("set", "add"):
             raise TypeError(f"at[...].{op} takes dense values: pass values.todense()")
-        base = _write(a, key, "set", 0, None, mode) if op == "set" else a
+        base = _write(a, key, "set", 0, None, mode, wraps) if op == "set" else a
         return ufuncs.add(base, _embed(a, selection, values, op), nse=nse)
     keeps_zero = op == "multiply" or (is_constant(values) and values == 0)
     grows = a.n_sparse > 0 and not (keeps_zero and a._fill is None)
@@ -289,12 +289,33 @@ def _write(
     )
 
 
+class Options(TypedDict, total=False):
+    """JAX's keywords for `at[]`, and the capacity. Its two promises change nothing here."""
+
+    nse: int | None
+    mode: Mode
+    wrap_negative_indices: bool
+    indices_are_sorted: bool
+    unique_indices: bool
+
+
+def _read_options(
+    nse: int | None = None,
+    mode: Mode = None,
+    wrap_negative_indices: bool = True,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+) -> tuple[int | None, Mode, bool]:
+    return nse, mode, wrap_negative_indices
+
+
 class At:
     """The selection in `A.at[key]`. Each update returns a new array, and takes `nse=`.
 
     Repeated indices all count, and the last one wins in `set`. An index out of range raises, under
-    jit too, unless `mode` is one of JAX's: "clip" takes the nearest cell, "drop" leaves the update
-    out, and "promise_in_bounds" spares traced indices the run-time check.
+    jit too, unless `mode` is one of JAX's: "clip" takes the nearest cell, "drop" or "fill" leaves
+    the update out, and "promise_in_bounds" spares traced indices the run-time check. With
+    `wrap_negative_indices=False`, a negative index is out of range.
     """
 
     def __init__(self, array: SparseArray, key: Any = ()) -> None:
@@ -303,20 +324,22 @@ class At:
     def __getitem__(self, key: Any) -> "At":
         return At(self._array, key)
 
-    def get(self, *, nse: int | None = None, mode: Mode = None) -> Any:
-        return getitem(self._array, self._key, nse, mode)
+    def get(self, *, fill_value: Any = None, **options: Unpack[Options]) -> Any:
+        """In the mode "fill", cells outside the array read `fill_value`, or else are absent."""
+        nse, mode, wraps = _read_options(**options)
+        return getitem(self._array, self._key, nse, mode, fill_value, wraps)
 
-    def set(self, values: Any, *, nse: int | None = None, mode: Mode = None) -> SparseArray:
-        return _write(self._array, self._key, "set", values, nse, mode)
+    def set(self, values: Any, **options: Unpack[Options]) -> SparseArray:
+        return _write(self._array, self._key, "set", values, *_read_options(**options))
 
-    def add(self, values: Any, *, nse: int | None = None, mode: Mode = None) -> SparseArray:
-        return _write(self._array, self._key, "add", values, nse, mode)
+    def add(self, values: Any, **options: Unpack[Options]) -> SparseArray:
+        return _write(self._array, self._key, "add", values, *_read_options(**options))
 
-    def multiply(self, values: Any, *, nse: int | None = None, mode: Mode = None) -> SparseArray:
-        return _write(self._array, self._key, "multiply", values, nse, mode)
+    def multiply(self, values: Any, **options: Unpack[Options]) -> SparseArray:
+        return _write(self._array, self._key, "multiply", values, *_read_options(**options))
 
-    def min(self, values: Any, *, nse: int | None = None, mode: Mode = None) -> SparseArray:
-        return _write(self._array, self._key, "min", values, nse, mode)
+    def min(self, values: Any, **options: Unpack[Options]) -> SparseArray:
+        return _write(self._array, self._key, "min", values, *_read_options(**options))
 
-    def max(self, values: Any, *, nse: int | None = None, mode: Mode = None) -> SparseArray:
-        return _write(self._array, self._key, "max", values, nse, mode)
+    def max(self, values: Any, **options: Unpack[Options]) -> SparseArray:
+        return _write(self._array, self._key, "max", values, *_read_options(**options))

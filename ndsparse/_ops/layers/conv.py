@@ -20,7 +20,7 @@ from ndsparse._ops.layers.conv_groups import apply_kernel, check_kernel, checked
 from ndsparse._ops.layers.neighbours import neighbour_tables
 from ndsparse._ops.layers.window import Slide, Slides, reached_windows, slides_over
 from ndsparse._ops.plans.base import Expected, Plan
-from ndsparse._ops.plans.patterns import dummy_array, dummy_array_of_rank, pattern_of, with_pattern
+from ndsparse._ops.shape.patterns import dummy_array, dummy_array_of_rank, pattern_of, with_pattern
 from ndsparse._ops.shape.reshape import with_rank
 
 PerAxis = int | Sequence[int]

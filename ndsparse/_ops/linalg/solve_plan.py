@@ -20,7 +20,7 @@ from ndsparse._ops.linalg import analysis
 from ndsparse._ops.linalg.factors import Factors, Structure, with_batch_rank
 from ndsparse._ops.linalg.systems import SINGULAR, square_rows, working_dtype
 from ndsparse._ops.plans.base import Expected, Plan
-from ndsparse._ops.plans.patterns import dummy_array, pattern_of
+from ndsparse._ops.shape.patterns import dummy_array, pattern_of
 from ndsparse._run import staged
 
 schedule_by_levels = staged(primitives.schedule_by_levels)

@@ -14,9 +14,9 @@ from ndsparse._kernels.kernel import map_batch
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import array_operand
-from ndsparse._ops.common.split import update_layout
-from ndsparse._ops.elementwise.align import sample
-from ndsparse._ops.plans.patterns import dummy_array, dummy_array_of_rank
+from ndsparse._ops.common.resize import structure_of
+from ndsparse._ops.elementwise import sites
+from ndsparse._ops.shape.patterns import dummy_array
 from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._run import staged
 
@@ -30,30 +30,33 @@ def _check_shapes(x: Any, a: SparseArray) -> None:
 
 
 @staged
-def _gather(x: Any, a: SparseArray) -> jax.Array:
-    data = zero_unless(entries.stored_mask(a), sample(x, a))
-    batch = np.broadcast_shapes(x.shape[: a.n_batch], a._batch_shape)
-    return jnp.broadcast_to(data, (*batch, a.nse, *a._dense_shape))
+def _masked(values: jax.Array, a: SparseArray, *, shape: tuple[int, ...]) -> jax.Array:
+    values = with_rank(jnp.asarray(values), len(shape))
+    return jnp.broadcast_to(zero_unless(entries.stored_mask(a), values), shape)
 
 
 @operation
+def _gather(x: Any, pattern: SparseArray | Pattern, shape: tuple[int, ...] | None) -> SparseArray:
+    x = array_operand(x)
+    shapes = sites.fitting_shapes(dummy_array(pattern), x.shape if shape is None else shape)
+    n_dense, shape = next(iter(shapes.items()))
+    a = sites.sites_of(pattern, shape, n_dense)
+    return a._replace(data=_masked(sites.read_at(x, a), structure_of(a), shape=a.data.shape))
+
+
 def gather(x: Any, pattern: SparseArray | Pattern) -> SparseArray:
     """The cells of `x`, dense or sparse, at the entries of `pattern`, whose values play no part.
 
-    Along leading axes that only `x` has, the result shares the pattern.
+    Axes of size 1 broadcast, and the dense axes are those of `x`. Along leading axes that only `x`
+    has, the result shares the pattern. Where the shapes rule that out, the other axes of `x` are
+    channels; `pattern[..., None]` says so for any shape.
 
     >>> import ndsparse
     >>> gather(jnp.arange(4).reshape(2, 2), ndsparse.BCSR.fromdense(jnp.eye(2))).data.tolist()
     [0, 3]
     """
-    x = array_operand(x)
-    x = x if entries.is_sparse(x) else jnp.asarray(x)
-    a = dummy_array_of_rank(pattern, max(x.ndim, dummy_array(pattern).ndim))
-    x = with_rank(x, a.ndim)
-    _check_shapes(x, a)
-    if entries.is_sparse(x):
-        x = update_layout(x, a.n_batch, a.n_dense, None)
-    return a._replace(data=_gather(x, a))
+    narrow = sites.unrepeated(x)
+    return _gather(narrow, pattern, None if narrow is x else x.shape)
 
 
 @staged

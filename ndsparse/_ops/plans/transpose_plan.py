@@ -13,7 +13,7 @@ from ndsparse._ops.common.axes import as_axes, by_kind
 from ndsparse._ops.common.resize import structure_of
 from ndsparse._ops.common.split import make_sparse, widen
 from ndsparse._ops.plans.base import Expected, Plan
-from ndsparse._ops.plans.patterns import dummy_array, pattern_of, split_like, with_pattern
+from ndsparse._ops.shape.patterns import dummy_array, pattern_of, split_like, with_pattern
 from ndsparse._ops.shape.transpose import plan_transpose
 from ndsparse._run import staged
 

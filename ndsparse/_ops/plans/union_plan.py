@@ -18,8 +18,8 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.fill import after_check
 from ndsparse._ops.common.resize import fit
 from ndsparse._ops.common.split import common_split, widen
-from ndsparse._ops.plans import patterns
 from ndsparse._ops.plans.base import Expected, Plan
+from ndsparse._ops.shape import patterns
 from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._run import staged
 

@@ -10,6 +10,7 @@ import numpy as np
 from ndsparse._core import plain
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.canonical import exact_means
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.layers.extremum import row_extremum
 from ndsparse._kernels.matrix import Matrix
@@ -49,16 +50,6 @@ def _row_counts(a: SparseArray, matrix: Matrix, shape: tuple[int, int]) -> jax.A
     return spmm(ones(a.nse), ones(shape[1], 1), matrix, shape)
 
 
-def _means(sums: jax.Array, counts: jax.Array) -> jax.Array:
-    """XLA multiplies by the reciprocal of a broadcast divisor, and so can miss a mean of ones.
-
-    Here the divisor seems to vary along an axis that it would be broadcast over.
-    """
-    if axes := [axis for axis, size in enumerate(sums.shape) if size != counts.shape[axis]]:
-        counts = jnp.maximum(counts, -jax.lax.broadcasted_iota(counts.dtype, sums.shape, axes[0]))
-    return sums / counts.astype(sums.dtype)
-
-
 def _aggregate_stack(a: SparseArray, x: jax.Array, reduce: str, adds: bool) -> jax.Array:
     """Both have the same rank and dtype, and the last two axes of `a` are sparse."""
     stacking = range(a.n_batch, a.ndim - 2)
@@ -70,7 +61,7 @@ def _aggregate_stack(a: SparseArray, x: jax.Array, reduce: str, adds: bool) -> j
     x = x.reshape(*x.shape[: a.n_batch], shape[1], x.shape[-1])
     if reduce == "mean":
         counts = jnp.maximum(_row_counts(a, matrix, shape), 1)
-        y = _means(spmm(a.data, x, matrix, shape), counts)
+        y = exact_means(spmm(a.data, x, matrix, shape), counts)
     else:
         y = row_extremum(a.data, x, matrix, shape[0], reduce, adds=adds)
     return y.reshape(*y.shape[:-2], *a._sparse_shape[:-1], y.shape[-1])

@@ -21,6 +21,7 @@ from ndsparse._ops.common.operands import array_operand, factor_operand
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.products.channels import mix_channels, mixes_only_channels
 from ndsparse._ops.products.labels import label_sizes
 from ndsparse._ops.products.matmul import contract_pair, dot_general_labels, sampled_matmul
 from ndsparse._ops.products.over_entries import Spelling, contract_over_entries, fits_one_pass
@@ -154,6 +155,19 @@ def _in_one_pass(
     return _arranged(_summed(term, set(out)), out)
 
 
+def _with_mixed_channels(term: Term, dense: list[Term], out: tuple[Any, ...]) -> Any:
+    """The term after its product with a factor along its dense axes, and the others; or None."""
+    a, own = term
+    sites = own[: a.ndim - a.n_dense]
+    for number, (x, theirs) in enumerate(dense):
+        others = dense[:number] + dense[number + 1 :]
+        needed = dict.fromkeys((*out, *(label for _, labels in others for label in labels)))
+        kept = (*sites, *(i for i in needed if i in (*own, *theirs) and i not in sites))
+        if mixes_only_channels(a, x, (own, theirs, kept)):
+            return (mix_channels(a, x, (own, theirs, kept)), kept), others
+    return None
+
+
 def _with_dense(
     term: Term, dense: list[Term], out: tuple[Any, ...], sizes: Any, stay_sparse: bool
 ) -> Any:
@@ -175,6 +189,9 @@ def _with_dense(
             len(dense) == 1 or affordable(math.prod(sizes[x] for x in wanted), inputs)
         ):
             return contract_pair(a, _merged(dense, wanted), (own, wanted, out))
+        if mixed := _with_mixed_channels(term, dense, out):
+            term, dense = mixed
+            continue
         growth = lambda factor, own=own: math.prod(sizes[x] for x in factor[1] if x not in own)
         dense = sorted(dense, key=growth)
         term = _times(term, dense.pop(0))

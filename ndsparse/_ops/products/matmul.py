@@ -18,10 +18,12 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes
 from ndsparse._ops.common.converted import with_dense_derivative
 from ndsparse._ops.common.operands import array_operand, factor_operand
+from ndsparse._ops.common.resize import trim
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.products import sparse_dense
 from ndsparse._ops.products.aggregate import aggregate, stacked_matrix
+from ndsparse._ops.products.channels import mix_channels, mixes_only_channels
 from ndsparse._ops.products.dtypes import product_dtype
 from ndsparse._ops.products.labels import Labels, Shape, align_for_matmul, check_matmul_shapes
 from ndsparse._ops.products.sparse_sparse.contraction import contract_sparse
@@ -45,6 +47,16 @@ def contract_pair(
     if isinstance(a, SparseArray):
         return sparse_dense.contract(a, b, labels, dtype)
     return sparse_dense.contract(b, a, (labels[1], labels[0], labels[2]), dtype)
+
+
+def _on_the_same_sites(a: Any, b: Any) -> SparseArray | None:
+    """`a @ b`, if it sums a dense axis of the one sparse operand."""
+    if entries.is_sparse(a) == entries.is_sparse(b):
+        return None
+    a, b, labels = align_for_matmul(a, b)
+    if entries.is_sparse(b):
+        a, b, labels = b, a, (labels[1], labels[0], labels[2])
+    return mix_channels(a, b, labels) if labels[2] and mixes_only_channels(a, b, labels) else None
 
 
 @promoting_operation
@@ -72,7 +84,7 @@ def matmul(
         plan: a `ProductPlan` made for the patterns of `a` and `b`.
         dense_output: write a product of two sparse arrays straight into a dense one.
         sparse_output: as for `einsum`. False is `dense_output=True`; true gives a sparse result
-            even with a dense operand.
+            even with a dense operand. A product along a dense axis then keeps the sites.
         reduce: with one sparse operand, "mean", "max" or "min" combine the products of its stored
             entries in place of their sum. Where there are none, the result is zero.
         combine: "add", with `reduce="min"` or `"max"`, gives the min-plus or max-plus product.
@@ -89,6 +101,8 @@ def matmul(
     if sparse_output:
         if dense_output or reduce != "sum" or combine != "multiply":
             raise ValueError("sparse_output=True goes with neither dense_output nor reduce")
+        if plan is None and (result := _on_the_same_sites(a, b)) is not None:
+            return result if nse is None else trim(result, nse, "matmul")
         a, b = (x if entries.is_sparse(x) else entries.whole(jnp.asarray(x), 0) for x in (a, b))
     for name, value in (("nse", nse), ("plan", plan)):
         if value is not None and not (entries.is_sparse(a) and entries.is_sparse(b)):

@@ -12,7 +12,7 @@ from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.operands import array_operand, takes_sparse
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.elementwise import ufuncs
-from ndsparse._ops.indexing.read import take
+from ndsparse._ops.indexing.take import take
 from ndsparse._ops.reductions.order import sort
 from ndsparse._ops.reductions.reduce import require_cells
 from ndsparse._ops.reductions.statistics import mean

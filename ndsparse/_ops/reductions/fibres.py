@@ -38,6 +38,12 @@ class Fibres:
     stored_only: bool  # whether absent cells are left out
 
     @property
+    def is_in_order(self) -> bool:
+        """Whether the fibres run along the last axes, so that no entry has moved."""
+        last = range(self.array.n_sparse - len(self.axes), self.array.n_sparse)
+        return self.source is None or self.axes == tuple(last)
+
+    @property
     def extents(self) -> tuple[int, ...]:
         return tuple(n for i, n in enumerate(self.array._sparse_shape) if i not in self.axes)
 
@@ -54,7 +60,7 @@ class Fibres:
 
     def reduce_values(self, op: str) -> jax.Array:
         # Values that stay in place need no copy with clean padding, but for a product's derivative.
-        is_in_place = self.source is None and op != "prod"
+        is_in_place = self.is_in_order and op != "prod"
         return self.reduce(self.array.data if is_in_place else self.values, op)
 
     def spread(self, per_fibre: jax.Array) -> jax.Array:

@@ -28,7 +28,7 @@ from ndsparse._ops.common.axes import as_axis, data_axis
 from ndsparse._ops.common.convert import store_every_cell, todense
 from ndsparse._ops.common.fill import after_check, without_fill
 from ndsparse._ops.common.operands import takes_sparse
-from ndsparse._ops.common.resize import resize, structure_of, trim
+from ndsparse._ops.common.resize import structure_of, trim
 from ndsparse._ops.common.runs import capacity_for_runs, checked_slots
 from ndsparse._ops.common.split import make_sparse, widen
 from ndsparse._ops.common.wrapping import in_float32, is_narrower_than_numpys, unless_wrapped
@@ -39,7 +39,7 @@ from ndsparse._ops.shape.reshape import ravel
 from ndsparse._ops.shape.slicing import flip
 from ndsparse._run import staged
 
-_DIGIT = 2**16
+DIGIT = 2**16
 _OVERFLOWS = {
     jnp.cumsum: ("sum", reduce.bound_on_sums),
     jnp.cumprod: ("product", reduce.bound_on_products),
@@ -103,7 +103,7 @@ def sort_keys(values: jax.Array) -> jax.Array:
         )
     else:
         bits = values.astype(unsigned) ^ (sign if values.dtype.kind == "i" else unsigned(0))
-    digits = [(bits >> unsigned(shift)) % unsigned(_DIGIT) for shift in range(width - 16, -1, -16)]
+    digits = [(bits >> unsigned(shift)) % unsigned(DIGIT) for shift in range(width - 16, -1, -16)]
     return jnp.stack(digits, -1).astype(np.int32)
 
 
@@ -113,7 +113,7 @@ def count_below(ascending: jax.Array, x: jax.Array, *, or_equal: bool) -> jax.Ar
     keys, queries = (sort_keys(jnp.ravel(y).astype(dtype)) for y in (ascending, x))
     if or_equal:
         queries = queries.at[:, -1].add(1)
-    return count_preceding(keys, queries, (_DIGIT,) * keys.shape[-1]).reshape(jnp.shape(x))
+    return count_preceding(keys, queries, (DIGIT,) * keys.shape[-1]).reshape(jnp.shape(x))
 
 
 class _Ordered(NamedTuple):
@@ -124,10 +124,10 @@ class _Ordered(NamedTuple):
 
 
 def _by_value(fibres: Fibres, descending: bool, stored_only: bool = False) -> _Ordered:
-    directed = lambda x: _DIGIT - 1 - sort_keys(x) if descending else sort_keys(x)
+    directed = lambda x: DIGIT - 1 - sort_keys(x) if descending else sort_keys(x)
     keys = directed(fibres.values).astype(fibres.slot.dtype)
     rows = jnp.concatenate([fibres.slot[..., None], keys], -1)
-    extents = (fibres.capacity, *[_DIGIT] * keys.shape[-1])
+    extents = (fibres.capacity, *[DIGIT] * keys.shape[-1])
     rows, source = sort_entries(rows, extents, tuple(range(len(extents))), len(extents))
     if stored_only:
         return _Ordered(source, fibres.ranks())
@@ -273,35 +273,6 @@ def top_k(
         "pass stored_only=True, or use sort for the values alone",
     )
     return trim(values), after_check(ok, indices)
-
-
-@staged
-def _keep_top_k(a: SparseArray, *, k: int, axis: int) -> SparseArray:
-    fibres = _scalar_fibres(a, axis)
-    source, place = _by_value(fibres, descending=True, stored_only=True)
-    nse = fibres.array.nse
-    winners = jnp.where((source < nse) & (place < k), take_entries(fibres.source, source), nse)
-    keep = jnp.put_along_axis(
-        jnp.zeros(winners.shape, bool), winners, True, -1, inplace=False, mode="drop"
-    )
-    kept = entries.keep_where(fibres.array, keep)
-    return entries.like(a, resize(kept, True, nse=min(kept.nse, fibres.capacity * k)))
-
-
-@takes_sparse
-def keep_top_k(a: SparseArray, k: int, axis: int = -1, *, nse: int | None = None) -> SparseArray:
-    """The `k` largest stored entries along an axis, in their own places; the others become absent.
-
-    The first of equal entries stays, and NaN counts as largest.
-
-    >>> import ndsparse
-    >>> keep_top_k(ndsparse.asarray(jnp.array([-3, 0, -1, -2])), 2).todense().tolist()
-    [0, 0, -1, -2]
-    """
-    axis = as_axis(axis, a.ndim)
-    if k < 0:
-        raise ValueError(f"k must not be negative, got {k}")
-    return trim(_keep_top_k(a, k=min(k, a.shape[axis]), axis=axis), nse, "keep_top_k")
 
 
 @staged

@@ -61,7 +61,8 @@ def _moment(
         present = along_entries(fibres.counts(), values.ndim)
     count = present.astype(real) + absent
     values, own_fill = jnp.where(counted, values, 0), jnp.where(absent > 0, fill, 0)
-    result = (fibres.reduce(values) + absent * own_fill) / count
+    total = fibres.reduce(values) if skip_nan else fibres.reduce_values("sum")
+    result = (total + absent * own_fill) / count
     empty = jnp.where(length > 0, fill, jnp.nan)
     if central:
         centre = jnp.where(count > 0, result, 0)

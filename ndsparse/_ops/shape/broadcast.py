@@ -6,15 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ndsparse import _jax
 from ndsparse._core import plain
 from ndsparse._core.array import SparseArray
-from ndsparse._core.bcoo import coo
+from ndsparse._core.bcoo import BCOO, coo
+from ndsparse._core.bcsr import BCSR
+from ndsparse._core.buffers import Static
 from ndsparse._core.operation import operation
+from ndsparse._core.storage import Repeated
 from ndsparse._core.validation import as_shape, index_dtype_for
 from ndsparse._kernels.structure.coordinates import unravel_coordinates
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
-from ndsparse._ops.common.operands import takes_sparse
+from ndsparse._ops.common.operands import takes_sparse, takes_sparse_unreplayed
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.shape.reshape import Shape, reshape_kinds, with_rank
 from ndsparse._run import staged, uniform_fills
@@ -41,7 +45,7 @@ def _grow_sparse_axes(a: SparseArray, *, extents: Shape) -> SparseArray:
     own = [axis for axis, size in enumerate(a._sparse_shape) if size != 1]
     if own and grown[0] < own[-1]:
         result = entries.reorder(result, indices, extents, max(i for i in grown if i < own[-1]) + 1)
-    return entries.like(a, result)
+    return entries.like(a, entries.within_cells(result))
 
 
 def with_sparse_shape(a: SparseArray, extents: Shape) -> SparseArray:
@@ -57,9 +61,17 @@ def with_batch_and_dense_shape(a: SparseArray, shape: Shape, *, share: bool) -> 
     return a if share else a.unshare()
 
 
-@takes_sparse
+@operation
+def _broadcast(a: SparseArray, shape: Shape) -> SparseArray:
+    grown = with_sparse_shape(a, by_kind(a, shape)[1])
+    return with_batch_and_dense_shape(grown, shape, share=a._shares_pattern)
+
+
+@takes_sparse_unreplayed
 def broadcast_to(a: SparseArray, shape: Any) -> SparseArray:
     """Repeat axes of size 1, and add leading batch axes.
+
+    Entries are repeated only once they are read, which `gather` and `elemwise(pattern=)` never do.
 
     >>> import ndsparse
     >>> broadcast_to(ndsparse.eye(2), (3, 2, 2)).n_batch
@@ -70,8 +82,14 @@ def broadcast_to(a: SparseArray, shape: Any) -> SparseArray:
     if len(shape) < a.ndim or any(old not in (1, new) for old, new in sizes):
         raise ValueError(f"cannot broadcast shape {a.shape} to {shape}")
     a = with_rank(a, len(shape))
-    grown = with_sparse_shape(a, by_kind(a, shape)[1])
-    return with_batch_and_dense_shape(grown, shape, share=a._shares_pattern)
+    if (extents := by_kind(a, shape)[1]) == a._sparse_shape:
+        return _broadcast(a, shape)
+    copies = math.prod(n for n, old in zip(extents, a._sparse_shape, strict=True) if n != old)
+    static = Static(extents, a.n_dense, min(a.nse * copies, math.prod(extents)))
+    repeated = Repeated(a, lambda: _broadcast(a, shape)._buffers, _jax.trace_state())
+    return (BCSR if entries.keeps_bcsr(a, extents) else BCOO)._lazy_broadcast(
+        static, shape, repeated
+    )
 
 
 @operation

@@ -175,7 +175,7 @@ def slice_from(a: SparseArray, starts: Any, *, sizes: Extents, steps: Extents) -
 
 
 @staged(at_once=True)
-def _clamped_starts(starts: Sequence[Any], *, shape: Extents, sizes: Extents) -> jax.Array:
+def clamped_starts(starts: Sequence[Any], *, shape: Extents, sizes: Extents) -> jax.Array:
     limits = zip(map(as_signed, starts, shape), shape, sizes, strict=True)
     inside = [jnp.clip(start, 0, old - new) for start, old, new in limits]
     return jnp.stack(inside).astype(index_dtype_for(shape))
@@ -185,7 +185,7 @@ def window_at(a: SparseArray, starts: Sequence[Any], sizes: Sequence[int]) -> Sp
     """At offsets that may be traced. A window that would stick out is moved inside."""
     if (sizes := tuple(sizes)) == a.shape:
         return a
-    inside = _clamped_starts(starts, shape=a.shape, sizes=sizes)
+    inside = clamped_starts(starts, shape=a.shape, sizes=sizes)
     return slice_from(a, inside, sizes=sizes, steps=(1,) * a.ndim)
 
 

@@ -21,7 +21,7 @@ from ndsparse._ops.common.axes import inverse
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.elementwise import ufuncs
-from ndsparse._ops.indexing.read import unstack
+from ndsparse._ops.indexing.take import unstack
 from ndsparse._ops.layers.conv import conv
 from ndsparse._ops.layers.pool import pool
 from ndsparse._ops.products.matmul import dot_general

@@ -12,11 +12,12 @@ from ndsparse._core.array import SparseArray
 from ndsparse._kernels.spgemm.portable import CORRUPT
 from ndsparse._kernels.spgemm.primitives import Csr, whole_product
 from ndsparse._ops.common.wrapping import product_unless_wrapped
-from ndsparse._ops.plans.patterns import with_pattern
 from ndsparse._ops.products.labels import Labels
 from ndsparse._ops.products.sparse_sparse import matrices, phases
+from ndsparse._ops.products.sparse_sparse.few_terms import multiply_if_few
 from ndsparse._ops.products.sparse_sparse.matrices import Arrangement
 from ndsparse._ops.products.sparse_sparse.roles import Outline
+from ndsparse._ops.shape.patterns import with_pattern
 from ndsparse._run import staged
 from ndsparse._run.replay import decide
 
@@ -40,6 +41,15 @@ def contract_sparse(
 
 
 def _multiply(a: SparseArray, b: SparseArray, *, labels: Any, dtype: Any, options: Any) -> Any:
+    in_general = functools.partial(_multiply_in_general, a, b, labels, dtype, options)
+    if options.get("dense_output") or options.get("pattern") is not None:
+        return in_general()
+    return multiply_if_few(a, b, labels, dtype, options.get("nse"), in_general)
+
+
+def _multiply_in_general(
+    a: SparseArray, b: SparseArray, labels: Any, dtype: Any, options: Any
+) -> Any:
     ok = phases.require_zero_fills(a, b)
     has_options = any(value is not None and value is not False for value in options.values())
     if not has_options and _jax.is_concrete(a._buffers, b._buffers):

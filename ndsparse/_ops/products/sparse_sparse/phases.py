@@ -12,8 +12,8 @@ from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import to_device
-from ndsparse._core.capacity import affordable, as_capacity, choose_capacity
-from ndsparse._core.checks import depending_on, require
+from ndsparse._core.capacity import affordable, choose_capacity
+from ndsparse._core.checks import depending_on
 from ndsparse._core.errors import CapacityError
 from ndsparse._core.pattern import Pattern
 from ndsparse._kernels.kernel import accumulator_dtype
@@ -21,12 +21,12 @@ from ndsparse._kernels.spgemm.portable import CORRUPT, TOO_MANY
 from ndsparse._kernels.spgemm.primitives import Csr, count_product, fill_product, product_values
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common.fill import after_check, guard_dropped_fill, require_zero_fill
-from ndsparse._ops.plans.patterns import pattern_of, with_pattern
 from ndsparse._ops.products.dtypes import kernel_dtype
 from ndsparse._ops.products.labels import Labels
 from ndsparse._ops.products.sparse_sparse import matrices
 from ndsparse._ops.products.sparse_sparse.matrices import CsrForm
 from ndsparse._ops.products.sparse_sparse.roles import Outline, Roles
+from ndsparse._ops.shape.patterns import pattern_of, with_pattern
 from ndsparse._run import staged
 
 _WHAT = "a product of two sparse arrays"
@@ -144,11 +144,9 @@ def _product_pattern(a: Csr, b: Csr, columns: int, nse: int | None) -> Csr:
         bound = int(min(bound, _most_terms(a, b)))
     cheap = affordable(bound * math.prod(counts.shape), a.indices.size + b.indices.size)
     ask = None if cheap else "pass nse= or plan= to ndsparse.matmul, or dense_output=True"
-    nse, ok = choose_capacity(counts, nse, bound=bound, what=_WHAT, ask=ask)
+    is_sound = counts != CORRUPT, CORRUPT_ROWS
+    nse, ok = choose_capacity(counts, nse, bound=bound, what=_WHAT, ask=ask, also=is_sound)
     require_int32(nse)
-    # Wherever the host sees the count anyway.
-    if ok is not True or _jax.is_concrete(counts):
-        ok &= require(counts != CORRUPT, CORRUPT_ROWS)
     indptr = depending_on(ok, indptr)
     return Csr(_fill(a, b, indptr, columns=columns, nse=nse), indptr)
 
@@ -179,7 +177,6 @@ def plan_contraction(
     if nse is not None and (dense_output or pattern is not None):
         reason = "dense_output=True" if dense_output else "a pattern"
         raise ValueError(f"nse={nse} has no meaning with {reason}: leave one of them out")
-    nse = None if nse is None else as_capacity(nse)
     arrays = [a, b] if pattern is None else [a, b, pattern]
     dense_output = dense_output or not labels[2]
     arrangement = matrices.choose_arrangement(labels, tuple(map(Outline.of, arrays)), dense_output)

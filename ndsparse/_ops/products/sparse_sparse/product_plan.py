@@ -11,7 +11,6 @@ from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.plans.base import Expected, Plan
-from ndsparse._ops.plans.patterns import dummy_array, dummy_array_of_rank
 from ndsparse._ops.products.labels import (
     Labels,
     check_matmul_shapes,
@@ -19,6 +18,7 @@ from ndsparse._ops.products.labels import (
     with_rank_lazily,
 )
 from ndsparse._ops.products.sparse_sparse import phases
+from ndsparse._ops.shape.patterns import dummy_array, dummy_array_of_rank
 
 
 def _swap(axes: tuple[Any, ...], transposed: bool) -> tuple[Any, ...]:
