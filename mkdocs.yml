@@ -10,6 +10,7 @@ nav:
   - sparse-products.md
   - layers.md
   - graphs.md
+  - points.md
   - sparsify.md
   - solvers.md
   - backends.md

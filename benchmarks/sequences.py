@@ -4,6 +4,7 @@
 """
 
 import functools
+import itertools
 import sys
 from pathlib import Path
 
@@ -51,6 +52,13 @@ def summed_by_key(keys, values):
     group = jnp.cumsum(jnp.diff(keys, prepend=-1) != 0) - 1
     sums = segment_sum(values, group, len(keys), indices_are_sorted=True)
     return jnp.zeros_like(keys).at[group].set(keys), sums
+
+
+def group_means(values, keys):
+    """For each row, the mean of the rows with its key."""
+    group = jnp.unique(keys, return_inverse=True, size=len(keys))[1]
+    counts = jnp.bincount(group, length=len(keys)).clip(1)
+    return (segment_sum(values, group, len(keys)) / counts[:, None])[group]
 
 
 def first_layer(options):
@@ -199,10 +207,7 @@ def lidar(options):
         return x.data, x, normal(rng, 32, 32, scale=0.2)
 
     def centred_by_hand(v, x, _):
-        keys = cell_numbers(x.indices[:, :2], x.shape[:2])
-        group = jnp.unique(keys, return_inverse=True, size=len(v))[1]
-        counts = jnp.bincount(group, length=len(v)).clip(1)
-        return v - (segment_sum(v, group, len(v)) / counts[:, None])[group]
+        return v - group_means(v, cell_numbers(x.indices[:, :2], x.shape[:2]))
 
     def centred(v, x, _):
         x = x.with_data(v)
@@ -221,6 +226,113 @@ def lidar(options):
         "ndsparse": jitted(problem, mixed, weights_first),
     }
     return [Row("lidar", "pillar norm", norm), Row("lidar", "pointwise", pointwise)]
+
+
+def voxels(options):
+    """From the points of a scan to its voxels and back, with 32 channels."""
+    grid, corners = workloads.SCAN_GRID, np.array(list(np.ndindex(2, 2, 2)))
+
+    @functools.cache
+    def problem():
+        rng = np.random.default_rng(options.seed)
+        points = workloads.scan(rng, round(60_000 * options.scale))
+        cells = np.unique(points.astype(np.int32), axis=0)
+        x = nd.BCOO((normal(rng, len(cells), 32), cells), shape=(*grid, 32))
+        return normal(rng, len(points), 32), points, x
+
+    def means_by_hand(features, points, _):
+        keys = cell_numbers(points.astype(int), grid)
+        return group_means(features, keys)
+
+    def means(features, points, x):
+        cells = points.astype(int)
+        return nd.from_coords(cells, features, x.shape, reduce="mean")[*cells.T].todense()
+
+    def means_by_slots(features, points, x):
+        options = {"reduce": "mean", "return_slots": True}
+        x, slots = nd.from_coords(points.astype(int), features, x.shape, **options)
+        return x.data[slots]
+
+    def interpolated_by_hand(values, points, x):
+        keys = cell_numbers(x.indices, grid)
+        wanted = cell_numbers(points.astype(int)[:, None] + corners, grid)
+        places = jnp.searchsorted(keys, wanted, method="sort" if GPU else "scan")
+        weights = jnp.where(corners, points[:, None] % 1, 1 - points[:, None] % 1).prod(-1)
+        return (values[places] * (weights * (keys[places] == wanted))[..., None]).sum(1)
+
+    interpolated = lambda values, points, x: nd.map_coordinates(x.with_data(values), points.T)
+    of_voxels = lambda _, points, x: (x.data, points, x)
+    averaging = {
+        "jax_unique": jitted(problem, slope(means_by_hand)),
+        "ndsparse": jitted(problem, slope(means)),
+        "ndsparse_slots": jitted(problem, slope(means_by_slots)),
+    }
+    reading = {
+        "jax_search": jitted(problem, slope(interpolated_by_hand), of_voxels),
+        "ndsparse": jitted(problem, slope(interpolated), of_voxels),
+    }
+    return [Row("lidar", "voxel means", averaging), Row("lidar", "interpolation", reading)]
+
+
+def by_radius(options):
+    """The graph of a periodic liquid, times a vector."""
+    rng, radius = np.random.default_rng(options.seed), 2.0
+    positions, box = workloads.liquid(rng, round(16_384 * options.scale))
+    n, side, room = len(positions), int(box // radius), 36 * len(positions)
+    vector, around = (
+        rng.random(n, np.float32),
+        np.array(list(itertools.product((-1, 0, 1), repeat=3))),
+    )
+    cell_of = lambda p, step=0: cell_numbers(
+        ((p * side / box).astype(int) + step) % side, (side,) * 3
+    )
+
+    def by_cells(fullest, p, v):
+        cells, order = lax.sort((cell_of(p), jnp.arange(n)), num_keys=1)
+        ranks = jnp.arange(n) - jnp.searchsorted(cells, cells)
+        members = jnp.full((side**3, fullest), n).at[cells, ranks].set(order)
+        candidates = members[cell_of(p[:, None], around)].reshape(n, -1)
+        vectors = p[candidates] - p[:, None]
+        is_near = ((vectors - box * jnp.round(vectors / box)) ** 2).sum(-1) <= radius**2
+        is_near &= (candidates < n) & (candidates != jnp.arange(n)[:, None])
+        rows, places = jnp.nonzero(is_near, size=room, fill_value=n)
+        return segment_sum(v[candidates[rows, places]], rows, n, indices_are_sorted=True)
+
+    def cell_list():
+        fullest = int(np.bincount(cell_of(positions)).max())
+        return Jitted(functools.partial(by_cells, fullest), positions, vector)
+
+    def by_tree():
+        i, j = cKDTree(positions, boxsize=box).query_pairs(radius, output_type="ndarray").T
+        return np.bincount(i, vector[j], n) + np.bincount(j, vector[i], n)
+
+    ours = lambda p, v: nd.radius_graph(p, radius, box=box, nse=room) @ v
+    makers = {
+        "jax_cells": cell_list,
+        "scipy": not GPU and (lambda: by_tree),
+        "ndsparse": lambda: Jitted(ours, positions, vector),
+    }
+    # A pair at the very radius may round either way.
+    return [Row("neighbours", "by radius", makers, tolerance=2e-2)]
+
+
+def by_count(options):
+    """The graph of the 16 nearest points in a scan, times a vector."""
+    rng = np.random.default_rng(options.seed)
+    points = workloads.scan(rng, 8192 * max(1, round(options.scale / 2)))
+    vector = rng.random(len(points), np.float32)
+
+    def by_all_pairs(p, v):
+        nearest = lambda q: lax.top_k(-((q - p) ** 2).sum(-1), 17)[1][1:]
+        return v[lax.map(nearest, p, batch_size=1024)].sum(1)
+
+    by_tree = lambda: vector[cKDTree(points).query(points, 17, workers=-1)[1][:, 1:]].sum(1)
+    makers = {
+        "jax_all_pairs": GPU and (lambda: Jitted(by_all_pairs, points, vector)),
+        "scipy": not GPU and (lambda: by_tree),
+        "ndsparse": lambda: Jitted(lambda p, v: nd.knn_graph(p, 16) @ v, points, vector),
+    }
+    return [Row("neighbours", "by count", makers, tolerance=2e-2)]
 
 
 def forces(options):
@@ -329,6 +441,7 @@ def main():
     cli.add_argument("--edges", type=Path, help="a text file of edges, such as SNAP's CollegeMsg")
     options = cli.parse_args()
     jobs = first_layer, spiking, temporal, augment, lidar, forces, selection
+    jobs += voxels, by_radius, by_count
     harness.run([row for job in jobs for row in job(options)], options)
 
 

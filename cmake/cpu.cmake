@@ -6,16 +6,17 @@ target_link_libraries(cpu_handlers PUBLIC ndsparse_common)
 target_precompile_headers(cpu_handlers PRIVATE <xla/ffi/api/ffi.h>)
 set(cpu_libraries cpu_handlers)
 
-# One more copy of the products' inner loops, compiled with the given flags.
+# One more copy of the inner loops, compiled with the given flags.
 macro(ndsparse_add_isa isa)
   add_library(cpu_${isa} OBJECT csrc/cpu/simd/kernels.cc csrc/cpu/simd/layers.cc
-                                 csrc/cpu/simd/contractions.cc)
+                                 csrc/cpu/simd/contractions.cc csrc/cpu/simd/neighbours.cc)
   target_include_directories(cpu_${isa} PRIVATE csrc)
   target_compile_definitions(cpu_${isa} PRIVATE NDSPARSE_ISA=${isa})
   target_compile_options(cpu_${isa} PRIVATE -ffp-contract=fast ${ARGN})
   list(APPEND cpu_libraries cpu_${isa})
 endmacro()
 
+set_source_files_properties(csrc/cpu/simd/neighbours.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 ndsparse_add_isa(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2_flags -mavx2 -mfma -mf16c -mpopcnt)

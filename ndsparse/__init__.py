@@ -233,6 +233,9 @@ from ndsparse._ops.shape.transpose import (
     swapaxes as swapaxes,
     transpose as transpose,
 )
+from ndsparse._ops.spatial.graphs import knn_graph as knn_graph, radius_graph as radius_graph
+from ndsparse._ops.spatial.interpolate import map_coordinates as map_coordinates
+from ndsparse._ops.spatial.vectors import edge_vectors as edge_vectors
 from ndsparse._transforms.derivatives import (
     as_tangent as as_tangent,
     grad as grad,

@@ -15,7 +15,7 @@ from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.structure import compressed
 from ndsparse._kernels.structure.coordinates import Extents, mask_for
 from ndsparse._kernels.structure.fused import sum_groups
-from ndsparse._kernels.structure.segment import segment_reduce
+from ndsparse._kernels.structure.segment import segment_reduce, sum_sorted
 from ndsparse._kernels.structure.sort import group_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._run import staged
@@ -88,11 +88,10 @@ def assemble(
 ) -> jax.Array:
     """Values in the caller's order as canonical data; `reduce` combines duplicates."""
     if reduce == "sum":
-        return segment_reduce(take_entries(values, source), slot, nse)
+        return sum_sorted(values, source, slot, nse)
     if reduce == "mean":
-        wide = take_entries(values, source).astype(accumulator_dtype(values.dtype))
         counts = jnp.maximum(segment_reduce(jnp.ones_like(slot), slot, nse), 1)
-        sums = segment_reduce(wide, slot, nse)
+        sums = sum_sorted(values.astype(accumulator_dtype(values.dtype)), source, slot, nse)
         return exact_means(sums, along_entries(counts, sums.ndim)).astype(values.dtype)
     if reduce == "last":
         last = segment_reduce(source, jnp.where(slot < nse, slot, nse), nse, "max")
@@ -151,7 +150,12 @@ def canonicalize(data: Any, indices: Any, extents: Extents, reduce: str = "sum")
         data = jnp.asarray(data)
         unique, sums = sum_groups(indices, data, extents=extents, axes=axes, n_keys=len(axes))
         return sums, unique
-    unique, source, slot = plan_assembly(indices, extents=extents)
+    return combine_duplicates(data, plan_assembly(indices, extents=extents), reduce)
+
+
+def combine_duplicates(data: Any, plan: Sequence[jax.Array], reduce: str) -> tuple[Any, Any]:
+    """Canonical data and indices, by a plan from `plan_assembly`."""
+    unique, source, slot = plan
     if reduce == "sum":
         return sum_duplicates(data, source, slot, unique.shape[-2]), unique
     return assemble(data, source, slot, nse=unique.shape[-2], reduce=reduce), unique

@@ -5,6 +5,7 @@ computation raises on failure. The compiler drops what nothing depends on, so th
 its result to the flag with `depending_on`. Flags combine with `&`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 
 from ndsparse import _jax
 from ndsparse._core.signatures import Ok
-from ndsparse._kernels.check import within_limit
+from ndsparse._kernels.check import Limit, within_limit, within_limits
 from ndsparse._run import staged
 from ndsparse._run.replay import decide
 
@@ -24,6 +25,17 @@ def require(holds: Any, message: str) -> Any:
         return within_limit((~holds).astype(np.int32), 0, message)
     if not decide(np.all, holds):
         raise ValueError(message)
+    return True
+
+
+def require_each(flags: Any, messages: Sequence[str]) -> Any:
+    """`require` for a vector with a flag for each message. A GPU waits once for all."""
+    if not _jax.is_concrete(flags):
+        faults = (~flags).astype(np.int32)
+        return within_limits([Limit(faults[i], 0, text) for i, text in enumerate(messages)])
+    for holds, message in zip(decide(tuple, flags), messages, strict=True):
+        if not holds:
+            raise ValueError(message)
     return True
 
 

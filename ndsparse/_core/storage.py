@@ -67,6 +67,8 @@ class Storage(HoldsIndices):
     _view: _View | None = None
     _origin: Any = None
     _repeated: Any = None
+    # Of traced cells that were looked up: their data, and a quicker way to the dense array.
+    _looked_up: tuple[Any, Callable[[], jax.Array]] | None = None
     # The `FixedPattern` of an array of one of the classes in fixed.py.
     _fixed: Any = None
     # What came in the place of the seal, if a spec or a summary came in the place of the indices.
@@ -113,6 +115,11 @@ class Storage(HoldsIndices):
         self = object.__new__(cls._shared if repeated.array._shares_pattern else cls._plain)
         self.__dict__.update(_static=static, _held=None, _repeated=repeated, shape=shape)
         return self
+
+    def _with_dense_form(self, compute: Callable[[], jax.Array]) -> Self:
+        noted = self._alias()
+        noted.__dict__["_looked_up"] = self.data, compute
+        return noted
 
     @property
     def _base(self) -> Self:

@@ -35,8 +35,8 @@ class Kernel:
             takes such dtypes and sizes. Other calls go to the portable rule.
         handlers: a platform's module must hold one of these; by default, `name`.
         columns: the last axes that devices may split, as they may every batch axis.
-        gpu_workspace: from the number of batch elements and one element's operand specs, the bytes
-            that the GPU's handler wants in one more result.
+        gpu_workspace: from the number of batch elements, one element's operand specs and the
+            parameters, the bytes that the GPU's handler wants in one more result.
 
     Native rules never see an empty operand or result. A kernel that computes gradients takes the
     parameter `summed`: see `define_sum`.
@@ -156,7 +156,8 @@ class Kernel:
         if self._gpu_workspace and platform != "cpu":
             n_batch = params["n_batch"]
             specs = (Spec(x.shape[n_batch:], x.dtype) for x in operands)
-            params["workspace"] = self._gpu_workspace(math.prod(results[0].shape[:n_batch]), *specs)
+            elements = math.prod(results[0].shape[:n_batch])
+            params["workspace"] = self._gpu_workspace(elements, *specs, **params)
         return native.call(self.name, results, *operands, **params)
 
     def _without_handler(

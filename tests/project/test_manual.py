@@ -21,6 +21,8 @@ SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 read = lambda path: path.read_text(encoding="utf-8")
 PAGES = [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if SAMPLE.search(read(p))]
 SCRIPTS = [p for p in sorted(ROOT.glob("examples/*.py")) if "__main__" in read(p)]
+# It has a test of its own, on the same defaults.
+SCRIPTS.remove(ROOT / "examples/force_field.py")
 CLASSIFIERS = (
     "event_convnet",
     "event_unet",
@@ -101,3 +103,10 @@ def test_sparse_and_dense_networks_agree_on_real_graphs(folder, monkeypatch, cap
 def test_a_cp_decomposition_finds_planted_blocks(monkeypatch, capsys):
     output = run_example("cp_decomposition.py", monkeypatch=monkeypatch, capsys=capsys)
     assert 90 < float(re.findall(r"explains (\S+)%", output)[-1]) <= 100.1
+
+
+def test_a_force_field_learns_the_liquid(monkeypatch, capsys):
+    output = run_example("force_field.py", monkeypatch=monkeypatch, capsys=capsys)
+    assert float(re.findall(r"force error (\S+)", output)[0]) < 0.1
+    learned, true = map(float, re.findall(r"first shell (\S+) atoms, against (\S+)", output)[0])
+    assert abs(learned - true) < 0.3

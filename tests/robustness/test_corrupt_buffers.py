@@ -52,6 +52,7 @@ FAMILIES = {
         ["auto"],
     ),
     families.mini_batches: (LAYOUTS[:3:2], ["auto"]),
+    families.point_searches: (LAYOUTS[::2], ["auto"]),
     families.long_keys: (LAYOUTS[1:4:2], ["auto"]),
     families.sparse_products: (LAYOUTS[:1] + LAYOUTS[3:5], ["auto", "deterministic"]),
     families.planned_products: (

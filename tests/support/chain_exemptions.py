@@ -48,6 +48,9 @@ TESTED_ELSEWHERE = {
     "ops/test_operations.py::test_capacity": "CapacityError",
     "ops/test_operations.py::test_random_is_uniform_and_exact": "random",
     "ops/test_pack.py::test_another_matrix_on_the_same_graphs": "PackedBatch pack",
+    "ops/test_point_graphs.py::test_a_packed_batch_with_a_box_for_each_graph": """
+        edge_vectors knn_graph radius_graph""",
+    "ops/test_voxels.py::test_batch_axes_and_other_splits": "map_coordinates",
     "ops/test_pydata_names.py::test_can_cast": "can_cast",
     "ops/test_pydata_names.py::test_conversion_to_coordinates": "asCOO as_coo",
     "ops/test_pydata_names.py::test_result_type_follows_jax": "result_type",

@@ -9,6 +9,7 @@ import numpy as np
 
 import ndsparse as nd
 from ndsparse._kernels.solvers.primitives import label_rows
+from ndsparse._kernels.spatial import primitives as spatial
 from ndsparse._kernels.spmm import choose
 
 
@@ -101,6 +102,7 @@ def rearrangements(rng, layout):
             "converted": a.to_bcoo() if a.format == "bcsr" else a.to_bcsr(),
             "merged": (a + b, a * b, nd.maximum(a, b)),
             "sorted": (a.T, wide.transpose((1, 0, 2)), a.sum(0), wide.max(0)),
+            "summed in place": nd.map_indices(wide, lambda i, j: (j // 2, i // 2)),
             "picked": (nd.take(a, rows, 0, nse=2 * a.nse, mode=mode), a[2:, 1:-2]),
             "reversed columns": a[:, np.arange(a.shape[1] - 1, -1, -1)],
             "cells": a.at[rows, columns].get(mode=mode),
@@ -170,6 +172,37 @@ def mini_batches(rng, layout):
     batches = jax.tree.map(lambda *x: np.stack(x), *(packed() for _ in range(layout.batch)))
     ids = rng.integers(0, 4, (layout.batch, 3), layout.index)
     return function, (batches, ids, layout.dense(rng, layout.rows, 400))
+
+
+def point_searches(rng, layout):
+    """The kernels themselves, since the operations refuse bad groups and positions before them."""
+
+    def function(points, others, groups, shifts, a):
+        # The indices of `a` are what goes bad. They choose groups, and make positions of any bits.
+        numbers = a.indices.reshape(a.nse, -1)[: len(points), -1]
+        is_sound = (numbers >= 0) & (numbers < layout.columns)
+        groups = jnp.where(is_sound, groups, numbers).astype(np.int32)
+        noise = jax.lax.bitcast_convert_type(numbers.astype(np.int32) * 0x01234567, np.float32)
+        points = jnp.where(is_sound[:, None], points, noise[:, None])
+        sure, limit = jnp.full(2, 9, points.dtype), jnp.asarray(4, points.dtype)
+        own = spatial.Search(points, groups, points, groups, shifts, sure)
+        other = own._replace(queries=others, query_groups=groups[: len(others)])
+        return [
+            (
+                *spatial.points_within(x, limit, x is own, 9 * len(points)),
+                *spatial.nearest_points(x, x is own, k),
+            )
+            for x, k in ((own, 5), (other, 40))
+        ]
+
+    n, dtype = layout.nse // 40 + 9, np.dtype(layout.index.replace("int", "float"))
+    points, others = (
+        rng.integers(16, size=(layout.batch, m, 3)).astype(dtype) for m in (n, n // 2)
+    )
+    shifts = np.full((layout.batch, 2, 3, 32), np.inf, dtype)
+    shifts[..., :27] = 16 * ((np.indices((3, 3, 3)).reshape(3, -1) + 1) % 3 - 1)
+    groups = rng.integers(-1, 2, (layout.batch, n))
+    return function, (points, others, groups, shifts, layout.array(rng))
 
 
 def long_keys(rng, layout):

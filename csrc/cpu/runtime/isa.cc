@@ -6,6 +6,7 @@
 #include "cpu/simd/contractions.h"
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/layers.h"
+#include "cpu/simd/neighbours.h"
 
 namespace ndsparse::cpu {
 
@@ -13,14 +14,16 @@ struct Tables {
   const Kernels& products;
   const LayerKernels& layers;
   const ContractionKernels& contractions;
+  const NeighbourKernels& neighbours;
 };
 
-#define NDSPARSE_DECLARE_TABLES(isa)                          \
-  namespace isa {                                             \
-  extern const Kernels kKernels;                              \
-  extern const LayerKernels kLayers;                          \
-  extern const ContractionKernels kContractions;              \
-  constexpr Tables kTables{kKernels, kLayers, kContractions}; \
+#define NDSPARSE_DECLARE_TABLES(isa)                                       \
+  namespace isa {                                                          \
+  extern const Kernels kKernels;                                           \
+  extern const LayerKernels kLayers;                                       \
+  extern const ContractionKernels kContractions;                           \
+  extern const NeighbourKernels kNeighbours;                               \
+  constexpr Tables kTables{kKernels, kLayers, kContractions, kNeighbours}; \
   }
 
 // On 64-bit Arm the baseline is NEON.
@@ -58,6 +61,7 @@ const Tables& Selected() {
 
 const Kernels& SelectedKernels() { return Selected().products; }
 const LayerKernels& SelectedLayers() { return Selected().layers; }
+const NeighbourKernels& SelectedNeighbours() { return Selected().neighbours; }
 const Contractions<float>& LoopsFor(float) { return Selected().contractions.f32; }
 const Contractions<double>& LoopsFor(double) { return Selected().contractions.f64; }
 

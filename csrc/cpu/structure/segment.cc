@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <vector>
 
+#include "common/per_element.h"
 #include "common/reduction.h"
 #include "cpu/runtime/binding.h"
 #include "cpu/runtime/team.h"
+#include "cpu/simd/cache.h"
 #include "cpu/structure/blend.h"
 
 namespace ndsparse::cpu {
@@ -158,6 +160,63 @@ void SegmentReduce(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::AnyBuffer i
   });
 }
 
+// Writes each of the `segments` once, with the sum of the rows that `source` lists for it.
+template <typename T, typename Index>
+void SumSortedShare(const T* values, int64_t rows, int64_t width, const Index* source,
+                    const Index* ids, int64_t n, Share segments, T* out) {
+  constexpr int64_t kRowsAhead = 8;
+  const auto row = [&](int64_t i) {
+    return values + std::clamp<int64_t>(source[i], 0, rows - 1) * width;
+  };
+  const int64_t fetched = std::min<int64_t>(width, 8 * kCacheLine / sizeof(T));
+  std::vector<double> totals(width);
+  int64_t i =
+      PartitionPoint<int64_t>(0, n, [&](int64_t at) { return IsBelow(ids[at], segments.begin); });
+  for (int64_t id = segments.begin; id < segments.end; ++id) {
+    const int64_t begin = i;
+    for (; i < n && ids[i] == id; ++i) {
+      const T* later = row(std::min(i + kRowsAhead, n - 1));
+      for (int64_t c = 0; c < fetched; c += kCacheLine / sizeof(T)) __builtin_prefetch(later + c);
+    }
+    T* sums = out + id * width;
+    if (i - begin <= 1) {
+      i == begin ? std::fill_n(sums, width, 0) : std::copy_n(row(begin), width, sums);
+      continue;
+    }
+    std::fill(totals.begin(), totals.end(), 0);
+    for (int64_t at = begin; at < i; ++at) {
+      std::transform(totals.begin(), totals.end(), row(at), totals.begin(), std::plus<>());
+    }
+    std::copy(totals.begin(), totals.end(), sums);
+  }
+}
+
+// values: (*batch, rows, width). source, ids: (*batch, n). sums: (*batch, segments, width).
+void SumSorted(ffi::ThreadPool pool, ffi::AnyBuffer values, ffi::AnyBuffer source,
+               ffi::AnyBuffer ids, ffi::Result<ffi::AnyBuffer> sums, int64_t n_batch) {
+  const int64_t rows = TrailingDim(values, 2), width = TrailingDim(values, 1);
+  const int64_t n = TrailingDim(ids, 1), segments = TrailingDim(*sums, 2);
+  PreferHugePages(sums->untyped_data(), sums->size_bytes());
+  WithIndexType(ids, [&](auto index) {
+    WithFloatType(values, [&](auto zero) {
+      using T = decltype(zero);
+      using Indices = PerElement<const decltype(index)>;
+      const Indices all_source(source, *sums, n_batch, {n}), all_ids(ids, *sums, n_batch, {n});
+      const PerElement<const T> all_values(values, *sums, n_batch, {rows, width});
+      const PerElement<T> out(*sums, *sums, n_batch, {segments, width});
+      const auto sum = [&](const Team& team, int64_t first, int64_t last) {
+        for (int64_t i = first; i < last; ++i) {
+          team.WithSpareParts().Split(segments, [&](Share share) {
+            SumSortedShare(all_values[i], rows, width, all_source[i], all_ids[i], n, share, out[i]);
+          });
+        }
+      };
+      ForElements(pool, BatchSize(*sums, n_batch), (n + segments) * CeilDiv(width, 8), sum);
+    });
+  });
+}
+
+NDSPARSE_HANDLER(sum_sorted, SumSorted, (BindOnPool<3, 1>()));
 NDSPARSE_HANDLER(segment_reduce, SegmentReduce, (BindOnPool<2, 1>().Attr<std::string_view>("op")));
 
 }  // namespace

@@ -53,7 +53,8 @@ inline auto BindStreamAndScratch() { return BindStream().Ctx<ffi::ScratchAllocat
 // Uninitialised memory from XLA, good for the work that this handler puts on its stream.
 template <typename T, typename Allocator>
 T* Workspace(Allocator& scratch, int64_t count) {
-  const auto memory = scratch.Allocate(std::max<int64_t>(count, 1) * sizeof(T), 16);
+  const auto memory =
+      scratch.Allocate(std::max<int64_t>(count, 1) * sizeof(T), std::max<size_t>(alignof(T), 16));
   if (!memory) throw std::bad_alloc();
   return static_cast<T*>(*memory);
 }

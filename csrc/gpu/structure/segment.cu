@@ -22,6 +22,10 @@ struct Level {
   bool is_first;
   void* carried_totals;  // Null on the last level.
   Index* carried_ids;
+  // For each id, which of the `rows` of values is its own. Null if they come in order.
+  const Index* source = nullptr;
+  BatchMap map_source;
+  int64_t rows = length;
 };
 
 // A warp is a grid of lanes: 2^column_bits columns of values, by as many rows as that leaves.
@@ -52,8 +56,10 @@ __global__ void ReduceKernel(Tiling tiling, Level<Index> level, Output output) {
                 column = int64_t{WarpId() % output.column_tiles} * columns + own_column;
   const int length = std::min<int64_t>(tiling.size, level.length - tile.begin);
   const Index* ids = level.ids + level.map_ids(tile.element) * level.length + tile.begin;
-  const int64_t first = (level.map_values(tile.element) * level.length + tile.begin) * width +
-                        std::min(column, width - 1);
+  const int64_t first =
+      level.map_values(tile.element) * level.rows * width + std::min(column, width - 1);
+  const Index* source =
+      level.source ? level.source + level.map_source(tile.element) * level.length : nullptr;
   Value* out = static_cast<Value*>(output.values) + tile.element * output.segments * width + column;
 
   Total open_run = Op::kIdentity;
@@ -64,10 +70,13 @@ __global__ void ReduceKernel(Tiling tiling, Level<Index> level, Output output) {
 #pragma unroll
     for (int k = 0; k < kStepsInFlight; ++k) {
       const int i = min(begin + k * rows + own_row, length - 1);
+      const int64_t row =
+          source ? std::clamp<int64_t>(__ldg(source + tile.begin + i), 0, level.rows - 1)
+                 : tile.begin + i;
       totals[k] = level.is_first
                       ? static_cast<Total>(
-                            __ldg(static_cast<const Value*>(level.values) + first + i * width))
-                      : __ldg(static_cast<const Total*>(level.values) + first + i * width);
+                            __ldg(static_cast<const Value*>(level.values) + first + row * width))
+                      : __ldg(static_cast<const Total*>(level.values) + first + row * width);
       segments[k] = __ldg(ids + i);
       starts[k] = __ldg(ids + max(i - 1, 0)) != segments[k];
       ends[k] = __ldg(ids + min(i + 1, length - 1)) != segments[k];
@@ -129,34 +138,52 @@ void Reduce(Stream stream, Arena& scratch, int64_t elements, Level<Index> level,
   ThrowIfLaunchFailed();
 }
 
-// values: (*batch, n, width). ids: (*batch, n). reduced: (*batch, segments, width).
-void SegmentReduce(Stream stream, ffi::AnyBuffer values, ffi::AnyBuffer ids,
-                   ffi::Result<ffi::AnyBuffer> reduced, ffi::Result<ffi::AnyBuffer> workspace,
+// values: (*batch, rows, width). source, ids: (*batch, n). reduced: (*batch, segments, width).
+// Without a source, the rows are as many as the ids.
+void ReduceBuffers(Stream stream, Arena scratch, ffi::AnyBuffer values,
+                   const ffi::AnyBuffer* source, ffi::AnyBuffer ids, ffi::AnyBuffer reduced,
                    int64_t n_batch, std::string_view op) {
-  Arena scratch(workspace);
-  const int64_t n = TrailingDim(values, 2), width = TrailingDim(values, 1);
-  Require(TrailingDim(ids, 1) == n, "each value needs an id");
+  const int64_t n = TrailingDim(ids, 1), width = TrailingDim(values, 1);
+  Require(source ? TrailingDim(*source, 1) == n && source->element_type() == ids.element_type()
+                 : TrailingDim(values, 2) == n,
+          "each value needs an id");
   const int column_bits = BitsFor(std::min<int64_t>(width, kWarpSize));
-  const Output output{reduced->untyped_data(), TrailingDim(*reduced, 2), width, column_bits,
+  const Output output{reduced.untyped_data(), TrailingDim(reduced, 2), width, column_bits,
                       static_cast<unsigned>(CeilDiv(width, kWarpSize))};
   WithIndexType(ids, [&](auto zero) {
     using Index = decltype(zero);
     const Level<Index> level{values.untyped_data(),
                              DataOf<Index>(ids),
-                             BatchMap(values, *reduced, n_batch),
-                             BatchMap(ids, *reduced, n_batch),
+                             BatchMap(values, reduced, n_batch),
+                             BatchMap(ids, reduced, n_batch),
                              n,
                              true,
                              nullptr,
-                             nullptr};
+                             nullptr,
+                             source ? DataOf<Index>(*source) : nullptr,
+                             BatchMap(source ? *source : ids, reduced, n_batch),
+                             TrailingDim(values, 2)};
     WithReduction(values, op, [&](auto reduction) {
-      Reduce<decltype(reduction)>(stream, scratch, BatchSize(*reduced, n_batch), level, output);
+      Reduce<decltype(reduction)>(stream, scratch, BatchSize(reduced, n_batch), level, output);
     });
   });
 }
 
+void SegmentReduce(Stream stream, ffi::AnyBuffer values, ffi::AnyBuffer ids,
+                   ffi::Result<ffi::AnyBuffer> reduced, ffi::Result<ffi::AnyBuffer> workspace,
+                   int64_t n_batch, std::string_view op) {
+  ReduceBuffers(stream, Arena(workspace), values, nullptr, ids, *reduced, n_batch, op);
+}
+
+void SumSorted(Stream stream, ffi::AnyBuffer values, ffi::AnyBuffer source, ffi::AnyBuffer ids,
+               ffi::Result<ffi::AnyBuffer> sums, ffi::Result<ffi::AnyBuffer> workspace,
+               int64_t n_batch) {
+  ReduceBuffers(stream, Arena(workspace), values, &source, ids, *sums, n_batch, "sum");
+}
+
 NDSPARSE_HANDLER(segment_reduce, SegmentReduce,
                  (WithBuffers<2, 2>(BindStream()).Attr<std::string_view>("op")), kGraphCompatible);
+NDSPARSE_HANDLER(sum_sorted, SumSorted, (WithBuffers<3, 2>(BindStream())), kGraphCompatible);
 
 }  // namespace
 }  // namespace ndsparse::gpu

@@ -30,7 +30,7 @@ _compact = Kernel(
     _portable,
     _result_types,
     fits=fits_index_handler,
-    gpu_workspace=lambda elements, indices: workspace.for_tiles(elements, len(indices)),
+    gpu_workspace=lambda elements, indices, **_: workspace.for_tiles(elements, len(indices)),
 )
 
 

@@ -15,7 +15,7 @@ from ndsparse._kernels.kernel import accumulator_dtype, map_batch
 from ndsparse._kernels.matrix import Matrix, product_rows
 from ndsparse._kernels.structure.coordinates import in_range
 from ndsparse._kernels.structure.expand import coordinate_pairs
-from ndsparse._kernels.structure.segment import segment_reduce
+from ndsparse._kernels.structure.segment import sum_sorted
 from ndsparse._kernels.structure.sort import group_entries
 from ndsparse._kernels.structure.stack import Stack
 from ndsparse._kernels.structure.take import take_entries
@@ -36,7 +36,7 @@ def scatter(
     if backend.deterministic or terms.dtype != dtype:
         # Terms that met in the scatter would add in any order, and in the result's precision.
         unique, source, slot = group_entries(targets[..., None], (rows,), (0,), 1)
-        terms = segment_reduce(take_entries(terms, source), slot, slot.shape[-1]).astype(dtype)
+        terms = sum_sorted(terms, source, slot, slot.shape[-1]).astype(dtype)
         targets = unique[..., 0]
 
     def into_zeros(terms: jax.Array, targets: jax.Array) -> jax.Array:

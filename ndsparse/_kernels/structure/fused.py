@@ -17,7 +17,7 @@ from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
 from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.merge import merge_entries, merged_capacity
 from ndsparse._kernels.structure.search import count_preceding
-from ndsparse._kernels.structure.segment import count_ids, scatter_reduce, segment_reduce
+from ndsparse._kernels.structure.segment import count_ids, scatter_reduce, sum_sorted
 from ndsparse._kernels.structure.sort import group_entries, sort_entries
 from ndsparse._kernels.structure.take import take_entries
 
@@ -116,7 +116,7 @@ def sum_groups(
 ) -> Sequence[jax.Array]:
     """Coordinates as from `group_entries`, and the sum of each one's data."""
     unique, source, slot = group_entries(indices, extents, axes, n_keys)
-    return unique, segment_reduce(take_entries(data, source), slot, slot.shape[-1])
+    return unique, sum_sorted(data, source, slot, slot.shape[-1])
 
 
 @_Fusion.typed_by(compressed.transposed_types)

@@ -53,7 +53,7 @@ _merge = Kernel(
     _portable,
     _result_types,
     fits=fits_index_handler,
-    gpu_workspace=lambda elements, a, b: workspace.for_tiles(elements, len(a) + len(b)),
+    gpu_workspace=lambda elements, a, b, **_: workspace.for_tiles(elements, len(a) + len(b)),
 )
 
 

@@ -17,7 +17,7 @@ from ndsparse._kernels.kernel import Kernel, Spec, accumulator_dtype, map_batch
 from ndsparse._kernels.structure import workspace
 from ndsparse._kernels.structure.coordinates import as_int32, is_native_index
 from ndsparse._kernels.structure.expand import expand_indptr
-from ndsparse._kernels.structure.sort import sort_entries
+from ndsparse._kernels.structure.sort import sort_entries, unsorted
 from ndsparse._kernels.structure.take import take_entries
 
 _SCATTERS = {
@@ -27,6 +27,8 @@ _SCATTERS = {
     "min": jax.ops.segment_min,
 }
 _SUM_BLOCK = 1024
+# Narrower rows are quicker to sum once they are in order.
+_FEWEST_TO_SUM_IN_PLACE = 8
 
 
 def _portable(values: jax.Array, ids: jax.Array, *, segments: int, op: str) -> Sequence[jax.Array]:
@@ -109,6 +111,20 @@ def _native_scatter(
     return _call_handler("scatter_reduce", results[0], values, as_int32(ids), n_batch, op)
 
 
+def _take_then_sum(values: jax.Array, source: jax.Array, ids: jax.Array, *, segments: int) -> Any:
+    return [segment_reduce(take_entries(values, source), ids, segments)]
+
+
+def _sorted_sum_types(values: Spec, source: Spec, ids: Spec, *, segments: int) -> list[Spec]:
+    return _result_types(values, ids, segments=segments, op="sum")
+
+
+def _native_sorted_sum(platform: str, results: Any, *operands: Any, n_batch: int, **_: Any) -> Any:
+    elements, (values, _source, ids) = math.prod(results[0].shape[:n_batch]), operands
+    spare = workspace.for_segments(elements, ids.shape[-1], values.shape[-1]) * (platform != "cpu")
+    return native.call("sum_sorted", results, *operands, n_batch=n_batch, workspace=spare)
+
+
 def _expand_then_reduce(values: jax.Array, indptr: jax.Array, *, op: str) -> Any:
     rows = expand_indptr(indptr, values.shape[-1])
     return [segment_reduce(values, rows, indptr.shape[-1] - 1, op)]
@@ -132,6 +148,16 @@ _segment = Kernel("segment_reduce", _portable, _result_types, _native, fits=_fit
 _scatter = DerivedKernel(
     "scatter_reduce", _sort_then_reduce, _result_types, _native_scatter, fits=_fits_scatter
 )
+_sorted_sum = DerivedKernel(
+    "sum_sorted",
+    _take_then_sum,
+    _sorted_sum_types,
+    _native_sorted_sum,
+    fits=lambda platform, values, source, ids, **_: (
+        is_native_index(ids) and source.dtype == ids.dtype
+    ),
+)
+_sorted_sum.define_multilinear_jvp()
 _rows = DerivedKernel("row_reduce", _expand_then_reduce, _row_types, _native_rows, fits=_fits_rows)
 
 
@@ -188,6 +214,13 @@ def _transpose(cotangent: jax.Array, values: Any, ids: jax.Array, **_: Any) -> A
     return [take_entries(cotangent, ids)]
 
 
+@_sorted_sum.define_transpose
+def _transpose_sorted_sum(
+    cotangent: jax.Array, values: Any, source: Any, ids: Any, **_: Any
+) -> Any:
+    return [take_entries(cotangent, unsorted(ids, source, values.aval.shape[-2], -1))]
+
+
 @_rows.define_transpose
 def _transpose_rows(cotangent: jax.Array, values: Any, indptr: jax.Array, **_: Any) -> Any:
     return _transpose(cotangent, values, expand_indptr(indptr, values.aval.shape[-1]))
@@ -211,6 +244,20 @@ def segment_reduce(values: jax.Array, ids: jax.Array, segments: int, op: str = "
     or "min". An empty segment gets the identity, and NaN propagates.
     """
     return _reduce_with(_segment, values, ids, op, segments=segments)
+
+
+def sum_sorted(values: jax.Array, source: jax.Array, ids: jax.Array, segments: int) -> jax.Array:
+    """`segment_reduce` of `take_entries(values, source)`, with no copy of the values in between.
+
+    `source` comes from a sort: it names no row twice, and none outside but in the tail of `ids`.
+    """
+    n_batch = ids.ndim - 1
+    lead, rest = values.shape[: n_batch + 1], values.shape[n_batch + 1 :]
+    if math.prod(rest) < _FEWEST_TO_SUM_IN_PLACE or values.dtype not in (np.float32, np.float64):
+        return _take_then_sum(values, source, ids, segments=segments)[0]
+    flat = values.reshape(*lead, math.prod(rest))
+    (sums,) = _sorted_sum(flat, source, ids, n_batch=n_batch, segments=segments)
+    return sums.reshape(*sums.shape[:-1], *rest)
 
 
 def scatter_reduce(values: jax.Array, ids: jax.Array, segments: int, op: str = "sum") -> jax.Array:

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ndsparse._kernels.kernel import Kernel, Spec
+from ndsparse._kernels.kernel import Kernel, Spec, map_batch
 from ndsparse._kernels.structure import coordinates, workspace
 from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
 
@@ -50,7 +51,7 @@ def _group_types(indices: Spec, *, axes: tuple[int, ...], **_: object) -> list[S
 _kernel = functools.partial(
     Kernel,
     fits=fits_index_handler,
-    gpu_workspace=lambda elements, indices: workspace.for_sort(elements, len(indices)),
+    gpu_workspace=lambda elements, indices, **_: workspace.for_sort(elements, len(indices)),
 )
 _sort = _kernel("sort", _portable_sort, _sort_types)
 _group = _kernel("group", _portable_group, _group_types)
@@ -84,3 +85,10 @@ def group_entries(
         that each sorted entry belongs to, or `nse` in the padding.
     """
     return _group(indices, n_batch=indices.ndim - 2, extents=extents, axes=axes, n_keys=n_keys)
+
+
+def unsorted(x: jax.Array, source: jax.Array, size: int, absent: int) -> jax.Array:
+    """`x (*batch, nse)` in the order from before a sort, with `absent` for what that left out."""
+    options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+    put = lambda x, source: jnp.full(size, absent, x.dtype).at[source].set(x, **options)
+    return map_batch(put, x.ndim - 1)(x, source)

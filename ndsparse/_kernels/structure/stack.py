@@ -12,7 +12,7 @@ from ndsparse._kernels.matrix import Matrix
 from ndsparse._kernels.structure.compact import compact_entries
 from ndsparse._kernels.structure.coordinates import Extents, in_range, pad_unless
 from ndsparse._kernels.structure.expand import coordinate_pairs
-from ndsparse._kernels.structure.segment import segment_reduce
+from ndsparse._kernels.structure.segment import sum_sorted
 from ndsparse._kernels.structure.sort import group_entries
 from ndsparse._kernels.structure.take import take_entries
 
@@ -95,5 +95,5 @@ class Stack(NamedTuple):
         columns[inner] = of_x.shifted(columns[inner], shape[inner])
         listed = self.list_entries(columns, in_range(pairs, shape), extents)
         pairs, source, slot = group_entries(listed, extents, (0, 1), 2)
-        data = segment_reduce(take_entries(self.join(data), source), slot, slot.shape[-1])
+        data = sum_sorted(self.join(data), source, slot, slot.shape[-1])
         return data, of_x.join(x), Matrix.from_pairs(pairs), extents

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,9 @@ from ndsparse._core.bcoo import coo, listed_coordinates
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import class_of
+from ndsparse._kernels.structure.sort import unsorted
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.resize import fit
+from ndsparse._ops.common.resize import entry_counts, fit
 from ndsparse._ops.indexing.keys import as_mode
 from ndsparse._run import staged
 from ndsparse._run.replay import decide
@@ -36,6 +37,34 @@ def _narrowed(indices: Any) -> Any:
     return validation.as_indices(indices, jax.dtypes.canonicalize_dtype(indices.dtype))
 
 
+class _Options(TypedDict, total=False):
+    mask: Any
+    reduce: str
+    mode: Any
+    n_batch: int | None
+    format: str
+    nse: int | None
+    index_dtype: Any
+
+
+@overload
+def from_coords(
+    coords: Any,
+    values: Any,
+    shape: Sequence[int],
+    *,
+    return_slots: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> SparseArray: ...
+@overload
+def from_coords(
+    coords: Any,
+    values: Any,
+    shape: Sequence[int],
+    *,
+    return_slots: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[SparseArray, jax.Array]: ...
 @operation
 def from_coords(
     coords: Any,
@@ -49,7 +78,8 @@ def from_coords(
     format: str = "bcoo",
     nse: int | None = None,
     index_dtype: Any = None,
-) -> SparseArray:
+    return_slots: bool = False,
+) -> Any:
     """An array from a list of cells in any order, such as events or edges.
 
     Args:
@@ -67,6 +97,8 @@ def from_coords(
         format: "bcoo" or "bcsr".
         nse: the capacity; `n` by default.
         index_dtype: the narrowest dtype for the indices; by default, that of `coords`.
+        return_slots: also return `(*batch, n)`: where in the result's `data` each cell went, or the
+            result's `nse` if it was left out.
 
     >>> from_coords(([2, 0, 2],), [1, 5, 7], (3,), reduce="last").todense().tolist()
     [5, 0, 7]
@@ -75,16 +107,30 @@ def from_coords(
         raise ValueError(f"unknown reduce={reduce!r}: choose one of {tuple(_COMBINERS)}")
     mode = as_mode(mode)
     options: dict[str, Any] = {"reduce": reduce, "format": format, "index_dtype": index_dtype}
-    options |= {"mode": mode, "n_batch": n_batch}
+    options |= {"mode": mode, "n_batch": n_batch, "with_slots": return_slots}
     result = None
     if _suits_device(coords, values) and (mask is None or isinstance(mask, jax.Array)):
         shape = validation.as_shape(shape)
-        result, is_inside = _assemble_unchecked(coords, values, mask, shape=shape, **options)
+        result, slots, is_inside = _assemble_unchecked(coords, values, mask, shape=shape, **options)
         # On the host, the error can name the coordinate.
         result = result if mode in ("drop", "clip") or decide(bool, is_inside) else None
     if result is None:
-        result = _assemble(coords, values, mask, shape=shape, check=require, **options)[0]
-    return result if nse is None else fit(result, nse, "from_coords")
+        result, slots, _ = _assemble(coords, values, mask, shape=shape, check=require, **options)
+    result = result if nse is None else fit(result, nse, "from_coords")
+    if not return_slots:
+        return result
+    return result, _used_slots(slots, entry_counts(result), nse=result.nse)
+
+
+@staged
+def _listed_slots(source: jax.Array, slot: jax.Array, *, table: tuple[int, ...]) -> jax.Array:
+    count = slot.shape[-1]
+    return unsorted(slot, source, count, count).reshape(*slot.shape[:-1], *table)
+
+
+@staged
+def _used_slots(slots: jax.Array, counts: jax.Array, *, nse: int) -> jax.Array:
+    return jnp.where(slots < canonical.along_entries(counts, slots.ndim), slots, nse)
 
 
 def _suits_device(coords: Any, values: Any) -> bool:
@@ -140,8 +186,9 @@ def _assemble(
     n_batch: int | None,
     format: str,
     index_dtype: Any,
-) -> tuple[SparseArray, Any]:
-    """The array, and whether all the coordinates lie inside it."""
+    with_slots: bool,
+) -> tuple[SparseArray, Any, Any]:
+    """The array, the slots or None, and whether all the coordinates lie inside it."""
     xp: Any = np if _jax.is_concrete(coords, mask) else jnp
     if xp is jnp:
         # JAX would narrow concrete 64-bit coordinates unchecked.
@@ -179,11 +226,15 @@ def _assemble(
         indices = np.where(outside.any(-1, keepdims=True), limits, indices)
     if keep is not None or ok is not True:
         indices = xp.where(ok if keep is None else keep & ok, indices, limits)
-    data, indices = canonical.canonicalize(
-        depending_on(ok, data), indices, extents, _COMBINERS[reduce]
-    )
+    data, reduce, slots = data if extents else depending_on(ok, data), _COMBINERS[reduce], None
+    if with_slots:
+        plan = canonical.plan_assembly(indices, extents=extents)
+        slots = _listed_slots(*plan[1:], table=coords.shape[indices.ndim - 2 : -1])
+        data, indices = canonical.combine_duplicates(data, plan, reduce)
+    else:
+        data, indices = canonical.canonicalize(data, indices, extents, reduce)
     result = coo(canonical.to_device(data), canonical.to_device(indices), extents)
-    return entries.to_format(result, format), ~outside.any()
+    return entries.to_format(result, format), slots, ~outside.any()
 
 
 _assemble_unchecked = staged(_assemble)

@@ -72,6 +72,8 @@ def todense(arr: Any) -> jax.Array:
         return arr.todense() if isinstance(arr, JAXSparse) else mark_dense(jnp.asarray(arr))
     if arr.size * arr.dtype.itemsize >= 2**48:
         raise MemoryError(f"an array of shape {arr.shape} is too large to make dense")
+    if (known := arr._base._looked_up) and known[0] is arr._base.data:
+        return known[1]().transpose(arr._base_axes)
     return _todense(arr._base, axes=arr._base_axes)
 
 

@@ -119,12 +119,23 @@ def _read_cells(a: SparseArray, indices: Sequence[Any], *, query_shape: Extents)
     return _copy_rows(a, runs, True, nse=nse, depth=len(indices), query_shape=query_shape)
 
 
+@staged
+def _dense_cells(a: SparseArray, indices: Sequence[Any], *, shape: Extents) -> jax.Array:
+    starts, lengths = find_rows(a, indices)
+    return entries.values_at(a, jnp.where(lengths > 0, starts, a.nse)).reshape(shape)
+
+
 def take_rows(a: SparseArray, indices: Sequence[Any], nse: int | None) -> SparseArray:
     """Index the leading sparse axes by arrays that broadcast, counted from the start."""
     query_shape = jax.lax.broadcast_shapes(*(x.shape for x in indices))
     queries, rest = math.prod(query_shape), a._sparse_shape[len(indices) :]
     if not rest:
-        return _read_cells(a, indices, query_shape=query_shape)
+        cells = _read_cells(a, indices, query_shape=query_shape)
+        if _jax.is_concrete(cells.data):
+            return cells
+        # If `todense` follows, the compiler drops the list of the entries that were found.
+        dense = functools.partial(_dense_cells, a._alias(), indices, shape=cells.shape)
+        return cells._with_dense_form(dense)
     runs = _find_rows(structure_of(a), indices)
     bound = _bound_for_rows(a, indices, runs.total, nse)
     nse, ok = _capacity_for_rows(runs.total, nse, bound=bound, inputs=a.nse + queries)

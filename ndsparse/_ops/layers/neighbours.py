@@ -1,6 +1,5 @@
 """Finding the input that each tap of each output of a convolution reads."""
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -9,28 +8,10 @@ import numpy as np
 
 from ndsparse._core.array import SparseArray
 from ndsparse._kernels.kernel import map_batch
-from ndsparse._kernels.structure.search import count_preceding
-from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
+from ndsparse._ops.common.cells import find_stretches
 from ndsparse._ops.layers.window import Slides
 from ndsparse._run import staged
-
-
-def _find(x: SparseArray, columns: Sequence[jax.Array], wanted: jax.Array) -> jax.Array:
-    """The positions `(*batch, taps, n)` in `x` of coordinates; `x.nse` if absent or unwanted."""
-    extents, indices = x._sparse_shape, entries.to_bcoo(x).indices.astype(columns[0].dtype)
-    if math.prod(extents) < np.iinfo(indices.dtype).max:
-        # One number for each cell makes the queries smaller and the search quicker.
-        stored, zero = entries.stored_mask(x), jnp.zeros((), indices.dtype)
-        keys = entries.ravel_coordinates(jnp.unstack(indices, axis=-1), extents, zero)
-        columns = [entries.ravel_coordinates(columns, extents, zero)]
-        extents = (math.prod(extents),)
-        indices = entries.pack([keys], stored, extents)
-    queries = jnp.stack([jnp.broadcast_to(column, wanted.shape) for column in columns], -1)
-    queries = queries.reshape(*wanted.shape[:-2], math.prod(wanted.shape[-2:]), len(extents))
-    position = count_preceding(indices, queries, extents)
-    found = (take_entries(indices, position) == queries).all(-1).reshape(wanted.shape)
-    return jnp.where(wanted & found, position.reshape(wanted.shape), x.nse)
 
 
 def _invert(source: jax.Array, inputs: int) -> jax.Array:
@@ -59,7 +40,7 @@ def neighbour_tables(
             column, remainder = jnp.divmod(column, slide.input_dilation)
             wanted &= remainder == 0
         columns.append(column)
-    sources = _find(x, columns, wanted)
+    sources = jnp.where(wanted, find_stretches(x, columns, 1)[..., 0], x.nse)
     if y is None and all(slide.before == slide.after for slide in slides):
         return sources, sources[..., ::-1, :]
     return sources, map_batch(lambda source: _invert(source, x.nse), x.n_batch + 1)(sources)

@@ -59,6 +59,8 @@ class Fibres:
         return segment.segment_reduce(per_entry, self.slot, self.capacity, op)
 
     def reduce_values(self, op: str) -> jax.Array:
+        if op == "sum" and not self.is_in_order:
+            return segment.sum_sorted(self.array.data, self.source, self.slot, self.capacity)
         # Values that stay in place need no copy with clean padding, but for a product's derivative.
         is_in_place = self.is_in_order and op != "prod"
         return self.reduce(self.array.data if is_in_place else self.values, op)

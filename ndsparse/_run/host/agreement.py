@@ -47,10 +47,11 @@ _SIGN_CHANGES = frozenset(["neg", "conj", "real", "imag"])
 _ORDERED_SUMS = frozenset(["segment_reduce", "scatter_reduce", "row_reduce"])
 _FUSED_SUMS = frozenset(["sum_groups", "sum_by_id"])
 _SPARSE_PRODUCTS = frozenset(["spgemm", "spgemm_whole"])
-# These move values or combine two, so that no device or number of threads can change a bit.
+# These move values, combine two or round in one fixed order, so that no
+# device or number of threads can change a bit.
 _ORDERLESS_HANDLERS = frozenset(
     "take take_runs join pick_values lay_out_rows keep_rows sort_rows transpose_values "  # noqa: SIM905
-    "combine_entries combine_rows".split()
+    "combine_entries combine_rows points_within nearest_points".split()
 )
 # Up to this many elements, one thread does a sum, however many there are.
 _UNDIVIDED = 2**15

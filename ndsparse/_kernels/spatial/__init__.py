@@ -1,0 +1,1 @@
+"""Searches for the neighbours of points."""

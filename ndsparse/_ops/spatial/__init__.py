@@ -1,0 +1,1 @@
+"""Graphs from the positions of points, and values at such positions."""
