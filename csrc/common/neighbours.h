@@ -32,7 +32,7 @@ struct Cloud {
         dimensions(TrailingDim(positions, 1)),
         all_positions(positions, result, n_batch, {count, dimensions}),
         all_groups(groups, result, n_batch, {count}) {
-    Require(dimensions <= kMostDimensions, "the points have too many dimensions");
+    Require(dimensions > 0 && dimensions <= kMostDimensions, "points have 1 to 4 dimensions");
   }
 
   // A point that is not finite counts as masked, since it has no place in any order.

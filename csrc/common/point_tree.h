@@ -14,7 +14,7 @@ constexpr int32_t kNoGroup = INT32_MAX;
 
 // Unused dimensions are zero.
 template <typename T>
-struct Point {
+struct alignas(8) Point {
   T at[kMostDimensions];
   int32_t group, index;
 };

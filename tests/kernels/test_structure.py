@@ -20,7 +20,7 @@ from ndsparse._kernels.structure.expand import expand_indptr
 from ndsparse._kernels.structure.join import join_entries
 from ndsparse._kernels.structure.merge import merge_entries
 from ndsparse._kernels.structure.search import count_preceding, row_pointers
-from ndsparse._kernels.structure.segment import row_reduce, segment_reduce
+from ndsparse._kernels.structure.segment import row_reduce, segment_reduce, sum_sorted
 from ndsparse._kernels.structure.sort import group_entries, sort_entries
 from ndsparse._kernels.structure.take import take_entries
 
@@ -35,6 +35,7 @@ PATTERNS = [
     pytest.param((300,), 7, (4, 3), np.int32, id="tiny"),
     pytest.param((2, 5), 200, (6, 1, 50, 3), np.int32, id="small"),
     pytest.param((9,), 1500, (8, 30, 30), np.int32, id="medium"),
+    pytest.param((2,), 6000, (600_000,), np.int32, id="frontier"),
     pytest.param((2,), 9000, (32, 128, 100), np.int32, id="clips"),
     pytest.param((), LONG, (700, 900), np.int32, id="long"),
     pytest.param((3,), LONG // 2, (100_000,) * 3, np.int32, id="long-wide"),
@@ -228,6 +229,19 @@ def test_search(rng, batch, nse, extents, dtype):
     for queries in (rows, indices, np.sort(rows[..., :1], -2)):
         expected = per_element(reference, batch, indices, queries)
         check(kernel, [indices, queries], expected, portable=nse == 200)
+
+
+@pytest.mark.parametrize("patterns", [1, 2])
+@pytest.mark.parametrize("extents", [(10**6,), (90, 70, 3), (BIG, BIG, 2)])
+def test_search_for_many_more_cells_than_entries(rng, patterns, extents):
+    indices = canonical(scattered(rng, (patterns,), 5000, extents, np.int32), extents)
+    queries = rng.integers(-2, np.minimum(extents, BIG - 2) + 2, (2, LONG, len(extents)), np.int32)
+    queries[:, :5000] = indices
+    for depth in {1, len(extents)}:
+        asked = queries[..., :depth]
+        with ndsparse.backend("portable"):
+            expected = count_preceding(indices, asked, extents)
+        np.testing.assert_array_equal(count_preceding(indices, asked, extents), expected)
 
 
 @pytest.mark.parametrize(
@@ -435,7 +449,8 @@ def check_segments(values, ids, segments, op, portable=False):
         ((3,), LONG, (), LONG, np.int32),
         ((), LONG, (3,), 40, np.int32),
         ((2,), 3000, (70,), 50, np.int32),
-        *[((), 900, (width,), 200, np.int32) for width in (2, 7, 8, 9)],
+        *[((), 900, (width,), 200, np.int32) for width in (2, 7, 8, 9, 12, 200)],
+        ((2,), 20_000, (32,), 30, np.int64),
     ],
 )
 def test_segment_reduce(rng, batch, n, rest, segments, index_type, op):
@@ -479,6 +494,29 @@ def test_long_sums_are_accurate_and_repeatable(rng, rest):
     total = segment_reduce(values, ids, 1)[0]
     np.testing.assert_allclose(total, values.sum(0, np.float64), rtol=1e-6)
     np.testing.assert_array_equal(total, segment_reduce(values, ids, 1)[0])
+
+
+@pytest.mark.parametrize(
+    ("n", "segments", "width", "dtype"),
+    [(9, 5, 8, "f4"), (9000, 3, 32, "f4"), (9000, 7000, 140, "f4"), (3000, 900, 9, "f8")],
+)
+def test_sums_through_a_sort(rng, n, segments, width, dtype):
+    values, ids = random_values(rng, (2, n, width), dtype), ascending_ids(rng, (2, n), segments)
+    source = np.stack([rng.permutation(n) for _ in range(2)]).astype(ids.dtype)
+    results = []
+    for name in ("auto", "portable"):
+        with ndsparse.backend(name):
+            sums, pull = jax.vjp(lambda x: sum_sorted(x, source, ids, segments), values)
+            results.append((sums, *pull(sums)))
+    expected = np.zeros((2, segments, width))
+    for i, is_kept in enumerate((ids >= 0) & (ids < segments)):
+        np.add.at(expected[i], ids[i, is_kept], values[i, source[i, is_kept]])
+    back = np.zeros(values.shape)
+    for i, j in zip(*((ids >= 0) & (ids < segments)).nonzero(), strict=True):
+        back[i, source[i, j]] = expected[i, ids[i, j]]
+    for sums, gradient in results:
+        np.testing.assert_allclose(sums, expected, 1e-4, 1e-3)
+        np.testing.assert_allclose(gradient, back, 1e-4, 1e-3)
 
 
 def test_batch_axes_broadcast(rng):

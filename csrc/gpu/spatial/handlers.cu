@@ -1,8 +1,9 @@
-// The neighbours of points: those within a radius, and the k nearest. A warp takes a point.
+// The neighbours of points: those within a radius, and the k nearest.
 #include <cub/block/block_scan.cuh>
 
 #include "common/binding.h"
-#include "gpu/spatial/walk.cuh"
+#include "gpu/spatial/nearest.cuh"
+#include "gpu/spatial/within.cuh"
 
 namespace ndsparse::gpu {
 namespace {
@@ -17,10 +18,14 @@ __device__ void SortByRank(const int32_t* from, int count, int32_t* to) {
   int own[kPerLane], ranks[kPerLane] = {};
 #pragma unroll
   for (int k = 0; k < kPerLane; ++k) own[k] = from[min(k * kWarpSize + Lane(), count - 1)];
-  for (int i = 0; i < count; ++i) {
-    const int other = from[i];
 #pragma unroll
-    for (int k = 0; k < kPerLane; ++k) ranks[k] += other < own[k];
+  for (int held = 0; held < kPerLane; ++held) {
+#pragma unroll 4
+    for (int lane = 0; lane < min(count - held * kWarpSize, kWarpSize); ++lane) {
+      const int other = __shfl_sync(kWholeWarp, own[held], lane);
+#pragma unroll
+      for (int k = 0; k < kPerLane; ++k) ranks[k] += other < own[k];
+    }
   }
   __syncwarp();
 #pragma unroll
@@ -34,6 +39,7 @@ __device__ void SortRow(const int32_t* from, int count, int32_t* to) {
   __syncwarp();
   if (count == 0) return;
   if (count <= kWarpSize) return SortByRank<1>(from, count, to);
+  if (count <= 2 * kWarpSize) return SortByRank<2>(from, count, to);
   if (count <= 4 * kWarpSize) return SortByRank<4>(from, count, to);
   for (int64_t i = Lane(); i < count; i += kWarpSize) to[i] = from[i];
   // A bitonic network in which every exchange ascends, so that any length will do.
@@ -61,31 +67,36 @@ struct RadiusRows {
   int stride;
 };
 
-// Writes at most `room` neighbours, and counts all.
-template <typename T>
-__device__ int ListWithin(Walk<T>& walk, T limit, int32_t* found, int room) {
-  unsigned count = 0;
-  const Neighbour<T> bound{fmin(limit, std::numeric_limits<T>::max()), INT32_MAX};
-  walk.template Run<false>(bound, [&](Neighbour<T> own, bool is_near) {
-    const unsigned near = __ballot_sync(kWholeWarp, is_near);
-    const unsigned place = count + CountEarlierLanes(near);
-    if (is_near && place < room) found[place] = own.index;
-    count = min(count + __popc(near), unsigned{INT32_MAX});
-  });
-  return count;
-}
+constexpr int kWarpsThatSearch = 2;
 
+// A warp takes a leaf of queries. The first pass counts, and the second lists the long rows.
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
-    CountWithinKernel(Tiling tiling, const __grid_constant__ NeighbourJob<T> job,
-                      const __grid_constant__ Forest<T> forest,
-                      const __grid_constant__ RadiusRows<T> out) {
-  if (WarpId() >= tiling.count) return;
-  const Tile tile = tiling[WarpId()];
-  Walk<T> walk(job, forest, tile.element, tile.number);
-  int32_t* waiting = out.waiting + int64_t{WarpId()} * out.stride;
-  const int count = ListWithin(walk, *out.limits[tile.element], waiting, out.stride);
-  if (Lane() == 0) out.all_indptr[tile.element][walk.row() + 1] = count;
+__global__ void __launch_bounds__(kWarpsThatSearch* kWarpSize)
+    WithinKernel(Tiling tiling, const __grid_constant__ NeighbourJob<T> job,
+                 const __grid_constant__ Forest<T> queries,
+                 const __grid_constant__ Forest<T> points,
+                 const __grid_constant__ RadiusRows<T> out, bool is_first) {
+  __shared__ Point<T> staged[kWarpsThatSearch][kWarpSize];
+  const unsigned warp = threadIdx.x / kWarpSize, id = blockIdx.x * kWarpsThatSearch + warp;
+  if (id >= tiling.count) return;
+  const Tile tile = tiling[id];
+  Point<T> point = queries[tile.element].PointAt(tile.number, Lane());
+  const int rows = job.queries.count, row = point.index;
+  int32_t* indptr = out.all_indptr[tile.element];
+  int32_t* found = out.waiting + (tile.element * rows + row) * out.stride;
+  int room = out.stride;
+  if (!is_first) {
+    if (indptr[rows] > out.nse) return;
+    found = out.all_indices[tile.element] + indptr[row], room = indptr[row + 1] - indptr[row];
+    if (room <= out.stride) point.group = kNoGroup;
+  }
+  int count = 0;
+  if (__any_sync(kWholeWarp, point.group != kNoGroup)) {
+    RadiusSearch<T> search(points[tile.element], *out.limits[tile.element], found, room,
+                           staged[warp]);
+    count = search.Run(job.QueryFor(tile.element, point));
+  }
+  if (is_first && tile.begin + Lane() < rows) indptr[row + 1] = count;
 }
 
 constexpr int kRowsPerThread = 4;
@@ -108,30 +119,28 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// A warp takes a row.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    ListWithinKernel(Tiling tiling, const __grid_constant__ NeighbourJob<T> job,
-                     const __grid_constant__ Forest<T> forest,
-                     const __grid_constant__ RadiusRows<T> out) {
+    SortRowsKernel(Tiling tiling, const __grid_constant__ RadiusRows<T> out) {
   if (WarpId() >= tiling.count) return;
   const Tile tile = tiling[WarpId()];
   const int32_t* indptr = out.all_indptr[tile.element];
-  if (indptr[job.queries.count] > out.nse) return;
-  Walk<T> walk(job, forest, tile.element, tile.number);
-  const int count = indptr[walk.row() + 1] - indptr[walk.row()];
-  int32_t* row = out.all_indices[tile.element] + indptr[walk.row()];
-  if (count > out.stride) ListWithin(walk, *out.limits[tile.element], row, count);
+  const int begin = indptr[tile.number], count = indptr[tile.number + 1] - begin;
+  if (indptr[tiling.per_element] > out.nse) return;
+  int32_t* row = out.all_indices[tile.element] + begin;
   SortRow(count > out.stride ? row : out.waiting + int64_t{WarpId()} * out.stride, count, row);
 }
 
-__global__ void PadColumnsKernel(Tiling tiling, PerElement<int32_t> all_indices,
-                                 PerElement<int32_t> all_indptr, int rows, int columns, int nse) {
+template <typename T>
+__global__ void PadColumnsKernel(Tiling tiling, const __grid_constant__ RadiusRows<T> out, int rows,
+                                 int columns) {
   const Tile tile = tiling[blockIdx.x];
-  const int total = all_indptr[tile.element][rows];
-  const int64_t begin = std::max<int64_t>(tile.begin, total > nse ? 0 : total);
-  const int64_t end = std::min<int64_t>(tile.begin + tiling.size, nse);
-  for (int64_t i = begin + threadIdx.x; i < end; i += kThreads)
-    all_indices[tile.element][i] = columns;
+  const int total = out.all_indptr[tile.element][rows];
+  const int64_t begin = std::max<int64_t>(tile.begin, total > out.nse ? 0 : total);
+  const int64_t end = std::min<int64_t>(tile.begin + tiling.size, out.nse);
+  int32_t* indices = out.all_indices[tile.element];
+  for (int64_t i = begin + threadIdx.x; i < end; i += kThreads) indices[i] = columns;
 }
 
 void PointsWithin(Stream stream, Buffer queries, Buffer query_groups, Buffer points,
@@ -156,57 +165,23 @@ void PointsWithin(Stream stream, Buffer queries, Buffer query_groups, Buffer poi
     const Tiling slots(job.elements, nse, 16 * kThreads);
     const TileChain chain(stream, scratch, scan);
     const Forest<T> forest = BuildForest(stream, scratch, job.points, job.elements);
-    CountWithinKernel<<<BlocksForWarps(each.count), kThreads, 0, stream>>>(each, job, forest, out);
+    const Forest<T> ordered =
+        is_one_set ? forest : BuildForest(stream, scratch, job.queries, job.elements);
+    const Tiling leaves(job.elements, rows, kWarpSize);
+    const auto search = [&](bool is_first) {
+      WithinKernel<<<CeilDiv(leaves.count, kWarpsThatSearch), kWarpsThatSearch * kWarpSize, 0,
+                     stream>>>(leaves, job, ordered, forest, out, is_first);
+    };
+    search(true);
     LengthsToEndsKernel<<<scan.count, kThreads, 0, stream>>>(scan, chain, out.all_indptr, rows);
-    ListWithinKernel<<<BlocksForWarps(each.count), kThreads, 0, stream>>>(each, job, forest, out);
-    PadColumnsKernel<<<slots.count, kThreads, 0, stream>>>(slots, out.all_indices, out.all_indptr,
-                                                           rows, job.points.count, nse);
+    search(false);
+    SortRowsKernel<<<BlocksForWarps(each.count), kThreads, 0, stream>>>(each, out);
+    PadColumnsKernel<<<slots.count, kThreads, 0, stream>>>(slots, out, rows, job.points.count);
   });
   ThrowIfLaunchFailed();
 }
 
-template <typename T>
-__device__ Neighbour<T> OfLane(Neighbour<T> own, int lane) {
-  return {__shfl_sync(kWholeWarp, own.distance, lane), __shfl_sync(kWholeWarp, own.index, lane)};
-}
-
-// Sorts the lanes, with a bitonic network.
-template <typename T>
-__device__ Neighbour<T> SortLanes(Neighbour<T> own) {
-#pragma unroll
-  for (int half = 1; half < kWarpSize; half *= 2) {
-#pragma unroll
-    for (int step = half; step > 0; step /= 2) {
-      const Neighbour<T> other = OfLane(own, Lane() ^ (step == half ? 2 * half - 1 : step));
-      if (Precedes(other, own) == ((Lane() & step) == 0)) own = other;
-    }
-  }
-  return own;
-}
-
-// The `wanted` nearest neighbours that come after `floor`, in order along the lanes.
-template <typename T>
-__device__ Neighbour<T> NearestAfter(Walk<T>& walk, Neighbour<T> floor, int wanted) {
-  constexpr Neighbour<T> kNone{std::numeric_limits<T>::max(), INT32_MAX};
-  Neighbour<T> list = kNone, bound = kNone;
-  bool is_empty = true;
-  walk.template Run<true>(bound, [&](Neighbour<T> own, bool is_near) {
-    is_near &= Precedes(floor, own);
-    unsigned near = __ballot_sync(kWholeWarp, is_near);
-    if (!near) return;
-    if (is_empty) {
-      is_empty = false, near = 0;
-      list = SortLanes(is_near ? own : Neighbour<T>(kNone));
-    }
-    for (; near; near &= near - 1) {
-      const Neighbour<T> added = OfLane(own, __ffs(near) - 1), before = OfLane(list, Lane() - 1);
-      if (Precedes(added, list)) list = Lane() > 0 && Precedes(added, before) ? before : added;
-    }
-    bound = OfLane(list, wanted - 1);
-  });
-  return Lane() < wanted ? list : Neighbour<T>(kNone);
-}
-
+// A warp takes a query.
 // columns: (*batch, queries, k). farthest: (*batch, queries).
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
@@ -216,19 +191,26 @@ __global__ void __launch_bounds__(kThreads)
                   const __grid_constant__ PerElement<T> all_farthest) {
   if (WarpId() >= tiling.count) return;
   const Tile tile = tiling[WarpId()];
-  Walk<T> walk(job, forest, tile.element, tile.number);
-  int32_t* row = all_columns[tile.element] + int64_t{walk.row()} * k;
+  const Tree<T> tree = forest[tile.element];
+  // In the order of the leaves, if there is one, which suits the cache.
+  const int place = tile.number, home = job.is_one_set ? place : -1;
+  const Point<T> point = job.is_one_set ? tree.PointAt(place / kWarpSize, place % kWarpSize)
+                                        : job.queries.At(tile.element, place);
+  const Query<T> query = job.QueryFor(tile.element, point);
+  int32_t* row = all_columns[tile.element] + int64_t{point.index} * k;
   Neighbour<T> farthest{0, -1};
   int count = 0;
-  for (int found = kWarpSize; count < k && found == kWarpSize; count += found) {
-    const Neighbour<T> own = NearestAfter(walk, farthest, min(k - count, kWarpSize));
+  for (int found = point.group == kNoGroup ? 0 : kWarpSize; count < k && found == kWarpSize;
+       count += found) {
+    const Neighbour<T> own =
+        NearestSearch<T>(tree, home, farthest, min(k - count, kWarpSize)).Run(query);
     found = __popc(__ballot_sync(kWholeWarp, own.index != INT32_MAX));
     if (Lane() < found) row[count + Lane()] = own.index;
     if (found > 0) farthest = OfLane(own, found - 1);
   }
   SortRow(row, count, row);
   for (int64_t i = count + Lane(); i < k; i += kWarpSize) row[i] = job.points.count;
-  if (Lane() == 0) all_farthest[tile.element][walk.row()] = farthest.distance;
+  if (Lane() == 0) all_farthest[tile.element][point.index] = farthest.distance;
 }
 
 void NearestPoints(Stream stream, Buffer queries, Buffer query_groups, Buffer points,

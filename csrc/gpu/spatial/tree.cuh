@@ -11,14 +11,31 @@ namespace ndsparse::gpu {
 template <typename T>
 constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
+template <typename T>
+struct Tree {
+  __device__ Node<T, kWarpSize>& NodeAt(int level, int number) const {
+    return nodes[shape.starts[level] + number];
+  }
+  // Its first lane bounds all the points.
+  __device__ const Node<T, kWarpSize>& Top() const { return NodeAt(shape.root + 1, 0); }
+
+  __device__ Point<T> PointAt(int leaf, int lane) const {
+    Point<T> point{{}, leaves[leaf].group[lane], leaves[leaf].index[lane]};
+#pragma unroll
+    for (int axis = 0; axis < kMostDimensions; ++axis) point.at[axis] = leaves[leaf].at[axis][lane];
+    return point;
+  }
+
+  const TreeShape& shape;
+  Leaf<T, kWarpSize>* leaves;
+  Node<T, kWarpSize>* nodes;
+};
+
 // One tree for each batch element.
 template <typename T>
 struct Forest {
-  __device__ Leaf<T, kWarpSize>& LeafAt(int64_t element, int number) const {
-    return leaves[element * shape.leaves + number];
-  }
-  __device__ Node<T, kWarpSize>& NodeAt(int64_t element, int level, int number) const {
-    return nodes[element * shape.starts[shape.root + 2] + shape.starts[level] + number];
+  __device__ Tree<T> operator[](int64_t element) const {
+    return {shape, leaves + element * shape.leaves, nodes + element * shape.starts[shape.root + 2]};
   }
 
   TreeShape shape;
@@ -26,10 +43,12 @@ struct Forest {
   Node<T, kWarpSize>* nodes;
 };
 
-template <typename T>
 struct alignas(16) MortonKey {
-  Point<T> point;
-  int32_t element;
+  // The batch element, and below it the number of a cell in a fine grid.
+  uint64_t cell;
+  int32_t group;
+  // Among the points of the whole batch.
+  uint32_t place;
 };
 
 // How high, as a binary exponent, the first bit lies in which two numbers differ.
@@ -47,32 +66,52 @@ __device__ inline int FirstDifference(double a, double b) {
   return FirstDifference(__double_as_longlong(a), __double_as_longlong(b), 64, 52);
 }
 
-// Compares the floats themselves: on a grid, one far point would put all others in one cell.
+// Within a cell it compares the floats themselves, since one far point can put all others in one.
+template <typename T>
 struct MortonOrder {
-  template <typename T>
-  __device__ bool operator()(const MortonKey<T>& a, const MortonKey<T>& b) const {
-    if (a.element != b.element) return a.element < b.element;
-    if (a.point.group != b.point.group) return a.point.group < b.point.group;
-    bool precedes = a.point.index < b.point.index;
+  __device__ bool operator()(const MortonKey& a, const MortonKey& b) const {
+    if (a.group != b.group && (a.cell ^ b.cell) >> cell_bits == 0) return a.group < b.group;
+    if (a.cell != b.cell) return a.cell < b.cell;
+    bool precedes = a.place < b.place;
+    if (a.group == kNoGroup || max(a.place, b.place) >= total) return precedes;
     int highest = INT32_MIN;
-#pragma unroll
+#pragma unroll 1
     for (int axis = 0; axis < kMostDimensions; ++axis) {
-      const int level = FirstDifference(a.point.at[axis], b.point.at[axis]);
-      if (level > highest) highest = level, precedes = a.point.at[axis] < b.point.at[axis];
+      const T first = points[a.place].at[axis], second = points[b.place].at[axis];
+      const int level = FirstDifference(first, second);
+      if (level > highest) highest = level, precedes = first < second;
     }
     return precedes;
   }
+
+  Point<T>* points;
+  uint32_t total;
+  int cell_bits;
 };
 
+// The grid covers the range to which the caller scales the points.
 template <typename T>
 __global__ void MakeKeysKernel(Tiling tiling, const __grid_constant__ Cloud<T> cloud,
-                               MortonKey<T>* keys) {
+                               MortonOrder<T> order, MortonKey* keys) {
   if (WarpId() >= tiling.count) return;
   const Tile tile = tiling[WarpId()];
-  if (const int64_t index = tile.begin + Lane(); index < cloud.count) {
-    keys[tile.element * cloud.count + index] = {cloud.At(tile.element, index),
-                                                static_cast<int32_t>(tile.element)};
+  const int64_t index = tile.begin + Lane(), place = tile.element * cloud.count + index;
+  if (index >= cloud.count) return;
+  const Point<T> point = order.points[place] = cloud.At(tile.element, index);
+  constexpr int kRangeBits = std::numeric_limits<T>::max_exponent / 2 - 6;
+  uint32_t fixed[kMostDimensions];
+#pragma unroll
+  for (int axis = 0; axis < kMostDimensions; ++axis) {
+    fixed[axis] = __double2int_rd(scalbn(point.at[axis], 31 - kRangeBits)) ^ (1u << 31);
   }
+  uint64_t cell = tile.element;
+  for (int bit = 0; bit < order.cell_bits / cloud.dimensions; ++bit) {
+#pragma unroll
+    for (int axis = 0; axis < kMostDimensions; ++axis) {
+      if (axis < cloud.dimensions) cell = cell << 1 | (fixed[axis] >> (31 - bit) & 1);
+    }
+  }
+  keys[place] = {cell, point.group, static_cast<uint32_t>(place)};
 }
 
 template <typename T>
@@ -91,19 +130,19 @@ __device__ inline unsigned LeastOfWarp(unsigned own) { return __reduce_min_sync(
 // A warp fills one lane of a node from the lanes of its child. On level 0 it fills that leaf too.
 template <typename T>
 __global__ void FillLevelKernel(Tiling tiling, const __grid_constant__ Forest<T> forest, int level,
-                                const MortonKey<T>* keys, int64_t count) {
+                                const MortonKey* keys, const Point<T>* points, int64_t count) {
   if (WarpId() >= tiling.count) return;
   const Tile tile = tiling[WarpId()];
   const int lane = Lane(), child = tile.number;
   Point<T> low{{}, kNoGroup, 0}, high = low;
   if (level == 0 && child < forest.shape.leaves) {
     const int64_t place = int64_t{child} * kWarpSize + lane;
-    if (place < count) low = high = keys[tile.element * count + place].point;
-    auto& leaf = forest.LeafAt(tile.element, child);
+    if (place < count) low = high = points[keys[tile.element * count + place].place];
+    auto& leaf = forest[tile.element].leaves[child];
     for (int axis = 0; axis < kMostDimensions; ++axis) leaf.at[axis][lane] = low.at[axis];
     leaf.group[lane] = low.group, leaf.index[lane] = low.index;
   } else if (level > 0 && child < forest.shape.starts[level] - forest.shape.starts[level - 1]) {
-    const auto& node = forest.NodeAt(tile.element, level - 1, child);
+    const auto& node = forest[tile.element].NodeAt(level - 1, child);
     for (int axis = 0; axis < kMostDimensions; ++axis) {
       low.at[axis] = node.low[axis][lane], high.at[axis] = node.high[axis][lane];
     }
@@ -111,7 +150,7 @@ __global__ void FillLevelKernel(Tiling tiling, const __grid_constant__ Forest<T>
     low.index = node.least_index[lane];
   }
   const bool is_live = low.group != kNoGroup;
-  auto& parent = forest.NodeAt(tile.element, level, child / kWarpSize);
+  auto& parent = forest[tile.element].NodeAt(level, child / kWarpSize);
   const int own = child % kWarpSize;
   for (int axis = 0; axis < kMostDimensions; ++axis) {
     parent.low[axis][own] = LeastOfWarp(is_live ? low.at[axis] : kInfinity<T>);
@@ -129,22 +168,24 @@ Forest<T> BuildForest(Stream stream, Arena& scratch, const Cloud<T>& cloud, int6
   const TreeShape& shape = forest.shape;
   forest.leaves = Workspace<Leaf<T, kWarpSize>>(scratch, elements * shape.leaves);
   forest.nodes = Workspace<Node<T, kWarpSize>>(scratch, elements * shape.starts[shape.root + 2]);
-  auto* const keys = Workspace<MortonKey<T>>(scratch, total);
+  auto* const keys = Workspace<MortonKey>(scratch, total);
+  const int axis_bits = std::min((63 - BitsFor(elements)) / cloud.dimensions, 32);
+  const MortonOrder<T> order{Workspace<Point<T>>(scratch, total), static_cast<uint32_t>(total),
+                             axis_bits * cloud.dimensions};
   constexpr int kThreads = kWarpsPerBlock * kWarpSize;
 
   const Tiling points(elements, cloud.count, kWarpSize);
-  MakeKeysKernel<<<BlocksForWarps(points.count), kThreads, 0, stream>>>(points, cloud, keys);
+  MakeKeysKernel<<<BlocksForWarps(points.count), kThreads, 0, stream>>>(points, cloud, order, keys);
   size_t bytes = 0;
   const auto sort = [&](void* memory) {
-    ThrowIfFailed(cub::DeviceMergeSort::SortKeys(memory, bytes, keys, static_cast<uint32_t>(total),
-                                                 MortonOrder{}, stream));
+    ThrowIfFailed(cub::DeviceMergeSort::SortKeys(memory, bytes, keys, order.total, order, stream));
   };
   sort(nullptr);
   sort(Workspace<char>(scratch, bytes));
   for (int level = 0; level <= shape.root + 1; ++level) {
     const Tiling lanes(elements, (shape.starts[level + 1] - shape.starts[level]) * kWarpSize, 1);
-    FillLevelKernel<<<BlocksForWarps(lanes.count), kThreads, 0, stream>>>(lanes, forest, level,
-                                                                          keys, cloud.count);
+    FillLevelKernel<<<BlocksForWarps(lanes.count), kThreads, 0, stream>>>(
+        lanes, forest, level, keys, order.points, cloud.count);
   }
   ThrowIfLaunchFailed();
   return forest;

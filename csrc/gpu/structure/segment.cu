@@ -1,6 +1,6 @@
 // Reducing runs of values with equal ids, without atomics and so repeatably.
 //
-// A warp reduces a tile of rows and writes the runs that end inside it. The tile's last run may go
+// A block reduces a tile of rows and writes the runs that end inside it. The tile's last run may go
 // on, so its total and id become one row of a much shorter problem, and so on until one tile is
 // left.
 #include "common/binding.h"
@@ -10,7 +10,15 @@
 namespace ndsparse::gpu {
 namespace {
 
-constexpr int kStepsPerTile = 32, kStepsInFlight = 4;
+constexpr int kMostThreads = 256;
+
+// Neighbouring columns, which one thread loads at once from each of its rows.
+template <typename T, int kSize>
+struct alignas(std::min<size_t>(sizeof(T) * kSize, 16)) Pack {
+  T at[kSize];
+};
+template <int kSize>
+constexpr int kRowsPerThread = kSize == 1 ? 8 : 4;
 
 // One level of the reduction. The first reads `values`, the others the totals of the one before.
 template <typename Index>
@@ -28,7 +36,8 @@ struct Level {
   int64_t rows = length;
 };
 
-// A warp is a grid of lanes: 2^column_bits columns of values, by as many rows as that leaves.
+// A block is a grid of threads: 2^column_bits packs of columns, by as many groups of rows as that
+// leaves.
 struct Output {
   void* values;
   int64_t segments, width;
@@ -36,96 +45,132 @@ struct Output {
   unsigned column_tiles;
 };
 
-template <typename Op>
-__global__ void ClearKernel(typename Op::Value* out, int64_t count) {
+template <typename Op, int kSize>
+__global__ void ClearKernel(Pack<typename Op::Value, kSize>* out, int64_t count) {
+  Pack<typename Op::Value, kSize> identity;
+  for (int c = 0; c < kSize; ++c) identity.at[c] = Op::kIdentity;
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += step)
-    out[i] = Op::kIdentity;
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += step) {
+    out[i] = identity;
+  }
 }
 
-template <typename Op, typename Index>
-__global__ void ReduceKernel(Tiling tiling, Level<Index> level, Output output) {
-  using Value = typename Op::Value;
-  using Total = typename Op::Total;
-  const unsigned id = WarpId() / output.column_tiles;
-  if (id >= tiling.count) return;
+template <typename To, typename From, int kSize>
+__device__ Pack<To, kSize> Converted(const Pack<From, kSize> from) {
+  Pack<To, kSize> to;
+#pragma unroll
+  for (int c = 0; c < kSize; ++c) to.at[c] = from.at[c];
+  return to;
+}
+
+template <typename Op, typename Totals>
+__device__ Totals Combined(const Totals earlier, Totals later) {
+#pragma unroll
+  for (int c = 0; c < sizeof later / sizeof later.at[0]; ++c) {
+    later.at[c] = Op::Combine(earlier.at[c], later.at[c]);
+  }
+  return later;
+}
+
+// Each thread reduces a few rows in turn. The totals of their last runs then pass along the block.
+template <typename Op, int kSize, typename Index>
+__global__ void __launch_bounds__(kMostThreads)
+    ReduceKernel(Tiling tiling, const __grid_constant__ Level<Index> level, Output output) {
+  using Values = Pack<typename Op::Value, kSize>;
+  using Totals = Pack<typename Op::Total, kSize>;
+  constexpr int kRows = kRowsPerThread<kSize>;
+  __shared__ Totals last_totals[kMostThreads];
+  __shared__ Index last_ids[kMostThreads];
+  const unsigned id = blockIdx.x / output.column_tiles;
   const Tile tile = tiling[id];
-  const int columns = 1 << output.column_bits, rows = kWarpSize >> output.column_bits;
-  const int own_row = Lane() >> output.column_bits, own_column = Lane() & (columns - 1);
-  const int64_t width = output.width,
-                column = int64_t{WarpId() % output.column_tiles} * columns + own_column;
+  const int thread = threadIdx.x, columns = 1 << output.column_bits;
+  const int first = (thread >> output.column_bits) * kRows;
   const int length = std::min<int64_t>(tiling.size, level.length - tile.begin);
+  const int64_t packs = output.width / kSize;
+  const int64_t pack = int64_t{blockIdx.x % output.column_tiles} * columns + thread % columns;
   const Index* ids = level.ids + level.map_ids(tile.element) * level.length + tile.begin;
-  const int64_t first =
-      level.map_values(tile.element) * level.rows * width + std::min(column, width - 1);
-  const Index* source =
-      level.source ? level.source + level.map_source(tile.element) * level.length : nullptr;
-  Value* out = static_cast<Value*>(output.values) + tile.element * output.segments * width + column;
+  const int64_t start =
+      level.map_values(tile.element) * level.rows * packs + std::min(pack, packs - 1);
 
-  Total open_run = Op::kIdentity;
-  for (int begin = 0; begin < length; begin += kStepsInFlight * rows) {
-    Total totals[kStepsInFlight];
-    Index segments[kStepsInFlight];
-    bool starts[kStepsInFlight], ends[kStepsInFlight];
+  // Rows past the end repeat the last one. They come after all that is written.
+  Index segments[kRows + 1];
+  int64_t rows[kRows];
 #pragma unroll
-    for (int k = 0; k < kStepsInFlight; ++k) {
-      const int i = min(begin + k * rows + own_row, length - 1);
-      const int64_t row =
-          source ? std::clamp<int64_t>(__ldg(source + tile.begin + i), 0, level.rows - 1)
-                 : tile.begin + i;
-      totals[k] = level.is_first
-                      ? static_cast<Total>(
-                            __ldg(static_cast<const Value*>(level.values) + first + row * width))
-                      : __ldg(static_cast<const Total*>(level.values) + first + row * width);
-      segments[k] = __ldg(ids + i);
-      starts[k] = __ldg(ids + max(i - 1, 0)) != segments[k];
-      ends[k] = __ldg(ids + min(i + 1, length - 1)) != segments[k];
+  for (int k = 0; k <= kRows; ++k) segments[k] = __ldg(ids + min(first + k, length - 1));
+#pragma unroll
+  for (int k = 0; k < kRows; ++k) rows[k] = tile.begin + min(first + k, length - 1);
+  if (level.source) {
+    const Index* source = level.source + level.map_source(tile.element) * level.length;
+#pragma unroll
+    for (int k = 0; k < kRows; ++k) {
+      rows[k] = std::clamp<int64_t>(__ldg(source + rows[k]), 0, level.rows - 1);
     }
+  }
+  Totals totals[kRows];
+  const auto load = [&](const auto* from) {
 #pragma unroll
-    for (int k = 0; k < kStepsInFlight; ++k) {
-      const unsigned starts_so_far = __ballot_sync(kWholeWarp, starts[k])
-                                     << (kWarpSize - 1 - Lane());
-      // How many lanes back this run starts, rounded down to a row; all of them if it was open.
-      const auto first_of_row = [&](int lane) { return lane & ~(columns - 1); };
-      const int start_lane = Lane() - __clz(starts_so_far);
-      const int reach = starts_so_far ? first_of_row(Lane()) - first_of_row(start_lane) : Lane();
-      Total total = totals[k];
-      for (int step = columns; step < kWarpSize; step *= 2) {
-        const Total earlier = __shfl_up_sync(kWholeWarp, total, step);
-        if (step <= reach) total = Op::Combine(earlier, total);
-      }
-      if (!starts_so_far) total = Op::Combine(open_run, total);
-      open_run = __shfl_sync(kWholeWarp, total, kWarpSize - columns + own_column);
+    for (int k = 0; k < kRows; ++k)
+      totals[k] = Converted<typename Op::Total>(from[start + rows[k] * packs]);
+  };
+  level.is_first ? load(static_cast<const Values*>(level.values))
+                 : load(static_cast<const Totals*>(level.values));
+#pragma unroll
+  for (int k = 1; k < kRows; ++k) {
+    if (segments[k] == segments[k - 1]) totals[k] = Combined<Op>(totals[k - 1], totals[k]);
+  }
 
-      const int i = begin + k * rows + own_row;
-      if (i >= length || column >= width) continue;
-      if (i == length - 1 && level.carried_totals) {
-        static_cast<Total*>(level.carried_totals)[id * width + column] = total;
-        if (column == 0) level.carried_ids[id] = segments[k];
-      } else if ((ends[k] || i == length - 1) && IsBelow(segments[k], output.segments)) {
-        Value& result = out[segments[k] * width];
-        result = level.is_first ? total : Op::Combine(total, result);
-      }
+  Totals last = last_totals[thread] = totals[kRows - 1];
+  last_ids[thread] = segments[kRows - 1];
+  __syncthreads();
+  for (int step = columns; step < blockDim.x; step *= 2) {
+    const bool joins =
+        thread >= step && first < length && last_ids[thread - step] == segments[kRows - 1];
+    if (joins) last = Combined<Op>(last_totals[thread - step], last);
+    if (!__syncthreads_or(joins)) break;
+    last_totals[thread] = last;
+    __syncthreads();
+  }
+
+  if (pack >= packs) return;
+  Values* out = static_cast<Values*>(output.values) + tile.element * output.segments * packs + pack;
+#pragma unroll
+  for (int k = 0; k < kRows; ++k) {
+    const bool is_last = first + k == length - 1;
+    if (!is_last && segments[k] == segments[k + 1]) continue;
+    Totals total = totals[k];
+    if (thread >= columns && last_ids[thread - columns] == segments[k]) {
+      total = Combined<Op>(last_totals[thread - columns], total);
+    }
+    if (is_last && level.carried_totals) {
+      static_cast<Totals*>(level.carried_totals)[id * packs + pack] = total;
+      if (pack == 0) level.carried_ids[id] = segments[k];
+    } else if (IsBelow(segments[k], output.segments)) {
+      Values& result = out[segments[k] * packs];
+      if (!level.is_first) total = Combined<Op>(total, Converted<typename Op::Total>(result));
+      result = Converted<typename Op::Value>(total);
     }
   }
 }
 
-template <typename Op, typename Index>
-void Reduce(Stream stream, Arena& scratch, int64_t elements, Level<Index> level,
-            const Output& output) {
-  constexpr int kThreads = kWarpsPerBlock * kWarpSize, kClearedPerThread = 8;
-  const int64_t results = elements * output.segments * output.width;
-  ClearKernel<Op><<<CeilDiv(results, kThreads * kClearedPerThread), kThreads, 0, stream>>>(
-      static_cast<typename Op::Value*>(output.values), results);
+template <typename Op, int kSize, typename Index>
+void Reduce(Stream stream, Arena& scratch, int64_t elements, Level<Index> level, Output output) {
+  constexpr int kClearedPerThread = 8;
+  const int64_t packs = output.width / kSize, results = elements * output.segments * packs;
+  output.column_bits = BitsFor(std::min<int64_t>(packs, kWarpSize));
+  output.column_tiles = CeilDiv(packs, kWarpSize);
+  ClearKernel<Op><<<CeilDiv(results, kMostThreads * kClearedPerThread), kMostThreads, 0, stream>>>(
+      static_cast<Pack<typename Op::Value, kSize>*>(output.values), results);
   do {
-    const Tiling tiling(elements, level.length, kStepsPerTile * (kWarpSize >> output.column_bits));
-    const int64_t warps = int64_t{tiling.count} * output.column_tiles;
-    Require(warps <= std::numeric_limits<int>::max(), "too many values for the GPU kernels");
+    const int64_t needed = CeilDiv(level.length, kRowsPerThread<kSize>) << output.column_bits;
+    const int threads = std::min<int64_t>(CeilDiv(needed, kWarpSize) * kWarpSize, kMostThreads);
+    const Tiling tiling(elements, level.length,
+                        kRowsPerThread<kSize> * (threads >> output.column_bits));
+    const int blocks = AsIndex<int32_t>(int64_t{tiling.count} * output.column_tiles);
     if (tiling.per_element > 1) {
       level.carried_totals = Workspace<typename Op::Total>(scratch, tiling.count * output.width);
       level.carried_ids = Workspace<Index>(scratch, tiling.count);
     }
-    ReduceKernel<Op><<<BlocksForWarps(warps), kThreads, 0, stream>>>(tiling, level, output);
+    ReduceKernel<Op, kSize><<<blocks, threads, 0, stream>>>(tiling, level, output);
     level = {level.carried_totals,
              level.carried_ids,
              {},
@@ -147,9 +192,9 @@ void ReduceBuffers(Stream stream, Arena scratch, ffi::AnyBuffer values,
   Require(source ? TrailingDim(*source, 1) == n && source->element_type() == ids.element_type()
                  : TrailingDim(values, 2) == n,
           "each value needs an id");
-  const int column_bits = BitsFor(std::min<int64_t>(width, kWarpSize));
-  const Output output{reduced.untyped_data(), TrailingDim(reduced, 2), width, column_bits,
-                      static_cast<unsigned>(CeilDiv(width, kWarpSize))};
+  const Output output{reduced.untyped_data(), TrailingDim(reduced, 2), width};
+  const auto addresses = reinterpret_cast<uintptr_t>(values.untyped_data()) |
+                         reinterpret_cast<uintptr_t>(output.values);
   WithIndexType(ids, [&](auto zero) {
     using Index = decltype(zero);
     const Level<Index> level{values.untyped_data(),
@@ -164,7 +209,13 @@ void ReduceBuffers(Stream stream, Arena scratch, ffi::AnyBuffer values,
                              BatchMap(source ? *source : ids, reduced, n_batch),
                              TrailingDim(values, 2)};
     WithReduction(values, op, [&](auto reduction) {
-      Reduce<decltype(reduction)>(stream, scratch, BatchSize(reduced, n_batch), level, output);
+      using Op = decltype(reduction);
+      const int64_t elements = BatchSize(reduced, n_batch);
+      if constexpr (std::is_same_v<typename Op::Value, float>) {
+        if (width % 4 == 0 && addresses % 16 == 0)
+          return Reduce<Op, 4>(stream, scratch, elements, level, output);
+      }
+      Reduce<Op, 1>(stream, scratch, elements, level, output);
     });
   });
 }

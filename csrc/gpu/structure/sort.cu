@@ -249,6 +249,7 @@ BlockSort<Index> ChooseBlockSort(int64_t nse) {
   if (nse <= 32 * 4) return BlockSortOf<Index, 32, 4>();
   if (nse <= 128 * 8) return BlockSortOf<Index, 128, 8>();
   if (nse <= 256 * 16) return BlockSortOf<Index, 256, 16>();
+  if (nse <= 1024 * 8) return BlockSortOf<Index, 1024, 8>();
   if (nse > 1024 * 16) return {};
   constexpr int kStaticSharedBytes = 4096;
   const auto largest = BlockSortOf<Index, 1024, 16>();

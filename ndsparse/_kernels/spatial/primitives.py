@@ -22,6 +22,8 @@ class Search(NamedTuple):
     """Each field starts with the batch axes. Only points of one group are neighbours."""
 
     # `(n, d)` in float32 or float64, and `(n,)` in int32. A negative group masks its point.
+    # No squared distance may overflow, and a GPU is quickest if the largest coordinate is just
+    # under `2 ** (maxexp // 2 - 6)`.
     queries: jax.Array
     query_groups: jax.Array
     points: jax.Array
@@ -36,11 +38,12 @@ class Search(NamedTuple):
 def _workspace(
     elements: int, queries: Spec, _: Spec, points: Spec, *__: Spec, **params: Any
 ) -> int:
-    """A GPU's leaves, nodes and two copies of the keys; and for a radius, the rows that wait."""
-    size, count = points.dtype.itemsize, len(points)
-    tree = (count + 32) * (4 * size + 8) + (count // 31 + 8 * 32) * (8 * size + 12)
-    rows = 4 * (2 * params.get("nse", 0) + 2 * len(queries) + 2)
-    return 2**16 + elements * (tree + count * (2 * (4 * size + 16) + 1) + rows)
+    """A GPU's trees with the keys that order them; and for a radius, the rows that wait."""
+    point_bytes, nse = 4 * points.dtype.itemsize + 8, params.get("nse", 0)
+    counts = [len(points), len(queries)] if nse and not params["is_one_set"] else [len(points)]
+    lanes = lambda count: count + count // 31 + 32 * (count.bit_length() // 5 + 3)
+    trees = sum(2 * lanes(count) * point_bytes + 33 * count for count in counts)
+    return 2**16 + elements * (trees + 8 * (nse + len(queries) + 1))
 
 
 def _row_types(queries: Spec, *_: Spec, is_one_set: bool, nse: int) -> list[Spec]:

@@ -10,7 +10,7 @@ from jax import lax
 
 from ndsparse._kernels.derived import DerivedKernel
 from ndsparse._kernels.kernel import Kernel, Spec
-from ndsparse._kernels.structure import coordinates
+from ndsparse._kernels.structure import coordinates, workspace
 from ndsparse._kernels.structure.coordinates import Extents, fits_index_handler
 
 
@@ -37,7 +37,13 @@ def _result_types(indices: Spec, queries: Spec, **_: object) -> list[Spec]:
     return [Spec(queries.shape[:1], indices.dtype)]
 
 
-_search = Kernel("search", portable_search, _result_types, fits=fits_index_handler)
+_search = Kernel(
+    "search",
+    portable_search,
+    _result_types,
+    fits=fits_index_handler,
+    gpu_workspace=lambda elements, a, b, **_: workspace.for_search(elements, len(a), len(b)),
+)
 
 
 def count_preceding(indices: jax.Array, queries: jax.Array, extents: Extents) -> jax.Array:

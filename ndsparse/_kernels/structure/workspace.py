@@ -7,7 +7,8 @@ handler that finds too little fails cleanly. Each function takes the number of b
 # For aligning the pieces, and for the least that CUB takes.
 _SPARE = 2**13
 # The longest element that one block sorts on any GPU, and the tiles of longer ones.
-_BLOCK_SORT, _RADIX_TILE, _RADIX_TILE_BYTES = 4096, 3072, 256 * 8 + 256
+_BLOCK_SORT, _RADIX_TILE, _RADIX_TILE_BYTES = 8192, 3072, 256 * 8 + 256
+_FEWEST_FOR_DIRECTORY = 2**12
 
 
 def for_tiles(elements: int, length: int) -> int:
@@ -19,6 +20,11 @@ def for_sort(elements: int, nse: int) -> int:
     if nse <= _BLOCK_SORT:
         return for_tiles(elements, 0)
     return _SPARE + elements * (16 * nse + _RADIX_TILE_BYTES * (nse // _RADIX_TILE + 1))
+
+
+def for_search(elements: int, nse: int, queries: int) -> int:
+    """A directory of the entries, if the queries repay it. Without the room, none is made."""
+    return elements * 8 * (nse // 4 + 4) if queries >= nse >= _FEWEST_FOR_DIRECTORY else 1
 
 
 def for_segments(elements: int, length: int, width: int) -> int:

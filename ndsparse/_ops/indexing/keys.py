@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _jax
-from ndsparse._core.checks import depending_on, require
+from ndsparse._core.checks import depending_on, require_each
 from ndsparse._core.validation import as_buffer, as_indices, as_signed, index_dtype_for
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._ops.common.rows import read_extremes, require_in_range
@@ -133,17 +133,20 @@ def _stays_on_device(index: Any, beside: jax.Array | None) -> bool:
 
 
 def checked_if_traced(
-    index: Any, axis: int, size: int, mode: str | None, wraps: bool = True
-) -> Any:
-    """A signed `index`, tied to a check of its range unless `mode` says what to do outside it."""
-    if mode is not None or _jax.is_concrete(index):
-        return index
-    ok = require(
-        ((index >= -size * wraps) & (index < size)).all(),
-        f"an index is out of range for axis {axis} of size {size}: to allow that, write "
-        "A.at[key].get(mode='fill') or mode='clip', or pass mode='drop' to an update",
-    )
-    return depending_on(ok, index)
+    indices: dict[int, Any], shape: tuple[int, ...], mode: str | None, wraps: bool = True
+) -> dict[int, Any]:
+    """Indices by axis. Traced ones are signed, and tied to one check unless there is a `mode`."""
+    traced = {i: as_signed(x, shape[i]) for i, x in indices.items() if not _jax.is_concrete(x)}
+    if mode is not None or not traced:
+        return indices | traced
+    fits = [((x >= -shape[i] * wraps) & (x < shape[i])).all() for i, x in traced.items()]
+    messages = [
+        f"an index is out of range for axis {i} of size {shape[i]}: to allow that, write "
+        "A.at[key].get(mode='fill') or mode='clip', or pass mode='drop' to an update"
+        for i in traced
+    ]
+    ok = require_each(jnp.stack(fits), messages)
+    return indices | {i: depending_on(ok, x) for i, x in traced.items()}
 
 
 def _from_start(
@@ -157,7 +160,6 @@ def _from_start(
         index = np.asarray(index)
     first, last = (0, size - 1) if mode == "clip" else (-1, size)
     if not _jax.is_concrete(index):
-        index = checked_if_traced(as_signed(index, size), axis, size, mode, wraps)
         return jnp.where(index < 0, index + turn, index).clip(first, last).astype(dtype)
     if mode in ("clip", "drop"):
         index = as_indices(_jax.to_host(index), np.dtype(np.int64))
@@ -216,13 +218,12 @@ def parse(
             parts = (
                 _mask_indices(item, shape[axis : axis + item.ndim]) if _is_mask(item) else [item]
             )
-            arrays |= {
-                i: _from_start(x, i, shape[i], beside, mode, wraps)
-                for i, x in enumerate(parts, axis)
-            }
+            arrays |= dict(enumerate(parts, axis))
             layout += [] if places else [QUERIES]
             places.append(place)
     if places and places[-1] - places[0] >= len(places):
         # NumPy puts the axes of index arrays first when other indices separate them.
         layout.insert(0, layout.pop(layout.index(QUERIES)))
+    checked = checked_if_traced(arrays, shape, mode, wraps).items()
+    arrays = {i: _from_start(x, i, shape[i], beside, mode, wraps) for i, x in checked}
     return Selection(windows, arrays, tuple(layout))

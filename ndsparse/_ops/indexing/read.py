@@ -191,7 +191,7 @@ def getitem(
     mode = keys.as_mode(mode)
     is_plain = wraps and mode in (None, "promise_in_bounds")
     if is_plain and (rows := _compressed_rows_in(key, a)) is not None:
-        rows = keys.checked_if_traced(rows, a.n_batch, a._sparse_shape[0], mode)
+        rows = keys.checked_if_traced({a.n_batch: rows}, a.shape, mode)[a.n_batch]
         return _take_compressed_rows(a, rows, nse)
     selection = keys.parse(key, a.shape, a._base.indices, mode, wraps)
     if parts := parts_of(a, selection, nse):
