@@ -5,14 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
-from ndsparse._core.checks import require_each
+from ndsparse._core.checks import depending_on, require_each
 from ndsparse._core.operation import operation
 from ndsparse._core.pattern import Pattern
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.resize import structure_of
+from ndsparse._ops.common.resize import resize, resize_axis, structure_of
 from ndsparse._ops.elementwise.sites import sites_of
 from ndsparse._ops.shape.patterns import dummy_array
 from ndsparse._ops.shape.reshape import with_rank
@@ -38,6 +39,11 @@ def _vectors(a: SparseArray, points: Any, others: Any, box: Any, groups: Any) ->
         own, has_box = boxes.of_groups(groups), ((groups >= 0) & (groups < boxes.size)).all()
     nearest = own.nearest_images(vectors, may_be_skewed=box.ndim >= 2)
     return nearest.astype(dtype), jnp.stack([boxes.is_valid.all(), has_box])
+
+
+@staged
+def _first_slots(vectors: jax.Array, ok: Any, *, nse: int) -> jax.Array:
+    return depending_on(ok, resize_axis(vectors, vectors.ndim - 2, nse))
 
 
 @operation
@@ -71,6 +77,10 @@ def edge_vectors(
     batch = jax.lax.broadcast_shapes(a._batch_shape, points.shape[:-2], others.shape[:-2])
     box = as_box(box, dimensions, len(batch) + (groups is not None))
     a = sites_of(graph, (*batch, *extents, dimensions), 1)
-    vectors, flags = _vectors(structure_of(a), points, others, box, groups)
+    sites = structure_of(a)
+    if box is not None and not _jax.is_tracing():
+        # Each frame has a capacity of its own, and this arithmetic would compile for every one.
+        sites = resize(sites, True, nse=1 << a.nse.bit_length())
+    vectors, flags = _vectors(sites, points, others, box, groups)
     ok = True if flags is None else require_each(flags, _FAULTS)
-    return a._replace(data=vectors if ok is True else vectors * ok)
+    return a._replace(data=_first_slots(vectors, ok, nse=a.nse))
