@@ -163,6 +163,15 @@ def test_squared_distances_neither_overflow_nor_vanish(scale):
     assert_graph(nd.knn_graph(points * scale, 4)[1:], nearest(squares, 4)[1:])
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("far", [1e25, 3e38])
+def test_a_far_point_leaves_the_other_edges_alone(backend, far):
+    points = on_grid(np.random.default_rng(0), 80, 3) / 256
+    points[0] = far
+    with nd.backend(backend):
+        assert_graph(nd.radius_graph(points, 3 / 256), squared_distances(points) <= 9 / 256**2)
+
+
 def test_long_rows_and_equal_points():
     points = np.zeros((1500, 2), np.float32)
     points[::3] = on_grid(np.random.default_rng(0), 500, 2)
@@ -269,6 +278,10 @@ FAULTS = {
     "group is negative": lambda x: nd.radius_graph(x, 2, groups=np.arange(30) - 1),
     "integer coordinate": lambda x: nd.knn_graph(x.astype(np.int32) + 2**25, 2),
     "skewed box": lambda x: nd.knn_graph(x, 29, box=[[8, 0], [60, 7]]),
+    "orders of magnitude": lambda x: nd.knn_graph(x.at[0].set(3e38), 2),
+    "too many orders": lambda x: nd.knn_graph(jnp.tile(x.at[0].set(3e38), 3), 2),
+    "the nearest apart": lambda x: nd.radius_graph(x.at[0].set(3e38), 0),
+    "so far outside the box": lambda x: nd.radius_graph(x.at[0].set(1e9), 1, box=7),
     "must be real": lambda x: nd.knn_graph(x * 1j, 2),
     "for more, use knn_graph": lambda x: nd.radius_graph(jnp.tile(x, 3), 1),
     "differ in dimensions": lambda x: nd.knn_graph(x, 1, x[:, :1]),

@@ -93,6 +93,8 @@ def test_huge_axes_and_positions_that_are_not_finite():
     np.testing.assert_array_equal(
         nd.map_coordinates(x, (rows, columns), 0), [0, 2, 4, 0, 0, np.nan]
     )
+    with jax.enable_x64():
+        assert nd.map_coordinates(x, np.array([[5, 5 + 2**32], [0, 0]])).tolist() == [2, 0]
     assert not nd.map_coordinates(nd.zeros((4, 4)), np.ones((2, 3))).any()
     assert nd.map_coordinates(x, np.ones((2, 0))).shape == (0,)
 

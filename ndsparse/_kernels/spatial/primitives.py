@@ -22,8 +22,8 @@ class Search(NamedTuple):
     """Each field starts with the batch axes. Only points of one group are neighbours."""
 
     # `(n, d)` in float32 or float64, and `(n,)` in int32. A negative group masks its point.
-    # No squared distance may overflow, and a GPU is quickest if the largest coordinate is just
-    # under `2 ** (maxexp // 2 - 6)`.
+    # A pair whose squared distance overflows is never found. A GPU is quickest if the largest
+    # coordinate is just under `2 ** (maxexp // 2 - 6)`.
     queries: jax.Array
     query_groups: jax.Array
     points: jax.Array

@@ -15,8 +15,8 @@ _TILE_PAIRS, _DIMENSIONS_AT_ONCE = 2**22, 16
 
 def nearest_by_tiles(
     queries: Any, query_groups: Any, points: Any, groups: Any, *, is_one_set: bool, k: int
-) -> jax.Array:
-    """The `columns` of `nearest_points` in open space, for one batch element.
+) -> tuple[jax.Array, jax.Array]:
+    """`nearest_points` in open space, for one batch element.
 
     It takes differences. A matrix product would be quicker, but cancels the digits that tell close
     points apart, and rounds differently on each back end.
@@ -26,7 +26,7 @@ def nearest_by_tiles(
     in_steps = lambda x: jnp.pad(x, ((0, 0), (0, -dimensions % step))).reshape(len(x), -1, step)
     by_step = jnp.moveaxis(in_steps(points), 0, -1)
 
-    def nearest(query: Any) -> jax.Array:
+    def nearest(query: Any) -> tuple[jax.Array, jax.Array]:
         at, group, index = query
         add = lambda total, x: (
             total + sum_of_squares(x[0][i] - x[1][i] for i in range(step)),
@@ -36,7 +36,8 @@ def nearest_by_tiles(
         may_join = (groups == group) & (group >= 0) & (jnp.arange(count) != index)
         # Among equal values, top_k takes the first.
         best, columns = lax.top_k(jnp.where(may_join, -distances, -np.inf), k)
-        return jnp.sort(jnp.where(best > -np.inf, columns, count))
+        is_found = best > -np.inf
+        return jnp.sort(jnp.where(is_found, columns, count)), (-best).max(where=is_found, initial=0)
 
     indices = jnp.arange(len(queries)) if is_one_set else jnp.full(len(queries), -1)
     rows = max(_TILE_PAIRS // count, 1)

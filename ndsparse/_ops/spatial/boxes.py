@@ -94,8 +94,11 @@ class Box(NamedTuple):
         pick = lambda x: jnp.take_along_axis(x, spread(x), groups.ndim - 1, mode="clip")
         return jax.tree.map(pick, self)
 
-    def wrapped(self, points: jax.Array) -> jax.Array:
-        counts = jnp.floor(combine(points, self.inverse) + _OUTSIDE_FACE)
+    def cells_of(self, points: jax.Array) -> jax.Array:
+        """How many whole boxes away each point lies, along each vector."""
+        return jnp.floor(combine(points, self.inverse) + _OUTSIDE_FACE)
+
+    def moved_back(self, points: jax.Array, counts: jax.Array) -> jax.Array:
         return points - combine(counts, self.vectors)
 
     def shifts(self) -> jax.Array:
@@ -112,8 +115,8 @@ class Box(NamedTuple):
         fixed, box = lax.stop_gradient((vectors, self))
         counts = jnp.round(combine(fixed, box.inverse))
         if may_be_skewed:
-            counts += box._steps_to_nearer(fixed - combine(counts, box.vectors))
-        return vectors - combine(counts, self.vectors)
+            counts += box._steps_to_nearer(box.moved_back(fixed, counts))
+        return self.moved_back(vectors, counts)
 
     def _steps_to_nearer(self, vectors: jax.Array) -> jax.Array:
         """Beyond half a width, rounding may miss the nearest image: try all that may be nearer."""
@@ -128,7 +131,7 @@ class Box(NamedTuple):
         def try_step(number: jax.Array, best: Any) -> Any:
             step = (number // (jnp.cumprod(sizes) // sizes) % sizes - reach).astype(vectors.dtype)
             step = jnp.where(self.is_skewed, step, 0)
-            distance = ((vectors - combine(step, self.vectors)) ** 2).sum(-1, keepdims=True)
+            distance = (self.moved_back(vectors, step) ** 2).sum(-1, keepdims=True)
             return jnp.where(distance < best[1], step, best[0]), jnp.minimum(distance, best[1])
 
         start = jnp.zeros_like(vectors), (vectors**2).sum(-1, keepdims=True)

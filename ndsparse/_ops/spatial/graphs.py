@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _jax
+from ndsparse._core import validation
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.capacity import affordable, as_capacity, choose_capacity, largest
-from ndsparse._core.checks import depending_on, require
+from ndsparse._core.checks import depending_on, require_each
 from ndsparse._core.errors import CapacityError
 from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers
@@ -20,12 +21,24 @@ from ndsparse._kernels.spatial.primitives import MOST_DIMENSIONS, nearest_points
 from ndsparse._kernels.spatial.tiles import nearest_by_tiles
 from ndsparse._kernels.structure.fused import keep_rows
 from ndsparse._ops.common.resize import resize_axis
-from ndsparse._ops.spatial.clouds import Cloud, Problem, as_cloud, floating_dtype, pose
+from ndsparse._ops.spatial.clouds import (
+    TOO_WIDE_A_RANGE,
+    Cloud,
+    Problem,
+    as_cloud,
+    floating_dtype,
+    pose,
+)
 from ndsparse._run import staged
 
 _MOST_EDGES = np.iinfo(np.int32).max - 1
 # Outside a trace, the first search has room for this many edges from each point.
 _LIKELY_DEGREE = 32
+_DOUBTS = (
+    TOO_WIDE_A_RANGE,
+    "a neighbour is farther than the width of this skewed box, so a nearer image may have been "
+    "missed: lower k, or give the box with shorter vectors",
+)
 
 
 def _clouds(points: Any, others: Any, masks: Any, groups: Any) -> tuple[Cloud, Cloud | None]:
@@ -102,7 +115,7 @@ def radius_graph(
             f"radius_graph takes 1 to {MOST_DIMENSIONS} dimensions, got {dimensions}: for more, "
             "use knn_graph"
         )
-    problem, is_valid = pose(rows, columns, box, radius)
+    problem, is_valid = pose(rows, columns, box, validation.as_values(radius))
     search = functools.partial(_search_within, problem, is_one_set=columns is None)
     bound, ask = n * (m - (columns is None)), None
     if nse is not None:
@@ -123,16 +136,19 @@ def radius_graph(
 
 @staged(at_once=True)
 def _search_nearest(problem: Problem, *, is_one_set: bool, k: int) -> tuple[jax.Array, Any]:
-    """The columns of each row, and whether the images that were tried include the nearest."""
-    search = problem.search
-    if k and search.queries.size and search.points.shape[-1] > MOST_DIMENSIONS:
+    """The columns of each row, and whether each of `_DOUBTS` is absent."""
+    search, n_batch = problem.search, problem.limit.ndim
+    if not (k and search.queries.size):
+        batch = jax.lax.broadcast_shapes(*(x.shape[:n_batch] for x in search))
+        return jnp.zeros((*batch, search.queries.shape[-2], k), np.int32), jnp.ones(2, bool)
+    if search.points.shape[-1] > MOST_DIMENSIONS:
         by_tiles = functools.partial(nearest_by_tiles, is_one_set=is_one_set, k=k)
-        return map_batch(by_tiles, problem.limit.ndim)(*search[:4]), True
-    if not k:
-        batch = jax.lax.broadcast_shapes(*(x.shape[: problem.limit.ndim] for x in search))
-        return jnp.zeros((*batch, search.queries.shape[-2], 0), np.int32), True
-    table, farthest = nearest_points(search, is_one_set, k)
-    return table, (farthest <= problem.reach).all()
+        table, farthest = map_batch(by_tiles, n_batch)(*search[:4])
+    else:
+        table, farthest = nearest_points(search, is_one_set, k)
+    is_short = table[..., -1] == search.points.shape[-2]
+    are_resolved = is_short | (farthest >= problem.faintest[..., None])
+    return table, jnp.stack([are_resolved.all(), (farthest <= problem.reach).all()])
 
 
 @staged(at_once=True)
@@ -177,13 +193,8 @@ def knn_graph(
     problem, ok = pose(rows, columns, box)
     k = min(k, max(others.shape[-2] - (columns is None), 0))
     _indexable(points.shape[-2] * k, "knn_graph")
-    table, is_sure = _search_nearest(problem, is_one_set=columns is None, k=k)
-    if np.ndim(box) >= 2:
-        ok &= require(
-            is_sure,
-            "a neighbour is farther than the width of this skewed box, so a nearer image may have "
-            "been missed: lower k, or give the box with shorter vectors",
-        )
+    table, flags = _search_nearest(problem, is_one_set=columns is None, k=k)
+    ok &= require_each(flags, _DOUBTS)
     is_full = all(x.mask is None and x.groups is None for x in (rows, columns or rows))
     dtype = floating_dtype(points, others)
     return _table_graph(table, ok, is_full=is_full, columns=others.shape[-2], dtype=dtype)

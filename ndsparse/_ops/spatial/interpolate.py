@@ -28,9 +28,16 @@ from ndsparse._run import staged
 
 def _cells(x: SparseArray, places: Sequence[jax.Array]) -> list[jax.Array]:
     """Whole numbers as indices, no farther outside than two cells."""
-    dtype = validation.index_dtype_for([size + 2 for size in x._sparse_shape], x.indices.dtype)
-    whole = (jnp.nan_to_num(place, nan=-2).astype(dtype) for place in places)
-    return [cell.clip(-2, size) for cell, size in zip(whole, x._sparse_shape, strict=True)]
+    sizes = [*(size + 2 for size in x._sparse_shape), places[0].shape[-1] << len(places)]
+    dtype = validation.index_dtype_for(sizes, x.indices.dtype)
+
+    def cell(place: jax.Array, size: int) -> jax.Array:
+        # Floats stop at the limits of an integer type, but wider integers would wrap round.
+        is_wider = place.dtype.kind in "iu" and place.dtype.itemsize > dtype.itemsize
+        whole = jnp.nan_to_num(place, nan=-2).astype(np.int64 if is_wider else dtype)
+        return whole.clip(-2, size).astype(dtype)
+
+    return list(map(cell, places, x._sparse_shape))
 
 
 def _interpolated(x: SparseArray, places: Sequence[jax.Array], values: jax.Array) -> jax.Array:
