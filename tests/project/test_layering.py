@@ -7,7 +7,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "ndsparse"
 LAYERS = """
-    _methods _protocols __init__ linalg _old_paths _jax_sparse _interop _transforms _devices
+    pydata _methods _protocols __init__ linalg _old_paths _jax_sparse _interop _transforms _devices
     _ops.spatial _ops.graphs _ops.linalg _ops.layers _ops.products _ops.plans _ops.reductions
     _ops.building _ops.indexing _ops.elementwise _ops.shape _ops.common _ops
     _core _run _kernels.spatial _kernels.solvers _kernels.blocks _kernels.entrywise
