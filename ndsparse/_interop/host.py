@@ -27,6 +27,14 @@ class Entries(NamedTuple):
         return np.array(self.coords, np.int64).reshape(len(self.coords), len(self.values))
 
 
+def joined(parts: Sequence[Entries]) -> Entries:
+    """The entries of one or more parts, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    coords = [np.concatenate(columns) for columns in zip(*(x.coords for x in parts), strict=True)]
+    return Entries(coords, np.concatenate([x.values for x in parts]))
+
+
 def is_builtin(dtype: np.dtype) -> bool:
     """False for bfloat16 and its kin. `dtype.isbuiltin` is also 0 for any unpickled dtype."""
     return np.dtype(dtype.type).isbuiltin == 1

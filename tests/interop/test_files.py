@@ -348,7 +348,7 @@ def test_the_binsparse_that_we_write(h5py, tmp_path):
         "shape": [2, 3],
         "number_of_stored_values": 1,
         "fill": True,
-        "data_types": dict.fromkeys(["pointers_to_1", "indices_1"], "int32")
+        "data_types": {"pointers_to_1": "int64", "indices_1": "int32"}
         | dict.fromkeys(["values", "fill_value"], "complex[float32]"),
     }
 

@@ -9,7 +9,7 @@ from typing import Any
 from ndsparse._core.array import SparseArray
 from ndsparse._interop.files import edge_list
 from ndsparse._interop.files.compression import require_plausible
-from ndsparse._interop.files.formats import FORMATS, extensions, read_file, unknown_format
+from ndsparse._interop.files.formats import FORMATS, extensions, read_file
 
 # What SuiteSparse, 10x and others put beside a matrix.
 _COMPANION = re.compile(
@@ -29,6 +29,8 @@ def _choose(names: list[str], member: str | None) -> str:
     readable = [x for x in own if extensions(x)[0] in FORMATS or "/out." in f"/{x}"]
     matrices = [x for x in readable if FORMATS.get(extensions(x)[0]) is not edge_list]
     namesakes = [x for x in matrices if PurePath(x).stem == PurePath(x).parent.name]
+    if not readable and any(PurePath(x).name in ("zarr.json", ".zgroup") for x in names):
+        raise ValueError("it holds a Zarr store: name that folder, unpacked if need be")
     if len(found := namesakes or matrices or readable) != 1:
         raise ValueError(
             f"it holds no single matrix: pass one of {(found or names)[:20]} as member="
@@ -36,16 +38,15 @@ def _choose(names: list[str], member: str | None) -> str:
     return found[0]
 
 
+def file_in(folder: Path, member: str | None) -> Path:
+    folder = folder.resolve()
+    files = (x for x in folder.rglob("*") if x.is_file())
+    names = sorted(x.relative_to(folder.parent).as_posix() for x in files)
+    return folder.parent / _choose(names, member)
+
+
 def read_path(path: Path, shape: Any, **options: Any) -> SparseArray:
     """Nothing is unpacked onto the disk."""
-    if path.suffix == ".zarr":
-        raise unknown_format("zarr")
-    if path.is_dir():
-        folder = path.resolve()
-        names = sorted(
-            x.relative_to(folder.parent).as_posix() for x in folder.rglob("*") if x.is_file()
-        )
-        path = folder.parent / _choose(names, options.pop("member", None))
     with open(path, "rb") as file:
         if path.suffix.lower() == ".zip":
             archive: Any = zipfile.ZipFile(file)

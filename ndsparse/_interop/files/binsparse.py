@@ -1,21 +1,19 @@
-"""Binsparse 0.1 in HDF5 or `.npz`: a JSON descriptor, and nested dense and sparse levels."""
+"""Binsparse 0.1 in HDF5, Zarr or `.npz`: a JSON descriptor, and nested dense and sparse levels."""
 
-import json
 import math
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
-from ndsparse._core.array import SparseArray
-from ndsparse._interop import host
+from ndsparse._core.validation import as_shape
 from ndsparse._interop.files import symmetry
-from ndsparse._interop.optional import import_optional
+from ndsparse._interop.files.datasets import Dataset
+from ndsparse._interop.files.levels import Level, Stored, decoded
 
 Levels = list[tuple[str, int]]
 
 # Of one value that a few bytes can claim for every cell.
 _MOST_DENSE_COPIES = 2**26
-_MOST_UNWRITTEN_BYTES = 2**30
 _DENSE, _SPARSE = ("dense", 1), ("sparse", 1)
 _ROW_MAJOR: dict[str, Levels] = {
     "DVEC": [_DENSE],
@@ -30,10 +28,6 @@ _ROW_MAJOR: dict[str, Levels] = {
 _TRANSPOSE_OF = {"DMATC": "DMATR", "CSC": "CSR", "DCSC": "DCSR", "COOC": "COOR"}
 _TYPES = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _TYPES |= {"float32", "float64", "bint8", "complex[float32]", "complex[float64]"}
-
-
-def import_h5py() -> Any:
-    return import_optional("h5py", "hdf5", "HDF5")
 
 
 def _layout(descriptor: dict[str, Any]) -> tuple[Levels, list[int]]:
@@ -55,151 +49,100 @@ def _layout(descriptor: dict[str, Any]) -> tuple[Levels, list[int]]:
     return levels, custom.get("transpose", list(range(len(descriptor["shape"]))))
 
 
-def dataset_of(file: Any, name: str, most: float = math.inf) -> np.ndarray:
-    """Its numbers, unless they are far more than the `most` that the file declares elsewhere."""
-    if name not in file:
-        raise ValueError(f"it lacks the dataset {name!r}")
-    if isinstance(dataset := file[name], np.ndarray):
-        return dataset.ravel()
-    # HDF5 makes up its fill value for what was never written, however much that is.
-    held = dataset.id.get_storage_size()
-    if dataset.chunks:
-        held = dataset.id.get_num_chunks() * math.prod(dataset.chunks) * dataset.dtype.itemsize
-    may_be_filled = dataset.chunks and not name.startswith(("ind", "pointers"))
-    if dataset.external or dataset.nbytes - held > (_MOST_UNWRITTEN_BYTES if may_be_filled else 0):
-        raise ValueError(
-            f"its dataset {name!r} claims {dataset.size} numbers that it does not hold"
-        )
-    if dataset.size > most + 2**20:
-        raise ValueError(f"its dataset {name!r} has {dataset.size} numbers, far more than {most}")
-    return np.ravel(dataset[()])
-
-
-def _element_dtype(declared: str) -> str:
-    name = declared.rstrip("]").rpartition("[")[2]
-    return name if name in _TYPES - {"bint8"} else "uint8"
-
-
-def _values(file: Any, name: str, declared: str, count: int) -> np.ndarray:
+def _dtype_of(dataset: Dataset, declared: str) -> np.dtype:
     declared = declared[4:-1] if declared.startswith("iso[") else declared
     if declared not in _TYPES:
-        raise ValueError(f"its {name} have the unknown type {declared!r}")
-    numbers = dataset_of(file, name, 2 * count)
-    if declared.startswith("complex[") and numbers.dtype.kind != "c":
-        real = np.dtype(declared[8:-1])
-        return numbers.astype(real).view(np.result_type(real, np.complex64))
-    return numbers.astype(bool if declared == "bint8" else numbers.dtype.newbyteorder("="))
+        raise ValueError(f"its {dataset.name} have the unknown type {declared!r}")
+    if declared.startswith("complex[") and dataset.dtype.kind != "c":
+        return np.result_type(declared[8:-1], np.complex64)
+    return np.dtype(bool) if declared == "bint8" else dataset.dtype.newbyteorder("=")
 
 
-def _walk(file: Any, levels: Levels, sizes: list[int], most: float) -> tuple[int, list[Any]]:
-    """The number of values, and for each level its sizes, indices and parent positions."""
-    positions, depth, walked = 1, 0, []
-    for kind, rank in levels:
-        own, indices, parents = sizes[depth : depth + rank], None, None
-        if kind == "dense":
-            positions *= math.prod(own)
-        else:
-            indices = [dataset_of(file, f"indices_{depth + i}", most) for i in range(rank)]
-            count = len(indices[0])
-            if any(len(column) != count for column in indices):
-                raise ValueError("its index datasets differ in length")
-            pointers = dataset_of(file, f"pointers_to_{depth}") if depth else np.array([0, count])
-            parents, positions = host.expand_pointers(pointers, positions, count), count
-        walked.append((own, indices, parents))
-        depth += rank
-    return positions, walked
+def _structure(descriptor: dict[str, Any]) -> str | None:
+    if (structure := descriptor.get("structure", "general")) == "general":
+        return None
+    kind = structure.rpartition("_")[0].replace("_", "-")
+    if kind not in symmetry.MIRRORS:
+        raise ValueError(f"it has the unknown structure {structure!r}")
+    symmetry.require_square(descriptor["shape"], kind)
+    return kind
 
 
-def _coordinates(walked: list[Any], position: np.ndarray) -> list[np.ndarray]:
-    """Climb from the positions of values to the root."""
-    coords: list[np.ndarray] = []
-    for sizes, indices, parents in reversed(walked):
-        if indices is None:
-            position, inner = np.divmod(position, max(math.prod(sizes), 1))
-            coords[:0] = np.unravel_index(inner, sizes)
-        else:
-            coords[:0] = [
-                column[position].astype(np.int64, casting="same_kind") for column in indices
-            ]
-            position = parents[position]
-    return coords
-
-
-def from_container(file: Any, header: str) -> SparseArray:
-    """The array that the JSON `header` describes, from an HDF5 group or a mapping of arrays."""
-    descriptor = json.loads(header)
+def described(group: Any, descriptor: dict[str, Any]) -> Stored:
+    """The array that `descriptor` describes, in a group or a mapping of arrays."""
     descriptor = descriptor.get("binsparse", descriptor)
     if str(version := descriptor["version"]).split(".")[:2] != ["0", "1"]:
         raise ValueError(f"it has Binsparse version {version}, but only 0.1 is known")
-    shape, types = descriptor["shape"], descriptor["data_types"]
-    if descriptor.get("number_of_stored_values") == 0:
-        # The C reference implementation leaves empty datasets out.
-        empty = {name: np.zeros(0, int) for name in types if name.startswith("indices")}
-        file = empty | {"values": np.zeros(0, _element_dtype(types["values"]))} | dict(file)
-    levels, order = _layout(descriptor)
-    if sum(rank for _, rank in levels) != len(shape) or sorted(order) != list(range(len(shape))):
-        raise ValueError(f"its format does not have the {len(shape)} axes of its shape {shape}")
-    most = descriptor.get("number_of_stored_values", math.prod(shape))
-    count, walked = _walk(file, levels, [shape[axis] for axis in order], most)
-    values = _values(file, "values", types["values"], count)
-    ends_sparse = bool(levels) and levels[-1][0] == "sparse"
+    shape, types = as_shape(descriptor["shape"]), descriptor["data_types"]
+    announced = descriptor.get("number_of_stored_values")
+
+    def dataset(name: str) -> Dataset:
+        node = group.get(name)
+        if node is None and announced == 0 and name in types and name.startswith(("ind", "val")):
+            # The C reference implementation leaves empty datasets out.
+            element = types[name].rstrip("]").rpartition("[")[2]
+            node = np.zeros(0, element if element in _TYPES - {"bint8"} else "uint8")
+        return Dataset(node, name)
+
+    kinds, order = _layout(descriptor)
+    ranks = [rank for _, rank in kinds]
     if (
-        types["values"].startswith("iso[")
-        and (ends_sparse or count <= _MOST_DENSE_COPIES)
-        and len(values) == 1
+        min(ranks, default=0) < 1
+        or sum(ranks) != len(shape)
+        or sorted(order) != [*range(len(shape))]
     ):
-        values = np.broadcast_to(values, count)
-    announced = descriptor.get("number_of_stored_values", count)
-    if not count == len(values) == announced:
-        raise ValueError(
-            f"it announces {announced} values and its shape and indices call for {count}, but it "
-            f"holds {len(values)}"
-        )
-    fill = 0
+        raise ValueError(f"its format does not have the {len(shape)} axes of its shape {shape}")
+    levels, depth, positions = [], 0, 1
+    for kind, rank in kinds:
+        level = Level(tuple(shape[axis] for axis in order[depth : depth + rank]))
+        if kind == "sparse":
+            indices = tuple(dataset(f"indices_{depth + i}") for i in range(rank))
+            level = Level(level.sizes, indices, dataset(f"pointers_to_{depth}") if depth else None)
+        positions = level.indices[0].size if level.indices else positions * math.prod(level.sizes)
+        levels.append(level)
+        depth += rank
+    values, fill = dataset("values"), 0
     if descriptor.get("fill", "fill_value" in types):
-        fill = _values(file, "fill_value", types.get("fill_value", types["values"]), 1)[0]
-    absent = (values == fill) | ((values != values) & (fill != fill))
-    kept = np.arange(count) if ends_sparse else np.flatnonzero(~absent)
-    coords = _coordinates(walked, kept)
-    entries = host.Entries([coords[order.index(i)] for i in range(len(shape))], values[kept])
-    if (structure := descriptor.get("structure", "general")) != "general":
-        kind = structure.rpartition("_")[0].replace("_", "-")
-        if kind not in symmetry.MIRRORS:
-            raise ValueError(f"it has the unknown structure {structure!r}")
-        symmetry.require_square(shape, kind)
-        entries = symmetry.mirrored(entries, kind, base=0)
-    result = host.from_entries(*entries, shape, fill)
-    return result.to_bcsr() if descriptor.get("format") == "CSR" else result
+        fills = dataset("fill_value")
+        fills.require_held(0, min(fills.size, 2), are_values=True)
+        fill = decoded(fills.whole(2), _dtype_of(fills, types.get("fill_value", types["values"])))[
+            0
+        ]
+        if "ndsparse" in getattr(group, "attrs", ()):
+            fills.require_no_absent()
+    dtype = _dtype_of(values, types["values"])
+    count = positions if announced is None else int(announced)
+    may_repeat = bool(levels[-1].indices) or positions <= _MOST_DENSE_COPIES
+    stored = Stored(shape, levels, order, values, dtype, count, fill)
+    is_single = values.size == stored.numbers_per_value
+    stored.is_iso = types["values"].startswith("iso[") and is_single and may_repeat
+    stored.format = "bcsr" if descriptor.get("format") == "CSR" else "bcoo"
+    stored.structure = _structure(descriptor)
+    return stored
 
 
-def _stored_form(values: np.ndarray) -> tuple[np.ndarray, str]:
-    if values.dtype == bool:
-        return values.view(np.uint8), "bint8"
-    if values.dtype.kind == "c":
-        return values.view(values.real.dtype), f"complex[{values.real.dtype}]"
-    return values, values.dtype.name
+def encoded(values: np.ndarray) -> np.ndarray:
+    """Booleans as bytes, and complex numbers as pairs."""
+    element = np.uint8 if values.dtype == bool else values.real.dtype
+    return np.ascontiguousarray(values).view(element)
 
 
-def write(file: BinaryIO, a: SparseArray) -> None:
-    if not a.ndim or _stored_form(np.zeros(1, a.dtype))[1] not in _TYPES:
-        raise ValueError(f"Binsparse cannot hold {a.dtype}{list(a.shape)}: use .npz")
-    descriptor: dict[str, Any] = {"version": "0.1.0", "shape": a.shape}
-    if host.is_csr_matrix(a):
-        values, indices, indptr = host.csr_buffers(a)
-        datasets, descriptor["format"] = {"pointers_to_1": indptr, "indices_1": indices}, "CSR"
-    else:
-        coords, values = host.entries_of(a)
-        datasets = {f"indices_{axis}": column for axis, column in enumerate(coords)}
-        descriptor["format"] = {1: "CVEC", 2: "COOR"}.get(a.ndim, "custom")
-        if a.ndim > 2:
-            level = {"level_desc": "sparse", "rank": a.ndim, "level": {"level_desc": "element"}}
-            descriptor["custom"] = {"level": level}
-    datasets["values"], descriptor["number_of_stored_values"] = values, len(values)
-    if (fill := host.single_fill(a, "a Binsparse file")) != 0:
-        datasets["fill_value"], descriptor["fill"] = np.array([fill], a.dtype), True
-    types = descriptor["data_types"] = {}
-    with import_h5py().File(file, "w") as root:
-        for name, array in datasets.items():
-            root[name], types[name] = _stored_form(np.ascontiguousarray(array))
-        # Of fixed length, which is all that the C++ reference implementation reads.
-        root.attrs["binsparse"] = np.bytes_(json.dumps({"binsparse": descriptor}))
+def type_name(dtype: np.dtype) -> str | None:
+    """None for a dtype that Binsparse lacks."""
+    name = {"bool": "bint8", "complex64": "complex[float32]", "complex128": "complex[float64]"}
+    return found if (found := name.get(dtype.name, dtype.name)) in _TYPES else None
+
+
+def descriptor_for(
+    shape: tuple[int, ...], count: int, types: dict[str, Any], has_pointers: bool
+) -> dict[str, Any]:
+    """Of coordinates in row-major order, with or without pointers in place of the first."""
+    named = {2: "CSR"} if has_pointers else {1: "CVEC", 2: "COOR"}
+    descriptor = {"version": "0.1.0", "shape": shape, "format": named.get(len(shape), "custom")}
+    if len(shape) > 2:
+        rank = len(shape) - has_pointers
+        level = {"level_desc": "sparse", "rank": rank, "level": {"level_desc": "element"}}
+        level = {"level_desc": "dense", "rank": 1, "level": level} if has_pointers else level
+        descriptor["custom"] = {"level": level}  # type: ignore[assignment]
+    fill = {"fill": True} if "fill_value" in types else {}
+    return descriptor | {"number_of_stored_values": count, "data_types": types} | fill

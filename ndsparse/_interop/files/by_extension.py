@@ -1,10 +1,10 @@
 """Reading and writing files, in the format that their extension names."""
 
 import contextlib
+import dataclasses
+import functools
 import os
-import shutil
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,10 +23,21 @@ from ndsparse._core.validation import (
     requested_dtype,
 )
 from ndsparse._interop import host
-from ndsparse._interop.files import frostt, hdf5, matrix_market, npz
-from ndsparse._interop.files.archives import read_path
+from ndsparse._interop.files import (
+    chunked,
+    frostt,
+    matrix_market,
+    npz,
+    pieces,
+    saving,
+    splits,
+    stores,
+)
+from ndsparse._interop.files.archives import file_in, read_path
 from ndsparse._interop.files.compression import through
 from ndsparse._interop.files.formats import FORMATS, extensions
+from ndsparse._interop.files.levels import Stored
+from ndsparse._interop.files.replacing import new_file, workspace
 from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.common.operands import operand
 
@@ -45,24 +56,21 @@ def _naming(source: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete and on disk."""
-    target = Path(path).resolve()
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+def _naming_target(path: PathLike) -> Iterator[None]:
+    """The system's errors would name a temporary file."""
     try:
-        with open(partial, "x+b") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
+        yield
     except OSError as error:
         if error.errno is None:
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _replacing(path: PathLike) -> Iterator[BinaryIO]:
+    target = Path(path).resolve()
+    with _naming_target(path), workspace(target) as scratch, new_file(target, scratch) as file:
+        yield file
 
 
 def _narrowed(a: SparseArray, named: Any) -> SparseArray:
@@ -75,10 +83,92 @@ def _narrowed(a: SparseArray, named: Any) -> SparseArray:
     return a._wrap(jax.tree.map(to_device, buffers), a._sparse_shape)
 
 
+def _bounds(rows: slice | range, length: int) -> tuple[int, int, int]:
+    """The first row, the one after the last, and the step through those between."""
+    chosen = range(length)[rows.start : rows.stop : rows.step]
+    if not chosen:
+        return 0, 0, 1
+    return min(chosen[0], chosen[-1]), max(chosen[0], chosen[-1]) + 1, chosen.step
+
+
+def _require_rows(rows: Any) -> None:
+    if not isinstance(rows, slice | range):
+        raise TypeError(f"rows= takes slice(start, stop) or a range, got {type(rows).__name__}")
+    if isinstance(rows, range) and min(rows.start, rows.stop) < 0:
+        raise ValueError(f"rows={rows} has a negative end: a slice counts from the last row")
+    _bounds(rows, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    """What the caller wants of an array. It travels with the tasks of a Dask array."""
+
+    shape: tuple[int, ...] | None
+    dtype: Any
+    format: str | None
+    n_batch: int | None
+    n_dense: int | None
+
+    def require_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape is not None and self.shape != shape:
+            raise ValueError(f"it holds shape {shape}, not {self.shape}: omit shape=")
+
+    def typed(self, read: Callable[[], SparseArray]) -> SparseArray:
+        if self.dtype is None:
+            return read()
+        with jax.enable_x64(True):
+            result = read()
+        return _narrowed(result, self.dtype)
+
+    def rows_of(self, stored: Stored, rows: slice | range) -> SparseArray:
+        """The rows in the split that was saved, unless another is asked for."""
+        self.require_shape(stored.shape)
+        start, stop, step = _bounds(rows, stored.shape[0])
+        result = self.typed(lambda: stored.read(start, stop))
+        result = result if step == 1 else result[::step]
+        if self.n_batch is None and self.n_dense is None:
+            result = splits.restored(result, stored.mark, self.format)
+        return result
+
+    def arranged(self, a: SparseArray) -> SparseArray:
+        return asarray(a, format=self.format, n_batch=self.n_batch, n_dense=self.n_dense)
+
+
+def _load_chunk(
+    place: stores.Place, identity: Any, request: _Request, is_x64: bool, rows: range
+) -> SparseArray:
+    def read(stored: Stored) -> SparseArray:
+        if stores.identity_of(stored) != identity:
+            raise ValueError("it was replaced after load(chunks=) opened it: load it again")
+        return request.rows_of(stored, rows)
+
+    # A worker has settings of its own.
+    with jax.enable_x64(is_x64):
+        with _naming(place):
+            result = stores.with_stored(place, read)
+        return request.arranged(result)
+
+
+def _load_lazily(place: stores.Place, request: _Request, rows: slice | range, chunks: Any) -> Any:
+    def describe(stored: Stored) -> tuple[Any, ...]:
+        request.require_shape(stored.shape)
+        return stored.shape, stored.count, stores.identity_of(stored)
+
+    with _naming(place):
+        shape, count, identity = stores.with_stored(place, describe)
+    # The array may grow while its chunks are read.
+    request = dataclasses.replace(request, shape=None)
+    read = functools.partial(_load_chunk, place, identity, request, jax.enable_x64.value)
+    chosen = range(shape[0])[rows.start : rows.stop : rows.step]
+    return chunked.from_reader(read, chosen, chunks, count / max(shape[0], 1))
+
+
 @unreplayed_operation
 def load(
     path: PathLike,
     *,
+    rows: slice | range | None = None,
+    chunks: Any = None,
     dtype: Any = None,
     format: str | None = None,
     n_batch: int | None = None,
@@ -92,15 +182,19 @@ def load(
     weights: bool | int | str | None = None,
     encoding: str | None = None,
     skip_lines: int | None = None,
-) -> SparseArray:
+) -> Any:
     """Read a sparse array. Duplicates are summed, stored zeros kept, and symmetry written out.
 
     Args:
         path: Matrix Market (`.mtx`), FROSTT (`.tns`), a table (`.txt`, `.csv`, `.tsv`, `.edges`),
             svmlight (`.svm`) or Harwell-Boeing (`.rb`), each also compressed; `.npz`, `.parquet`,
-            `.mat`, `.h5` or `.h5ad`; or a folder, `.tar.gz` or `.zip` that holds one of them.
+            `.mat`, `.h5` or `.h5ad`; a folder, `.tar.gz` or `.zip` that holds one of them; or a
+            Zarr store.
+        rows: the part of the first axis to return. HDF5 and Zarr read only that.
+        chunks: for a Dask array of sparse chunks, which reads HDF5 or Zarr when it is computed: the
+            rows of a chunk, "auto", or Dask's tuple for all axes.
         dtype: of the values. One that is too small for it then rounds to zero, and does not raise.
-        format: "bcoo" or "bcsr"; by default "bcsr" only if the file holds compressed rows.
+        format: "bcoo" or "bcsr"; by default as it was saved, or "bcsr" for compressed rows.
         n_batch: the number of batch axes, if not the file's.
         n_dense: the number of dense axes, if not the file's.
         shape: for a file that does not state its shape, which otherwise ends at the last entry
@@ -108,8 +202,8 @@ def load(
         kind: the extension that the file would have, such as "svm", if its own does not tell.
         member: the file to read in a folder or archive. By default it is the only matrix, or the
             one that is named after its folder.
-        layer: the matrix of an HDF5 or MATLAB file, in AnnData "X" by default; or "labels" for
-            those of an svmlight file.
+        layer: the array of an HDF5, Zarr or MATLAB file, in AnnData "X" by default; or "labels"
+            for those of an svmlight file.
         index_base: the first index. By default it is 0 in tables, and 1 in FROSTT and svmlight,
             unless the file says otherwise.
         coords: the columns of a table that hold the coordinates, by name or position, one for each
@@ -132,26 +226,55 @@ def load(
     given |= {"index_base": index_base, "encoding": encoding, "skip_lines": skip_lines}
     given["coords"] = None if coords is None else np.array(coords, object, ndmin=1).tolist()
     options = {name: value for name, value in given.items() if value is not None}
-    shape, source = None if shape is None else as_shape(shape), Path(path)
+    request = _Request(None if shape is None else as_shape(shape), dtype, format, n_batch, n_dense)
+    _require_rows(chosen := slice(None) if rows is None else rows)
     with _naming(path):
-        with contextlib.nullcontext() if dtype is None else jax.enable_x64(True):
-            result = read_path(source, shape, **options)
-        result = result if dtype is None else _narrowed(result, dtype)
-        if shape is not None and shape != result.shape:
-            raise ValueError(f"it holds shape {result.shape}, not {shape}: omit shape=")
-    return asarray(result, format=format, n_batch=n_batch, n_dense=n_dense)
+        source = Path(path)
+        if (place := stores.to_read(source, kind, layer)) is None and source.is_dir():
+            source = file_in(source, options.pop("member", None))
+            place = stores.to_read(source, kind, layer)
+        if place and (unused := sorted(options.keys() - {"kind", "layer"})):
+            raise ValueError(f"its format has no use for {unused[0]}=")
+        if place is None and chunks is not None:
+            raise ValueError("only HDF5 and Zarr are read in chunks: load it, and save it as .zarr")
+    if place and chunks is not None:
+        return _load_lazily(place, request, chosen, chunks)
+    with _naming(path):
+        if place:
+            result = stores.with_stored(place, lambda stored: request.rows_of(stored, chosen))
+        else:
+            result = request.typed(lambda: read_path(source, request.shape, **options))
+            request.require_shape(result.shape)
+            result = result if rows is None else result[rows.start : rows.stop : rows.step]
+    return request.arranged(result)
 
 
 @unreplayed_operation
-def save(path: PathLike, a: Any, *, header: bool = True, compressed: bool = False) -> None:
-    """Write a sparse array. A failure leaves any earlier file of that name as it was.
+def save(
+    path: PathLike,
+    a: Any,
+    *,
+    append: bool = False,
+    layer: str | None = None,
+    header: bool = True,
+    compressed: bool = False,
+) -> None:
+    """Write a sparse array. A failure, or a kill, leaves what was stored before as it was.
 
     Args:
-        path: ends in `.npz`, `.mtx`, `.tns` or `.h5`. Only `.npz` keeps the format, split and
-            capacity. The text formats may add `.gz`, `.bz2` or `.xz`.
-        a: a sparse array. If the file cannot hold its shape, dtype or fill value, this raises.
+        path: ends in `.npz`, `.zarr`, `.h5`, `.mtx` or `.tns`. Only `.npz` keeps the capacity. The
+            text formats may add `.gz`, `.bz2` or `.xz`.
+        a: a sparse array, or a Dask array of them, which Zarr and HDF5 take chunk by chunk. If the
+            file cannot hold its shape, dtype or fill value, this raises.
+        append: whether to add `a` to the end of the first axis of a Zarr or HDF5 array, which is
+            created if there is none.
+        layer: the name of the array in a Zarr store or HDF5 file, whose other contents stay. That
+            may be AnnData's, such as an `.h5ad`.
         header: if false, a `.tns` file gets no comment with the shape and dtype.
         compressed: whether to deflate an `.npz`, which takes many times as long.
+
+    Raises:
+        FileExistsError: the place holds other data than one sparse array.
 
     >>> import ndsparse, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -162,19 +285,30 @@ def save(path: PathLike, a: Any, *, header: bool = True, compressed: bool = Fals
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the path first and then the array, got {type(path).__name__}")
     kind, compression = extensions(path)
-    writers = (frostt, matrix_market) if compression else (frostt, matrix_market, npz, hdf5)
     module: Any = FORMATS.get(kind)
-    if module not in writers or kind == "h5ad":
+    is_single = module in (frostt, matrix_market) or (module is npz and not compression)
+    place = None if is_single else stores.to_write(Path(path), layer)
+    if not is_single and place is None:
         raise ValueError(
-            f"cannot write {path}: its name must end in .npz or .h5, or in .mtx or .tns, which may "
-            "add .gz, .bz2 or .xz"
+            f"cannot write {path}: its name must end in .npz, .zarr or .h5, or in .mtx or .tns, "
+            "which may add .gz, .bz2 or .xz"
         )
     if compressed and module is not npz:
         raise ValueError(f"compressed= is for .npz, not {path}: a text format may add .gz instead")
-    host.require_concrete(a := operand(a), "save")
+    if place:
+        with _naming_target(path):
+            saving.save(place, functools.partial(_source_of, a), append)
+        return
+    if append or layer is not None:
+        raise ValueError(f"append= and layer= are for .zarr and .h5, not {path}")
+    host.require_concrete(a := operand(a.compute() if chunked.is_dask(a) else a), "save")
     options = {frostt: [header], npz: [compressed]}.get(module, [])
     with _replacing(path) as file, through(compression, file, "wb") as stream:
         module.write(stream, a, *options)
+
+
+def _source_of(a: Any, scratch: Path) -> pieces.Source:
+    return chunked.spilled(a, scratch) if chunked.is_dask(a) else pieces.of_array(operand(a))
 
 
 @unreplayed_operation

@@ -32,7 +32,7 @@ FORMATS |= {"npz": npz, "mat": matlab, "parquet": parquet, "pq": parquet}
 _WAYS_IN = {
     "graphml gml gexf net": "read it with networkx, and give asarray its to_scipy_sparse_array",
     "graph metis gr": "read it with networkit, and give asarray its algebraic.adjacencyMatrix",
-    "zarr": "read it with anndata.read_zarr, and give asarray its X",
+    "zarr": "a Zarr store is read from a folder, so unpack it first",
     "xlsx xls ods feather arrow json": "read it with pandas, and save it with to_parquet",
     "rds rda rdata": "save it from R with Matrix::writeMM",
     "npy pt pth pkl": "give asarray what numpy.load, torch.load or pickle.load returns",
@@ -52,6 +52,14 @@ def extensions(path: Any) -> tuple[str, str]:
     return name.suffix[1:], ""
 
 
+def kind_of(start: bytes, name: Any, kind: str | None) -> tuple[str, str]:
+    """The format by the first bytes, `kind` or the name, and the compression by the first bytes."""
+    signed = next((x for signature, x in _SIGNATURES.items() if start.startswith(signature)), "")
+    if signed in FORMATS:
+        return signed, ""
+    return (kind or extensions(name)[0]).lower().lstrip("."), signed
+
+
 def unknown_format(kind: str) -> ValueError:
     way = _WAY_IN.get(kind, "if it is one of them, pass that as kind=")
     return ValueError(f"{kind!r} is none of the formats .{', .'.join(FORMATS)}: {way}")
@@ -68,9 +76,7 @@ def read_file(
     file: Any, name: Any, packed: BinaryIO, shape: Any, kind: str = "", **options: Any
 ) -> SparseArray:
     """`packed` is the file on disk: `file` itself, or the archive that holds it."""
-    start, kind = file.peek(8), (kind or extensions(name)[0]).lower().lstrip(".")
-    signed = next((x for signature, x in _SIGNATURES.items() if start.startswith(signature)), "")
-    kind = signed if signed in FORMATS else kind
+    kind, signed = kind_of(start := file.peek(8), name, kind)
     if kind in FORMATS and kind not in _TEXT_FORMATS:
         if signed in COMPRESSORS:
             raise ValueError("only text is read while compressed: unpack it first")

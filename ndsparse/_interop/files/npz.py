@@ -1,5 +1,6 @@
 """Our own `.npz` format, which docs/files.md specifies, and those of other libraries."""
 
+import json
 import math
 import zipfile
 from typing import Any, BinaryIO
@@ -103,7 +104,9 @@ def read(file: BinaryIO) -> SparseArray:
         if "ndsparse_version" in archive:
             return _read_own(dict(archive))
         if "binsparse" in archive:
-            return binsparse.from_container(archive, archive["binsparse"].item())
+            stored = binsparse.described(archive, json.loads(archive["binsparse"].item()))
+            stored.require_fitting_datasets()
+            return stored.read(0, stored.shape[0])
         if "fill_value" in archive:
             return _read_pydata(dict(archive))
         if "format" not in archive:
