@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from ndsparse import _jax
@@ -14,6 +15,8 @@ from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import BCOO
 from ndsparse._core.bcsr import BCSR
+from ndsparse._core.storage import Buffers
+from ndsparse._run import staged
 
 
 class Entries(NamedTuple):
@@ -156,15 +159,34 @@ def with_nonzero_fill(a: SparseArray, fill: Any) -> SparseArray:
     return a if fill == 0 or not a.n_sparse else a.with_fill(validation.as_values(fill))
 
 
-def from_csr(data: Any, indices: np.ndarray, indptr: np.ndarray, shape: Any) -> SparseArray:
-    """A BCSR from host indices, in the narrowest index dtype that holds it."""
+def _rise_inside_rows(indices: np.ndarray, indptr: np.ndarray, columns: int) -> bool:
+    """In one pass: of rows that rise, only the ends can lie outside."""
+    is_filled = indptr[1:] > indptr[:-1]
+    firsts, lasts = indptr[:-1][is_filled], indptr[1:][is_filled] - 1
+    rises = indices[1:] > indices[:-1]
+    rises[lasts[:-1]] = True
+    return bool(rises.all() and (indices[firsts] >= 0).all() and (indices[lasts] < columns).all())
+
+
+def from_csr(
+    data: Any, indices: np.ndarray, indptr: np.ndarray, shape: Any, *, is_given_away: bool = False
+) -> SparseArray:
+    """A BCSR from host indices, in the narrowest index dtype that holds it.
+
+    `is_given_away` spares the copies for a matrix with sound pointers, whose buffers fit and have no
+    other owner.
+    """
     n_batch = indptr.ndim - 1
     dtype = validation.index_dtype_for((*shape[n_batch : n_batch + 2], indices.shape[-1]))
     if (indptr[..., -1] != indices.shape[-1]).any():
         raise ValueError(f"the row pointers must end at the {indices.shape[-1]} stored entries")
     if (indices.size and indices.dtype.kind not in "iu") or indptr.dtype.kind not in "iu":
         raise ValueError(f"indices must be integers, got {indices.dtype} and {indptr.dtype}")
-    return BCSR((data, *(validation.as_indices(x, dtype) for x in (indices, indptr))), shape=shape)
+    indices, indptr = (validation.as_indices(x, dtype) for x in (indices, indptr))
+    if is_given_away and _rise_inside_rows(indices, indptr, shape[1]):
+        buffers = Buffers(validation.as_values(data), indices, indptr)
+        return BCSR._wrap(staged(jax.device_put, compile=False)(buffers), tuple(shape))
+    return BCSR((data, indices, indptr), shape=shape)
 
 
 def expand_pointers(pointers: np.ndarray, parents: int, children: int) -> np.ndarray:

@@ -165,13 +165,14 @@ def test_an_axis_grows_past_32_bits(path):
 
 
 def test_pointers_grow_past_32_bits(path):
-    """The first row claims 2^31 entries, whose chunks are never written or read."""
+    """The first row claims 2^31 entries, of which only the last chunk is written."""
     nd.save(path, nd.zeros((1, 5), format="bcsr"), layer="a")
 
     def lengthen(root):
         root["a/indptr"][1] = 2**31
         for name in ("a/data", "a/indices"):
             root[name].resize((2**31,))
+            root[name][-1] = 1
 
     edit(path, lengthen)
     nd.save(path, nd.asarray(MATRIX, format="bcsr"), layer="a", append=True)

@@ -10,15 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ndsparse._interop.optional import is_instance
-
 _MOST_UNWRITTEN_BYTES = 2**30
 _MOST_ABSENT_CHUNKS = 2**14
 _MOST_SPARE_CHUNK_BYTES = 2**28
 
 
 def is_zarr(node: Any) -> bool:
-    return is_instance(node, "zarr", "Group") or is_instance(node, "zarr", "Array")
+    return type(node).__module__.startswith("zarr.")
 
 
 def is_group(node: Any) -> bool:
@@ -38,8 +36,12 @@ def names_in(group: Any) -> list[str]:
     return sorted(x for x in names if not (x.startswith(("zarr.", ".z")) and ".partial" in x))
 
 
+def has_member(group: Any, name: str) -> bool:
+    return os.path.isdir(folder_of(group) / name) if is_zarr(group) else name in group
+
+
 def get_json(group: Any, key: str) -> Any:
-    value = group.attrs.get(key)
+    value = group.attrs[key] if key in group.attrs else None  # noqa: SIM401 (h5py's get is slow)
     return json.loads(value) if isinstance(value, str | bytes) else value
 
 
@@ -82,6 +84,18 @@ def write_from(dataset: Any, start: int, numbers: np.ndarray) -> None:
         dataset[start:] = numbers.astype(dataset.dtype, copy=False)
 
 
+def _read_aligned(dataset: Any, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
+    """From HDF5 into memory that JAX adopts without a copy, as it does at multiples of 64."""
+    from h5py import h5s
+
+    memory = np.empty((stop - start) * dtype.itemsize + 64, np.uint8)
+    offset = -memory.ctypes.data % 64
+    numbers = memory[offset : offset - 64].view(dtype)
+    (selection := dataset.get_space()).select_hyperslab((start,), numbers.shape)
+    dataset.read(h5s.create_simple(numbers.shape), selection, numbers)
+    return numbers
+
+
 class Dataset:
     """Numbers in row-major order, of h5py, Zarr or NumPy.
 
@@ -114,6 +128,8 @@ class Dataset:
             return np.zeros(0, self.dtype.newbyteorder("="))
         first, last, width = self._rows(start, stop)
         try:
+            if len(self.shape) == 1 and self.dtype.kind in "iuf" and hasattr(self.node, "id"):
+                return _read_aligned(self.node.id, start, stop, self.dtype.newbyteorder("="))
             numbers = np.ravel(self.node[first:last] if self.shape else self.node[()])
         except MemoryError:
             raise

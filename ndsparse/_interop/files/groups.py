@@ -9,14 +9,21 @@ import numpy as np
 
 from ndsparse._core.validation import as_shape
 from ndsparse._interop.files import binsparse
-from ndsparse._interop.files.datasets import Dataset, get_json, is_group, is_zarr, names_in
+from ndsparse._interop.files.datasets import (
+    Dataset,
+    get_json,
+    has_member,
+    is_group,
+    is_zarr,
+    names_in,
+)
 from ndsparse._interop.files.levels import Level, Stored
 
 # Of the layout that docs/stores.md specifies.
 VERSION = 1
 COMPRESSED = ("indptr", "indices", "data")
 MAPPING = {"encoding-type": "dict", "encoding-version": "0.1.0"}
-_OF_ANNDATA = {"X", "obs", "var", "layers", "obsm", "varm", "obsp", "varp", "raw", "raw.X", "uns"}
+_OF_ANNDATA = ("X", "obs", "var", "layers", "obsm", "varm", "obsp", "varp", "raw", "raw.X", "uns")
 # Links may lead round in circles.
 _MOST_LISTED, _DEEPEST = 10_000, 16
 
@@ -80,11 +87,12 @@ def _mark_of(group: Any) -> dict[str, Any] | None:
 def is_sparse_array(node: Any) -> bool:
     if node is None or not is_group(node):
         return False
-    if "ndsparse" in node.attrs or "binsparse" in node.attrs:
+    if all(has_member(node, name) for name in COMPRESSED):
         return True
-    if str(node.attrs.get("encoding-type")) in ("csr_matrix", "csc_matrix"):
+    attributes = node.attrs
+    if "shape" in attributes and str(attributes.get("encoding-type")).startswith("cs"):
         return True
-    return all(name in node for name in COMPRESSED)
+    return "binsparse" in attributes or "ndsparse" in attributes
 
 
 def stored_in(node: Any) -> Stored:
@@ -120,7 +128,7 @@ def find(root: Any, layer: str | None) -> Stored:
     """The array that `layer` names: by default the root, AnnData's X, or the only one."""
     if not layer and is_sparse_array(root):
         return stored_in(root)
-    is_anndata = not _OF_ANNDATA.isdisjoint(names_in(root))
+    is_anndata = any(has_member(root, name) for name in _OF_ANNDATA)
     name = layer or ("X" if is_anndata else "")
     if name:
         # AnnData before 0.7 has raw.X.

@@ -82,7 +82,8 @@ class Stored:
         if self.format == "bcsr" and last.pointers is not None and is_direct and not self.structure:
             columns = self.levels[-1].indices[0].read(last.start, last.stop)
             values = self._values(last.start, last.stop)
-            result = host.from_csr(values, columns, last.pointers - last.start, shape)
+            pointers = last.pointers - last.start
+            result = host.from_csr(values, columns, pointers, shape, is_given_away=True)
             result = host.with_nonzero_fill(result, self.fill)
         else:
             coords, values = self._entries(windows, start, stop, is_direct)

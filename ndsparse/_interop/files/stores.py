@@ -62,11 +62,11 @@ def identity_of(stored: Stored) -> Any:
 
 def _stamp(place: Place) -> list[Any]:
     """Changes when a file is written to, or a folder that may hold the array is replaced."""
-    top, name = place.root / place.inner, (place.layer or "X").strip("/")
+    name = (place.layer or "X").strip("/")
     stamp: list[Any] = []
-    for path in (top, top / name, top / "layers" / name):
+    for inner in ("", f"/{name}", f"/layers/{name}") if place.is_zarr else ("",):
         with contextlib.suppress(OSError):
-            found = path.stat()
+            found = os.stat(f"{place}{inner}")
             stamp += [found.st_ino] if place.is_zarr else [found.st_size, found.st_mtime_ns]
     return stamp
 
