@@ -443,8 +443,9 @@ def test_lazy_chunks_are_read_in_another_process(tmp_path, dask_array, x64, monk
     nd.save(tmp_path / "a.zarr", nd.asarray(want))
     with monkeypatch.context() as patch:
         patch.chdir(tmp_path)
-        task = pickle.dumps(nd.load("a.zarr", chunks=4).blocks[1])
-    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).compute().data.tolist())"
+        lazy = nd.load("a.zarr", chunks=4)
+    task = pickle.dumps(lazy.dask[lazy.name, 1, 0])
+    code = "import pickle, sys; f, x = pickle.load(sys.stdin.buffer); print(f(x).data.tolist())"
     printed = subprocess.check_output([sys.executable, "-c", code], input=task)
     assert json.loads(printed) == want[4:][want[4:] != 0].tolist()
 
