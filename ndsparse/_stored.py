@@ -4,13 +4,15 @@ They name `ndsparse`, `ndsparse.linalg` and `ndsparse.stored`, and no private mo
 move. Every name in the tables here is in users' files: add to them, but take nothing out.
 """
 
+import copy
 import copyreg
 import dataclasses
 import inspect
 import json
 import sys
 import types
-from typing import Any
+import weakref
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -24,7 +26,7 @@ from ndsparse._core.pattern import FORMATS, Pattern, PatternStatic
 from ndsparse._core.seal import unsealed
 from ndsparse._core.storage import WIDE_DTYPES, Storage, wide_to_device
 from ndsparse._interop.optional import once_imported
-from ndsparse._jax import is_concrete, to_host
+from ndsparse._jax import ConcreteArray, is_concrete, to_host
 from ndsparse._jax_sparse.matrices import COO, CSC, CSR, _Matrix
 from ndsparse._kernels.solvers.primitives import Schedule
 from ndsparse._kernels.spgemm.primitives import Csr
@@ -99,6 +101,32 @@ def _wide_to_host(x: Any) -> Any:
     return to_host(x) if is_wide and is_concrete(x) else x
 
 
+class _Outgoing:
+    """A JAX array on its way into a pickle. JAX itself would copy it twice, and keep it in band."""
+
+    # A pickle notes each object that it has written, so arrays that share a buffer go on doing so.
+    _by_array: ClassVar[Any] = weakref.WeakValueDictionary()
+
+    def __init__(self, array: jax.Array) -> None:
+        self.array = array
+
+    @classmethod
+    def around(cls, x: Any) -> Any:
+        is_plain = type(x) is ConcreteArray and x.dtype.kind in "biufc" and not x.weak_type
+        return cls._by_array.setdefault(id(x), cls(x)) if is_plain else x
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore_buffer, (to_host(self.array),)
+
+    def __deepcopy__(self, memo: Any) -> jax.Array:
+        return copy.deepcopy(self.array, memo)
+
+
+def restore_buffer(view: np.ndarray) -> jax.Array:
+    """A copy, since `view` may lie in memory that whoever loads the pickle can write to."""
+    return to_device(view)
+
+
 def _map_own_leaves(function: Any, children: Any) -> Any:
     """Pickle reaches the nodes among the children by itself."""
     return jax.tree.map(function, children, is_leaf=lambda x: type(x) in _NODES.values())
@@ -113,10 +141,20 @@ def _reduce(node: Any) -> tuple[Any, ...]:
     return restore, (VERSION, type(node), static, _map_own_leaves(_wide_to_host, children))
 
 
+def _reduce_for_pickle(node: Any) -> tuple[Any, ...]:
+    function, (*form, children) = _reduce(node)
+    return function, (*form, _map_own_leaves(_Outgoing.around, children))
+
+
+def _arrived(x: Any) -> Any:
+    # `copy.copy` hands over what it was given.
+    return x.array if isinstance(x, _Outgoing) else wide_to_device(x)
+
+
 def restore(version: int, cls: Any, static: Any, children: Any) -> Any:
     """What a pickle calls to rebuild an object."""
     _require_known(version)
-    children = _map_own_leaves(wide_to_device, children)
+    children = _map_own_leaves(_arrived, children)
     if dataclasses.is_dataclass(cls):
         return cls(**children)  # type: ignore[operator]
     with unsealed():
@@ -240,7 +278,8 @@ def _restore_old_paths(names: dict[str, Any]) -> None:
 
 
 def install(*public_modules: types.ModuleType) -> None:
-    names = _NODES | _RECORDS | {"FixedPattern": fixed.FixedPattern, "restore": restore}
+    names = _NODES | _RECORDS | {"FixedPattern": fixed.FixedPattern}
+    names |= {"restore": restore, "restore_buffer": restore_buffer}
     vars(_new_module("ndsparse.stored")).update(names)
     for module in public_modules:
         public = {name: getattr(module, name) for name in module.__all__}
@@ -249,7 +288,7 @@ def install(*public_modules: types.ModuleType) -> None:
     _publish_all(names, "ndsparse.stored")
     _restore_old_paths(names | _OLD_NAMES)
     for name, cls in _NODES.items():
-        copyreg.pickle(cls, _reduce)
+        copyreg.pickle(cls, _reduce_for_pickle)
         _register_for_export(name, cls)
     once_imported("flax.serialization", _register_with_flax)
     for name, cls in _RECORDS.items():

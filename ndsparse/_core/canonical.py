@@ -165,4 +165,4 @@ def to_device(buffer: Dense) -> jax.Array:
     """A copy on the device, which is concrete even inside a trace."""
     if isinstance(buffer, jax.Array):
         return buffer
-    return staged(jax.device_put, compile=False)(np.array(buffer, order="C"))
+    return staged(jax.device_put, compile=False)(_jax.aligned_copy(np.asarray(buffer)))

@@ -12,10 +12,13 @@ from ndsparse._core.errors import CapacityError
 from ndsparse._core.signatures import Dense, Ok
 from ndsparse._kernels.check import Limit, within_limits
 from ndsparse._run.replay import decide
+from ndsparse._run.route import shapes_recur
 
 # A traced result may always reserve this many entries, however small its inputs are.
 _AFFORDABLE_ENTRIES = 2**22
 _AFFORDABLE_GROWTH = 4
+# A rounded capacity is a power of two, within these limits.
+_LEAST_ROUNDED, _MOST_PADDING = 2**12, 2**20
 
 
 class ReportedCapacity(int):
@@ -50,6 +53,19 @@ def as_capacity(nse: SupportsIndex) -> int:
 
 def affordable(bound: int, input_entries: int) -> bool:
     return bound <= max(_AFFORDABLE_ENTRIES, _AFFORDABLE_GROWTH * input_entries)
+
+
+def rounded_up(count: int) -> int:
+    """One of a few capacities, so that arrays with about as many entries share their programs."""
+    count = max(count, _LEAST_ROUNDED)
+    step = min(1 << (count - 1).bit_length(), _MOST_PADDING)
+    return -(-count // step) * step
+
+
+def room_for(count: int, cells: int) -> int:
+    """The capacity of a concrete result: exact, unless it is one of many chunks."""
+    is_rounded = shapes_recur.get() and rounded_up(count) < 2**30
+    return max(count, min(rounded_up(count), cells)) if is_rounded else count
 
 
 def largest(counts: Dense) -> int:

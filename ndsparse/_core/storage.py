@@ -61,6 +61,8 @@ class Storage(HoldsIndices):
     _index_rank: ClassVar[int]
     # Every array is canonical.
     indices_sorted = unique_indices = True
+    # As for a NumPy array that is no view. Dask's workers ask when they rechunk.
+    base = None
 
     _held: Buffers | None
     _static: Static
@@ -393,7 +395,7 @@ class Storage(HoldsIndices):
 
     def copy(self) -> Self:
         """This array in buffers of its own, such as to keep it when the original is donated."""
-        return jax.tree.map(jnp.copy, self)
+        return jax.tree.map(_copied, self)
 
     def sort_indices(self) -> Self:
         """The same array, as a new object: its entries are always sorted."""
@@ -423,6 +425,12 @@ def wide_to_device(x: Any) -> Any:
     """A leaf of a pickle. Without 64-bit mode, one that does not fit 32 bits raises."""
     is_wide = isinstance(x, np.ndarray) and x.dtype.name in WIDE_DTYPES
     return canonical.to_device(validation.as_values(x)) if is_wide else x
+
+
+def _copied(x: Any) -> jax.Array:
+    """`jnp.copy`, which would compile for each shape."""
+    is_ready = type(x) is _jax.ConcreteArray and not _jax.is_tracing()
+    return jax.device_put(x, may_alias=False) if is_ready else jnp.copy(x)
 
 
 def is_sparse(x: object) -> bool:

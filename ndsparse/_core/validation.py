@@ -94,13 +94,19 @@ def requested_dtype(dtype: DTypeLike) -> np.dtype:
     if not is_default and given != np.dtype(dtype):
         stack = enumerate(traceback.walk_stack(inspect.currentframe()))
         outside = (
-            i for i, (frame, _) in stack if not frame.f_code.co_filename.startswith(_INTERNAL)
+            (i, frame.f_globals.get("__name__", ""))
+            for i, (frame, _) in stack
+            if not frame.f_code.co_filename.startswith(_INTERNAL)
         )
+        depth, module = next(outside, (0, ""))
+        # Dask spells out NumPy's default for every count. A sum that would wrap round raises.
+        if given.kind in "iu" and module.startswith(("dask.", "toolz.")):
+            return given
         warn(
             f"the requested dtype {np.dtype(dtype)} is not available, and is truncated to {given}: "
             + _ENABLE_X64,
             UserWarning,
-            stacklevel=next(outside, 0) + 1,
+            stacklevel=depth + 1,
         )
     return given
 

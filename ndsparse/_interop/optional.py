@@ -52,6 +52,7 @@ class _ImportWatcher:
 def once_imported(module: str, action: Callable[[Any], None]) -> None:
     """Call `action` on `module`, now or when the program imports it."""
     if module in sys.modules:
-        action(sys.modules[module])
+        # This waits for another thread that is still importing it.
+        action(importlib.import_module(module))
     elif importlib.util.find_spec(module.partition(".")[0]):
         sys.meta_path.insert(0, _ImportWatcher(module, action))

@@ -16,6 +16,8 @@ from ndsparse._jax.versions import rely_on
 
 ConcreteArray: Any = xla_client.ArrayImpl
 _NO_MESH = jax.sharding.AbstractMesh((), ())
+# XLA copies a buffer that starts elsewhere. For a small one that costs less than avoiding it.
+_ALIGNMENT, _FEW_BYTES = 64, 2**15
 
 
 def is_concrete(*trees: Any) -> bool:
@@ -25,6 +27,16 @@ def is_concrete(*trees: Any) -> bool:
 def to_host(x: Any) -> np.ndarray:
     """`x` in NumPy. `np.asarray` alone waits for ever on a buffer whose allocation failed."""
     return np.asarray(x.block_until_ready() if isinstance(x, jax.Array) else x)
+
+
+def aligned_copy(x: np.ndarray) -> np.ndarray:
+    """A copy that `device_put` takes over as it is on a CPU, and does not copy again."""
+    if x.nbytes < _FEW_BYTES:
+        return np.array(x, order="C")
+    room = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(x.shape, x.dtype, room, -room.ctypes.data % _ALIGNMENT)
+    copy[...] = x
+    return copy
 
 
 def as_jax_array(x: Any) -> jax.Array:

@@ -242,7 +242,7 @@ def _describe(leaves: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
     places: dict[int, int] = {}
     for x in leaves:
         kind = type(x)
-        if kind is _jax.ConcreteArray or (kind is np.ndarray and _is_as_jax_holds_it(x.dtype)):
+        if kind is _jax.ConcreteArray or (kind is np.ndarray and is_as_jax_holds_it(x.dtype)):
             if (place := places.setdefault(id(x), len(values))) == len(values):
                 values.append(x)
             known += (
@@ -262,7 +262,7 @@ def _describe(leaves: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
     return values, known
 
 
-def _is_as_jax_holds_it(dtype: np.dtype) -> bool:
+def is_as_jax_holds_it(dtype: np.dtype) -> bool:
     """Wider values are checked on their way in."""
     return (
         dtype.kind in "biufc" and dtype.isnative and jax.dtypes.canonicalize_dtype(dtype) == dtype

@@ -13,6 +13,7 @@ from ndsparse._kernels import native
 from ndsparse._run import index_work, route, uniform_fills
 from ndsparse._run.arrays import LAYOUT, Layout, validated_if_debugging
 from ndsparse._run.explicit_mesh import call_with_inferred_shardings
+from ndsparse._run.in_numpy import on_views
 from ndsparse._run.replay import RECORDER
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -133,8 +134,15 @@ def staged(function: Function, *, at_once: bool = ..., compile: bool = ...) -> F
 def staged(*, for_host: Literal[True]) -> Callable[[Any], Callable[..., np.ndarray]]: ...
 @overload
 def staged(*, at_once: bool) -> Callable[[Function], Function]: ...
+@overload
+def staged(*, in_numpy: Literal[True]) -> Callable[[Any], Callable[..., Any]]: ...
 def staged(
-    function: Any = None, *, at_once: bool = False, for_host: bool = False, compile: bool = True
+    function: Any = None,
+    *,
+    at_once: bool = False,
+    for_host: bool = False,
+    compile: bool = True,
+    in_numpy: bool = False,
 ) -> Any:
     """Make `function` one program. Positional arguments are pytrees of arrays; keywords are static.
 
@@ -147,9 +155,13 @@ def staged(
         for_host: for concrete operands and one small result, such as a size, which comes in NumPy.
         compile: false for code that is no single program, since it reads values or calls other
             staged functions in turn. It runs as it is, and at once on any concrete operands.
+        in_numpy: for a second form of some work, written in NumPy. It runs on concrete arrays on
+            the CPU, until a loop repeats the call. Otherwise the result is None.
     """
     if function is None:
-        return functools.partial(staged, at_once=at_once, for_host=for_host)
+        return functools.partial(staged, at_once=at_once, for_host=for_host, in_numpy=in_numpy)
+    if in_numpy:
+        return on_views(function)
     if not compile:
         return _uncompiled(function)
     program = _Program(function, at_once, for_host)

@@ -28,6 +28,7 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axis, by_kind, data_axis
 from ndsparse._ops.common.convert import store_every_cell
 from ndsparse._ops.common.fill import common_fill, without_fill
+from ndsparse._ops.common.in_numpy import join_in_numpy
 from ndsparse._ops.common.operands import array_operand, takes_sparse
 from ndsparse._ops.common.resize import entry_counts, resize_axis, trim
 from ndsparse._ops.common.split import common_split, make_sparse
@@ -239,11 +240,17 @@ def _require_equal_shapes(arrays: Sequence[SparseArray], free: Sequence[int], hi
         raise ValueError(f"cannot join shapes {arrays[0].shape} and {other[0].shape}: {hint}")
 
 
-@operation
 def concatenate(
     arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None, nse: int | None = None
 ) -> Any:
     """Join arrays along an existing axis. Formats and splits may differ, and some may be dense."""
+    if dtype is None and nse is None and (joined := join_in_numpy(arrays, axis)) is not None:
+        return joined
+    return _concatenate(arrays, axis, dtype, nse)
+
+
+@operation
+def _concatenate(arrays: Sequence[Any], axis: int | None, dtype: Any, nse: int | None) -> Any:
     if axis is None:
         arrays, axis = [ravel(x) if entries.is_sparse(x) else jnp.ravel(x) for x in arrays], 0
     arrays = _unify(arrays, "concatenate", dtype)

@@ -14,7 +14,9 @@ from ndsparse._core.checks import depending_on
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.structure.coordinates import pad_unless
 from ndsparse._ops.common.entries import count_by_search, fill_like_data, keep_where, stored_mask
+from ndsparse._ops.common.in_numpy import entries_before, row_index
 from ndsparse._run import staged
+from ndsparse._run.replay import decide
 
 
 @staged
@@ -72,6 +74,19 @@ def _trimmed_size(a: SparseArray, *, floor: int) -> jax.Array:
     return jnp.where(count <= max(floor, a.nse // 2), jnp.maximum(count, floor), a.nse)
 
 
+def _size_after_trimming(a: SparseArray, floor: int) -> int:
+    if a.n_batch or jax.default_backend() != "cpu":
+        return int(_trimmed_size(structure_of(a), floor=floor)) if all(a._batch_shape) else floor
+    nse, rows = a.nse, a.shape[0]
+
+    # NumPy reads a CPU's buffers in place, in less time than any program takes.
+    def choose(index: np.ndarray) -> int:
+        count = entries_before(index, rows)
+        return max(count, floor) if count <= max(floor, nse // 2) else nse
+
+    return decide(choose, row_index(a))
+
+
 def trim(a: Any, nse: int | None = None, what: str = "", floor: int = 0) -> Any:
     """Honour `nse`; without it, size a concrete result exactly if half of it would be padding.
 
@@ -83,7 +98,7 @@ def trim(a: Any, nse: int | None = None, what: str = "", floor: int = 0) -> Any:
         return fit(a, nse, what)
     if a.nse <= floor or not _jax.is_concrete(a.indices):
         return a
-    size = int(_trimmed_size(structure_of(a), floor=floor)) if all(a._batch_shape) else floor
+    size = _size_after_trimming(a, floor)
     return a if size == a.nse else resize(a, True, nse=size)
 
 

@@ -18,6 +18,7 @@ from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import data_axis, is_sparse_axis
 from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.in_numpy import unit_axes_in_numpy, window_in_numpy
 from ndsparse._ops.common.resize import fit, trim
 from ndsparse._ops.common.rows import (
     clamped,
@@ -201,12 +202,23 @@ def getitem(
     return filled(a, selection, result, fill_value, nse) if mode == "drop" else result
 
 
+def _read_in_numpy(a: SparseArray, windows: list[range], layout: tuple[Any, ...]) -> Any:
+    """Slices alone, or else new axes among the sparse ones; or None."""
+    if keys.NEW not in layout:
+        return window_in_numpy(a, windows)
+    if a.n_dense or keys.NEW in (layout[0], layout[-1]) or windows != list(map(range, a.shape)):
+        return None
+    return unit_axes_in_numpy(a, tuple(1 if i == keys.NEW else a.shape[i] for i in layout))
+
+
 def _read(a: SparseArray, selection: keys.Selection, nse: int | None) -> Any:
     """The numbers in a key become arrays here, so that one replay of `_select` serves them all."""
     windows, arrays, layout = selection
     kept = [
         windows.get(i, range(n)) for i, n in enumerate(a.shape) if i not in arrays or arrays[i].ndim
     ]
+    if nse is None and not arrays and (window := _read_in_numpy(a, kept, layout)) is not None:
+        return window
     starts = np.array([w.start if w else 0 for w in kept], index_dtype_for(a.shape))
     sizes, steps = tuple(map(len, kept)), tuple(w.step for w in kept)
     return _select(a, arrays, starts if windows else None, sizes, steps, layout, nse)

@@ -198,6 +198,29 @@ def _with_dense(
     return _arranged(_summed(term, set(out)), out)
 
 
+def _in_turn(sparse: list[Term], dense: Term, out: tuple[Any, ...], sizes: Any) -> Any:
+    """Sparse terms that each map other axes of one dense term, as separable weights do; or None.
+
+    Their product with each other would hold every pair of their entries.
+    """
+    labels = [label for _, own in sparse for label in own]
+    summed = {*dense[1]} - {*out}
+    if len(labels) > len({*labels}) or any(summed.isdisjoint(own) for _, own in sparse):
+        return None
+    cells = lambda own: math.prod(sizes[label] for label in own)
+    growth = lambda term: cells({*term[1]} - {*dense[1]}) / max(cells({*term[1]} & summed), 1)
+    sparse, steps, held = sorted(sparse, key=growth), [], dense[1]
+    for number, (_, own) in enumerate(sparse[:-1], 1):
+        needed = _labels_in(sparse[number:], out)
+        held = tuple(label for label in dict.fromkeys(held + own) if label in needed)
+        steps.append(held)
+    if not affordable(max(map(cells, steps)), dense[0].size + cells(out)):
+        return None
+    for term, kept in zip(sparse, [*steps, out], strict=True):
+        dense = todense(_with_dense(term, [dense], kept, sizes, stay_sparse=False)), kept
+    return dense[0]
+
+
 def _contract(
     terms: Sequence[Term], out: tuple[Any, ...], sparse_output: bool | None, nse: int | None
 ) -> Any:
@@ -207,6 +230,9 @@ def _contract(
     sparse, dense = ([t for t in terms if is_sparse(t[0]) is kind] for kind in (True, False))
     if not sparse:
         return _merged(dense, out)
+    are_maps = len(sparse) > 1 and len(dense) == 1 and not sparse_output and nse is None
+    if are_maps and (result := _in_turn(sparse, dense[0], out, sizes)) is not None:
+        return result
     term = sparse.pop(0)
     while sparse:
         other = sparse.pop(0)

@@ -1,5 +1,7 @@
 """Diagonals and triangles."""
 
+import operator
+
 import jax.numpy as jnp
 
 from ndsparse._core.array import SparseArray
@@ -18,7 +20,7 @@ from ndsparse._run import staged
 
 
 def _clamped_offset(offset: int, rows: int, columns: int) -> int:
-    return min(max(offset, -rows), columns)
+    return min(max(operator.index(offset), -rows), columns)
 
 
 @staged

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Rule = Callable[..., Any]
+_SHORT_AXIS = 8
 
 
 def _without_parameters(function: Rule) -> Rule:
@@ -84,6 +85,9 @@ def _extreme(dtype: np.dtype, is_top: bool) -> Any:
 
 
 def _reduce(ufunc: np.ufunc, x: Any, *, axes: Any, **_: Any) -> Any:
+    if x.dtype == bool and tuple(axes) == (x.ndim - 1,) and 0 < x.shape[-1] <= _SHORT_AXIS:
+        # As over the coordinates of each entry. NumPy's own loop is slow along a short axis.
+        return functools.reduce(ufunc, np.moveaxis(x, -1, 0))
     if ufunc in (np.maximum, np.minimum):
         return ufunc.reduce(x, tuple(axes), initial=_extreme(x.dtype, ufunc is np.minimum))
     return ufunc.reduce(x, tuple(axes), x.dtype)

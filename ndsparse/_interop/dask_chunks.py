@@ -1,0 +1,118 @@
+"""Sparse arrays as the chunks of Dask arrays.
+
+A worker imports this package when it unpickles a chunk or a function, and so registers there too.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ndsparse import _jax
+from ndsparse._core.array import SparseArray
+from ndsparse._core.capacity import affordable, rounded_up
+from ndsparse._interop.dask_moments import register_moments
+from ndsparse._interop.optional import once_imported
+from ndsparse._ops.building.asarray import asarray
+from ndsparse._ops.building.concatenate import concatenate
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.in_numpy import extend_in_numpy
+from ndsparse._ops.products.einsum import einsum, tensordot
+from ndsparse._run.route import with_recurring_shapes
+
+
+def _held_bytes(a: Any) -> int:
+    """Measuring must not compute a lazy transpose or broadcast."""
+    if a._held is None:
+        return _held_bytes(a._base if a._view else (a._repeated or a._origin).array)
+    own = sum(leaf.nbytes for leaf in jax.tree.leaves(a._held))
+    return own + (_held_bytes(a._base) if a._view else 0)
+
+
+def _register_sizes(module: Any) -> None:
+    module.sizeof.register(SparseArray, lambda a: sys.getsizeof(a) + _held_bytes(a))
+    # Products with dense chunks give these.
+    module.sizeof.register(_jax.ConcreteArray, lambda x: max(sys.getsizeof(x), x.nbytes))
+
+
+def _register_tokens(module: Any) -> None:
+    def contents(a: SparseArray) -> Any:
+        base = a._base
+        buffers = jax.tree.map(_jax.to_host, tuple(base._buffers))
+        kind = base.format, base.shape, base.n_dense, base._fixed is None, a._base_axes
+        return "ndsparse", kind, module.normalize_token(buffers)
+
+    module.normalize_token.register(SparseArray, contents)
+
+
+def _concatenate(chunks: Sequence[Any], axis: int = 0) -> Any:
+    """The partial results of a reduction can differ in their fill values, as sums of `x + 1` do."""
+    arrays = [x for x in chunks if isinstance(x, SparseArray)]
+    if any(a._base._fill is not None for a in arrays):
+        fills = np.unique(np.concatenate([_jax.to_host(a.fill_value).ravel() for a in arrays]))
+        if len(fills) > 1 and affordable(sum(a.size for a in arrays), sum(a.nse for a in arrays)):
+            chunks = [asarray(todense(x)) for x in chunks]
+    return concatenate(chunks, axis)
+
+
+def _concatenate_fields(fields: Sequence[Any], axis: int = 0) -> Any:
+    """Of the dictionaries in which `argmax` keeps its partial results, whatever their type."""
+    is_ours = any(isinstance(x, SparseArray) for x in fields)
+    return (_concatenate if is_ours else np.concatenate)(fields, axis=axis)
+
+
+def _in_common_capacity(x: Any) -> Any:
+    """Chunks differ in their numbers of entries. Rounded up, they share their programs."""
+    if not isinstance(x, SparseArray):
+        return x
+    extended = extend_in_numpy(x._base, rounded_up(x.nse))
+    return x if extended is None else x._with_base(extended)
+
+
+def _product(multiply: Callable[..., Any], *chunks: Any) -> Any:
+    # Dask learns the type of a result from empty chunks.
+    if all(x.size for x in chunks):
+        result = with_recurring_shapes(lambda: multiply(*map(_in_common_capacity, chunks)))
+    else:
+        result = multiply(*chunks)
+    # Dask goes on to reshape and add dense results, and JAX would compile each of those steps.
+    is_on_cpu = isinstance(result, jax.Array) and {x.platform for x in result.devices()} == {"cpu"}
+    return _jax.to_host(result) if is_on_cpu else result
+
+
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    return _product(functools.partial(tensordot, axes=axes), a, b)
+
+
+def _einsum(subscripts: str, *chunks: Any, dtype: Any = None, **_hints: Any) -> Any:
+    return _product(functools.partial(einsum, subscripts, dtype=dtype), *chunks)
+
+
+def _multiply_chunk_by_chunk(array: Any) -> None:
+    """Dask takes every type with "sparse" in its name, but for pydata's, for a SciPy matrix.
+
+    Its `tensordot` would then join all the chunks along the summed axis in one worker's memory.
+    """
+    if is_matrix := getattr(array.routines, "_tensordot_is_sparse", None):
+        is_ours = lambda x: isinstance(array.utils.meta_from_array(x), SparseArray)
+        array.routines._tensordot_is_sparse = lambda x: not is_ours(x) and is_matrix(x)
+
+
+def _register_chunks(array: Any) -> None:
+    array.register_chunk_type(SparseArray)
+    lookups = array.dispatch
+    lookups.concatenate_lookup.register(SparseArray, _concatenate)
+    lookups.concatenate_lookup.register(dict, _concatenate_fields)
+    lookups.tensordot_lookup.register(SparseArray, _tensordot)
+    lookups.einsum_lookup.register(SparseArray, _einsum)
+    register_moments(lookups)
+    _multiply_chunk_by_chunk(array)
+
+
+def register_with_dask() -> None:
+    once_imported("dask.sizeof", _register_sizes)
+    once_imported("dask.tokenize", _register_tokens)
+    once_imported("dask.array", _register_chunks)
