@@ -17,8 +17,8 @@ from ndsparse._run.route import shapes_recur
 # A traced result may always reserve this many entries, however small its inputs are.
 _AFFORDABLE_ENTRIES = 2**22
 _AFFORDABLE_GROWTH = 4
-# A rounded capacity is a power of two, within these limits.
-_LEAST_ROUNDED, _MOST_PADDING = 2**12, 2**20
+# Rounded capacities are powers of two while padding costs little, and then four to an octave.
+_LEAST_ROUNDED, _CHEAP_PADDING = 2**12, 2**15
 
 
 class ReportedCapacity(int):
@@ -58,14 +58,15 @@ def affordable(bound: int, input_entries: int) -> bool:
 def rounded_up(count: int) -> int:
     """One of a few capacities, so that arrays with about as many entries share their programs."""
     count = max(count, _LEAST_ROUNDED)
-    step = min(1 << (count - 1).bit_length(), _MOST_PADDING)
+    power = 1 << (count - 1).bit_length()
+    step = min(power, max(power // 8, _CHEAP_PADDING))
     return -(-count // step) * step
 
 
-def room_for(count: int, cells: int) -> int:
+def room_for(count: int, most: int) -> int:
     """The capacity of a concrete result: exact, unless it is one of many chunks."""
     is_rounded = shapes_recur.get() and rounded_up(count) < 2**30
-    return max(count, min(rounded_up(count), cells)) if is_rounded else count
+    return max(count, min(rounded_up(count), most)) if is_rounded else count
 
 
 def largest(counts: Dense) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import operator
 import os
-import traceback
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -87,26 +87,32 @@ def as_buffer(x: Any) -> Any:
     return np.asarray(x) if _jax.is_concrete(x) else jnp.asarray(x)
 
 
+def _caller() -> tuple[int, str]:
+    """How many frames up the first one outside this package lies, and the name of its module."""
+    frame, depth = inspect.currentframe(), 0
+    while frame and frame.f_code.co_filename.startswith(_INTERNAL):
+        frame, depth = frame.f_back, depth + 1
+    return depth, frame.f_globals.get("__name__", "") if frame else ""
+
+
+def is_called_by_dask() -> bool:
+    """By Dask's own code, which composes its steps with toolz; not by a function that it maps."""
+    return "dask.array" in sys.modules and _caller()[1].startswith(("dask.", "toolz."))
+
+
 def requested_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype that JAX gives for a `dtype=` argument, with its warning if that is narrower."""
     given = jax.dtypes.canonicalize_dtype(dtype)
     is_default = any(dtype is kind for kind in (int, float, complex))
     if not is_default and given != np.dtype(dtype):
-        stack = enumerate(traceback.walk_stack(inspect.currentframe()))
-        outside = (
-            (i, frame.f_globals.get("__name__", ""))
-            for i, (frame, _) in stack
-            if not frame.f_code.co_filename.startswith(_INTERNAL)
-        )
-        depth, module = next(outside, (0, ""))
         # Dask spells out NumPy's default for every count. A sum that would wrap round raises.
-        if given.kind in "iu" and module.startswith(("dask.", "toolz.")):
+        if given.kind in "iu" and is_called_by_dask():
             return given
         warn(
             f"the requested dtype {np.dtype(dtype)} is not available, and is truncated to {given}: "
             + _ENABLE_X64,
             UserWarning,
-            stacklevel=depth + 1,
+            stacklevel=_caller()[0],
         )
     return given
 

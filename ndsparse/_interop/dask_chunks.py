@@ -5,7 +5,7 @@ A worker imports this package when it unpickles a chunk or a function, and so re
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,14 +13,14 @@ import numpy as np
 
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
-from ndsparse._core.capacity import affordable, rounded_up
+from ndsparse._core.capacity import affordable
+from ndsparse._interop.dask_calls import on_chunks
 from ndsparse._interop.dask_moments import register_moments
 from ndsparse._interop.optional import once_imported
 from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.building.concatenate import concatenate
 from ndsparse._ops.common.convert import todense
-from ndsparse._ops.common.in_numpy import extend_in_numpy
-from ndsparse._ops.products.einsum import einsum, tensordot
+from ndsparse._ops.products.einsum import tensordot
 from ndsparse._run.route import with_recurring_shapes
 
 
@@ -55,40 +55,13 @@ def _concatenate(chunks: Sequence[Any], axis: int = 0) -> Any:
         fills = np.unique(np.concatenate([_jax.to_host(a.fill_value).ravel() for a in arrays]))
         if len(fills) > 1 and affordable(sum(a.size for a in arrays), sum(a.nse for a in arrays)):
             chunks = [asarray(todense(x)) for x in chunks]
-    return concatenate(chunks, axis)
+    return with_recurring_shapes(lambda: concatenate(chunks, axis))
 
 
 def _concatenate_fields(fields: Sequence[Any], axis: int = 0) -> Any:
     """Of the dictionaries in which `argmax` keeps its partial results, whatever their type."""
     is_ours = any(isinstance(x, SparseArray) for x in fields)
     return (_concatenate if is_ours else np.concatenate)(fields, axis=axis)
-
-
-def _in_common_capacity(x: Any) -> Any:
-    """Chunks differ in their numbers of entries. Rounded up, they share their programs."""
-    if not isinstance(x, SparseArray):
-        return x
-    extended = extend_in_numpy(x._base, rounded_up(x.nse))
-    return x if extended is None else x._with_base(extended)
-
-
-def _product(multiply: Callable[..., Any], *chunks: Any) -> Any:
-    # Dask learns the type of a result from empty chunks.
-    if all(x.size for x in chunks):
-        result = with_recurring_shapes(lambda: multiply(*map(_in_common_capacity, chunks)))
-    else:
-        result = multiply(*chunks)
-    # Dask goes on to reshape and add dense results, and JAX would compile each of those steps.
-    is_on_cpu = isinstance(result, jax.Array) and {x.platform for x in result.devices()} == {"cpu"}
-    return _jax.to_host(result) if is_on_cpu else result
-
-
-def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    return _product(functools.partial(tensordot, axes=axes), a, b)
-
-
-def _einsum(subscripts: str, *chunks: Any, dtype: Any = None, **_hints: Any) -> Any:
-    return _product(functools.partial(einsum, subscripts, dtype=dtype), *chunks)
 
 
 def _multiply_chunk_by_chunk(array: Any) -> None:
@@ -106,8 +79,7 @@ def _register_chunks(array: Any) -> None:
     lookups = array.dispatch
     lookups.concatenate_lookup.register(SparseArray, _concatenate)
     lookups.concatenate_lookup.register(dict, _concatenate_fields)
-    lookups.tensordot_lookup.register(SparseArray, _tensordot)
-    lookups.einsum_lookup.register(SparseArray, _einsum)
+    lookups.tensordot_lookup.register(SparseArray, functools.partial(on_chunks, tensordot))
     register_moments(lookups)
     _multiply_chunk_by_chunk(array)
 

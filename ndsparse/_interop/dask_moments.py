@@ -15,6 +15,7 @@ import numpy as np
 
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
+from ndsparse._interop.dask_calls import on_chunks
 from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.common.axes import as_axes
 from ndsparse._ops.elementwise.ufuncs import isnan
@@ -61,7 +62,7 @@ class _Deviations:
         axis, dtype = options["axis"], jax.dtypes.canonicalize_dtype(options["dtype"])
         if self.order != 2:
             return asarray(self._higher_moment(add, axis).astype(dtype))
-        variance = (var if add is np.sum else nanvar)(self.chunk, axis, keepdims=True)
+        variance = on_chunks(var if add is np.sum else nanvar, self.chunk, axis, keepdims=True)
         if (count := self.mean.count).all():
             return _scaled(np.multiply, asarray(variance), count, dtype)
         return asarray(np.where(count > 0, _dense(variance) * count, 0).astype(dtype))

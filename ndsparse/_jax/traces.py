@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,12 +30,16 @@ def to_host(x: Any) -> np.ndarray:
     return np.asarray(x.block_until_ready() if isinstance(x, jax.Array) else x)
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Memory that `device_put` takes over as it is on a CPU, and does not copy."""
+    if (size := math.prod(shape) * dtype.itemsize) < _FEW_BYTES:
+        return np.empty(shape, dtype)
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % _ALIGNMENT)
+
+
 def aligned_copy(x: np.ndarray) -> np.ndarray:
-    """A copy that `device_put` takes over as it is on a CPU, and does not copy again."""
-    if x.nbytes < _FEW_BYTES:
-        return np.array(x, order="C")
-    room = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(x.shape, x.dtype, room, -room.ctypes.data % _ALIGNMENT)
+    copy = aligned_empty(x.shape, x.dtype)
     copy[...] = x
     return copy
 

@@ -39,7 +39,8 @@ def _run(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> An
     leaves, result = jax.tree.flatten(function(*tree.unflatten(views), **options))
     arrays = dict(zip(map(id, views), operands, strict=True))
     # A view would keep all of its operand alive.
-    own = lambda x: x if x.base is None else _jax.aligned_copy(x)
+    is_view = lambda x: any(np.may_share_memory(x, view) for view in views) or not x.size
+    own = lambda x: _jax.aligned_copy(x) if x.base is not None and is_view(x) else x
     made: dict[int, np.ndarray] = {id(x): own(x) for x in leaves if id(x) not in arrays}
     arrays.update(zip(made, jax.device_put(list(made.values()), sharding), strict=True))
     return result.unflatten([arrays[id(x)] for x in leaves])

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.storage import Buffers
@@ -20,11 +21,11 @@ from ndsparse._run import staged
 
 
 def _is_plain(a: Any) -> bool:
-    """Whether `a` is one list of entries, in buffers that exist."""
+    """Whether `a` is one list of entries, and neither fixed nor a lazy broadcast."""
     return (
         isinstance(a, SparseArray)
-        and a._held is not None
-        and a._fixed is None
+        and a._base._held is not None
+        and a._base._fixed is None
         and a.n_batch == 0
         and a.n_sparse > 0
         and a.nse <= math.prod(a._sparse_shape)
@@ -41,10 +42,23 @@ def entries_before(index: np.ndarray, row: int) -> int:
     return int(index[row]) if index.ndim == 1 else bisect.bisect_left(index[:, 0], row)
 
 
+def _room(model: np.ndarray, length: int) -> np.ndarray:
+    return _jax.aligned_empty((length, *model.shape[1:]), model.dtype)
+
+
+def _taken(x: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    return x.take(positions, 0, _room(x, len(positions)), "clip")
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate(parts, out=_room(parts[0], sum(map(len, parts))))
+
+
 def _padded(x: np.ndarray, nse: int, padding: Any) -> np.ndarray:
     if len(x) == nse:
         return x
-    return np.concatenate([x, np.full((nse - len(x), *x.shape[1:]), padding, x.dtype)])
+    slot = np.full((1, *x.shape[1:]), padding, x.dtype)
+    return _joined([x, slot.repeat(nse - len(x), 0)])
 
 
 def _array(model: Any, buffers: Buffers, extents: tuple[int, ...], nse: int) -> SparseArray:
@@ -80,12 +94,12 @@ def _window(a: Any, *, windows: tuple[range, ...]) -> SparseArray:
     ]
     if inside:
         kept = np.flatnonzero(functools.reduce(np.logical_and, inside))
-        data, indices = data.take(kept, 0), indices.take(kept, 0)
+        data, indices = _taken(data, kept), _taken(indices, kept)
         indptr = None if indptr is None else kept.searchsorted(indptr).astype(indptr.dtype)
         nse = min(nse, math.prod(extents))
         nse = len(kept) if len(kept) <= nse // 2 else nse
     else:
-        indices = indices.copy()
+        indices = _jax.aligned_copy(indices)
     _shift(indices, [-w.start for w in (later if isinstance(a, BCSR) else (rows, *later))])
     return _array(a, Buffers(data, indices, indptr, a._fill), extents, nse)
 
@@ -102,7 +116,8 @@ def window_in_numpy(a: SparseArray, windows: Sequence[range]) -> SparseArray | N
 @staged(in_numpy=True)
 def _with_unit_axes(a: Any, *, extents: tuple[int, ...]) -> SparseArray:
     longer = lambda sizes: [axis for axis, size in enumerate(sizes) if size != 1]
-    indices = np.zeros((a.nse, len(extents)), a.indices.dtype)
+    indices = _jax.aligned_empty((a.nse, len(extents)), a.indices.dtype)
+    indices.fill(0)
     for old, new in zip(longer(a._sparse_shape), longer(extents), strict=True):
         indices[:, new] = a.indices[:, old]
     indices[entries_before(row_index(a), a.shape[0]) :] = extents
@@ -137,8 +152,8 @@ def _join(arrays: Sequence[Any], *, axis: int) -> SparseArray | None:
     starts = list(itertools.accumulate(counts, initial=0))
     origins = list(itertools.accumulate((a.shape[axis] for a in arrays), initial=0))
     extents = (*model._sparse_shape[:axis], origins[-1], *model._sparse_shape[axis + 1 :])
-    data = np.concatenate([a.data[:n] for a, n in zip(arrays, counts, strict=True)])
-    indices = np.concatenate([a.indices[:n] for a, n in zip(arrays, counts, strict=True)])
+    data = _joined([a.data[:n] for a, n in zip(arrays, counts, strict=True)])
+    indices = _joined([a.indices[:n] for a, n in zip(arrays, counts, strict=True)])
     is_compressed, indptr = isinstance(model, BCSR), None
     if is_compressed and axis == 0:
         pointers = [a.indptr[1:] + start for a, start in zip(arrays, starts, strict=False)]
@@ -151,7 +166,7 @@ def _join(arrays: Sequence[Any], *, axis: int) -> SparseArray | None:
     if axis:
         cells = [_leading_cells(a, n, axis) for a, n in zip(arrays, counts, strict=True)]
         order = np.concatenate(cells).argsort(kind="stable")
-        data, indices = data.take(order, 0), indices.take(order, 0)
+        data, indices = _taken(data, order), _taken(indices, order)
     nse = sum(a.nse for a in arrays)
     return _array(model, Buffers(data, indices, indptr, model._fill), extents, nse)
 

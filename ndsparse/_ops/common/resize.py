@@ -9,7 +9,7 @@ import numpy as np
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.capacity import choose_capacity
+from ndsparse._core.capacity import choose_capacity, room_for
 from ndsparse._core.checks import depending_on
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.structure.coordinates import pad_unless
@@ -82,7 +82,7 @@ def _size_after_trimming(a: SparseArray, floor: int) -> int:
     # NumPy reads a CPU's buffers in place, in less time than any program takes.
     def choose(index: np.ndarray) -> int:
         count = entries_before(index, rows)
-        return max(count, floor) if count <= max(floor, nse // 2) else nse
+        return room_for(max(count, floor), nse) if count <= max(floor, nse // 2) else nse
 
     return decide(choose, row_index(a))
 

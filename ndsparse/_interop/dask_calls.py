@@ -1,0 +1,50 @@
+"""Running an operation on one of Dask's many chunks, so that all of them share its programs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ndsparse import _jax
+from ndsparse._core.array import SparseArray
+from ndsparse._core.capacity import rounded_up
+from ndsparse._core.validation import is_called_by_dask
+from ndsparse._ops.common.in_numpy import extend_in_numpy
+from ndsparse._run.route import with_recurring_shapes
+
+_PRODUCTS = frozenset(["einsum", "matmul", "tensordot"])
+
+
+def _in_common_capacity(x: Any) -> Any:
+    if not isinstance(x, SparseArray):
+        return x
+    extended = extend_in_numpy(x._base, rounded_up(x.nse))
+    return x if extended is None else x._with_base(extended)
+
+
+def _as_chunk(result: Any, dtype: Any) -> Any:
+    """Dask goes on to reshape and add dense results, and JAX would compile each of those steps."""
+    if not isinstance(result, jax.Array) or {x.platform for x in result.devices()} != {"cpu"}:
+        return result
+    # Dask writes into the single index that `argmax` finds in a chunk.
+    return np.array(_jax.to_host(result), dtype, copy=result.size == 1 or None)
+
+
+def on_chunks(operation: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """The result of `operation`, in NumPy if it is dense."""
+    # Dask reduces each chunk with `keepdims`, and learns the type of a result from empty ones.
+    is_costly = operation.__name__ in _PRODUCTS or options.get("keepdims")
+    if is_costly and all(x.size for x in args if isinstance(x, SparseArray)):
+        padded = lambda: operation(*map(_in_common_capacity, args), **options)
+        result = with_recurring_shapes(padded)
+    else:
+        result = operation(*args, **options)
+    return _as_chunk(result, options.get("dtype"))
+
+
+def call_for_numpy(operation: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Dask has no hook for most of its work on chunks: it calls NumPy's functions on them."""
+    if is_called_by_dask():
+        return on_chunks(operation, *args, **options)
+    return operation(*args, **options)
