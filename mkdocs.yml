@@ -11,12 +11,15 @@ nav:
   - layers.md
   - graphs.md
   - points.md
+  - analysis.md
   - sparsify.md
   - solvers.md
   - backends.md
   - devices.md
   - exchange.md
+  - pydata.md
   - files.md
+  - stores.md
   - migration.md
   - performance.md
   - limits.md

@@ -191,6 +191,12 @@ JITTED_ONCE = list(_elementwise()) + _lines("""
     nd.flatnonzero(small, size=small.data.size)
     nd.isin(a, vector[:8]), nd.searchsorted(vector[:8], a)
     nd.average(a, 2, x[:, 0]), nd.median(a, 2)
+    nd.quantile(a, 0.9, 2), nd.percentile(a, 90, 1), nd.nanmedian(a, 2)
+    nd.nanquantile(a, 0.9, 2), nd.nanpercentile(a, 90, 1), nd.logsumexp(a, 2)
+    nd.histogram(a, stored_only=True), nd.bincount(a > 0, length=2, stored_only=True)
+    nd.cov(matrix[:8]), nd.corrcoef(matrix[:8])
+    a.var(2, where=x[:, 0] > 0), (a + 1) @ x
+    nd.groupby(a, jnp.arange(a.shape[0]) % 2, "max", num_groups=2)[0]
     nd.cumprod(a, 2)
     nd.argsort(small)
     nd.keep_top_k(a, 2)
@@ -244,6 +250,8 @@ EAGER = _lines("""
     nd.unique_counts(a), nd.unique_values(a)
     nd.unique(a), nd.unique_all(small), nd.unique_inverse(a)
     nd.asnumpy(small)
+    nd.from_table(nd.to_table(a, [0, 1, 2]), [0, 1, 2], "value")[0]
+    nd.matmul(a, hop, top_k=2)
     nd.asarray(matrix.to_scipy())
     repr(a)
     nd.spy(a, ax=Figure().subplots(), axes=(1, 2)) and None

@@ -158,7 +158,19 @@ from ndsparse._ops.products.matmul import (
     sampled_matmul as sampled_matmul,
 )
 from ndsparse._ops.products.sparse_sparse.product_plan import ProductPlan as ProductPlan
-from ndsparse._ops.reductions.averages import average as average, median as median
+from ndsparse._ops.reductions.averages import average as average
+from ndsparse._ops.products.covariance import corrcoef as corrcoef, cov as cov
+from ndsparse._ops.reductions.groups import groupby as groupby
+from ndsparse._interop.tables import from_table as from_table, to_table as to_table
+from ndsparse._ops.reductions.histograms import bincount as bincount, histogram as histogram
+from ndsparse._ops.reductions.quantiles import (
+    median as median,
+    nanmedian as nanmedian,
+    nanpercentile as nanpercentile,
+    nanquantile as nanquantile,
+    percentile as percentile,
+    quantile as quantile,
+)
 from ndsparse._ops.reductions.keep_top_k import keep_top_k as keep_top_k
 from ndsparse._ops.building.map_indices import map_indices as map_indices
 from ndsparse._ops.common.needed import with_needed_nse as with_needed_nse
@@ -193,6 +205,7 @@ from ndsparse._ops.reductions.sets import (
 from ndsparse._ops.reductions.statistics import (
     allclose as allclose,
     array_equal as array_equal,
+    logsumexp as logsumexp,
     mean as mean,
     nanargmax as nanargmax,
     nanargmin as nanargmin,

@@ -81,6 +81,7 @@ _LEFT = {
     "_ops.elementwise": "elemwise map_values",
     "_ops.elementwise.apply": "elemwise map_values",
     "_ops.indexing.read": "dynamic_slice take take_along_axis unstack",
+    "_ops.reductions.averages": "median",
     "_ops.reductions.order": "keep_top_k",
     "_transforms.sparsify.custom_derivatives": "as_tangent",
 }

@@ -18,6 +18,7 @@ from ndsparse._core.signatures import (
     Accumulation,
     Axes,
     Dense,
+    Extreme,
     MatrixProduct,
     Operator,
     Reduction,
@@ -363,8 +364,8 @@ class SparseArray(Storage):
     any: Reduction = _method("any")
     argmax: Reduction = _method("argmax")
     argmin: Reduction = _method("argmin")
-    max: Reduction = _method("max")
-    min: Reduction = _method("min")
+    max: Extreme = _method("max")
+    min: Extreme = _method("min")
     mean: Accumulation = _method("mean")
     prod: Accumulation = _method("prod")
     sum: Accumulation = _method("sum")
@@ -374,8 +375,8 @@ class SparseArray(Storage):
     conjugate: Unary = _method("conjugate")
     isinf: Unary = _method("isinf")
     isnan: Unary = _method("isnan")
-    amax: Reduction = max
-    amin: Reduction = min
+    amax: Extreme = max
+    amin: Extreme = min
     flatten, round_, to_scipy_sparse = ravel, round, to_scipy
 
     def matvec(self, x: Dense) -> jax.Array:
@@ -405,6 +406,18 @@ class SparseArray(Storage):
         Stored zeros count. All axes must be sparse, and the indices concrete.
         """
         return _api().stored_coordinates(self)
+
+    def entries(self) -> tuple[tuple[jax.Array, ...], jax.Array]:
+        """The stored cells in row-major order: a vector of coordinates for each axis, and values.
+
+        There is no padding, and stored zeros count. The indices must be concrete.
+
+        >>> import ndsparse
+        >>> (rows, columns), values = ndsparse.asarray([[0, 7], [8, 0]], n_batch=1).entries()
+        >>> rows.tolist(), columns.tolist(), values.tolist()
+        ([0, 1], [1, 0], [7, 8])
+        """
+        return _api().list_entries(self)
 
     def asformat(self, format: str | type) -> SparseArray:
         """The same array as "bcoo" or "bcsr". pydata's and SciPy's names choose the nearer one."""

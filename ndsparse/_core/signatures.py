@@ -56,17 +56,51 @@ class MatrixProduct(Protocol):
 
 class Reduction(Protocol):
     @overload
-    def __call__(self, axis: None = None, *, stored_only: bool = False) -> jax.Array: ...
+    def __call__(
+        self, axis: None = None, *, stored_only: bool = False, where: object = None
+    ) -> jax.Array: ...
     @overload
     def __call__(
-        self, axis: Axes = None, *, keepdims: bool = False, stored_only: bool = False
+        self,
+        axis: Axes = None,
+        *,
+        keepdims: bool = False,
+        stored_only: bool = False,
+        where: object = None,
+    ) -> SparseArray | Any: ...
+
+
+class Extreme(Protocol):
+    @overload
+    def __call__(
+        self,
+        axis: None = None,
+        *,
+        stored_only: bool = False,
+        where: object = None,
+        initial: object = None,
+    ) -> jax.Array: ...
+    @overload
+    def __call__(
+        self,
+        axis: Axes = None,
+        *,
+        keepdims: bool = False,
+        stored_only: bool = False,
+        where: object = None,
+        initial: object = None,
     ) -> SparseArray | Any: ...
 
 
 class Accumulation(Protocol):
     @overload
     def __call__(
-        self, axis: None = None, dtype: DTypeLike | None = None, *, stored_only: bool = False
+        self,
+        axis: None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        stored_only: bool = False,
+        where: object = None,
     ) -> jax.Array: ...
     @overload
     def __call__(
@@ -76,6 +110,7 @@ class Accumulation(Protocol):
         *,
         keepdims: bool = False,
         stored_only: bool = False,
+        where: object = None,
     ) -> SparseArray | Any: ...
 
 
@@ -89,6 +124,7 @@ class Spread(Protocol):
         ddof: float = 0,
         correction: float | None = None,
         stored_only: bool = False,
+        where: object = None,
     ) -> jax.Array: ...
     @overload
     def __call__(
@@ -100,4 +136,5 @@ class Spread(Protocol):
         keepdims: bool = False,
         correction: float | None = None,
         stored_only: bool = False,
+        where: object = None,
     ) -> SparseArray | Any: ...

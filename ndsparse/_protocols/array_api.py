@@ -19,6 +19,7 @@ import ndsparse
 from ndsparse._core.errors import SparseEfficiencyWarning
 from ndsparse._ops.common.entries import is_sparse
 from ndsparse._protocols import standard
+from ndsparse._protocols.numpy_functions import unsupported
 
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 # Code that makes an array of the shape of a sparse one must not get a dense one.
@@ -37,7 +38,7 @@ def _dispatcher(name: str, sparse: Any, dense: Any) -> Callable[..., Any]:
         if name not in _CREATORS and not any(map(_holds_sparse, (*args, *kwargs.values()))):
             return dense(*args, **kwargs)
         if sparse is None:
-            raise TypeError(f"{name} has no sparse version: call it on A.todense()")
+            raise unsupported(name, (args, kwargs))
         device = kwargs.pop("device", None)
         if name == "reshape":
             kwargs.pop("copy", None)
@@ -83,6 +84,28 @@ def _asarray(dispatch: Callable[..., Any]) -> Callable[..., Any]:
     return asarray
 
 
+def _giving_a_tuple(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(function)(lambda *args, **kwargs: tuple(function(*args, **kwargs)))
+
+
+def _finfo(x: Any, /) -> Any:
+    """The standard wants Python's floats, where NumPy has scalars of the dtype."""
+    limits = jnp.finfo(x.dtype if is_sparse(x) else x)
+    known = {name: getattr(limits, name) for name in dir(limits) if not name.startswith("_")}
+    floats = {name: float(known[name]) for name in ("eps", "max", "min", "smallest_normal")}
+    return types.SimpleNamespace(**known | floats)
+
+
+class _Info:
+    """JAX's answers about itself, with the devices in a tuple."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jnp.__array_namespace_info__(), name)
+
+    def devices(self) -> tuple[Any, ...]:
+        return tuple(jnp.__array_namespace_info__().devices())
+
+
 def _merged(name: str, sparse: Callable[[str], Any], dense: types.ModuleType) -> Any:
     merged = types.ModuleType(f"{name}.array_api", __doc__)
     for key, value in vars(dense).items():
@@ -96,10 +119,13 @@ def _merged(name: str, sparse: Callable[[str], Any], dense: types.ModuleType) ->
 
 @functools.cache
 def _namespace() -> Any:
-    own = standard.MAIN | {"broadcast_arrays": lambda *x: tuple(ndsparse.broadcast_arrays(*x))}
-    namespace = _merged("ndsparse", lambda x: own.get(x) or getattr(ndsparse, x, None), jnp)
+    namespace = _merged(
+        "ndsparse", lambda x: standard.MAIN.get(x) or getattr(ndsparse, x, None), jnp
+    )
     namespace.asarray = _asarray(namespace.asarray)
-    namespace.finfo = lambda x, /: jnp.finfo(x.dtype if is_sparse(x) else x)
+    namespace.meshgrid = _giving_a_tuple(namespace.meshgrid)
+    namespace.broadcast_arrays = _giving_a_tuple(namespace.broadcast_arrays)
+    namespace.finfo = _finfo
     namespace.iinfo = lambda x, /: jnp.iinfo(x.dtype if is_sparse(x) else x)
     linalg = {name: _on_dense_copy(getattr(jnp.linalg, name)) for name in _DENSE_LINALG.split()}
     linalg |= {"matrix_norm": _matrix_norm, "matrix_power": _matrix_power}
@@ -107,7 +133,7 @@ def _namespace() -> Any:
         "ndsparse.linalg", lambda x: linalg.get(x) or standard.linalg_function(x), jnp.linalg
     )
     namespace.__array_api_version__ = _VERSIONS[-1]
-    namespace.__array_namespace_info__ = jnp.__array_namespace_info__
+    namespace.__array_namespace_info__ = _Info
     return namespace
 
 

@@ -11,8 +11,9 @@ import numpy as np
 
 import ndsparse
 from ndsparse._core.validation import overrides_numpy
+from ndsparse._interop.dask_calls import call_for_numpy
 from ndsparse._ops.common.entries import is_sparse
-from ndsparse._ops.common.operands import array_operand, as_operand
+from ndsparse._ops.common.operands import array_operand, as_operand, with_options_named
 from ndsparse._protocols import standard
 
 Function = Callable[..., Any]
@@ -23,6 +24,7 @@ _KEYWORD_SYNONYMS = {"a_min": "min", "a_max": "max", "newshape": "shape"}
 _HINTS = {"optimize", "subok", "kind", "casting", "overwrite_input", "sorted"}
 # The same names mean something else here.
 _UNRELATED = {"save", "load"}
+_LARGEST_DENSE_COPY = 4e9
 _INQUIRIES: dict[Function, Function] = {
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
@@ -51,11 +53,19 @@ def _counterpart(function: Any) -> Function | None:
     return standard.linalg_function(name) if getattr(np.linalg, name, None) is function else None
 
 
-def _unsupported(name: str) -> TypeError:
-    return TypeError(
-        f"{name} has no sparse version: use ndsparse.elemwise with a JAX function if it works "
-        "cell by cell, or else A.todense()"
-    )
+def unsupported(name: str, args: Any, is_cellwise: bool = False) -> TypeError:
+    """It advises a dense copy only where one is small enough to make."""
+    if is_cellwise:
+        return TypeError(f"{name} has no sparse version: give ndsparse.elemwise a JAX function")
+    arrays = [x for x in jax.tree.leaves(args, is_sparse) if is_sparse(x)]
+    size = max((x.size * x.dtype.itemsize for x in arrays), default=0)
+    advice = "call it on A.todense(), or work on the coordinates and values of A.entries()"
+    if size > _LARGEST_DENSE_COPY:
+        advice = (
+            f"a dense copy would take {size / 1e9:,.0f} GB, so work on the coordinates and values "
+            "of A.entries(), or on dense slices"
+        )
+    return TypeError(f"{name} has no sparse version: {advice}")
 
 
 def _refuse_out(name: str, kwargs: dict[str, Any]) -> None:
@@ -78,25 +88,17 @@ def _translate(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) 
     """Pass options by name, since ours lack `out` and so sit elsewhere; leave out the defaults."""
     if (signature := _signature(function)) is None:
         return args, kwargs
-    positional: list[Any] = []
-    named: dict[str, Any] = {}
-    for name, value in signature.bind(*args, **kwargs).arguments.items():
-        parameter = signature.parameters[name]
-        default = parameter.default
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            positional += value
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            named |= value
-        elif parameter.kind is parameter.POSITIONAL_ONLY or default is parameter.empty:
-            positional.append(value)
-        elif not (value is default or (isinstance(value, str) and value == default)):
-            named[_KEYWORD_SYNONYMS.get(name, name)] = value
-    return positional, {name: value for name, value in named.items() if name not in _HINTS}
+    positional, named = with_options_named(signature, args, kwargs)
+    return positional, {
+        _KEYWORD_SYNONYMS.get(name, name): x for name, x in named.items() if name not in _HINTS
+    }
 
 
 def array_function(function: Function, types: Any, args: Any, kwargs: Any) -> Any:
     if function in _INQUIRIES:
         return _INQUIRIES[function](*args, **kwargs)
+    if function is np.array:  # Through `like=`, as Dask calls it.
+        return ndsparse.asarray(np.array(*args, **kwargs))
     name = f"{function.__module__}.{function.__name__}"
     ours = (ndsparse.SparseArray, np.ndarray, jax.Array)
     if not all(issubclass(t, ours) or t.__module__.split(".")[0] == "sparse" for t in types):
@@ -104,10 +106,10 @@ def array_function(function: Function, types: Any, args: Any, kwargs: Any) -> An
     if any(overrides_numpy(x) for x in jax.tree.leaves((args, kwargs), is_sparse)):
         return NotImplemented
     if (operation := _counterpart(function)) is None:
-        raise _unsupported(name)
+        raise unsupported(name, (args, kwargs))
     args, kwargs = _translate(function, args, kwargs)
     _refuse_out(name, kwargs)
-    return operation(*args, **kwargs)
+    return call_for_numpy(operation, *args, **kwargs)
 
 
 def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Any) -> Any:
@@ -121,13 +123,13 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: Any
         options = {key: x for key, x in kwargs.items() if key != "dtype" or x is not None}
         return getattr(ndsparse, reduction)(*operands, **{"axis": 0} | options)
     if method not in ("__call__", "outer") or (operation := _counterpart(ufunc)) is None:
-        raise _unsupported(name)
+        raise unsupported(name, operands, method == "__call__" and ufunc.signature is None)
     if method == "outer":
         left, right = map(array_operand, operands)
         operands = [left.reshape(left.shape + (1,) * right.ndim), right]
     options = {key: x for key, x in kwargs.items() if key not in {*_HINTS, "order"}}
     if (dtype := options.pop("dtype", None)) is None:
-        return operation(*operands, **options)
+        return call_for_numpy(operation, *operands, **options)
     # The dtype is that of the result. Operands take it too, unless the function compares them.
     if not all(types.endswith("?") or "O" in types for types in ufunc.types):
         operands = [array_operand(x).astype(dtype) if np.ndim(x) else x for x in operands]

@@ -240,7 +240,7 @@ BAD = [
     (lambda: nd.eye(3).sum_duplicates(nse=2), "needs 3 entries, but nse=2"),
     (lambda: nd.eye(3).with_data(np.ones(4)), r"shaped like \(3,\)"),
     (lambda: nd.eye(3) @ np.ones(4), r"\(3, 3\) and \(4,\)"),
-    (lambda: (nd.eye(3) + 1) @ np.ones(3), "fill value of zero"),
+    (lambda: (nd.eye(3) + 1) @ nd.eye(3), "fill value of zero"),
     (lambda: nd.from_coords(([0, 7],), 1.0, (5,)), "coordinate 7 lies outside"),
     (lambda: nd.backend("fast"), "unknown back end 'fast'"),
     (lambda: np.asarray(nd.eye(2)), "todense"),

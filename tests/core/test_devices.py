@@ -165,7 +165,7 @@ def test_a_failed_check_on_a_sharded_batch_raises(backend, axis_type):
     x = np.zeros((4, 3), np.float32)
     x[2] = 1
     a = nd.shard_batch(nd.BCOO.fromdense(x, n_batch=1), mesh, "d")
-    total = jax.jit(lambda a, b: ((a + b) @ jnp.ones(3)).sum())
+    total = jax.jit(lambda a, b: ((a + b) * jnp.ones(3)).sum())
     for _ in range(5):
         with pytest.raises(jax.errors.JaxRuntimeError, match="fill value of zero"):
             total(a, 1.0).block_until_ready()

@@ -305,10 +305,12 @@ def test_a_numpy_scalar_on_the_left_adds_no_fill_value():
     [
         (np.asarray, "todense"),
         (np.fft.fft, "no sparse version"),
-        (np.emath.sqrt, "no sparse version"),
+        (np.emath.sqrt, "no sparse version: call it on A.todense()"),
+        (lambda a: np.gradient(nd.zeros((10**6, 10**6))), "would take 4,000 GB.*entries"),
+        (np.isnat, "no sparse version: give ndsparse.elemwise"),
         (np.subtract.reduce, "no sparse version"),
         (lambda a: np.save("never_written.npz", a), "no sparse version"),
-        (lambda a: np.sum(a, where=MATRIX > 0), "where"),
+        (lambda a: np.sum(a, initial=1), "initial"),
         (lambda a: np.sum(a, 0, out=np.empty(6)), "in place"),
         (lambda a: MATRIX.copy().__iadd__(a), r"x = x \+ A"),
     ],
@@ -316,6 +318,15 @@ def test_a_numpy_scalar_on_the_left_adds_no_fill_value():
 def test_numpy_never_densifies_or_ignores_an_option(call, message):
     with pytest.raises(TypeError, match=message):
         call(sparse_from(MATRIX))
+
+
+def test_the_array_api_gives_tuples_and_python_floats():
+    xp = nd.eye(2).__array_namespace__()
+    info, limits = xp.__array_namespace_info__(), xp.finfo(nd.eye(2))
+    for x in (xp.arange(2), xp.zeros(2)):
+        assert type(xp.meshgrid(x, x)) is type(xp.broadcast_arrays(x, x)) is tuple
+    assert info.devices()[-1:] == (jax.devices()[-1],) and "float32" in info.dtypes()
+    assert type(limits.eps) is float and (limits.eps, limits.bits) == (2.0**-23, 32)
 
 
 def test_array_api_code():

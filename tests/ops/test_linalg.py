@@ -239,7 +239,6 @@ def test_a_nan_entry_gives_nan():
         (lambda: nd.eye(3, 4), (3,), "square"),
         (lambda: nd.eye(3), (2, 3), r"b\[\.\.\., None\]"),
         (lambda: nd.eye(3) + 1, (3,), "fill value"),
-        (lambda: np.eye(3), (3,), "must be sparse"),
     ],
 )
 def test_solve_refuses(a, b_shape, message):

@@ -268,7 +268,6 @@ def test_sparse_updates_keep_batch_and_dense_axes_out_of_the_capacity(key):
 
 
 NEED_ZERO_FILL = {
-    "product": lambda a: a @ M[0, 0],
     "sparse product": lambda a: a @ nd.eye(4),
     "scaling": lambda a: a * M[0],
     "triangle": nd.tril,
@@ -295,12 +294,29 @@ def test_integer_operands_that_jax_would_wrap_are_refused():
     assert_same(nd.asarray(large, np.float32), large, dtype=np.float32)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda xp: xp.reshape(M, -1),
+        lambda xp: xp.var(M, 1, ddof=1, where=M >= 0),
+        lambda xp: xp.histogram(M, 3, (-9, 9), True)[0],
+        lambda xp: xp.linalg.norm(M, axis=1),
+        lambda xp: xp.linalg.solve(np.diag([2.0, 4]), np.ones(2)),
+        lambda xp: xp.stack([M, M], 1),
+        lambda xp: xp.hstack([M, M]),
+    ],
+)
+def test_dense_arguments_go_on_to_jax(call):
+    assert isinstance(call(nd), jax.Array)
+    np.testing.assert_allclose(call(nd), call(np), 1e-5)
+
+
 def test_arguments_of_the_wrong_kind():
     foreign = sp.csr_array(M[0])
     got = nd.sum(foreign, 0), nd.transpose(foreign), nd.todense(foreign), nd.where(foreign)
     assert_same(got, (M[0].sum(0), M[0].T, M[0], np.where(M[0])), dense=[2, 3, 4])
-    with pytest.raises(TypeError, match="reshape takes a sparse array, not ndarray"):
-        nd.reshape(M, -1)
+    with pytest.raises(TypeError, match="compact takes a sparse array, not ndarray"):
+        nd.compact(M)
     with pytest.raises(TypeError, match="key first"):
         nd.random(3, 4, density=0.5)
 

@@ -32,6 +32,7 @@ OVERLOADED = """
     hstack inner isin median meshgrid searchsorted take_along_axis unique unique_all unique_inverse
     vdot vstack linalg.cross linalg.diagonal linalg.matmul linalg.matrix_norm linalg.matrix_power
     linalg.outer linalg.matrix_transpose linalg.tensordot linalg.trace linalg.vecdot
+    bincount corrcoef cov histogram nanmedian nanpercentile nanquantile percentile quantile
 """
 
 

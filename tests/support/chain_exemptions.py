@@ -50,6 +50,14 @@ TESTED_ELSEWHERE = {
     "ops/test_pack.py::test_another_matrix_on_the_same_graphs": "PackedBatch pack",
     "ops/test_point_graphs.py::test_a_packed_batch_with_a_box_for_each_graph": """
         edge_vectors knn_graph radius_graph""",
+    "ops/test_chosen_cells.py::test_groups": "groupby",
+    "interop/test_frames.py::test_a_table_comes_back": "from_table to_table",
+    "ops/test_statistics.py::test_quantiles": "nanquantile quantile",
+    "ops/test_statistics.py::test_quantiles_under_jit_and_grad": """
+        nanmedian nanpercentile percentile""",
+    "ops/test_statistics.py::test_histograms": "bincount histogram",
+    "ops/test_statistics.py::test_covariances": "corrcoef cov",
+    "ops/test_statistics.py::test_the_gradient_of_logsumexp_is_a_softmax": "logsumexp",
     "ops/test_voxels.py::test_batch_axes_and_other_splits": "map_coordinates",
     "ops/test_pydata_names.py::test_can_cast": "can_cast",
     "ops/test_pydata_names.py::test_conversion_to_coordinates": "asCOO as_coo",

@@ -225,6 +225,7 @@ def sparse_products(rng, layout):
         dense = lambda x, y: nd.matmul(a.with_data(x), narrow.with_data(y), dense_output=True)
         return (
             whole,
+            nd.matmul(a, b, top_k=3),
             with_gradients(sampled, a.data, b.data),
             with_gradients(dense, a.data, narrow.data),
         )

@@ -73,27 +73,43 @@ def _fold_terms(
 
 
 def _fold_cells(
-    emit: Callable[..., Any], state: Any, matrices: Sequence[jax.Array], columns: int
+    emit: Callable[..., Any],
+    state: Any,
+    matrices: Sequence[jax.Array],
+    columns: int,
+    factors: Sequence[jax.Array] = (),
 ) -> Any:
-    """Fold `emit(state, rows, columns, keep)` over the distinct cells, in row-major order."""
+    """Fold `emit(state, rows, columns, keep)` over the distinct cells, in row-major order.
+
+    Given the values of both `factors`, it also gets the values of the cells.
+    """
     rows, longest_row = len(matrices[1]) - 1, min(columns, len(matrices[2]))
 
     def step(carry: Any, terms: _Terms) -> Any:
         # The row that a chunk leaves unfinished joins the next chunk.
-        open_row, open_columns, state = carry
+        open_row, unfinished, state = carry
         row = jnp.concatenate([jnp.full(longest_row, open_row), terms.row[:-1]])
-        column = jnp.concatenate([open_columns, terms.column[:-1]])
-        row, column = lax.sort((row, column), num_keys=2)
+        new = [
+            terms.column,
+            *([factors[0][terms.in_a] * factors[1][terms.in_b]] if factors else []),
+        ]
+        joined = [jnp.concatenate([old, x[:-1]]) for old, x in zip(unfinished, new, strict=True)]
+        row, column, *sums = lax.sort((row, *joined), num_keys=2)
         differs = (row[1:] != row[:-1]) | (column[1:] != column[:-1])
-        distinct = jnp.pad(differs, (1, 0), constant_values=True) & (column < columns)
+        is_first = jnp.pad(differs, (1, 0), constant_values=True)
+        cell = jnp.cumsum(is_first, dtype=np.int32) - 1
+        sums = [jnp.zeros_like(x).at[cell].add(x)[cell] for x in sums]
+        distinct = is_first & (column < columns)
         stays = distinct & (row == terms.row[-1])
         target = jnp.where(stays, jnp.cumsum(stays, dtype=np.int32) - 1, longest_row)
-        open_columns = jnp.full_like(open_columns, columns).at[target].set(column, mode="drop")
-        return terms.row[-1], open_columns, emit(state, row, column, distinct & ~stays)
+        pairs = zip(nothing, [column, *sums], strict=True)
+        unfinished = [empty.at[target].set(x, mode="drop") for empty, x in pairs]
+        return terms.row[-1], unfinished, emit(state, row, column, distinct & ~stays, *sums)
 
-    start = (np.int32(rows), jnp.full(longest_row, columns, np.int32), state)
+    nothing = [jnp.full(longest_row, columns, np.int32)]
+    nothing += [jnp.zeros(longest_row, x.dtype) for x in factors[:1]]
     with jax.enable_x64(True):
-        return _fold_terms(step, start, matrices, columns)[2]
+        return _fold_terms(step, (np.int32(rows), nothing, state), matrices, columns)[2]
 
 
 def count(*matrices: jax.Array, columns: int) -> Sequence[jax.Array]:
@@ -118,6 +134,20 @@ def fill(*matrices: jax.Array, columns: int, nse: int) -> Sequence[jax.Array]:
     with jax.enable_x64(True):
         start = jnp.full(nse, columns, np.int32), jnp.zeros((), np.int64)
     return _fold_cells(append, start, matrices, columns)[:1]
+
+
+def top(x: jax.Array, y: jax.Array, *matrices: jax.Array, columns: int, k: int) -> Any:
+    """`(rows, k)`: the columns of each row's largest entries, ascending, and then `columns`."""
+    rows = len(matrices[1]) - 1
+
+    def rank(best: jax.Array, row: jax.Array, column: jax.Array, keep: Any, value: Any) -> Any:
+        # The best come last, NaN among them, and of equal entries the first.
+        row, _, negated = lax.sort((jnp.where(keep, row, rows), value, -column), num_keys=3)
+        behind = jnp.searchsorted(row, row, side="right") - 1 - jnp.arange(len(row))
+        return best.at[row, behind].set(-negated, mode="drop")
+
+    best = jnp.full((rows, k), columns, np.int32)
+    return (jnp.sort(_fold_cells(rank, best, matrices, columns, (x, y)) if best.size else best),)
 
 
 def values_types(x: Any, y: Any, *matrices: Any, columns: int, wanted: int, cover: int) -> Any:

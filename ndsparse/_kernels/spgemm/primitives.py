@@ -43,6 +43,10 @@ def _fill_types(*_: Spec, columns: int, nse: int) -> list[Spec]:
     return [Spec((nse,), np.int32)]
 
 
+def _top_types(*operands: Spec, columns: int, k: int) -> list[Spec]:
+    return [Spec((operands[3].shape[0] - 1, k), np.int32)]
+
+
 def _has_cells(platform: str, *matrices: jax.Array, columns: int, **_: Any) -> bool:
     """The handlers take no matrix without cells."""
     a_indptr, b_indptr = matrices[1], matrices[3]
@@ -54,7 +58,7 @@ def _valued_has_cells(platform: str, x: Any, y: Any, *matrices: jax.Array, **par
 
 
 def _sized_by_results(name: str) -> NativeRule:
-    """For a handler that reads `nse` from its result buffers."""
+    """For a handler that reads `nse` or `k` from its result buffers."""
 
     def rule(_: str, results: Any, *operands: Any, n_batch: int, columns: int, **__: Any) -> Any:
         return native.call(name, results, *operands, n_batch=n_batch, columns=columns)
@@ -111,6 +115,9 @@ _whole = DerivedKernel(
     _whole_types,
     _sized_by_results("spgemm_whole"),
     fits=_valued_has_cells,
+)
+_top = Kernel(
+    "spgemm_top", portable.top, _top_types, _sized_by_results("spgemm_top"), fits=_valued_has_cells
 )
 _values.define_multilinear_jvp()
 
@@ -175,6 +182,13 @@ def count_product(a: Csr, b: Csr, *, columns: int) -> Sequence[jax.Array]:
 def fill_product(a: Csr, b: Csr, indptr: jax.Array, *, columns: int, nse: int) -> jax.Array:
     """The sorted column indices of `a @ b`, given its `indptr`, which ends at `nse` or before."""
     return _fill(*a, *b, indptr, n_batch=a.indices.ndim - 1, columns=columns, nse=nse)[0]
+
+
+def top_columns(
+    a_data: jax.Array, b_data: jax.Array, a: Csr, b: Csr, *, columns: int, k: int
+) -> jax.Array:
+    """`(*batch, rows, k)`: where `a @ b` has its largest entries. Integers may be unsigned."""
+    return _top(a_data, b_data, *a, *b, n_batch=a_data.ndim - 1, columns=columns, k=k)[0]
 
 
 def product_values(

@@ -251,6 +251,9 @@ def concatenate(
 
 @operation
 def _concatenate(arrays: Sequence[Any], axis: int | None, dtype: Any, nse: int | None) -> Any:
+    arrays = [array_operand(x) for x in arrays]
+    if nse is None and not any(map(entries.is_sparse, arrays)):
+        return jnp.concatenate(arrays, axis, dtype)
     if axis is None:
         arrays, axis = [ravel(x) if entries.is_sparse(x) else jnp.ravel(x) for x in arrays], 0
     arrays = _unify(arrays, "concatenate", dtype)
@@ -296,6 +299,9 @@ def stack(
     >>> stack([ndsparse.eye(2), ndsparse.eye(3)], pad=True).shape
     (2, 3, 3)
     """
+    arrays = [array_operand(x) for x in arrays]
+    if not (pad or any(map(entries.is_sparse, arrays))) and nse is None and shape is None:
+        return jnp.stack(arrays, axis, dtype=dtype)
     arrays = _unify(arrays, "stack", dtype)
     model, axis = arrays[0], as_axis(axis, arrays[0].ndim + 1)
     if not pad and shape is None:

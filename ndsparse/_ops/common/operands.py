@@ -21,6 +21,7 @@ from ndsparse._ops.common.convert import from_scipy
 
 _READY = (SparseArray, np.ndarray, jax.Array, np.generic, numbers.Number)
 _WIDE_DTYPES = frozenset(map(np.dtype, (np.int64, np.uint64, np.float64, np.complex128)))
+_DENSE_HOMES = (jnp, jnp.linalg, jax.nn)
 
 # For the arrays of optional libraries. Each returns NotImplemented for what it does not know.
 CONVERTERS: list[Callable[[Any], Any]] = []
@@ -55,21 +56,50 @@ def operand(x: Any) -> Any:
     return result
 
 
+def with_options_named(
+    signature: inspect.Signature, args: Any, options: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments for a namesake, whose options may sit elsewhere. Defaults are left out."""
+    positional: list[Any] = []
+    named: dict[str, Any] = {}
+    for name, value in signature.bind(*args, **options).arguments.items():
+        parameter = signature.parameters[name]
+        default = parameter.default
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            positional += value
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            named |= value
+        elif parameter.kind is parameter.POSITIONAL_ONLY or default is parameter.empty:
+            positional.append(value)
+        elif not (value is default or (isinstance(value, str) and value == default)):
+            named[name] = value
+    return positional, named
+
+
+def _dense_namesake(name: str) -> Any:
+    return next((getattr(home, name) for home in _DENSE_HOMES if hasattr(home, name)), None)
+
+
 def _with_sparse_first(function: Function) -> Function:
-    """Convert a first argument that is another library's sparse array; refuse a dense one."""
-    first = next(iter(inspect.signature(function).parameters))
+    """Convert a first argument that is another library's sparse array. Leave a dense one to JAX."""
+    signature, dense = inspect.signature(function), _dense_namesake(function.__name__)
+    first = next(iter(signature.parameters))
 
     @functools.wraps(function)
     def checked(*args: Any, **options: Any) -> Any:
         if not args and first not in options:
             return function(**options)
-        a, args = (args[0], args[1:]) if args else (options.pop(first), ())
-        if not isinstance(sparse := as_operand(a), SparseArray):
+        given, args = (args[0], args[1:]) if args else (options.pop(first), ())
+        if isinstance(a := as_operand(given), SparseArray):
+            return function(a, *args, **options)
+        has_sparse = any(isinstance(x, SparseArray) for x in (*args, *options.values()))
+        if dense is None or a is NotImplemented or has_sparse:
             raise TypeError(
-                f"{function.__name__} takes a sparse array, not {type(a).__name__}: convert it "
-                "with ndsparse.asarray, or use jax.numpy"
+                f"{function.__name__} takes a sparse array, not {type(given).__name__}: convert it "
+                "with ndsparse.asarray"
             )
-        return function(sparse, *args, **options)
+        positional, named = with_options_named(signature, (jnp.asarray(a), *args), options)
+        return dense(*positional, **named)
 
     return cast(Function, checked)
 

@@ -82,7 +82,8 @@ def product_unless_wrapped(multiply: Callable[..., Any], *factors: Any, dtype: A
     result = multiply(*factors)
     if dtype is not None or result.dtype not in (np.int32, np.uint32) or jax.enable_x64.value:
         return result
-    terms = factors[0].data.size if entries.is_sparse(factors[0]) else factors[0].size
+    only_entries = entries.is_sparse(factors[0]) and factors[0]._fill is None
+    terms = factors[0].data.size if only_entries else factors[0].size
     bound = terms * math.prod(map(largest_magnitude, factors))
     estimate = lambda: multiply(*map(in_float32, factors))
     return unless_wrapped(result, bound, estimate, "an integer product")

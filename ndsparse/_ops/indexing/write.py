@@ -23,10 +23,11 @@ from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import operand
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.common.rows import most_repeats
-from ndsparse._ops.common.split import update_layout, widen, with_index_dtype
+from ndsparse._ops.common.split import common_split, update_layout, widen, with_index_dtype
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.elementwise.align import on_union
 from ndsparse._ops.elementwise.apply import apply, is_constant
+from ndsparse._ops.elementwise.sites import read_at
 from ndsparse._ops.indexing.keys import NEW, QUERIES, Selection, as_mode, parse
 from ndsparse._ops.indexing.read import getitem
 from ndsparse._ops.shape.broadcast import broadcast_to
@@ -217,7 +218,8 @@ def _embed(a: SparseArray, selection: Selection, values: SparseArray, op: str) -
         elif part != NEW:
             columns[part] = selection.windows[part].start + places[0] * selection.windows[part].step
     listed = entries.pack([columns[axis] for axis in axes], keep, extents)
-    data, indices = canonical.canonicalize(flat.data.astype(a.dtype), listed, extents)
+    reduce = "sum" if op == "set" else _RULES[op][1]
+    data, indices = canonical.canonicalize(flat.data.astype(a.dtype), listed, extents, reduce)
     nse, batch = data.shape[n_batch], a.shape[:n_batch]
     elements = [as_slice(selection.windows[axis]) for axis in range(n_batch)]
     block = [as_slice(selection.windows[axis]) for axis in range(axes.stop, a.ndim)]
@@ -261,21 +263,9 @@ def _updated(a: SparseArray, arrays: Any, values: Any, nse: int | None, **how: A
     return trim(result, nse, f"at[...].{how['op']}", a.nse)
 
 
-@unreplayed_operation
-def _write(
-    a: SparseArray, key: Any, op: str, values: Any, nse: int | None, mode: Mode, wraps: bool
+def _write_dense(
+    a: SparseArray, selection: Selection, values: Any, op: str, nse: int | None, grows: bool
 ) -> SparseArray:
-    mode = as_mode(mode)
-    if _lists_no_cells(key, a):
-        return _write_where(a, key, op, operand(values), nse)
-    values, selection = operand(values), parse(key, a.shape, mode=mode, wraps=wraps)
-    if entries.is_sparse(values):
-        if op not in ("set", "add"):
-            raise TypeError(f"at[...].{op} takes dense values: pass values.todense()")
-        base = _write(a, key, "set", 0, None, mode, wraps) if op == "set" else a
-        return ufuncs.add(base, _embed(a, selection, values, op), nse=nse)
-    keeps_zero = op == "multiply" or (is_constant(values) and values == 0)
-    grows = a.n_sparse > 0 and not (keeps_zero and a._fill is None)
     return _updated(
         a,
         selection.arrays,
@@ -287,6 +277,48 @@ def _write(
         grows=grows,
         repeats_matter=op in ("add", "multiply") and _may_repeat(a, selection),
     )
+
+
+@staged
+def _meet(a: SparseArray, updates: Any, stored: Any, aimed: Any, *, op: str) -> SparseArray:
+    meet = _RULES[op][0]
+    data = jnp.where(stored > 0, meet(a.data, updates), a.data)
+    return a._replace(data=jnp.where(aimed > stored, meet(data, jnp.zeros_like(data)), data))
+
+
+def _meet_sparse_values(
+    a: SparseArray, selection: Selection, values: SparseArray, op: str, nse: int | None
+) -> SparseArray:
+    """A cell also meets a zero if more updates aim at it than are stored."""
+    counting = lambda x, count: x._replace(
+        data=np.broadcast_to(np.int32(count), x.data.shape), fill=None
+    )
+    updates = _embed(a, selection, values, op)
+    stored = _embed(counting(a, 0), selection, counting(values, 1), "add")
+    if a._fill is not None and a.n_sparse:
+        a = _write_dense(a, selection, 0, "add", None, grows=True)
+    floor, (a, updates) = a.nse, on_union(common_split([a, updates]))
+    aimed = _write_dense(counting(a, 0), selection, 1, "add", None, grows=False)
+    result = _meet(a, updates.data, read_at(stored, a), aimed.data, op=op)
+    return trim(result, nse, f"at[...].{op}", floor)
+
+
+@unreplayed_operation
+def _write(
+    a: SparseArray, key: Any, op: str, values: Any, nse: int | None, mode: Mode, wraps: bool
+) -> SparseArray:
+    mode = as_mode(mode)
+    if _lists_no_cells(key, a):
+        return _write_where(a, key, op, operand(values), nse)
+    values, selection = operand(values), parse(key, a.shape, mode=mode, wraps=wraps)
+    if entries.is_sparse(values):
+        if op not in ("set", "add"):
+            return _meet_sparse_values(a, selection, values, op, nse)
+        base = _write(a, key, "set", 0, None, mode, wraps) if op == "set" else a
+        return ufuncs.add(base, _embed(a, selection, values, op), nse=nse)
+    keeps_zero = op == "multiply" or (is_constant(values) and values == 0)
+    grows = a.n_sparse > 0 and not (keeps_zero and a._fill is None)
+    return _write_dense(a, selection, values, op, nse, grows)
 
 
 class Options(TypedDict, total=False):

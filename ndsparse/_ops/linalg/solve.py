@@ -13,6 +13,9 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
 from ndsparse._kernels.solvers.callback import superlu_solve
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.operands import array_operand
 from ndsparse._ops.linalg import refinement, systems
 from ndsparse._ops.linalg.factorise import pivoted_factors
 from ndsparse._ops.linalg.factors import Factors, solve_with, with_batch_rank
@@ -108,6 +111,8 @@ def solve(A: SparseArray, b: Any, *, check: bool = True) -> jax.Array:
     >>> solve(2 * ndsparse.eye(2), jnp.array([1.0, 4.0])).tolist()
     [0.5, 2.0]
     """
+    if not entries.is_sparse(A := array_operand(A)):
+        return jnp.linalg.solve(A, todense(b))
     a = systems.square_rows(A, "solve")
     x, singular = _solve(a, systems.right_hand_side(b, a.shape))
     return systems.unless_failed(singular, x, f"{systems.SINGULAR} to linalg.solve") if check else x

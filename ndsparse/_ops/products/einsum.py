@@ -168,6 +168,14 @@ def _with_mixed_channels(term: Term, dense: list[Term], out: tuple[Any, ...]) ->
     return None
 
 
+def _as_one_factor(term: Term, dense: list[Term], out: tuple[Any, ...], sizes: Any) -> list[Term]:
+    """The dense terms merged, unless that takes too much room."""
+    wanted = tuple(x for x in sizes if x in _labels_in(dense, ()) and x in (*term[1], *out))
+    inputs = term[0].data.size + sum(x.size for x, _ in dense)
+    fits = len(dense) == 1 or affordable(math.prod(sizes[x] for x in wanted), inputs)
+    return [(_merged(dense, wanted), wanted)] if dense and fits else dense
+
+
 def _with_dense(
     term: Term, dense: list[Term], out: tuple[Any, ...], sizes: Any, stay_sparse: bool
 ) -> Any:
@@ -183,12 +191,8 @@ def _with_dense(
             return _merged([term, *dense], out)
         if _is_sampled_product(term, dense, out):
             return _arranged(_summed(_sampled(term, dense), set(out)), out)
-        wanted = tuple(x for x in sizes if x in _labels_in(dense, ()) and x in (*own, *out))
-        inputs = a.data.size + sum(x.size for x, _ in dense)
-        if not stay_sparse and (
-            len(dense) == 1 or affordable(math.prod(sizes[x] for x in wanted), inputs)
-        ):
-            return contract_pair(a, _merged(dense, wanted), (own, wanted, out))
+        if not stay_sparse and len(one := _as_one_factor(term, dense, out, sizes)) == 1:
+            return contract_pair(a, one[0][0], (own, one[0][1], out))
         if mixed := _with_mixed_channels(term, dense, out):
             term, dense = mixed
             continue
@@ -229,7 +233,9 @@ def _contract(
     terms = [_simplified((ufuncs.astype(x, dtype), own), sizes) for x, own in terms]
     sparse, dense = ([t for t in terms if is_sparse(t[0]) is kind] for kind in (True, False))
     if not sparse:
-        return _merged(dense, out)
+        arrays, labels = zip(*dense, strict=True)
+        multiply = lambda *arrays: _merged([*zip(arrays, labels, strict=True)], out)
+        return product_unless_wrapped(multiply, *arrays)
     are_maps = len(sparse) > 1 and len(dense) == 1 and not sparse_output and nse is None
     if are_maps and (result := _in_turn(sparse, dense[0], out, sizes)) is not None:
         return result
@@ -250,6 +256,8 @@ def _contract(
             labels = left, right, kept
             term = contract_pair(a, b, labels, nse=nse, dense_output=sparse_output is False), kept
     stay_sparse = (not dense or {*term[1]} <= {*out}) if sparse_output is None else sparse_output
+    if is_sparse(term[0]) and term[0]._base._fill is not None and not stay_sparse:
+        dense = _as_one_factor(term, dense, out, sizes)
     if is_sparse(term[0]) and (len(dense) > 1 or (dense and stay_sparse)):
         term = without_fill(term[0], "a product"), term[1]
     result = _with_dense(term, dense, out, sizes, stay_sparse)

@@ -28,6 +28,7 @@ from ndsparse._ops.products.dtypes import product_dtype
 from ndsparse._ops.products.labels import Labels, Shape, align_for_matmul, check_matmul_shapes
 from ndsparse._ops.products.sparse_sparse.contraction import contract_sparse
 from ndsparse._ops.products.sparse_sparse.product_plan import ProductPlan, align_with_pattern
+from ndsparse._ops.products.sparse_sparse.top import top_of_product
 from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._run import staged
 
@@ -47,6 +48,10 @@ def contract_pair(
     if isinstance(a, SparseArray):
         return sparse_dense.contract(a, b, labels, dtype)
     return sparse_dense.contract(b, a, (labels[1], labels[0], labels[2]), dtype)
+
+
+def _as_sparse(x: Any) -> SparseArray:
+    return x if entries.is_sparse(x) else entries.whole(jnp.asarray(x), 0)
 
 
 def _on_the_same_sites(a: Any, b: Any) -> SparseArray | None:
@@ -71,6 +76,7 @@ def matmul(
     sparse_output: bool | None = None,
     reduce: str = "sum",
     combine: str = "multiply",
+    top_k: int | None = None,
 ) -> Any:
     """`a @ b` as in NumPy: sparse if both operands are, and dense otherwise.
 
@@ -89,21 +95,28 @@ def matmul(
             entries in place of their sum. Where there are none, the result is zero.
         combine: "add", with `reduce="min"` or `"max"`, gives the min-plus or max-plus product.
             Where there are no entries, the result is then inf or -inf, or the integer limit.
+        top_k: keep only so many of the largest entries in each row, as `keep_top_k` would. The
+            result is sparse, and the whole product is never stored.
 
     >>> import ndsparse
     >>> a = ndsparse.BCSR.fromdense(2 * jnp.eye(2))
     >>> matmul(a, jnp.ones(2)).tolist(), matmul(a, a).data.tolist()
     ([2.0, 2.0], [4.0, 4.0])
     """
+    had_sparse = entries.is_sparse(a) or entries.is_sparse(b)
     a, b = factor_operand(a), factor_operand(b)
     reduce = "sum" if reduce == "add" else reduce
     dense_output = dense_output or sparse_output is False
+    if top_k is not None:
+        if dense_output or plan is not None or reduce != "sum" or combine != "multiply":
+            raise ValueError("top_k goes with none of dense_output, plan and reduce")
+        return top_of_product(_as_sparse(a), _as_sparse(b), top_k, nse)
     if sparse_output:
         if dense_output or reduce != "sum" or combine != "multiply":
             raise ValueError("sparse_output=True goes with neither dense_output nor reduce")
         if plan is None and (result := _on_the_same_sites(a, b)) is not None:
             return result if nse is None else trim(result, nse, "matmul")
-        a, b = (x if entries.is_sparse(x) else entries.whole(jnp.asarray(x), 0) for x in (a, b))
+        a, b = _as_sparse(a), _as_sparse(b)
     for name, value in (("nse", nse), ("plan", plan)):
         if value is not None and not (entries.is_sparse(a) and entries.is_sparse(b)):
             raise ValueError(
@@ -118,7 +131,7 @@ def matmul(
             raise ValueError("a plan fixes the result's pattern: leave out nse and dense_output")
         return plan(a.mT if plan.transpose_a else a, b.mT if plan.transpose_b else b)
     if not isinstance(a, SparseArray) and not isinstance(b, SparseArray):
-        return jnp.matmul(a, b)
+        return product_unless_wrapped(jnp.matmul, a, b) if had_sparse else jnp.matmul(a, b)
     return contract_pair(*align_for_matmul(a, b), nse=nse, dense_output=dense_output)
 
 
@@ -247,8 +260,7 @@ def sampled_matmul(x: Any, y: Any, pattern: SparseArray | Pattern) -> SparseArra
     """
     x, y = array_operand(x), array_operand(y)
     if entries.is_sparse(x) or entries.is_sparse(y):
-        x, y = (z if entries.is_sparse(z) else entries.whole(jnp.asarray(z), 0) for z in (x, y))
-        x, y, a, labels = align_with_pattern(x, y, pattern)
+        x, y, a, labels = align_with_pattern(_as_sparse(x), _as_sparse(y), pattern)
         return contract_sparse(x, y, labels, pattern=a)
     a = pattern.ones() if isinstance(pattern, Pattern) else pattern
     check_matmul_shapes(x.shape, y.shape)

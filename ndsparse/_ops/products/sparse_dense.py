@@ -2,16 +2,16 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+import numpy as np
 
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
-from ndsparse._core.canonical import along_entries
 from ndsparse._kernels.backend import current_backend
 from ndsparse._kernels.blocks.primitives import block_product
 from ndsparse._kernels.matrix import Matrix, product_rows
@@ -19,13 +19,14 @@ from ndsparse._kernels.spmm.primitives import spmm
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common.axes import by_kind
-from ndsparse._ops.common.fill import after_check, require_zero_fill
 from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.common.wrapping import product_unless_wrapped
 from ndsparse._ops.products import over_entries
 from ndsparse._ops.products.dtypes import product_dtype
+from ndsparse._ops.products.fill import contract_with_fill
 from ndsparse._ops.products.labels import Labels
 from ndsparse._run import staged
+from ndsparse._run.replay import decide
 
 # With fewer, a batch of products with one column each is as quick.
 _MANY_CHANNELS = 4
@@ -144,42 +145,11 @@ def contract(
     """
     labels = (a._base_labels(labels[0]), labels[1], labels[2])
     a, fill = a._base, a._base._fill
-    multiply = functools.partial(_contract, labels=labels, dtype=dtype)
-    if fill is None:
-        return product_unless_wrapped(multiply, a, x, dtype=dtype)
-    a = after_check(require_zero_fill(a, "a product"), a._replace(fill=None))
-    y = product_unless_wrapped(multiply, a, x, dtype=dtype)
-    if _jax.is_concrete(fill) or not jnp.issubdtype(fill.dtype, jnp.inexact):
-        return y
-    return _with_derivative_of_fill(y, fill, a, jnp.asarray(x), labels)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
-def _with_derivative_of_fill(y: Any, fill: Any, a: Any, x: Any, labels: Any) -> jax.Array:
-    """The product `y`. The fill value is zero, but its derivative counts in every absent cell."""
-    return y
-
-
-@functools.partial(_with_derivative_of_fill.defjvp, symbolic_zeros=True)
-@_jax.lenient_modes()
-def _add_derivative_of_fill(labels: Any, primals: Any, tangents: Any) -> Any:
-    (_, fill, a, x), (y_dot, fill_dot, _, x_dot) = primals, tangents
-    y = _with_derivative_of_fill(*primals, labels)
-    # The term in `x_dot` is zero, but its own derivative for the fill value is not.
-    terms = [
-        _product_of_absent_cells(value, a, dense, labels, y.dtype)
-        for value, dense in ((fill_dot, x), (fill, x_dot))
-        if not isinstance(value, SymbolicZero) and not isinstance(dense, SymbolicZero)
-    ]
-    if isinstance(y_dot, SymbolicZero):
-        y_dot = jnp.zeros_like(y)
-    return y, sum(terms, y_dot)
-
-
-def _product_of_absent_cells(fill: Any, a: SparseArray, x: Any, labels: Any, dtype: Any) -> Any:
-    """The product of `x` with an array that holds `fill` wherever `a` holds no entry."""
-    numbers = {label: number for number, label in enumerate({*labels[0], *labels[1], *labels[2]})}
-    of_a, of_x, of_y = ([numbers[label] for label in part] for part in labels)
-    everywhere = jnp.einsum(along_entries(fill, a.ndim), of_a, x, of_x, of_y, precision="highest")
-    on_entries = a._replace(data=jnp.broadcast_to(along_entries(fill, a.data.ndim), a.data.shape))
-    return everywhere.astype(dtype) - _contract(on_entries, x, labels=labels, dtype=dtype)
+    multiply: Callable[..., jax.Array]
+    is_zero = fill is None or (_jax.is_concrete(fill) and not decide(np.any, fill))
+    if is_zero or 0 in (a.n_sparse, a.size, np.size(x)):
+        a, multiply = a if fill is None else a._replace(fill=None), _contract
+    else:
+        multiply = functools.partial(contract_with_fill, contract=_contract)
+    multiply = functools.partial(multiply, labels=labels, dtype=dtype)
+    return product_unless_wrapped(multiply, a, x, dtype=dtype)

@@ -1,22 +1,18 @@
-"""Weighted means and medians."""
+"""Weighted means."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
 
 from ndsparse._core.array import SparseArray
-from ndsparse._core.operation import operation
+from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.operands import array_operand, takes_sparse
-from ndsparse._ops.common.split import make_sparse
 from ndsparse._ops.elementwise import ufuncs
-from ndsparse._ops.indexing.take import take
-from ndsparse._ops.reductions.order import sort
-from ndsparse._ops.reductions.reduce import require_cells
+from ndsparse._ops.elementwise.sites import read_at
+from ndsparse._ops.reductions.chosen import as_mask
 from ndsparse._ops.reductions.statistics import mean
-from ndsparse._ops.shape.transpose import moveaxis
 
 
 def _aligned(weights: Any, shape: tuple[int, ...], axis: Any) -> Any:
@@ -32,42 +28,53 @@ def _aligned(weights: Any, shape: tuple[int, ...], axis: Any) -> Any:
     return todense(ordered).reshape([size if i in axes else 1 for i, size in enumerate(shape)])
 
 
-@operation
+def _total_weight(weights: Any, a: SparseArray, axis: Any, keepdims: bool, where: Any) -> Any:
+    if where is None:
+        return weights.sum(axis, keepdims=keepdims)
+    mask = as_mask(where, a)
+    if not entries.is_sparse(mask) or weights.shape == a.shape:
+        return ufuncs.where(mask, weights, 0).sum(axis, keepdims=keepdims)
+    # A product takes a mask that is true where absent, without listing those cells.
+    kept = [i for i in range(a.ndim) if i not in axis]
+    lines = mask.broadcast_to([a.shape[i] if i in axis else n for i, n in enumerate(mask.shape)])
+    lines = lines.transpose(*kept, *axis).reshape(*(mask.shape[i] for i in kept), weights.size)
+    total = todense(lines @ weights.ravel())
+    return jnp.expand_dims(total, axis) if keepdims else total
+
+
+@takes_sparse
 def average(
-    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
+    a: SparseArray,
+    axis: Any = None,
+    weights: Any = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+    where: Any = None,
 ) -> Any:
     """The weighted mean, as `numpy.average`. With `returned`, also the dense sum of the weights."""
-    a = array_operand(a)
+    axes = tuple(sorted(as_axes(axis, a.ndim)))
+    how = {"axis": axes, "keepdims": keepdims, "where": where}
     if weights is None:
-        result = mean(a, axis, keepdims=keepdims)
-        total = jnp.asarray(
-            float(math.prod(a.shape[i] for i in as_axes(axis, a.ndim))), result.dtype
+        result = mean(a, stored_only=stored_only, **how)
+        if not returned:
+            return result
+        total = (
+            a.with_data(jnp.ones(a.data.shape, result.dtype))
+            .with_fill(1)
+            .sum(stored_only=stored_only, **how)
         )
     else:
         weights = _aligned(array_operand(weights), a.shape, axis)
         weights = weights.astype(jnp.result_type(a.dtype, weights.dtype, float))
-        total = weights.sum(axis, keepdims=keepdims)
-        weighted = ufuncs.multiply(a, weights).sum(axis, keepdims=keepdims)
-        result = ufuncs.divide(weighted, total.reshape(()) if total.size == 1 else total)
+        a = a.with_fill(None) if stored_only else a
+        weighted = ufuncs.multiply(a, weights).sum(**how)
+        if stored_only:
+            total = a.with_data(jnp.broadcast_to(read_at(weights, a), a.data.shape)).sum(**how)
+            has_entries = a.with_data(jnp.ones(a.data.shape, bool)).any(**how)
+            divisor = ufuncs.where(has_entries, total, 1)
+        else:
+            total = divisor = _total_weight(weights, a, **how)
+        result = ufuncs.divide(weighted, divisor.reshape(()) if divisor.size == 1 else divisor)
     return (result, jnp.broadcast_to(todense(total), result.shape)) if returned else result
-
-
-@takes_sparse
-def median(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
-    """The middle of the sorted cells along axes, absent ones included. NaN propagates.
-
-    >>> import ndsparse
-    >>> median(ndsparse.asarray([0, 5, 0, 1])).item()
-    0.5
-    """
-    require_cells(a, axis, "median")
-    axes = sorted(as_axes(axis, a.ndim))
-    kept = tuple(size for i, size in enumerate(a.shape) if i not in axes)
-    length = math.prod(a.shape[i] for i in axes)
-    lines = moveaxis(make_sparse(a, axes), axes, range(len(kept), a.ndim)).reshape((*kept, length))
-    ordered = sort(lines.astype(jnp.result_type(a.dtype, float)))
-    low, high, last = (take(ordered, i, -1) for i in ((length - 1) // 2, length // 2, length - 1))
-    # Sorting puts NaN last.
-    result = ufuncs.where(ufuncs.isnan(last), last, low if length % 2 else low / 2 + high / 2)
-    shape = [1 if i in axes else n for i, n in enumerate(a.shape)]
-    return result.reshape(shape) if keepdims else result

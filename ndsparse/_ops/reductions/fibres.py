@@ -150,7 +150,7 @@ class _Rows(_Table):
         return self.indptr[..., :-1]
 
 
-def _with_axes_sparse(a: SparseArray, axes: Sequence[int]) -> tuple[SparseArray, tuple[int, ...]]:
+def with_axes_sparse(a: SparseArray, axes: Sequence[int]) -> tuple[SparseArray, tuple[int, ...]]:
     """Batch and dense axes among `axes` become sparse. Also gives their places among those."""
     batch, sparse, dense = by_kind(a, range(a.ndim))
     inside = lambda kind: [axis for axis in kind if axis in axes]
@@ -179,7 +179,7 @@ def _listed(a: SparseArray, along: tuple[int, ...], stored_only: bool) -> Fibres
 
 def fibres_along(a: SparseArray, axes: Sequence[int], stored_only: bool = False) -> Fibres:
     """Group by all other axes. Batch and dense axes among `axes` become sparse first."""
-    return _listed(*_with_axes_sparse(a.with_fill(None) if stored_only else a, axes), stored_only)
+    return _listed(*with_axes_sparse(a.with_fill(None) if stored_only else a, axes), stored_only)
 
 
 def has_few_fibres(a: SparseArray, along: Sequence[int], entries_each: int = 1) -> bool:
@@ -195,7 +195,7 @@ def fibres_to_reduce(
 
     Unless `in_runs`, the entries of a fibre need not be neighbours, as ranks and products need.
     """
-    a, along = _with_axes_sparse(a.with_fill(None) if stored_only else a, axes)
+    a, along = with_axes_sparse(a.with_fill(None) if stored_only else a, axes)
     kept = [axis for axis in range(a.n_sparse) if axis not in along]
     are_leading = kept == list(range(len(kept)))
     if not has_few_fibres(a, along) or (in_runs and not are_leading):

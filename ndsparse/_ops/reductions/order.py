@@ -15,6 +15,7 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries
 from ndsparse._core.capacity import affordable
 from ndsparse._core.checks import require
+from ndsparse._core.errors import CapacityError
 from ndsparse._core.validation import index_dtype_for
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.structure.coordinates import in_range, precedes
@@ -24,7 +25,7 @@ from ndsparse._kernels.structure.segment import segment_scan
 from ndsparse._kernels.structure.sort import sort_entries
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
-from ndsparse._ops.common.axes import as_axis, data_axis
+from ndsparse._ops.common.axes import as_axes, as_axis, data_axis
 from ndsparse._ops.common.convert import store_every_cell, todense
 from ndsparse._ops.common.fill import after_check, without_fill
 from ndsparse._ops.common.operands import takes_sparse
@@ -33,7 +34,9 @@ from ndsparse._ops.common.runs import capacity_for_runs, checked_slots
 from ndsparse._ops.common.split import make_sparse, widen
 from ndsparse._ops.common.wrapping import in_float32, is_narrower_than_numpys, unless_wrapped
 from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.elementwise.sites import read_at
 from ndsparse._ops.reductions import reduce
+from ndsparse._ops.reductions.chosen import as_mask
 from ndsparse._ops.reductions.fibres import Fibres, fibres_along, fibres_to_reduce
 from ndsparse._ops.shape.reshape import ravel
 from ndsparse._ops.shape.slicing import flip
@@ -66,22 +69,56 @@ def _arg_extreme(a: SparseArray, *, axes: reduce.Axes, op: str, stored_only: boo
     return fibres.result(index.astype(jax.dtypes.canonicalize_dtype(np.int64)), None)
 
 
+@staged
+def _only_chosen(a: SparseArray, mask: Any, *, axes: reduce.Axes) -> SparseArray:
+    a = make_sparse(widen(a, a.n_batch, 0), axes)
+    return entries.keep_where(a, read_at(mask, a) & entries.stored_mask(a))
+
+
+def _place_of_extreme(
+    op: str, a: SparseArray, axis: Any, keepdims: bool, stored_only: bool, where: Any
+) -> Any:
+    reduce.require_cells(a, axis, f"arg{op}")
+    if where is None:
+        return reduce.reduce_with(_arg_extreme, a, axis, keepdims, op=op, stored_only=stored_only)
+    mask = as_mask(where, a)
+    if not stored_only:
+        # Any absent cell could be the first that is chosen.
+        if not affordable(a.size, a.data.size + getattr(mask, "nse", mask.size)):
+            raise CapacityError(
+                f"arg{op} among chosen cells would list all {a.size} of them: pass "
+                "stored_only=True, or select them by indexing"
+            )
+        a = reduce.require_chosen_cells(a, axis, mask, f"arg{op}", "pass stored_only=True")
+        a = store_every_cell(todense(a), a)
+    chosen = entries.like(a, _only_chosen(a, mask, axes=tuple(as_axes(axis, a.ndim))))
+    return reduce.reduce_with(_arg_extreme, chosen, axis, keepdims, op=op, stored_only=True)
+
+
 @takes_sparse
 def argmax(
-    a: SparseArray, axis: int | None = None, *, keepdims: bool = False, stored_only: bool = False
+    a: SparseArray,
+    axis: int | None = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+    where: Any = None,
 ) -> Any:
     """The index of the first maximum; in the flattened array if `axis` is None."""
-    reduce.require_cells(a, axis, "argmax")
-    return reduce.reduce_with(_arg_extreme, a, axis, keepdims, op="max", stored_only=stored_only)
+    return _place_of_extreme("max", a, axis, keepdims, stored_only, where)
 
 
 @takes_sparse
 def argmin(
-    a: SparseArray, axis: int | None = None, *, keepdims: bool = False, stored_only: bool = False
+    a: SparseArray,
+    axis: int | None = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+    where: Any = None,
 ) -> Any:
     """The index of the first minimum; in the flattened array if `axis` is None."""
-    reduce.require_cells(a, axis, "argmin")
-    return reduce.reduce_with(_arg_extreme, a, axis, keepdims, op="min", stored_only=stored_only)
+    return _place_of_extreme("min", a, axis, keepdims, stored_only, where)
 
 
 def sort_keys(values: jax.Array) -> jax.Array:
@@ -123,7 +160,7 @@ class _Ordered(NamedTuple):
     place: jax.Array  # in the sorted fibre
 
 
-def _by_value(fibres: Fibres, descending: bool, stored_only: bool = False) -> _Ordered:
+def by_value(fibres: Fibres, descending: bool, stored_only: bool = False) -> _Ordered:
     directed = lambda x: DIGIT - 1 - sort_keys(x) if descending else sort_keys(x)
     keys = directed(fibres.values).astype(fibres.slot.dtype)
     rows = jnp.concatenate([fibres.slot[..., None], keys], -1)
@@ -164,7 +201,7 @@ def _sort(a: SparseArray, *, axis: int, descending: bool) -> SparseArray:
     if axis >= a.ndim - a.n_dense:
         return a._replace(data=jnp.sort(a.data, data_axis(a, axis), descending=descending))
     fibres = _scalar_fibres(a, axis)
-    source, place = _by_value(fibres, descending=False)
+    source, place = by_value(fibres, descending=False)
     data = take_entries(fibres.values, source)
     result = entries.like(
         a, _place(fibres, fibres.slot, place, data, fibres.length, fibres.array._fill)
@@ -193,7 +230,7 @@ def sort(
 def _top_k(a: SparseArray, *, k: int, axis: int) -> tuple[SparseArray, SparseArray]:
     fibres = _scalar_fibres(a, axis)
     nse, slots, extents = fibres.array.nse, fibres.capacity * k, (fibres.capacity, fibres.length)
-    ordered, fill = _by_value(fibres, descending=True), entries.fill_like_data(fibres.array)
+    ordered, fill = by_value(fibres, descending=True), entries.fill_like_data(fibres.array)
     numbers = jnp.arange(slots, dtype=index_dtype_for([slots], fibres.slot.dtype))
     fibre, place = jnp.divmod(
         jnp.broadcast_to(numbers, (*fibres.slot.shape[:-1], slots)), max(k, 1)
@@ -233,7 +270,7 @@ def _with_empty_lines(values: SparseArray, indices: SparseArray, *, axis: int) -
 @staged
 def _top_k_stored(a: SparseArray, *, k: int, axis: int) -> tuple[SparseArray, SparseArray]:
     fibres = _scalar_fibres(a, axis)
-    source, place = _by_value(fibres, descending=True, stored_only=True)
+    source, place = by_value(fibres, descending=True, stored_only=True)
     values, indices = (
         entries.like(a, _place(fibres, fibres.slot, place, take_entries(x, source), k, None))
         for x in (fibres.values, fibres.positions())

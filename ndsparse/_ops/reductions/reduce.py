@@ -13,16 +13,19 @@ import numpy as np
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.canonical import along_entries
-from ndsparse._core.validation import requested_dtype
+from ndsparse._core.checks import require
+from ndsparse._core.validation import index_dtype_for, requested_dtype
 from ndsparse._kernels.kernel import accumulator_dtype
 from ndsparse._kernels.structure.fused import sum_groups
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes, by_kind, data_axis
 from ndsparse._ops.common.convert import todense
+from ndsparse._ops.common.fill import after_check
 from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.common.resize import trim
 from ndsparse._ops.common.wrapping import is_narrower_than_numpys, largest_magnitude, unless_wrapped
 from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.reductions.chosen import Chosen, Statistic, as_mask, reduce_chosen
 from ndsparse._ops.reductions.fibres import fibres_to_reduce, has_few_fibres
 from ndsparse._ops.shape.diagonal import diagonal
 from ndsparse._ops.shape.reshape import reshape_kinds
@@ -186,18 +189,83 @@ def require_cells(a: SparseArray, axis: Any, what: str) -> None:
         raise ValueError(f"{what} of an empty axis of shape {a.shape} has no value")
 
 
-def _reduction(
-    op: str, a: SparseArray, axis: Any, keepdims: bool, dtype: Any = None, stored_only: bool = False
+def _product_of(chosen: Chosen) -> jax.Array:
+    one = jnp.ones((), chosen.fill.dtype)
+    rest = jnp.where(chosen.absent > 0, chosen.fill, one)
+    if rest.dtype != bool and chosen.absent.dtype.kind == "i":
+        square = lambda bit, state: (
+            state[0] * jnp.where((chosen.absent >> bit) & 1, state[1], one),
+            jnp.where(chosen.absent >> bit > 1, state[1], one) ** 2,
+        )
+        bits = 8 * chosen.absent.dtype.itemsize - 1
+        rest = jax.lax.fori_loop(0, bits, square, (jnp.ones_like(rest), rest))[0]
+    return chosen.reduce(chosen.values, "prod", 1) * rest
+
+
+def _worst_value(op: str, dtype: Any) -> Any:
+    """What never wins a "max" or a "min"."""
+    if dtype.kind == "b":
+        return np.bool_(op == "min")
+    low, high = (
+        (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
+    )
+    return dtype.type(low if op == "max" else high)
+
+
+def _extreme_of(chosen: Chosen, initial: Any, *, op: str) -> jax.Array:
+    best, worst = jnp.maximum if op == "max" else jnp.minimum, _worst_value(op, chosen.fill.dtype)
+    rest = jnp.where(chosen.absent > 0, chosen.fill, worst)
+    result = best(chosen.reduce(chosen.values, op, worst), rest)
+    return chosen.where_any(result, 0) if initial is None else best(result, initial)
+
+
+def require_chosen_cells(a: SparseArray, axis: Any, where: Any, what: str, advice: str) -> Any:
+    """`a`, tied to a check that `where` leaves a cell in each fibre."""
+    require_cells(a, axis, what)
+    is_chosen = as_mask(where, a).any(tuple(as_axes(axis, a.ndim))).all()
+    return after_check(require(is_chosen, f"where leaves no cell for a {what}: {advice}"), a)
+
+
+def _extreme(
+    op: str, a: SparseArray, axis: Any, keepdims: bool, stored_only: bool, where: Any, initial: Any
 ) -> Any:
-    if op in ("max", "min"):
+    if where is None and initial is None:
         require_cells(a, axis, op)
+        return _reduction(op, a, axis, keepdims, None, stored_only)
+    if initial is None and not stored_only:
+        a = require_chosen_cells(a, axis, where, op, "pass initial=")
+    statistic = Statistic(_extreme_of, a.dtype, (("op", op),), keeps_zero=initial is None)
+    initial = None if initial is None else jnp.asarray(initial, a.dtype)
+    wide = ufuncs.astype(a, accumulator_dtype(a.dtype))
+    return reduce_chosen(statistic, wide, axis, keepdims, stored_only, where, initial)
+
+
+def _reduction(
+    op: str,
+    a: SparseArray,
+    axis: Any,
+    keepdims: bool,
+    dtype: Any = None,
+    stored_only: bool = False,
+    where: Any = None,
+) -> Any:
+    """`where` is for sums and products."""
+    dtype = requested_dtype(dtype) if dtype else result_dtype(_DENSE[op], a.dtype)
+    if where is not None:
+        statistic = Statistic(Chosen.sum, dtype, keeps_zero=True)
+        if op == "prod":
+            statistic = Statistic(_product_of, dtype, needs_runs=True)
+            if a._fill is not None and dtype.kind != "b" and not stored_only:
+                # A power of the fill value needs the exact count.
+                index_dtype_for([math.prod(a.shape[i] for i in as_axes(axis, a.ndim))])
+        wide = ufuncs.astype(a, accumulator_dtype(dtype))
+        return reduce_chosen(statistic, wide, axis, keepdims, stored_only, where)
     if a._base is not a:
         axes = [a._base_axes[i] for i in as_axes(axis, a.ndim)]
         result = _reduction(op, a._base, axes, keepdims, dtype, stored_only)
         # The result has the kept axes in ascending order, and `a` shows them in this one.
         kept = [i for i in a._base_axes if keepdims or i not in axes]
         return transpose(result, [sorted(kept).index(i) for i in kept]) if kept else result
-    dtype = requested_dtype(dtype) if dtype else result_dtype(_DENSE[op], a.dtype)
     if stored_only and op == "sum":
         a, stored_only = a.with_fill(None), False
     return reduce_with(
@@ -238,11 +306,13 @@ def sum(
     *,
     keepdims: bool = False,
     stored_only: bool = False,
+    where: Any = None,
 ) -> Any:
     """The sum over axes: sparse, or a JAX scalar if no axis is left.
 
     With `stored_only`, here and in the other reductions, absent cells take no part. Where there is
-    no entry the result is zero, or one for `prod` and `all`. An integer result that wraps round
+    no entry the result is zero, or one for `prod` and `all`. `where`, a dense or sparse mask
+    that broadcasts, leaves out the cells where it is false. An integer result that wraps round
     raises, unless `dtype` names a type in which NumPy's would too.
 
     >>> import ndsparse
@@ -250,12 +320,12 @@ def sum(
     [4.0, 4.0, 4.0]
     """
     a = a.with_fill(None) if stored_only else a
-    total = _reduction("sum", a, axis, keepdims, dtype)
+    total = _reduction("sum", a, axis, keepdims, dtype, where=where)
     is_count = a.dtype == bool and total.dtype.kind in "iu" and total.dtype.itemsize >= 4
     if not is_count and not is_narrower_than_numpys(total.dtype, dtype):
         return total
     a, cells = as_integers(a, total.dtype), math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
-    estimate = lambda: _reduction("sum", a, axis, keepdims, np.float32)
+    estimate = lambda: _reduction("sum", a, axis, keepdims, np.float32, where=where)
     what = "a count" if is_count else "an integer sum"
     return unless_wrapped(total, bound_on_sums(a, cells), estimate, what)
 
@@ -268,52 +338,88 @@ def prod(
     *,
     keepdims: bool = False,
     stored_only: bool = False,
+    where: Any = None,
 ) -> Any:
     """The product over axes."""
-    total = _reduction("prod", a, axis, keepdims, dtype, stored_only)
+    total = _reduction("prod", a, axis, keepdims, dtype, stored_only, where)
     if not is_narrower_than_numpys(total.dtype, dtype):
         return total
     a, cells = as_integers(a, total.dtype), math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
-    estimate = lambda: _reduction("prod", a, axis, keepdims, np.float32, stored_only)
+    estimate = lambda: _reduction("prod", a, axis, keepdims, np.float32, stored_only, where)
     return unless_wrapped(total, bound_on_products(a, cells), estimate, "an integer product")
 
 
 @takes_sparse
 def max(
-    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
+    a: SparseArray,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+    where: Any = None,
+    initial: Any = None,
 ) -> Any:
-    """The maximum over axes."""
-    return _reduction("max", a, axis, keepdims, None, stored_only)
+    """The maximum over axes, and `initial`. Without that, `where` must leave a cell for each."""
+    return _extreme("max", a, axis, keepdims, stored_only, where, initial)
 
 
 @takes_sparse
 def min(
-    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
+    a: SparseArray,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+    where: Any = None,
+    initial: Any = None,
 ) -> Any:
-    """The minimum over axes."""
-    return _reduction("min", a, axis, keepdims, None, stored_only)
+    """The minimum over axes; see `max`."""
+    return _extreme("min", a, axis, keepdims, stored_only, where, initial)
 
 
 @takes_sparse
 def any(
-    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
+    a: SparseArray,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+    where: Any = None,
 ) -> Any:
     """Whether some cell is non-zero."""
-    return _reduction("sum", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool), stored_only)
+    return _reduction(
+        "sum", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool), stored_only, where
+    )
 
 
 @takes_sparse
 def all(
-    a: SparseArray, axis: Any = None, *, keepdims: bool = False, stored_only: bool = False
+    a: SparseArray,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+    where: Any = None,
 ) -> Any:
     """Whether every cell is non-zero."""
-    return _reduction("prod", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool), stored_only)
+    return _reduction(
+        "prod", ufuncs.astype(a, bool), axis, keepdims, np.dtype(bool), stored_only, where
+    )
 
 
 @takes_sparse
-def count_nonzero(a: SparseArray, axis: Any = None, *, keepdims: bool = False) -> Any:
+def count_nonzero(
+    a: SparseArray,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+    where: Any = None,
+) -> Any:
     """The number of non-zero cells."""
-    return sum(ufuncs.astype(a, bool), axis, keepdims=keepdims)
+    return sum(
+        ufuncs.astype(a, bool), axis, keepdims=keepdims, stored_only=stored_only, where=where
+    )
 
 
 @takes_sparse

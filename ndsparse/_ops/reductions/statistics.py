@@ -20,6 +20,7 @@ from ndsparse._ops.common.operands import takes_sparse
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.elementwise.apply import combine
 from ndsparse._ops.reductions import order, reduce
+from ndsparse._ops.reductions.chosen import Chosen, Statistic, reduce_chosen
 from ndsparse._ops.reductions.fibres import fibres_to_reduce
 from ndsparse._ops.reductions.reduce import Axes, reduce_with, result_dtype
 
@@ -39,13 +40,13 @@ def _moment(
     *,
     axes: Axes,
     dtype: Any,
+    wide: Any,
     central: bool,
     stored_only: bool,
-    ddof: float = 0,
-    skip_nan: bool = False,
+    ddof: float,
+    skip_nan: bool,
 ) -> SparseArray:
     """The mean, or the variance in a second pass, which avoids cancellation."""
-    wide = accumulator_dtype(jnp.promote_types(result_dtype(jnp.mean, a.dtype), dtype))
     fibres = fibres_to_reduce(ufuncs.astype(a, wide), axes, stored_only)
     real = np.finfo(wide).dtype
     values, fill = fibres.values, entries.fill_like_data(fibres.array)
@@ -77,12 +78,38 @@ def _moment(
     return ufuncs.astype(fibres.result(result, None if is_zero else empty), dtype)
 
 
+def _moment_of(chosen: Chosen, *, central: bool, ddof: float) -> jax.Array:
+    count = chosen.cells.astype(np.finfo(chosen.values.dtype).dtype)
+    centre = chosen.sum() / jnp.maximum(count, 1)
+    if not central:
+        return chosen.where_any(centre, math.nan)
+    deviations = jnp.where(chosen.is_chosen, chosen.values - chosen.spread(centre), 0)
+    spread = chosen.total(_squared(deviations), _squared(chosen.fill - centre))
+    is_free = count > ddof
+    variance = jnp.where(is_free, spread / jnp.where(is_free, count - ddof, 1), math.nan)
+    return chosen.where_any(variance, math.nan)
+
+
 def _statistic(
-    a: SparseArray, axis: Any, dtype: Any, keepdims: bool, *, central: bool, **options: Any
+    a: SparseArray,
+    axis: Any,
+    dtype: Any,
+    keepdims: bool,
+    stored_only: bool,
+    where: Any,
+    *,
+    central: bool,
+    ddof: float = 0,
+    skip_nan: bool = False,
 ) -> Any:
-    """`options` are those of `_moment`."""
     dtype = requested_dtype(dtype or result_dtype(jnp.var if central else jnp.mean, a.dtype))
-    return reduce_with(_moment, a, axis, keepdims, central=central, dtype=dtype, **options)
+    wide = accumulator_dtype(jnp.promote_types(result_dtype(jnp.mean, a.dtype), dtype))
+    options: Any = {"central": central, "ddof": ddof}
+    if where is None:
+        options |= {"dtype": dtype, "wide": wide, "skip_nan": skip_nan, "stored_only": stored_only}
+        return reduce_with(_moment, a, axis, keepdims, **options)
+    statistic = Statistic(_moment_of, dtype, tuple(options.items()), skip_nan)
+    return reduce_chosen(statistic, ufuncs.astype(a, wide), axis, keepdims, stored_only, where)
 
 
 @takes_sparse
@@ -93,10 +120,11 @@ def mean(
     *,
     keepdims: bool = False,
     stored_only: bool = False,
+    where: Any = None,
 ) -> Any:
     """The mean over axes."""
-    if stored_only:
-        return _statistic(a, axis, dtype, keepdims, central=False, stored_only=True)
+    if stored_only or where is not None:
+        return _statistic(a, axis, dtype, keepdims, stored_only, where, central=False)
     dtype = requested_dtype(dtype or result_dtype(jnp.mean, a.dtype))
     total = reduce.sum(a, axis, accumulator_dtype(dtype), keepdims=keepdims)
     cells = math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
@@ -113,10 +141,11 @@ def var(
     keepdims: bool = False,
     correction: float | None = None,
     stored_only: bool = False,
+    where: Any = None,
 ) -> Any:
     """The variance over axes. `correction` is the array API's name for `ddof`."""
     ddof = ddof if correction is None else correction
-    return _statistic(a, axis, dtype, keepdims, central=True, ddof=ddof, stored_only=stored_only)
+    return _statistic(a, axis, dtype, keepdims, stored_only, where, central=True, ddof=ddof)
 
 
 @takes_sparse
@@ -127,11 +156,10 @@ def nanmean(
     *,
     keepdims: bool = False,
     stored_only: bool = False,
+    where: Any = None,
 ) -> Any:
     """`mean`, ignoring NaN."""
-    return _statistic(
-        a, axis, dtype, keepdims, central=False, skip_nan=True, stored_only=stored_only
-    )
+    return _statistic(a, axis, dtype, keepdims, stored_only, where, central=False, skip_nan=True)
 
 
 @takes_sparse
@@ -143,10 +171,11 @@ def nanvar(
     ddof: float = 0,
     keepdims: bool = False,
     stored_only: bool = False,
+    where: Any = None,
 ) -> Any:
     """`var`, ignoring NaN."""
     return _statistic(
-        a, axis, dtype, keepdims, central=True, ddof=ddof, skip_nan=True, stored_only=stored_only
+        a, axis, dtype, keepdims, stored_only, where, central=True, ddof=ddof, skip_nan=True
     )
 
 
@@ -169,6 +198,38 @@ std = _root_of(var, "std", "The standard deviation over axes; takes the options 
 nanstd = _root_of(nanvar, "nanstd", "`std`, ignoring NaN.")
 
 
+def _log_sum_exp(chosen: Chosen) -> jax.Array:
+    fill = jnp.where(chosen.absent > 0, chosen.fill, -math.inf)
+    top = jax.lax.stop_gradient(jnp.maximum(chosen.reduce(chosen.values, "max", -math.inf), fill))
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    shifted = jnp.where(chosen.is_chosen, chosen.values - chosen.spread(top), 0)
+    total = chosen.total(jnp.exp(shifted), jnp.exp(fill - top))
+    # An empty fibre must not put NaN in the gradient.
+    return jnp.where(total == 0, -math.inf, top + jnp.log(jnp.where(total == 0, 1, total)))
+
+
+@takes_sparse
+def logsumexp(
+    a: SparseArray,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    stored_only: bool = False,
+    where: Any = None,
+) -> Any:
+    """`log(sum(exp(a)))` over axes, without overflow. Over no entries alone, it is `-inf`.
+
+    >>> import ndsparse
+    >>> logsumexp(ndsparse.asarray([0, 1000.0])).item()
+    1000.0
+    """
+    if a.dtype.kind == "c":
+        raise TypeError(f"logsumexp needs real values, not {a.dtype}: take abs or real")
+    dtype = jnp.result_type(a.dtype, float)
+    a = ufuncs.astype(a, accumulator_dtype(dtype))
+    return reduce_chosen(Statistic(_log_sum_exp, dtype), a, axis, keepdims, stored_only, where)
+
+
 def _nan_as(x: jax.Array, value: Any) -> jax.Array:
     return jnp.where(jnp.isnan(x), value, x)
 
@@ -180,7 +241,7 @@ def _ignoring_nan(reduction: Function, neutral: float, undefined: float | None =
         if not jnp.issubdtype(a.dtype, jnp.inexact):
             return reduction(a, *args, **options)
         result = reduction(combine(_nan_as, a, neutral), *args, **options)
-        if undefined is None:
+        if undefined is None or options.pop("initial", None) is not None:
             return result
         # A minimum of flags is `all`, but false where `stored_only` finds no entry.
         every = reduce.min if options.get("stored_only") else reduce.all
@@ -203,29 +264,41 @@ _NAN_REDUCTIONS = {"add": nansum, "multiply": nanprod, "maximum": nanmax, "minim
 
 
 @takes_sparse
-def nanreduce(a: SparseArray, method: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    """Reduce by the function `add`, `multiply`, `maximum` or `minimum`, ignoring NaN."""
+def nanreduce(a: SparseArray, method: Any, axis: Any = None, **options: Any) -> Any:
+    """Reduce by the function `add`, `multiply`, `maximum` or `minimum`, ignoring NaN.
+
+    The options are those of `sum` or `max`.
+    """
     if (name := getattr(method, "__name__", method)) not in _NAN_REDUCTIONS:
         raise ValueError(f"cannot reduce by {name!r}: choose one of {tuple(_NAN_REDUCTIONS)}")
-    return _NAN_REDUCTIONS[name](a, axis, keepdims=keepdims)  # type: ignore[operator]
+    return _NAN_REDUCTIONS[name](a, axis, **options)  # type: ignore[operator]
 
 
 @takes_sparse
-def vector_norm(a: SparseArray, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
+def vector_norm(
+    a: SparseArray,
+    *,
+    axis: Any = None,
+    keepdims: bool = False,
+    ord: float = 2,
+    stored_only: bool = False,
+    where: Any = None,
+) -> Any:
     """The `ord`-norm of the vectors along one or more axes."""
+    how: Any = {"keepdims": keepdims, "stored_only": stored_only, "where": where}
     dtype = result_dtype(jnp.linalg.norm, a.dtype)
     wide = ufuncs.astype(a, jnp.promote_types(a.dtype, accumulator_dtype(dtype)))
     if ord == 0:
         real = jnp.finfo(wide.dtype).dtype
-        result = reduce.sum(ufuncs.astype(a, bool), axis, real, keepdims=keepdims)
+        result = reduce.sum(ufuncs.astype(a, bool), axis, real, **how)
     elif math.isinf(ord):
-        result = (reduce.max if ord > 0 else reduce.min)(ufuncs.abs(wide), axis, keepdims=keepdims)
+        result = (reduce.max if ord > 0 else reduce.min)(ufuncs.abs(wide), axis, **how)
     elif ord == 1:
-        result = reduce.sum(ufuncs.abs(wide), axis, keepdims=keepdims)
+        result = reduce.sum(ufuncs.abs(wide), axis, **how)
     else:
         is_even = ord == 2 and wide.dtype.kind != "c"
         powers = ufuncs.power(wide if is_even else ufuncs.abs(wide), ord)
-        result = ufuncs.power(reduce.sum(powers, axis, keepdims=keepdims), 1 / ord)
+        result = ufuncs.power(reduce.sum(powers, axis, **how), 1 / ord)
     return ufuncs.astype(result, dtype)
 
 

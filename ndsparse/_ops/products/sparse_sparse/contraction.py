@@ -9,6 +9,7 @@ import numpy as np
 
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
+from ndsparse._core.capacity import room_for
 from ndsparse._kernels.spgemm.portable import CORRUPT
 from ndsparse._kernels.spgemm.primitives import Csr, whole_product
 from ndsparse._ops.common.wrapping import product_unless_wrapped
@@ -64,7 +65,8 @@ def _multiply_now(a: SparseArray, b: SparseArray, *, arrangement: Arrangement, d
     forms, tables = matrices.arrange((a, b), arrangement)
     indptr, counts = phases.count_entries(forms[0].csr, forms[1].csr, columns=arrangement.columns)
     operands = a.data, b.data, forms, tables, indptr
-    nse = decide(_checked_size, counts)
+    cells = (indptr.shape[-1] - 1) * arrangement.columns
+    nse = decide(lambda counts: room_for(_checked_size(counts), cells), counts)
     return _list_entries(*operands, arrangement=arrangement, nse=nse, dtype=dtype)
 
 
