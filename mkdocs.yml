@@ -20,6 +20,7 @@ nav:
   - pydata.md
   - files.md
   - stores.md
+  - dask.md
   - migration.md
   - performance.md
   - limits.md

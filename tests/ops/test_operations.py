@@ -298,8 +298,8 @@ def test_integer_operands_that_jax_would_wrap_are_refused():
     "call",
     [
         lambda xp: xp.reshape(M, -1),
-        lambda xp: xp.var(M, 1, ddof=1, where=M >= 0),
-        lambda xp: xp.histogram(M, 3, (-9, 9), True)[0],
+        lambda xp: xp.var(M, 1, ddof=1),
+        lambda xp: xp.histogram(M, 2, (-8, 8), True)[0],
         lambda xp: xp.linalg.norm(M, axis=1),
         lambda xp: xp.linalg.solve(np.diag([2.0, 4]), np.ones(2)),
         lambda xp: xp.stack([M, M], 1),

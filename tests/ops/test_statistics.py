@@ -94,12 +94,21 @@ def test_histograms(split, stored_only):
     assert_close(traced(whole), np.bincount(numbers, dense_weights[chosen], 12))
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_whole_numbers_on_the_edges_of_bins(dtype):
+    cells = np.arange(-21, 22).astype(dtype)
+    for bins in (3, 6, 7, 14, 42):
+        count = lambda a, bins=bins: nd.histogram(a, bins)[0]
+        for call in (count, jax.jit(count)):
+            np.testing.assert_array_equal(call(nd.asarray(cells)), np.histogram(cells, bins)[0])
+
+
 def test_counts_are_exact_or_refused():
     assert np.histogram(nd.eye(40_001), 2)[0].tolist() == [40_001 * 40_000, 40_001]
     assert nd.histogram(nd.eye(10**5), 2, stored_only=True)[0].tolist() == [0, 10**5]
     with pytest.raises(ValueError, match="cannot count"):
         nd.histogram(nd.eye(10**5))
-    with pytest.raises(ValueError, match="finite range"):
+    with pytest.raises(ValueError, match="not finite"):
         nd.histogram(nd.asarray([0, np.nan]))
     for values in ([0, -1], [0, 3]):
         with pytest.raises(ValueError, match="from 0 to below"):
@@ -116,9 +125,9 @@ def test_covariances(fill, options):
     traced = jax.jit(lambda x, y: nd.cov(x, y, **options))
     assert_close(traced(a[0], a[2]), np.cov(cells[0], cells[2], **options))
     assert_close(nd.cov(a[0, :, 0], **options), np.cov(cells[0, :, 0], **options))
-    assert_close(
-        np.corrcoef(a[2].T * (1 + 2j), a[0].T * (1 + 2j)), np.corrcoef(cells[2].T, cells[0].T)
-    )
+    with np.errstate(invalid="ignore"):  # A variable may be constant.
+        want = np.corrcoef(cells[2].T, cells[0].T)
+    assert_close(np.corrcoef(a[2].T * (1 + 2j), a[0].T * (1 + 2j)), want)
 
 
 def test_a_large_mean_does_not_swamp_a_covariance():

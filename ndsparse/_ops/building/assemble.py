@@ -54,7 +54,7 @@ def atleast_2d(*arrays: Any) -> Any:
 
 def _stacked(parts: Sequence[Any], axis: int, format: Any, dtype: Any, nse: int | None) -> Any:
     joined = concatenate(parts, axis, dtype=dtype, nse=nse)
-    return joined if format is None else joined.asformat(format)
+    return joined if format is None else asarray(joined).asformat(format)
 
 
 @operation

@@ -10,6 +10,7 @@ import numpy as np
 
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
+from ndsparse._core.canonical import exact_means
 from ndsparse._core.checks import depending_on, require
 from ndsparse._core.errors import CapacityError
 from ndsparse._core.validation import as_values
@@ -109,6 +110,22 @@ def bincount(
     return depending_on(ok, _tally(a, None, length, weights, stored_only))
 
 
+def _equal_bins(a: SparseArray, count: int, limits: Any, stored_only: bool) -> jax.Array:
+    """The edges. Those of `jnp.linspace` can miss a whole number, and so move it to another bin."""
+    dtype = accumulator_dtype(jnp.result_type(a.dtype, float))
+    ends = _extremes(a, stored_only) if limits is None else limits
+    if _jax.is_concrete(ends):
+        # NumPy works out the edges for floats in their own dtype.
+        seen = np.array(jax.device_get(ends), dtype if a.dtype.kind in "fV" else np.float64)
+        limits = None if limits is None else jax.device_get(tuple(limits))
+        return jnp.asarray(np.histogram_bin_edges(seen, count, limits), dtype)
+    low, high = jnp.asarray(ends, dtype)
+    margin = jnp.where(low == high, 0.5, 0).astype(dtype)
+    spans = jnp.arange(count + 1, dtype=dtype) * (high - low + 2 * margin)
+    edges = (low - margin + exact_means(spans, jnp.array([count]))).at[-1].set(high + margin)
+    return jnp.where(jnp.isfinite(edges), edges, math.nan)
+
+
 @takes_sparse
 def histogram(
     a: SparseArray,
@@ -129,14 +146,10 @@ def histogram(
     """
     if a.dtype.kind == "c" or isinstance(bins, str):
         raise TypeError("histogram takes real values, and a number of bins or their edges")
-    dtype = accumulator_dtype(jnp.result_type(a.dtype, float))
     if np.ndim(bins):
         edges = jnp.asarray(as_values(bins))
     else:
-        low, high = jnp.asarray(_extremes(a, stored_only) if range is None else range, dtype)
-        margin = jnp.where(low == high, 0.5, 0).astype(dtype)
-        edges = jnp.linspace(low - margin, high + margin, max(operator.index(bins), 0) + 1)
-        edges = jnp.where(jnp.isfinite(edges), edges, math.nan)
+        edges = _equal_bins(a, operator.index(bins), range, stored_only)
     if edges.ndim != 1 or len(edges) < 2:
         raise ValueError("histogram needs at least one bin, and one vector of edges")
     ok = require(edges[:-1] <= edges[1:], "the edges of the bins must ascend, over a finite range")
