@@ -16,6 +16,7 @@ from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import affordable
 from ndsparse._interop.dask_calls import on_chunks
 from ndsparse._interop.dask_moments import register_moments
+from ndsparse._interop.dask_patches import measure_shards, multiply_chunk_by_chunk
 from ndsparse._interop.optional import once_imported
 from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.building.concatenate import concatenate
@@ -26,6 +27,8 @@ from ndsparse._run.route import with_recurring_shapes
 
 def _held_bytes(a: Any) -> int:
     """Measuring must not compute a lazy transpose or broadcast."""
+    if a._fixed is not None:
+        return a.nbytes
     if a._held is None:
         return _held_bytes(a._base if a._view else (a._repeated or a._origin).array)
     own = sum(leaf.nbytes for leaf in jax.tree.leaves(a._held))
@@ -50,8 +53,9 @@ def _register_tokens(module: Any) -> None:
 
 def _concatenate(chunks: Sequence[Any], axis: int = 0) -> Any:
     """The partial results of a reduction can differ in their fill values, as sums of `x + 1` do."""
-    arrays = [x for x in chunks if isinstance(x, SparseArray)]
-    if any(a._base._fill is not None for a in arrays):
+    # This computes lazy transposes, whose programs no two chunks share.
+    arrays = [x.block_until_ready() for x in chunks if isinstance(x, SparseArray)]
+    if any(a._fill is not None for a in arrays):
         fills = np.unique(np.concatenate([_jax.to_host(a.fill_value).ravel() for a in arrays]))
         if len(fills) > 1 and affordable(sum(a.size for a in arrays), sum(a.nse for a in arrays)):
             chunks = [asarray(todense(x)) for x in chunks]
@@ -64,16 +68,6 @@ def _concatenate_fields(fields: Sequence[Any], axis: int = 0) -> Any:
     return (_concatenate if is_ours else np.concatenate)(fields, axis=axis)
 
 
-def _multiply_chunk_by_chunk(array: Any) -> None:
-    """Dask takes every type with "sparse" in its name, but for pydata's, for a SciPy matrix.
-
-    Its `tensordot` would then join all the chunks along the summed axis in one worker's memory.
-    """
-    if is_matrix := getattr(array.routines, "_tensordot_is_sparse", None):
-        is_ours = lambda x: isinstance(array.utils.meta_from_array(x), SparseArray)
-        array.routines._tensordot_is_sparse = lambda x: not is_ours(x) and is_matrix(x)
-
-
 def _register_chunks(array: Any) -> None:
     array.register_chunk_type(SparseArray)
     lookups = array.dispatch
@@ -81,10 +75,11 @@ def _register_chunks(array: Any) -> None:
     lookups.concatenate_lookup.register(dict, _concatenate_fields)
     lookups.tensordot_lookup.register(SparseArray, functools.partial(on_chunks, tensordot))
     register_moments(lookups)
-    _multiply_chunk_by_chunk(array)
+    multiply_chunk_by_chunk(array)
 
 
 def register_with_dask() -> None:
     once_imported("dask.sizeof", _register_sizes)
     once_imported("dask.tokenize", _register_tokens)
     once_imported("dask.array", _register_chunks)
+    once_imported("distributed.shuffle._core", measure_shards)

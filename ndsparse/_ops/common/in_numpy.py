@@ -24,8 +24,8 @@ def _is_plain(a: Any) -> bool:
     """Whether `a` is one list of entries, and neither fixed nor a lazy broadcast."""
     return (
         isinstance(a, SparseArray)
-        and a._base._held is not None
         and a._base._fixed is None
+        and a._base._held is not None
         and a.n_batch == 0
         and a.n_sparse > 0
         and a.nse <= math.prod(a._sparse_shape)
