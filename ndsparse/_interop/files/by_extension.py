@@ -1,26 +1,18 @@
 """Reading and writing files, in the format that their extension names."""
 
 import contextlib
-import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import jax
 import numpy as np
 
-from ndsparse import _jax
 from ndsparse._core.array import SparseArray
-from ndsparse._core.canonical import to_device
 from ndsparse._core.operation import unreplayed_operation
 from ndsparse._core.validation import (
-    as_indices,
     as_shape,
-    checked_cast,
-    index_dtype_for,
-    requested_dtype,
 )
 from ndsparse._interop import host
 from ndsparse._interop.files import (
@@ -30,137 +22,24 @@ from ndsparse._interop.files import (
     npz,
     pieces,
     saving,
-    splits,
     stores,
 )
 from ndsparse._interop.files.archives import file_in, read_path
 from ndsparse._interop.files.compression import through
+from ndsparse._interop.files.errors import reading_from, writing_to
 from ndsparse._interop.files.formats import FORMATS, extensions
-from ndsparse._interop.files.levels import Stored
+from ndsparse._interop.files.loading import Request, lazily, require_rows
 from ndsparse._interop.files.replacing import new_file, workspace
-from ndsparse._ops.building.asarray import asarray
 from ndsparse._ops.common.operands import operand
 
 PathLike = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def _naming(source: Any) -> Iterator[None]:
-    try:
-        yield
-    except (ImportError, FileNotFoundError, PermissionError, Warning):
-        raise
-    except Exception as error:  # Parsers and decompressors raise all kinds for a damaged file.
-        cause = f"it lacks {error}" if type(error) is KeyError else str(error) or repr(error)
-        raise ValueError(f"cannot read {source}: {cause}") from error
-
-
-@contextlib.contextmanager
-def _naming_target(path: PathLike) -> Iterator[None]:
-    """The system's errors would name a temporary file."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-
-
-@contextlib.contextmanager
 def _replacing(path: PathLike) -> Iterator[BinaryIO]:
     target = Path(path).resolve()
-    with _naming_target(path), workspace(target) as scratch, new_file(target, scratch) as file:
+    with writing_to(path), workspace(target) as scratch, new_file(target, scratch) as file:
         yield file
-
-
-def _narrowed(a: SparseArray, named: Any) -> SparseArray:
-    """An array that was read in 64-bit mode, with its values in the dtype that the user named."""
-    dtype = requested_dtype(named)
-    index_dtype = index_dtype_for((*a._sparse_shape, a.nse), a.indices.dtype)
-    buffers = jax.tree.map(_jax.to_host, a._buffers)
-    buffers = buffers.map_values(lambda x: checked_cast(x, dtype, may_underflow=dtype == named))
-    buffers = buffers.map_structure(lambda x: as_indices(x, index_dtype))
-    return a._wrap(jax.tree.map(to_device, buffers), a._sparse_shape)
-
-
-def _bounds(rows: slice | range, length: int) -> tuple[int, int, int]:
-    """The first row, the one after the last, and the step through those between."""
-    chosen = range(length)[rows.start : rows.stop : rows.step]
-    if not chosen:
-        return 0, 0, 1
-    return min(chosen[0], chosen[-1]), max(chosen[0], chosen[-1]) + 1, chosen.step
-
-
-def _require_rows(rows: Any) -> None:
-    if not isinstance(rows, slice | range):
-        raise TypeError(f"rows= takes slice(start, stop) or a range, got {type(rows).__name__}")
-    if isinstance(rows, range) and min(rows.start, rows.stop) < 0:
-        raise ValueError(f"rows={rows} has a negative end: a slice counts from the last row")
-    _bounds(rows, 0)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Request:
-    """What the caller wants of an array. It travels with the tasks of a Dask array."""
-
-    shape: tuple[int, ...] | None
-    dtype: Any
-    format: str | None
-    n_batch: int | None
-    n_dense: int | None
-
-    def require_shape(self, shape: tuple[int, ...]) -> None:
-        if self.shape is not None and self.shape != shape:
-            raise ValueError(f"it holds shape {shape}, not {self.shape}: omit shape=")
-
-    def typed(self, read: Callable[[], SparseArray]) -> SparseArray:
-        if self.dtype is None:
-            return read()
-        with jax.enable_x64(True):
-            result = read()
-        return _narrowed(result, self.dtype)
-
-    def rows_of(self, stored: Stored, rows: slice | range) -> SparseArray:
-        """The rows in the split that was saved, unless another is asked for."""
-        self.require_shape(stored.shape)
-        start, stop, step = _bounds(rows, stored.shape[0])
-        result = self.typed(lambda: stored.read(start, stop))
-        result = result if step == 1 else result[::step]
-        if self.n_batch is None and self.n_dense is None:
-            result = splits.restored(result, stored.mark, self.format)
-        return result
-
-    def arranged(self, a: SparseArray) -> SparseArray:
-        return asarray(a, format=self.format, n_batch=self.n_batch, n_dense=self.n_dense)
-
-
-def _load_chunk(
-    place: stores.Place, identity: Any, request: _Request, is_x64: bool, rows: range
-) -> SparseArray:
-    def read(stored: Stored) -> SparseArray:
-        if stores.identity_of(stored) != identity:
-            raise ValueError("it was replaced after load(chunks=) opened it: load it again")
-        return request.rows_of(stored, rows)
-
-    # A worker has settings of its own.
-    with jax.enable_x64(is_x64):
-        with _naming(place):
-            result = stores.with_stored(place, read)
-        return request.arranged(result)
-
-
-def _load_lazily(place: stores.Place, request: _Request, rows: slice | range, chunks: Any) -> Any:
-    def describe(stored: Stored) -> tuple[Any, ...]:
-        request.require_shape(stored.shape)
-        return stored.shape, stored.count, stores.identity_of(stored)
-
-    with _naming(place):
-        shape, count, identity = stores.with_stored(place, describe)
-    # The array may grow while its chunks are read.
-    request = dataclasses.replace(request, shape=None)
-    read = functools.partial(_load_chunk, place, identity, request, jax.enable_x64.value)
-    chosen = range(shape[0])[rows.start : rows.stop : rows.step]
-    return chunked.from_reader(read, chosen, chunks, count / max(shape[0], 1))
 
 
 @unreplayed_operation
@@ -226,9 +105,9 @@ def load(
     given |= {"index_base": index_base, "encoding": encoding, "skip_lines": skip_lines}
     given["coords"] = None if coords is None else np.array(coords, object, ndmin=1).tolist()
     options = {name: value for name, value in given.items() if value is not None}
-    request = _Request(None if shape is None else as_shape(shape), dtype, format, n_batch, n_dense)
-    _require_rows(chosen := slice(None) if rows is None else rows)
-    with _naming(path):
+    request = Request(None if shape is None else as_shape(shape), dtype, format, n_batch, n_dense)
+    require_rows(chosen := slice(None) if rows is None else rows)
+    with reading_from(path):
         source = Path(path)
         if (place := stores.to_read(source, kind, layer)) is None and source.is_dir():
             source = file_in(source, options.pop("member", None))
@@ -238,8 +117,8 @@ def load(
         if place is None and chunks is not None:
             raise ValueError("only HDF5 and Zarr are read in chunks: load it, and save it as .zarr")
     if place and chunks is not None:
-        return _load_lazily(place, request, chosen, chunks)
-    with _naming(path):
+        return lazily(place, request, chosen, chunks)
+    with reading_from(path):
         if place:
             result = stores.with_stored(place, lambda stored: request.rows_of(stored, chosen))
         else:
@@ -296,7 +175,7 @@ def save(
     if compressed and module is not npz:
         raise ValueError(f"compressed= is for .npz, not {path}: a text format may add .gz instead")
     if place:
-        with _naming_target(path):
+        with writing_to(path):
             saving.save(place, functools.partial(_source_of, a), append)
         return
     if append or layer is not None:
@@ -344,7 +223,7 @@ def load_npz(filename: PathLike | BinaryIO) -> SparseArray:
     'bcsr'
     """
     if not isinstance(filename, str | os.PathLike):
-        with _naming(getattr(filename, "name", "the open file")):
+        with reading_from(getattr(filename, "name", "the open file")):
             return npz.read(filename)
-    with open(filename, "rb") as file, _naming(filename):
+    with open(filename, "rb") as file, reading_from(filename):
         return npz.read(file)

@@ -72,11 +72,17 @@ def _compressed(group: Any, is_marked: bool) -> Stored:
 def _dense(node: Any) -> Stored:
     values = Dataset(node, node.name)
     dtype = values.dtype.newbyteorder("=")
-    return Stored(node.shape, [Level(node.shape)], [0, 1], values, dtype, values.size, 0, "bcsr")
+    # Without columns, a few bytes can claim more rows than there is room for pointers.
+    format = "bcsr" if node.shape[0] <= values.size + 2**24 else "bcoo"
+    return Stored(node.shape, [Level(node.shape)], [0, 1], values, dtype, values.size, 0, format)
 
 
 def _mark_of(group: Any) -> dict[str, Any] | None:
-    if (mark := get_json(group, "ndsparse")) is not None and mark["version"] != VERSION:
+    if (mark := get_json(group, "ndsparse")) is None:
+        return None
+    if not isinstance(mark, dict) or "version" not in mark:
+        raise ValueError("its attribute 'ndsparse' states no version of the layout")
+    if mark["version"] != VERSION:
         raise ValueError(
             f"it has layout version {mark['version']}, but this ndsparse reads version {VERSION}: "
             "upgrade"
@@ -133,7 +139,7 @@ def find(root: Any, layer: str | None) -> Stored:
     if name:
         # AnnData before 0.7 has raw.X.
         for path in dict.fromkeys([name, f"layers/{name}", name.replace("raw/X", "raw.X")]):
-            if _is_array(node := root.get(path), is_anndata):
+            if _is_array(node := root.get(path), takes_dense=True):
                 return stored_in(node)
     listed = list(itertools.islice(_nodes_under(root), _MOST_LISTED))
     arrays = {path: node for path, node in listed if _is_array(node, is_anndata)}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ndsparse._interop.files import groups, pieces, writing
 from ndsparse._interop.files.datasets import is_group, names_in
+from ndsparse._interop.files.errors import reading_from
 from ndsparse._interop.files.pieces import Source
 from ndsparse._interop.files.replacing import workspace
 from ndsparse._interop.files.stores import Place
@@ -35,6 +36,10 @@ class _Target(NamedTuple):
     sizes: tuple[int | None, ...] | None = None
 
 
+def _is_anndata(group: Any) -> bool:
+    return all(x in group and not groups.is_sparse_array(group[x]) for x in ("obs", "var"))
+
+
 def _length_of(table: Any) -> int:
     index = table[table.attrs["_index"]] if is_group(table) else table
     return (index.get("values", index.get("codes")) if is_group(index) else index).shape[0]
@@ -59,7 +64,7 @@ def _locate(place: Place, root: Any, parts: list[str]) -> tuple[str, Any, Any]:
             raise FileExistsError(
                 f"{place.root / '/'.join(parts[:depth])} is an array, and cannot hold another"
             )
-        if sizes is None and "obs" in node and "var" in node:
+        if sizes is None and _is_anndata(node):
             inner, sizes = _in_anndata(node, "/".join(parts[depth:]))
             parts = [*parts[:depth], *inner.split("/")]
         if (child := node.get(parts[depth])) is None and parts[depth] in names_in(node):
@@ -110,10 +115,11 @@ def _inspect(place: Place, append: bool) -> _Target:
         if not (append and groups.is_sparse_array(node)):
             _require_replaceable(place, name, node)
             return _Target(name, sizes=sizes)
-        if (stored := groups.stored_in(node)).mark is None:
+        with reading_from(place):
+            if (stored := groups.stored_in(node)).mark is not None:
+                stored.require_sound_end()
+        if stored.mark is None:
             _require_replaceable(place, name, node)
-        else:
-            stored.require_sound_end()
         return _Target(name, pieces.of_stored(stored), stored.mark is not None, sizes)
 
 
@@ -133,7 +139,7 @@ def _require_aligned(target: _Target, whole: Source) -> None:
 
 
 def _old_pieces(place: Place, name: str) -> Iterator[pieces.Piece]:
-    with place.backend.reading(place.root) as root:
+    with reading_from(place), place.backend.reading(place.root) as root:
         yield from pieces.read_pieces(groups.stored_in(root[name] if name else root))
 
 
