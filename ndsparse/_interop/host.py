@@ -173,8 +173,8 @@ def from_csr(
 ) -> SparseArray:
     """A BCSR from host indices, in the narrowest index dtype that holds it.
 
-    `is_given_away` spares the copies for a matrix with sound pointers, whose buffers fit and have no
-    other owner.
+    `is_given_away` spares the copies for a matrix with sound pointers, whose buffers fit and have
+    no other owner.
     """
     n_batch = indptr.ndim - 1
     dtype = validation.index_dtype_for((*shape[n_batch : n_batch + 2], indices.shape[-1]))

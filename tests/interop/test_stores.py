@@ -1,6 +1,7 @@
 """Zarr and HDF5: ranges of rows, appending, Dask, AnnData, and stores that are damaged."""
 
 import concurrent.futures
+import functools
 import json
 import pickle
 import shutil
@@ -421,6 +422,22 @@ def test_hostile_notes_and_links(tmp_path):
         file["loop"] = file
     with pytest.raises(ValueError, match="no matrix"):
         nd.load(path)
+
+
+def test_a_changed_value_in_hdf5(tmp_path):
+    nd.save(path := tmp_path / "a.h5", nd.asarray(np.float32([0, 1234.5])))
+    path.write_bytes(path.read_bytes().replace(*(np.float32(x).tobytes() for x in (1234.5, 7))))
+    with pytest.raises(ValueError, match="'values' is damaged"):
+        nd.load(path)
+
+
+def test_a_link_into_another_file_is_not_taken_for_one_into_this(tmp_path):
+    nd.save(path := tmp_path / "a.h5", a := nd.asarray(MATRIX), layer="runs/a")
+    edit(path, lambda root: root.update(more=h5py.ExternalLink("b.h5", "/runs")))
+    for call in (nd.load, functools.partial(nd.save, a=a)):
+        with pytest.raises(ValueError, match="link into another file"):
+            call(path, layer="more/a")
+    assert_same(nd.load(path), MATRIX)
 
 
 def test_lazy_chunks(path, dask_array):

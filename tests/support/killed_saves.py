@@ -1,10 +1,10 @@
 """Kills a save before each of its steps in turn, and keeps what each kill leaves.
 
-python killed_saves.py FOLDER [--all]
+python killed_saves.py FOLDER
 
 FOLDER/<case>/start holds the earlier content, and <case>/0, <case>/1 and so on get copies of it
-on which a forked process is killed. The last is that of a save that ran to its end. `--all` also
-kills at the many steps that only build or remove a temporary Zarr store.
+on which a forked process is killed. The last is that of a save that ran to its end. The many
+steps that only build or remove a temporary Zarr store count as one.
 """
 
 import io
@@ -36,7 +36,7 @@ CASES = {
 CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "ctypes.dlopen"}
 
 
-def die_at(step, path, everywhere):
+def die_at(step, path):
     steps = itertools.count()
 
     def advance():
@@ -48,7 +48,7 @@ def die_at(step, path, everywhere):
             is_seen = ".partial/tmp" not in os.fspath(arguments[1])
         else:
             is_seen = event == "ctypes.dlopen" or str(arguments[:1]).count("lock") > 0
-        if event in CHANGES and (is_seen or everywhere):
+        if event in CHANGES and is_seen:
             advance()
 
     def on_call(frame, event, function):
@@ -63,7 +63,7 @@ def die_at(step, path, everywhere):
         sys.setprofile(on_call)
 
 
-def main(folder, everywhere):
+def main(folder):
     warnings.filterwarnings("ignore", ".*fork")
     # A forked process has none of XLA's threads.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -77,7 +77,7 @@ def main(folder, everywhere):
                 signal.alarm(60)
                 if "without exchange" in case:
                     replacing._exchange = lambda *_: False
-                die_at(step, path, everywhere)
+                die_at(step, path)
                 nd.save(path, new, **options)
                 os._exit(0)
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -87,4 +87,4 @@ def main(folder, everywhere):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), "--all" in sys.argv)
+    main(Path(sys.argv[1]))

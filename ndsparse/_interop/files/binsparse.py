@@ -7,7 +7,7 @@ import numpy as np
 
 from ndsparse._core.validation import as_shape
 from ndsparse._interop.files import symmetry
-from ndsparse._interop.files.datasets import Dataset
+from ndsparse._interop.files.datasets import Dataset, member
 from ndsparse._interop.files.levels import Level, Stored, decoded
 
 Levels = list[tuple[str, int]]
@@ -77,7 +77,7 @@ def described(group: Any, descriptor: dict[str, Any]) -> Stored:
     announced = descriptor.get("number_of_stored_values")
 
     def dataset(name: str) -> Dataset:
-        node = group.get(name)
+        node = member(group, name)
         if node is None and announced == 0 and name in types and name.startswith(("ind", "val")):
             # The C reference implementation leaves empty datasets out.
             element = types[name].rstrip("]").rpartition("[")[2]

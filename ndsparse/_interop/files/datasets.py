@@ -36,6 +36,18 @@ def names_in(group: Any) -> list[str]:
     return sorted(x for x in names if not (x.startswith(("zarr.", ".z")) and ".partial" in x))
 
 
+def is_elsewhere(node: Any, group: Any) -> bool:
+    """Whether a link led out of the HDF5 file. h5py takes our file object for the other, too."""
+    return hasattr(node, "id") and node.id.fileno != group.id.fileno
+
+
+def member(group: Any, path: str) -> Any:
+    """None if there is none."""
+    if is_elsewhere(node := group.get(path), group):
+        raise ValueError(f"its {path!r} is a link into another file: name that file")
+    return node
+
+
 def has_member(group: Any, name: str) -> bool:
     return os.path.isdir(folder_of(group) / name) if is_zarr(group) else name in group
 
@@ -64,8 +76,10 @@ def create(group: Any, name: str, dtype: Any, expected: int) -> Any:
     """An empty dataset that can grow. Its chunks bound the cost of a small read or append."""
     if not is_zarr(group):
         # HDF5 stores a chunk whole, however little of it is used.
-        chunk = min(max(expected, 2**13), 2**16)
-        return group.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(chunk,))
+        chunk = min(max(expected, 2**13), 2**15)
+        return group.create_dataset(
+            name, (0,), dtype, maxshape=(None,), chunks=(chunk,), fletcher32=True
+        )
     compressors: Any = {"id": "blosc", "cname": "lz4"}
     if group.metadata.zarr_format == 3:
         from zarr.codecs import BloscCodec, Crc32cCodec

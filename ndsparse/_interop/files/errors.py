@@ -1,6 +1,7 @@
 """Errors that name the file which the user named."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ def reading_from(source: Any) -> Iterator[None]:
         raise
     except Exception as error:  # Parsers and decompressors raise all kinds for a damaged file.
         cause = f"it lacks {error}" if type(error) is KeyError else str(error) or repr(error)
+        cause = f"its JSON is damaged: {cause}" if type(error) is json.JSONDecodeError else cause
         raise ValueError(f"cannot read {source}: {cause}") from error
 
 

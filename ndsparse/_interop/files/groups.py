@@ -13,8 +13,10 @@ from ndsparse._interop.files.datasets import (
     Dataset,
     get_json,
     has_member,
+    is_elsewhere,
     is_group,
     is_zarr,
+    member,
     names_in,
 )
 from ndsparse._interop.files.levels import Level, Stored
@@ -53,10 +55,10 @@ def _text(node: Any) -> Any:
 
 
 def _compressed(group: Any, is_marked: bool) -> Stored:
-    pointers, indices, values = (Dataset(group.get(name), name) for name in COMPRESSED)
+    pointers, indices, values = (Dataset(member(group, name), name) for name in COMPRESSED)
     shape = group.attrs.get("shape")
     shape = group.attrs.get("h5sparse_shape") if shape is None else shape
-    shape = Dataset(group.get("shape"), "shape").whole(2) if shape is None else shape
+    shape = Dataset(member(group, "shape"), "shape").whole(2) if shape is None else shape
     if len(shape := as_shape([int(size) for size in shape])) != 2:
         raise ValueError(f"its shape {shape} is not that of a matrix")
     order = [0, 1] if _is_by_rows(group, shape, pointers.size) else [1, 0]
@@ -125,7 +127,9 @@ def _nodes_under(root: Any) -> Iterator[tuple[str, Any]]:
     while groups:
         path, group = groups.popleft()
         for name in names_in(group):
-            yield (inner := f"{path}/{name}".lstrip("/")), (node := group.get(name))
+            if is_elsewhere(node := group.get(name), group):
+                continue
+            yield (inner := f"{path}/{name}".lstrip("/")), node
             if is_group(node) and inner.count("/") < _DEEPEST and not is_sparse_array(node):
                 groups.append((inner, node))
 
@@ -139,7 +143,7 @@ def find(root: Any, layer: str | None) -> Stored:
     if name:
         # AnnData before 0.7 has raw.X.
         for path in dict.fromkeys([name, f"layers/{name}", name.replace("raw/X", "raw.X")]):
-            if _is_array(node := root.get(path), takes_dense=True):
+            if _is_array(node := member(root, path), takes_dense=True):
                 return stored_in(node)
     listed = list(itertools.islice(_nodes_under(root), _MOST_LISTED))
     arrays = {path: node for path, node in listed if _is_array(node, is_anndata)}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ndsparse._interop.files import groups, pieces, writing
-from ndsparse._interop.files.datasets import is_group, names_in
+from ndsparse._interop.files.datasets import is_group, member, names_in
 from ndsparse._interop.files.errors import reading_from
 from ndsparse._interop.files.pieces import Source
 from ndsparse._interop.files.replacing import workspace
@@ -67,7 +67,7 @@ def _locate(place: Place, root: Any, parts: list[str]) -> tuple[str, Any, Any]:
         if sizes is None and _is_anndata(node):
             inner, sizes = _in_anndata(node, "/".join(parts[depth:]))
             parts = [*parts[:depth], *inner.split("/")]
-        if (child := node.get(parts[depth])) is None and parts[depth] in names_in(node):
+        if (child := member(node, parts[depth])) is None and parts[depth] in names_in(node):
             raise FileExistsError(_in_the_way(place, "/".join(parts[: depth + 1]), "other data"))
         node, depth = child, depth + 1
     return "/".join(parts), node, sizes

@@ -58,7 +58,12 @@ def _open(folder: Path, mode: str) -> Any:
         raise ValueError("it is no Zarr store: that is a folder with a zarr.json or a .zgroup")
     # Consolidated metadata may be out of date.
     store = _zarr().storage.LocalStore(folder, read_only=mode == "r")
-    return _zarr().open_group(store, mode=mode, zarr_format=format, use_consolidated=False)
+    try:
+        return _zarr().open_group(store, mode=mode, zarr_format=format, use_consolidated=False)
+    except (ValueError, OSError):
+        if is_group(folder):
+            raise
+        raise ValueError("it is one dense array: dask.array.from_zarr reads that") from None
 
 
 @contextlib.contextmanager
