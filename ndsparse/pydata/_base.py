@@ -328,12 +328,14 @@ class SparseArray(NDArrayOperatorsMixin, metaclass=_Format):
     def __getitem__(self, key: Any) -> Any:
         key = _cells_of(key if isinstance(key, tuple) else (key,))
         result = self._array[key]
-        if isinstance(result, Held) and result.ndim:
-            return wrap(result, self)
-        if result.ndim:
-            return self._like(_held.from_dense(np.asarray(result), self.fill_value))
-        cell = ndsparse.asnumpy(result)[()]
-        return self._like(_held.scalar(cell)) if any(x is ... for x in key) else cell
+        if isinstance(result, Held) and result.n_sparse:
+            # Where lists pick single cells, ndsparse stores the absent ones too.
+            picks_cells = any(map(np.ndim, key))
+            return wrap(_held.pruned(_held.hold(result)) if picks_cells else result, self)
+        cells = ndsparse.asnumpy(result)
+        if not cells.ndim and not any(x is ... for x in key):
+            return cells[()]
+        return self._like(_held.from_dense(cells, self.fill_value))
 
     @in_64_bits
     def _moved(self, move: Callable[..., Any], *args: Any) -> Any:

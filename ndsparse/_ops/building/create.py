@@ -218,7 +218,7 @@ def _in_sparse_format(
     """`jax.experimental.sparse` gives classes of their own for "coo", "csr" and "csc"."""
     if name not in MATRIX_FORMATS and name not in FORMATS:
         raise ValueError(f"unknown format {name!r}: choose one of {(*FORMATS, *MATRIX_FORMATS)}")
-    if format is not None and name != "bcoo" and not name == format == "bcsr":
+    if format is not None and name != "bcoo" and name != class_of(format, 2).format:
         raise ValueError(f"format={format!r} contradicts sparse_format={name!r}: pass one")
     if name in FORMATS:
         return make(format=format or name, **layout)
