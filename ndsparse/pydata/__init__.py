@@ -150,6 +150,7 @@ from ndsparse.pydata._functions import (
 )
 from ndsparse.pydata._gcxs import GCXS as GCXS
 from ndsparse.pydata._moves import (
+    atleast_2d as atleast_2d,
     broadcast_arrays as broadcast_arrays,
     broadcast_shapes as broadcast_shapes,
     broadcast_to as broadcast_to,
@@ -193,6 +194,8 @@ if not _typing.TYPE_CHECKING:
 # The release of pydata `sparse` that this follows. Libraries test it before they use a feature.
 __version__ = "0.19.3"
 __array_api_version__ = "2025.12"
+# pydata's examples choose a back end through this variable. Here there is one.
+_ENV_VAR_NAME = "SPARSE_BACKEND"
 
 _sys.modules[_base.ALIAS] = _sys.modules[__name__]
 _exchange.install()

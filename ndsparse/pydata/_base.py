@@ -18,6 +18,7 @@ import scipy.sparse
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 import ndsparse
+from ndsparse._protocols.numpy_functions import _translate
 from ndsparse.pydata import _cellwise, _held, _reduce
 from ndsparse.pydata._held import Held, in_64_bits
 
@@ -50,7 +51,7 @@ def unwrap(x: Any) -> Any:
         return x._array
     if isinstance(x, jax.Array):
         return np.asarray(x)
-    return _held.hold(ndsparse.asarray(x)) if ndsparse.issparse(x) else x
+    return _held.hold(ndsparse.asarray(x).unfix_pattern()) if ndsparse.issparse(x) else x
 
 
 def sparse_operand(x: Any) -> Held:
@@ -66,7 +67,7 @@ def wrap(result: Any, *operands: Any) -> Any:
     if not isinstance(result, Held):
         return result
     models = [x for x in operands if isinstance(x, SparseArray)]
-    if len({x.format for x in models}) == 1:
+    if result.ndim and len({x.format for x in models}) == 1:
         return models[0]._like(_held.hold(result))
     return FORMATS["coo"]._holding(_held.hold(result))
 
@@ -122,7 +123,7 @@ def _check_cast(ufunc: np.ufunc, inputs: Sequence[Any], out: Any, options: Any) 
     ufunc(*empty, out=np.empty(0, out.dtype), **options)
 
 
-class SparseArray(NDArrayOperatorsMixin, metaclass=_Format):
+class SparseArray(NDArrayOperatorsMixin, metaclass=_Format):  # type: ignore[metaclass]
     """The base class of `COO`, `GCXS` and `DOK`."""
 
     __module__ = ALIAS
@@ -264,8 +265,11 @@ class SparseArray(NDArrayOperatorsMixin, metaclass=_Format):
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = func.__name__
         ours = (SparseArray, Held, np.ndarray, jax.Array)
-        if getattr(np, name, None) is not func or not all(issubclass(t, ours) for t in types):
+        is_known = lambda t: issubclass(t, ours) or t.__module__.startswith("sparse.")
+        if func != getattr(np, name, None) or not all(map(is_known, types)):
             return NotImplemented
+        # pydata's functions take their options in another order than NumPy's.
+        args, kwargs = _translate(func, args, kwargs)
         if callable(function := getattr(namespace(), name, None)):
             return function(*args, **kwargs)
         if not (args and args[0] is self and hasattr(self, name)):

@@ -1,6 +1,6 @@
 """pydata's coordinate format."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any, Self
 
 import jax
@@ -41,9 +41,9 @@ def _from_coords(coords: Any, data: Any, shape: Any, fill: Any) -> Held:
 
 def _from_iter(x: Any, shape: Any, fill: Any, dtype: Any = None) -> Held:
     items = list(x.items() if isinstance(x, Mapping) else x)
-    if len(items) == 2 and not (len(items[0]) and np.iterable(items[0][0])):
+    if len(items) == 2 and np.iterable(items[1]) and all(map(np.iterable, items[1])):
         data, coords = items
-    elif all(np.iterable(item) and len(item) == 2 for item in items):
+    elif all(isinstance(item, Sized) and len(item) == 2 for item in items):
         coords, data = np.array([cell for cell, _ in items]).T, [value for _, value in items]
     else:
         raise ValueError("expected a dict, pairs of (coordinates, value), or (data, coords)")

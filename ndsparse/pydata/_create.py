@@ -68,7 +68,6 @@ def full_like(
     format: Any = None,
     *,
     order: Any = None,
-    subok: bool = True,
     **kwargs: Any,
 ) -> Any:
     """`full` with the shape, dtype and format of `a`."""

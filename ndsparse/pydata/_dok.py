@@ -55,6 +55,7 @@ class DOK(SparseArray):
 
     __module__ = ALIAS
     format = "dok"
+    data: dict[tuple[int, ...], Any]
 
     @in_64_bits
     def __init__(

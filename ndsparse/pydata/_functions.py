@@ -27,12 +27,17 @@ def _sparse_or_numpy(name: str, function: Callable[..., Any]) -> Callable[..., A
 
 def _reduction(name: str) -> Callable[..., Any]:
     def reduce(
-        x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, **options: Any
+        x: Any,
+        axis: Any = None,
+        keepdims: bool = False,
+        dtype: Any = None,
+        out: Any = None,
+        **options: Any,
     ) -> Any:
         if "correction" in options:
             options["ddof"] = options.pop("correction")
         x = as_coo(x) if name.startswith(("nan", "arg")) else x
-        return x._reduced(name, axis, keepdims, out, **options)
+        return x._reduced(name, axis, keepdims, out, dtype=dtype, **options)
 
     return _sparse_or_numpy(name, reduce)
 
@@ -76,16 +81,8 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> A
     return x.astype(dtype, copy=copy)
 
 
-def clip(
-    a: Any,
-    min: Any = None,
-    max: Any = None,
-    out: Any = None,
-    *,
-    a_min: Any = None,
-    a_max: Any = None,
-) -> Any:
-    return as_coo(a).clip(a_min if min is None else min, a_max if max is None else max, out)
+def clip(a: Any, min: Any = None, max: Any = None, out: Any = None) -> Any:
+    return as_coo(a).clip(min, max, out)
 
 
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:

@@ -103,6 +103,10 @@ def needs_entry(values: np.ndarray, fill: Any) -> Any:
     return ~equals(values, fill)
 
 
+def _on_device(x: Any) -> jax.Array:
+    return x if isinstance(x, jax.Array) else jax.device_put(x)
+
+
 def _fill_buffer(fill: Any) -> jax.Array | None:
     return None if _is_plain_zero(fill) else jax.device_put(np.array(fill))
 
@@ -138,8 +142,8 @@ def from_dense(cells: np.ndarray, fill: Any = None) -> Held:
     places = np.flatnonzero(needs_entry(cells, fill))
     coords = np.unravel_index(places, cells.shape)
     indices = np.stack(coords, -1, dtype=validation.index_dtype_for((*cells.shape, len(places))))
-    buffers = jax.device_put((cells[coords], indices))
-    return coo(*buffers, cells.shape, _fill_buffer(fill))
+    data, indices = jax.device_put((cells[coords], indices))
+    return coo(data, indices, cells.shape, _fill_buffer(fill))
 
 
 def on_pattern(pattern: Held, values: np.ndarray, fill: Any) -> Held:
@@ -158,10 +162,8 @@ def on_pattern(pattern: Held, values: np.ndarray, fill: Any) -> Held:
             indptr = kept_before[_jax.to_host(indptr)]
     elif count < pattern.nse:
         indices = np.array(_jax.to_host(indices)[:count])
-    moved = (
-        jax.device_put(x) if isinstance(x, np.ndarray) else x for x in (values, indices, indptr)
-    )
-    return pattern._wrap(Buffers(*moved, _fill_buffer(fill)), pattern.shape)  # type: ignore[call-arg]
+    buffers = Buffers(values, indices, indptr, _fill_buffer(fill))
+    return pattern._wrap(jax.tree.map(_on_device, buffers), pattern.shape)
 
 
 def pruned(a: Held) -> Held:

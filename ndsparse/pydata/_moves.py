@@ -65,6 +65,11 @@ def expand_dims(x: Any, axis: Any = 0) -> Any:
     return asarray(x, format="coo")._moved(ndsparse.expand_dims, axis)
 
 
+def atleast_2d(x: Any, /) -> Any:
+    """SciPy's iterative solvers call this on their matrix."""
+    return x.reshape((1,) * (2 - x.ndim) + x.shape)
+
+
 def moveaxis(a: Any, source: Any, destination: Any) -> Any:
     return a.transpose(np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
 
@@ -147,7 +152,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     return wrap(_held.with_fill(ndsparse.pad(_held.with_fill(a, 0), pad_width), fill))
 
 
-def diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def diff(x: Any, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None) -> Any:
     """Differences between neighbours along an axis."""
     x = concatenate([part for part in (prepend, x, append) if part is not None], axis)
     before = (slice(None),) * (axis % x.ndim)

@@ -1,14 +1,17 @@
 """Products, in NumPy's dtypes and with pydata's choice between a sparse and a dense result."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from opt_einsum.parser import parse_einsum_input
 
 import ndsparse
 from ndsparse.pydata import _held
-from ndsparse.pydata._base import SparseArray, sparse_operand, unwrap, wrap
+from ndsparse.pydata._base import sparse_operand, unwrap, wrap
 from ndsparse.pydata._create import asarray, asnumpy
+from ndsparse.pydata._gcxs import GCXS
 from ndsparse.pydata._held import Held, in_64_bits
 
 
@@ -19,9 +22,7 @@ def _factors(*operands: Any) -> list[Any]:
 
 
 def _sparse_result(result: Any, *operands: Any) -> Any:
-    """It is compressed if an operand is."""
-    result = _held.pruned(sparse_operand(result))
-    return wrap(result, *(x for x in operands if isinstance(x, SparseArray) and x.format == "gcxs"))
+    return wrap(_held.pruned(sparse_operand(result)), *operands)
 
 
 @in_64_bits
@@ -37,8 +38,9 @@ def _product(name: str, a: Any, b: Any, *args: Any, return_type: Any = None) -> 
         is_inner = name != "tensordot" and not cells.ndim
         return asarray(cells) if is_inner else cells
     options = {} if all(is_sparse) else {"sparse_output": True}
-    result = _sparse_result(multiply(*_factors(a, b), *args, **options), a, b)
-    return result.asformat(return_type or result.format)
+    compressed = [x for x in (a, b) if isinstance(x, GCXS)]
+    result = _sparse_result(multiply(*_factors(a, b), *args, **options), *compressed)
+    return result.asformat(return_type or (GCXS if compressed else "coo"))
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2, *, return_type: Any = None) -> Any:
@@ -54,16 +56,34 @@ def matmul(a: Any, b: Any) -> Any:
     return _product("matmul", a, b)
 
 
+def _is_finite(x: Any) -> bool:
+    return bool(np.isfinite(_held.values_of(x._base) if isinstance(x, Held) else x).all())
+
+
+def _einsum_by_broadcasting(terms: list[str], out: str, factors: list[Any]) -> Any:
+    """Every term is formed, so that NaN times an absent cell is NaN, as in pydata's `einsum`."""
+    labels = list(dict.fromkeys(out + "".join(terms)))
+    aligned = []
+    for term, x in zip(terms, factors, strict=True):
+        own = "".join(label for label in labels if label in term)
+        x = einsum(f"{term}->{own}", wrap(x))
+        aligned.append(x.reshape([x.shape[own.index(k)] if k in own else 1 for k in labels]))
+    products = functools.reduce(np.multiply, aligned)
+    return products.sum(axis=tuple(range(len(out), len(labels))), dtype=products.dtype)
+
+
 @in_64_bits
 def einsum(*operands: Any, dtype: Any = None, **kwargs: Any) -> Any:
     """`numpy.einsum`. The result is sparse if an operand is."""
     if not any(map(ndsparse.issparse, operands)):
         return np.einsum(*operands, dtype=dtype, **kwargs)
-    places = slice(1, None) if isinstance(operands[0], str) else slice(0, len(operands) // 2 * 2, 2)
-    arguments, arrays = list(operands), operands[places]
-    arguments[places] = [x if dtype is None else _held.cast_to(dtype, x) for x in _factors(*arrays)]
-    result = ndsparse.einsum(*arguments, sparse_output=True)
-    return wrap(_held.pruned(sparse_operand(result)), *arrays)
+    inputs, out, arrays = parse_einsum_input(operands)
+    factors = [x if dtype is None else _held.cast_to(dtype, x) for x in _factors(*arrays)]
+    if len(factors) == 1 or all(map(_is_finite, factors)):
+        result = ndsparse.einsum(f"{inputs}->{out}", *factors, sparse_output=True)
+    else:
+        result = _einsum_by_broadcasting(inputs.split(","), out, factors)
+    return _sparse_result(result, *arrays)
 
 
 @in_64_bits
