@@ -245,6 +245,7 @@ EAGER = _lines("""
     a[a > 0.5]
     nd.matrix_power(banded, 3), nd.linalg.matrix_power(banded, 2)
     nd.linalg.factor(banded).solve(vector), nd.linalg.SolvePlan(banded)(banded).solve(vector)
+    nd.linalg.multigrid(banded)(vector)
     nd.pack([matrix, matrix]).matrix
     nd.from_numpy(dense)
     nd.unique_counts(a), nd.unique_values(a)
@@ -266,7 +267,7 @@ EAGER = _lines("""
 EXCUSED = {
     "a type, made by other operations": (
         "JAXSparse SparseArray RowBlocks DistributedMatrix PackedBatch linalg.Convergence "
-        "linalg.Factors"
+        "linalg.Factors linalg.Multigrid"
     ),
     "a dtype or a constant": (
         "bool complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8 uint16 "

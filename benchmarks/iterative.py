@@ -3,7 +3,7 @@
 Rows:
   cg        40 steps of conjugate gradients on a 3-D Laplacian: one loop on each library's product
   poisson   a 2-D or 3-D Laplacian in f64, to a residual of 1e-8 with the set-up included:
-            conjugate gradients with `ic0`, against the same with PyAMG's multigrid
+            conjugate gradients with `multigrid`, and with `ic0`, against PyAMG's own
   eigsh     the 10 largest eigenvalues of a power-law graph, and the 10 smallest of a mesh
   svds      the 10 largest singular values of a power-law matrix
 
@@ -69,11 +69,16 @@ def cg_row(side, seed):
 
 def poisson_row(side, rank, seed):
     m, b = laplacian_system(side, rank, np.float64, seed)
-    multigrid = lambda m, b: pyamg.ruge_stuben_solver(m).solve(b, tol=RESIDUAL, accel="cg")
-    incomplete = lambda a, b: jax.scipy.sparse.linalg.cg(a, b, tol=RESIDUAL, M=nd.linalg.ic0(a))[0]
+    sweep = lambda way: ("gauss_seidel", {"sweep": way})
+    usual = {"max_coarse": 500, "presmoother": sweep("forward"), "postsmoother": sweep("backward")}
+    theirs = lambda m, b: pyamg.ruge_stuben_solver(m, **usual).solve(b, tol=RESIDUAL, accel="cg")
+    cg = jax.jit(lambda a, b, M: jax.scipy.sparse.linalg.cg(a, b, tol=RESIDUAL, M=M)[0])
+    ours = lambda a, b: cg(a, b, nd.linalg.multigrid(a))
+    incomplete = lambda a, b: cg(a, b, nd.linalg.ic0(a))
     makers = {
-        "pyamg": pyamg and (lambda: bound(multigrid, m(), b())),
-        "ndsparse": lambda: Jitted(incomplete, peers.bcsr(nd, m()), b()),
+        "pyamg": pyamg and (lambda: bound(theirs, m(), b())),
+        "ndsparse": pyamg and (lambda: bound(ours, peers.bcsr(nd, m()), b())),
+        "ndsparse_ic0": lambda: Jitted(incomplete, peers.bcsr(nd, m()), b()),
     }
     return Row("poisson", f"{side}^{rank}", makers, tolerance=1e-5)
 

@@ -34,6 +34,7 @@ from ndsparse._ops.graphs.packed import PackedBatch
 from ndsparse._ops.layers.conv import ConvPlan
 from ndsparse._ops.linalg.factors import Factors, Lines, Structure
 from ndsparse._ops.linalg.lobpcg import Convergence
+from ndsparse._ops.linalg.multigrid import Level, Multigrid
 from ndsparse._ops.linalg.solve_plan import SolvePlan
 from ndsparse._ops.plans.base import Expected
 from ndsparse._ops.plans.transpose_plan import TransposePlan
@@ -54,7 +55,7 @@ _CLASSES: tuple[Any, ...] = (
     *(fixed.FixedStatic, Pattern, PatternStatic, PackedBatch),
     *(ConvPlan, TransposePlan, UnionPlan, Expected),
     *(ProductPlan, Contraction, Csr, CsrForm, Recipe, Roles, Split),
-    *(SolvePlan, Factors, Lines, Schedule, Structure),
+    *(SolvePlan, Factors, Lines, Schedule, Structure, Multigrid, Level),
     *(Convergence, UniqueAll, UniqueCounts, UniqueInverse),
 )
 # The named tuples among them, and the pytree classes.

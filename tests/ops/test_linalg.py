@@ -316,7 +316,7 @@ def test_lobpcg_refuses_mismatched_shapes():
         lobpcg_standard(nd.eye(3), np.ones((4, 1)))
     with pytest.raises(ValueError, match="0 < k <= n"):
         lobpcg_standard(nd.eye(3), np.ones(3))
-    with pytest.raises(ValueError, match="must keep the shape"):
+    with pytest.raises(ValueError, match="must keep the dtype"):
         lobpcg_standard(lambda block: block[:2], np.ones((3, 1)))
 
 

@@ -13,11 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from stored_objects import EXTENSIONS, OBJECTS, ON_A_MESH, X, checkpoint_of
+import stored_objects
+from stored_objects import EXTENSIONS, ON_A_MESH, X, checkpoint_of
 
 import ndsparse as nd
 
 STORED = Path(__file__).parents[1] / "fixtures/43a79a0"
+# That release had no multigrid.
+OBJECTS = {name: x for name, x in stored_objects.OBJECTS.items() if name != "multigrid"}
 LOCAL = [name for name in OBJECTS if name not in ON_A_MESH]
 
 

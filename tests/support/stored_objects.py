@@ -91,6 +91,11 @@ OBJECTS = {
     "factors": (lambda: nd.linalg.factor(positive()), inverse, np.eye(3)),
     "incomplete factors": (lambda: nd.linalg.ilu0(positive()), inverse, np.eye(3)),
     "planned factors": (lambda: nd.linalg.SolvePlan(positive())(positive()), inverse, np.eye(3)),
+    "multigrid": (
+        lambda: nd.linalg.multigrid(nd.asarray(POSITIVE + POSITIVE.T), "aggregation", max_coarse=1),
+        lambda M: jax.scipy.sparse.linalg.cg(lambda x: 2 * x, jnp.ones(3), M=M, tol=1e-7)[0],
+        np.full(3, 0.5),
+    ),
     "solve plan": (
         lambda: nd.linalg.SolvePlan(positive()),
         lambda plan: inverse(plan(positive())),

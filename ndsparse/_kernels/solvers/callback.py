@@ -87,7 +87,7 @@ def _solve_batch(*words: Any, dtypes: Sequence[Any], transpose: bool, role: str)
     return x.view(np.uint32), np.broadcast_to(singular.reshape(matrices), b.shape[:-2])
 
 
-def _from_words(words: jax.Array, dtype: np.dtype) -> jax.Array:
+def from_words(words: jax.Array, dtype: np.dtype) -> jax.Array:
     # A complex `view` multiplies by 1j in older versions of JAX, which spoils infinities.
     parts = words.view(jnp.finfo(dtype).dtype)
     return lax.complex(parts[..., ::2], parts[..., 1::2]) if dtype.kind == "c" else parts
@@ -103,7 +103,7 @@ def _portable(*operands: jax.Array, transpose: bool, role: str) -> Sequence[jax.
     on_host = functools.partial(_solve_batch, dtypes=dtypes, transpose=transpose, role=role)
     results = Spec(words[-1].shape, np.uint32), Spec((), bool)
     x, singular = jax.pure_callback(on_host, results, *words, vmap_method="expand_dims")
-    return _from_words(x, b.dtype), singular
+    return from_words(x, b.dtype), singular
 
 
 _solve = Kernel("superlu", _portable, lambda *operands, **_: [operands[-1], Spec((), bool)])

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ndsparse._core.array import SparseArray
 from ndsparse._core.operation import operation
 from ndsparse._ops.common.operands import array_operand
 from ndsparse._ops.linalg import tolerances
 from ndsparse._ops.linalg.eigen_derivatives import with_derivatives
 from ndsparse._ops.linalg.factors import Factors
+from ndsparse._ops.linalg.linear_maps import as_linear_map
 from ndsparse._ops.linalg.lobpcg import (
     Convergence,
     Pairs,
@@ -22,6 +22,7 @@ from ndsparse._ops.linalg.lobpcg import (
     orthonormal,
     starting_block,
 )
+from ndsparse._ops.linalg.multigrid import Multigrid
 from ndsparse._ops.linalg.shift_invert import nearest_pairs
 from ndsparse._ops.linalg.systems import unless_failed, working_dtype
 from ndsparse._ops.products.matmul import matmul
@@ -44,7 +45,7 @@ def _as_operator(x: Any) -> Any:
 
 def _run(function: Any, *operands: Any, **options: Any) -> Any:
     """A function that is no pytree has no lasting identity to compile under."""
-    has_function = any(callable(x) and not isinstance(x, Factors) for x in operands)
+    has_function = any(callable(x) and not isinstance(x, Factors | Multigrid) for x in operands)
     return (function.__wrapped__ if has_function else function)(*operands, **options)
 
 
@@ -55,7 +56,7 @@ def _outer_pairs(
 ) -> Any:
     """The pairs at an end of the spectrum, leading first, and the report."""
     if callable(a):
-        sizes = tolerances.magnitudes_by_probing(a, start)
+        sizes = tolerances.magnitudes_by_probing(a, len(start), start.dtype)
     else:
         sizes = tolerances.magnitudes_of(a, start.dtype)
     sign = -1 if which == "SA" else 1
@@ -127,6 +128,7 @@ def lobpcg_standard(
     if not callable(a) and a.shape != (len(x), len(x)):
         raise ValueError(f"X of shape {x.shape} needs A of shape {(len(x),) * 2}, got {a.shape}")
     dtype = working_dtype(x) if callable(a) else working_dtype(a.dtype, x)
+    a = as_linear_map(a, (len(x), len(x)), dtype) if callable(a) else a
     preconditioner = M if M is None or callable(M) else array_operand(M)
     (size, k), counts_steps = x.shape, tol is not None and tol == 0
     start = starting_block(size, k, dtype, x)
@@ -150,9 +152,11 @@ def _reported(results: Any, report: Convergence, return_info: bool) -> Any:
     return tuple(unless_failed(~report.converged.all(), x, _UNFINISHED) for x in results)
 
 
-def _matrix_and_count(A: Any, k: int, what: str) -> tuple[Any, int]:
-    a = array_operand(A)
-    if a.ndim != 2:
+def _matrix_and_count(A: Any, k: int, shape: Any, dtype: Any, what: str) -> tuple[Any, int]:
+    if not callable(A) and (shape is not None or dtype is not None):
+        raise ValueError("shape and dtype describe a function: leave them out for a matrix")
+    a = as_linear_map(A, shape, dtype) if callable(A) else array_operand(A)
+    if len(a.shape) != 2:
         raise ValueError(f"{what} takes one matrix, got shape {a.shape}: use vmap for a batch")
     if not 0 < operator.index(k) <= min(a.shape):
         raise ValueError(f"k must be from 1 to {min(a.shape)} for shape {a.shape}, got {k}")
@@ -161,7 +165,7 @@ def _matrix_and_count(A: Any, k: int, what: str) -> tuple[Any, int]:
 
 @operation
 def eigsh(
-    A: SparseArray,
+    A: Any,
     k: int = 6,
     *,
     which: str = "LM",
@@ -170,6 +174,8 @@ def eigsh(
     maxiter: int | None = None,
     tol: float | None = None,
     preconditioner: Any = None,
+    shape: tuple[int, int] | None = None,
+    dtype: Any = None,
     return_info: bool = False,
 ) -> Any:
     """`k` eigenvalues of a Hermitian matrix, ascending, and their vectors `(n, k)`.
@@ -177,7 +183,8 @@ def eigsh(
     Both have first derivatives for `A`, along changes that keep it Hermitian.
 
     Args:
-        A: a real symmetric or complex Hermitian matrix.
+        A: a real symmetric or complex Hermitian matrix; or an operator, which is a linear JAX
+            function of a block of columns, or SciPy's `LinearOperator`.
         k: how many pairs to find.
         which: "LA" for the largest, "SA" for the smallest, "LM" and "SM" for those of largest and
             smallest magnitude.
@@ -188,13 +195,15 @@ def eigsh(
         tol: a residual on `A` passes at this share of its eigenvalue, by default `10 * sqrt(n)`
             epsilons, or at the rounding error of the entries that its vector meets.
         preconditioner: for "SA", something near the inverse of `A`, such as `ic0(A)`.
+        shape: of the matrix that a function stands for.
+        dtype: of that matrix; by default JAX's float.
         return_info: also return a `Convergence`. Without it, a failure to converge raises.
 
     >>> import ndsparse
     >>> eigsh(ndsparse.diags(jnp.arange(20.0)), 2, sigma=7.4)[0].round().tolist()
     [7.0, 8.0]
     """
-    a, k = _matrix_and_count(A, k, "eigsh")
+    a, k = _matrix_and_count(A, k, shape, dtype, "eigsh")
     if a.shape[0] != a.shape[1]:
         raise ValueError(f"A must be square, got shape {a.shape}: use svds")
     if which not in ("LA", "SA", "LM", "SM") or (sigma is not None and which != "LM"):
@@ -203,6 +212,8 @@ def eigsh(
         )
     maxiter, tol = _MOST_ITERATIONS if maxiter is None else maxiter, tol or None
     if sigma is not None or which == "SM":
+        if callable(a):
+            raise TypeError("a shift needs a matrix to factorise: for an operator, use which='SA'")
         found = nearest_pairs(a, 0.0 if sigma is None else sigma, v0, maxiter, tol, k)
     else:
         start = starting_block(a.shape[0], k, working_dtype(a.dtype), v0)
@@ -222,9 +233,13 @@ def _ascending(values: jax.Array, vectors: jax.Array, report: Convergence) -> An
 def _triplets(a: Any, v0: Any, maxiter: Any, tol: Any, *, k: int) -> Any:
     """Through the eigenpairs of the smaller of the two Gram matrices."""
     is_wide, dtype = a.shape[0] < a.shape[1], working_dtype(a.dtype)
-    sizes = tolerances.magnitudes_of(a.T if is_wide else a, dtype)
-    direct = lambda x: matmul(a, x) / sizes.unit
-    adjoint = lambda x: matmul(a.T, x.conj()).conj() / sizes.unit
+    if callable(a):
+        sizes = tolerances.magnitudes_by_probing(a if is_wide else a.adjoint, max(a.shape), dtype)
+        direct, adjoint = (lambda x: a(x) / sizes.unit), (lambda x: a.adjoint(x) / sizes.unit)
+    else:
+        sizes = tolerances.magnitudes_of(a.T if is_wide else a, dtype)
+        direct = lambda x: matmul(a, x) / sizes.unit
+        adjoint = lambda x: matmul(a.T, x.conj()).conj() / sizes.unit
     forward, back = (adjoint, direct) if is_wide else (direct, adjoint)
     gram = lambda x: back(forward(x))
     relative = tolerances.relative_tolerance(min(a.shape), dtype, tol)
@@ -260,12 +275,14 @@ def _triplets(a: Any, v0: Any, maxiter: Any, tol: Any, *, k: int) -> Any:
 
 @operation
 def svds(
-    A: SparseArray,
+    A: Any,
     k: int = 6,
     *,
     v0: Any = None,
     maxiter: int | None = None,
     tol: float | None = None,
+    shape: tuple[int, int] | None = None,
+    dtype: Any = None,
     return_info: bool = False,
 ) -> Any:
     """The `k` largest singular values, ascending as in SciPy, as `u (m, k)`, `s` and `vh (k, n)`.
@@ -277,7 +294,7 @@ def svds(
     >>> svds(ndsparse.diags(jnp.arange(20.0)), 2)[1].round().tolist()
     [18.0, 19.0]
     """
-    a, k = _matrix_and_count(A, k, "svds")
+    a, k = _matrix_and_count(A, k, shape, dtype, "svds")
     maxiter = _MOST_ITERATIONS if maxiter is None else maxiter
-    *results, report = _triplets(a, v0, maxiter, tol or None, k=k)
+    *results, report = _run(_triplets, a, v0, maxiter, tol or None, k=k)
     return _reported(results, report, return_info)

@@ -74,15 +74,9 @@ def magnitudes_of(a: Any, dtype: Any) -> Magnitudes:
     return Magnitudes(unit, times, rows, middle[:, None] / unit, typical / unit, _typical(rows))
 
 
-def magnitudes_by_probing(operator: Operator, block: jax.Array) -> Magnitudes:
+def magnitudes_by_probing(operator: Operator, columns: int, dtype: Any) -> Magnitudes:
     """For a function, whose entries are out of sight."""
-    noise = jax.random.normal(jax.random.key(1), (len(block), 8), block.dtype)
-    images = lax.stop_gradient(operator(noise))
-    if images.shape != noise.shape or images.dtype != noise.dtype:
-        raise ValueError(
-            f"A maps {noise.dtype}{list(noise.shape)} to {images.dtype}{list(images.shape)}: it "
-            "must keep the shape and dtype of a block of columns"
-        )
+    images = lax.stop_gradient(operator(jax.random.normal(jax.random.key(1), (columns, 8), dtype)))
     rows = lengths(images.T)[:, None]
     unit = power_of_two_above(jnp.sqrt(_typical(rows)) * jnp.sqrt(rows.max()))
     rows, typical = rows / unit, _typical(rows) / unit
