@@ -239,6 +239,17 @@ def test_rows_of_unsorted_symmetric_and_nested_levels(tmp_path, small_slabs):
     write(CUBE * np.float32([1, 0, 1, 0])[:, None, None], buffers, format="custom", custom=custom)
 
 
+@pytest.mark.parametrize("format", ["csr", "csc"])
+def test_disorder_duplicates_and_strays_of_other_writers(path, format):
+    buffers = np.float32([1, 2, 4, 8]), np.array([1, 0, 1, 0]), np.array([0, 3, 4])
+    matrix = getattr(scipy.sparse, f"{format}_array")(buffers, shape=(2, 2))
+    put(path, "a", matrix)
+    assert_ranges(path, matrix.toarray(), RANGES[:2])
+    edit(path, lambda root: root["a/indices"].__setitem__(3, 2**32))
+    with pytest.raises(ValueError, match=str(2**32)):
+        nd.load(path)
+
+
 def test_another_writers_array_can_grow(path, small_slabs):
     put(path, "a", scipy.sparse.csc_array(MATRIX))
     for _ in range(2):

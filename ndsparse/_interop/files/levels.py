@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from ndsparse._core.array import SparseArray
 from ndsparse._interop import host
@@ -98,6 +99,8 @@ class Stored:
         self, windows: list[_Window], start: int, stop: int, is_direct: bool
     ) -> host.Entries:
         """With their rows counted from `start`."""
+        if is_direct and self._suits_scipy():
+            return self._from_columns(windows[-1])
         entries = host.joined(list(self._scan(windows, None if is_direct else (start, stop))))
         if self.structure:
             (rows, columns), values = symmetry.mirrored(entries, self.structure, base=0)
@@ -107,6 +110,21 @@ class Stored:
         return host.Entries(
             [rows.astype(np.int64) - start if start else rows, *others], entries.values
         )
+
+    def _suits_scipy(self) -> bool:
+        """Whether this is CSC, with values that SciPy has and rows that it has room to count."""
+        is_csc = self.order == [1, 0] and [bool(x.indices) for x in self.levels] == [False, True]
+        is_modest = self.dtype != np.float16 and self.shape[0] <= self.count
+        return is_csc and is_modest and not self.structure
+
+    def _from_columns(self, window: _Window) -> host.Entries:
+        """All of a CSC matrix in row-major order, by counting, which is faster than sorting."""
+        rows = self.levels[-1].indices[0].read(window.start, window.stop)
+        host.check_inside([rows], self.shape)
+        pointers = window.pointers.astype(np.int32 if self.count < 2**31 else np.int64)
+        buffers = self._values(window.start, window.stop), rows, pointers
+        matrix = scipy.sparse.csc_array(buffers, shape=self.shape).tocsr().tocoo(copy=False)
+        return host.Entries(matrix.coords, matrix.data)
 
     def _root_range(self, start: int, stop: int) -> tuple[int, int] | None:
         root = self.levels[0]
