@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ndsparse import _jax
-from ndsparse._core import canonical
+from ndsparse._core import canonical, plain
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcoo import coo
 from ndsparse._core.operation import operation, unreplayed_operation
@@ -21,7 +21,7 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import by_kind
 from ndsparse._ops.common.fill import without_fill
 from ndsparse._ops.common.operands import operand
-from ndsparse._ops.common.resize import trim
+from ndsparse._ops.common.resize import structure_of, trim
 from ndsparse._ops.common.rows import most_repeats
 from ndsparse._ops.common.split import common_split, update_layout, widen, with_index_dtype
 from ndsparse._ops.elementwise import ufuncs
@@ -57,16 +57,16 @@ def _queries(arrays: dict[int, Any], dtype: Any) -> dict[int, jax.Array]:
     return dict(zip(arrays, listed, strict=True))
 
 
-def _distinct_queries(a: SparseArray, arrays: dict[int, Any]) -> Any:
+def _distinct_queries(shape: tuple[int, ...], arrays: dict[int, Any]) -> Any:
     """The cells that index arrays name, their extents, and the `source` and `slot` of updates."""
-    extents = tuple(a.shape[axis] for axis in arrays)
+    extents = tuple(shape[axis] for axis in arrays)
     listed = jnp.stack(list(_queries(arrays, index_dtype_for(extents)).values()), -1)
     cells, source, slot = canonical.plan_assembly(listed, extents=extents)
     return cells, extents, source, slot
 
 
-def _is_last_of_its_cell(a: SparseArray, arrays: dict[int, Any]) -> jax.Array:
-    *_, source, slot = _distinct_queries(a, arrays)
+def _is_last_of_its_cell(shape: tuple[int, ...], arrays: dict[int, Any]) -> jax.Array:
+    *_, source, slot = _distinct_queries(shape, arrays)
     numbers = jnp.arange(1, len(source) + 1)
     last = canonical.assemble(numbers, source, slot, nse=len(source), reduce="last")
     return jnp.zeros(len(numbers) + 1, bool).at[last].set(True)[1:]
@@ -139,7 +139,7 @@ def _updated_data(
     hit = canonical.along_entries(entries.stored_mask(a), a.data.ndim)
     places: list[Any] = [] if selection.arrays else [0]
     for i, group in enumerate(selection.groups if selection.arrays else ()):
-        cells, extents, source, slot = _distinct_queries(a, selection.group_arrays(group))
+        cells, extents, source, slot = _distinct_queries(a.shape, selection.group_arrays(group))
         own = jnp.stack(jnp.broadcast_arrays(*(cell[axis] for axis in group.axes)), -1)
         flat = own.reshape(math.prod(own.shape[:-1]), len(extents)).astype(cells.dtype)
         query = count_preceding(cells, flat, extents).reshape(own.shape[:-1])
@@ -197,13 +197,17 @@ def _untouched_axes(a: SparseArray, selection: Selection, values: SparseArray) -
     return n_batch, n_dense
 
 
-def _embed(a: SparseArray, selection: Selection, values: SparseArray, op: str) -> SparseArray:
-    """Sparse values at the cells of `a` that they are meant for."""
-    values = broadcast_to(without_fill(values, "an update"), selection.shape)
-    n_batch, n_dense = _untouched_axes(a, selection, values)
-    flat, axes = widen(values, n_batch, n_dense).unshare(), range(n_batch, a.ndim - n_dense)
-    dtype, extents = index_dtype_for(a.shape, flat.indices.dtype), a.shape[n_batch : axes.stop]
-    own, keep = iter(entries.coordinates(flat, *a.shape)), entries.stored_mask(flat)
+@staged
+def _targets(
+    arrays: Any, flat: SparseArray, *, shape: Any, axes: range, windows: Any, layout: Any, op: str
+) -> jax.Array:
+    """For each entry of the values, its coordinates along `axes` of an array of `shape`."""
+    selection, dtype = (
+        Selection(dict(windows), arrays, layout),
+        index_dtype_for(shape, flat.indices.dtype),
+    )
+    n_batch, n_dense, extents = axes.start, len(shape) - axes.stop, shape[axes.start : axes.stop]
+    own, keep = iter(entries.coordinates(flat, *shape)), entries.stored_mask(flat)
     columns: dict[int, jax.Array] = {}
     for part in selection.layout[n_batch : len(selection.layout) - n_dense]:
         places = [next(own) for _ in selection.sizes(part)]
@@ -214,20 +218,40 @@ def _embed(a: SparseArray, selection: Selection, values: SparseArray, op: str) -
                 query = entries.ravel_coordinates(along, selection.group_shape(group), zero)
                 columns |= {i: gather_or(x, query, -1) for i, x in _queries(arrays, dtype).items()}
                 if op == "set":
-                    keep &= gather_or(_is_last_of_its_cell(a, arrays), query, False)
+                    keep &= gather_or(_is_last_of_its_cell(shape, arrays), query, False)
         elif part != NEW:
             columns[part] = selection.windows[part].start + places[0] * selection.windows[part].step
-    listed = entries.pack([columns[axis] for axis in axes], keep, extents)
-    reduce = "sum" if op == "set" else _RULES[op][1]
-    data, indices = canonical.canonicalize(flat.data.astype(a.dtype), listed, extents, reduce)
-    nse, batch = data.shape[n_batch], a.shape[:n_batch]
-    elements = [as_slice(selection.windows[axis]) for axis in range(n_batch)]
-    block = [as_slice(selection.windows[axis]) for axis in range(axes.stop, a.ndim)]
-    zeros = jnp.zeros((*batch, nse, *a.shape[axes.stop :]), a.dtype)
-    padding = jnp.full((*batch, nse, len(extents)), jnp.asarray(extents, indices.dtype))
-    embedded = coo(
-        zeros.at[*elements, :, *block].set(data), padding.at[*elements].set(indices), extents
+    return entries.pack([columns[axis] for axis in axes], keep, extents)
+
+
+@staged
+def _in_whole_array(part: SparseArray, *, windows: Any, shape: tuple[int, ...]) -> SparseArray:
+    """`part` holds the selected windows of the batch and dense axes."""
+    batch, dense = shape[: part.n_batch], shape[len(shape) - part.n_dense :]
+    elements = [as_slice(window) for axis, window in windows if axis < part.n_batch]
+    block = [as_slice(window) for axis, window in windows if axis >= len(shape) - part.n_dense]
+    extents = jnp.asarray(part._sparse_shape, part.indices.dtype)
+    data = jnp.zeros((*batch, part.nse, *dense), part.dtype).at[*elements, :, *block].set(part.data)
+    indices = jnp.full((*batch, part.nse, part.n_sparse), extents).at[*elements].set(part.indices)
+    return coo(data, indices, part._sparse_shape)
+
+
+def _embed(a: SparseArray, selection: Selection, values: SparseArray, op: str) -> SparseArray:
+    """Sparse values at the cells of `a` that they are meant for."""
+    values = broadcast_to(without_fill(values, "an update"), selection.shape)
+    n_batch, n_dense = _untouched_axes(a, selection, values)
+    flat, windows = (
+        widen(values, n_batch, n_dense).unshare(),
+        tuple(sorted(selection.windows.items())),
     )
+    how: Any = {"windows": windows, "layout": selection.layout, "op": op}
+    axes = range(n_batch, a.ndim - n_dense)
+    listed = _targets(selection.arrays, structure_of(flat), shape=a.shape, axes=axes, **how)
+    extents, reduce = a.shape[n_batch : a.ndim - n_dense], "sum" if op == "set" else _RULES[op][1]
+    data, indices = canonical.canonicalize(
+        plain.astype(flat.data, dtype=a.dtype), listed, extents, reduce
+    )
+    embedded = _in_whole_array(coo(data, indices, extents), windows=windows, shape=a.shape)
     return update_layout(embedded, a.n_batch, a.n_dense, None)
 
 

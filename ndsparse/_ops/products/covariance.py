@@ -16,6 +16,7 @@ from ndsparse._ops.common.split import widen
 from ndsparse._ops.elementwise.sites import read_at
 from ndsparse._ops.products.matmul import matmul
 from ndsparse._ops.reductions.statistics import mean
+from ndsparse._run import staged
 
 
 def _variables(x: Any, rowvar: bool) -> SparseArray:
@@ -25,8 +26,10 @@ def _variables(x: Any, rowvar: bool) -> SparseArray:
     return widen(x.T if x.ndim == 2 and not rowvar else atleast_2d(x), 0, 0)
 
 
-def _scatter_matrix(x: SparseArray) -> jax.Array:
-    """The centred rows times their adjoint. Centring after the product would cancel its digits."""
+@staged
+def _covariances(x: SparseArray, *, freedom: int, dtype: Any) -> jax.Array:
+    """From the centred rows times their adjoint. Centring after the product would lose digits."""
+    x = x.astype(accumulator_dtype(dtype))
     centre = todense(mean(x, 1))
     entry, absent = (
         x._replace(data=x.data - read_at(centre[:, None], x), fill=None),
@@ -39,7 +42,16 @@ def _scatter_matrix(x: SparseArray) -> jax.Array:
     beside_absent = todense(entry.sum(1))[:, None] - times(entry, stored.astype(x.dtype))
     mixed = jnp.where(counts < x.shape[1], beside_absent * absent.conj(), 0)
     among_absent = both_absent * absent[:, None] * absent.conj()
-    return times(entry, entry.conj()) + mixed + mixed.T.conj() + among_absent
+    scatter = times(entry, entry.conj()) + mixed + mixed.T.conj() + among_absent
+    return (scatter / freedom).astype(dtype).squeeze()
+
+
+@staged
+def _correlations(covariances: jax.Array, *, dtype: Any) -> jax.Array:
+    covariances = jnp.atleast_2d(covariances)
+    spreads = jnp.sqrt(jnp.diagonal(covariances).real)
+    result = (covariances / spreads[:, None] / spreads).astype(dtype).squeeze()
+    return result if dtype.kind == "c" else result.clip(-1, 1)
 
 
 @takes_sparse
@@ -56,14 +68,11 @@ def cov(
     x = x if y is None else vstack([x, _variables(y, rowvar)])
     dtype = jnp.result_type(x.dtype, float)
     freedom = max(x.shape[1] - (int(not bias) if ddof is None else ddof), 0)
-    return (_scatter_matrix(x.astype(accumulator_dtype(dtype))) / freedom).astype(dtype).squeeze()
+    return _covariances(x, freedom=freedom, dtype=dtype)
 
 
 @takes_sparse
 def corrcoef(x: SparseArray, y: Any = None, rowvar: bool = True) -> jax.Array:
     """The dense matrix of Pearson's correlations, as `numpy.corrcoef`."""
     dtype = jnp.result_type(x.dtype, float, *([] if y is None else [asarray(y).dtype]))
-    covariances = jnp.atleast_2d(cov(x.astype(accumulator_dtype(dtype)), y, rowvar))
-    spreads = jnp.sqrt(jnp.diagonal(covariances).real)
-    result = (covariances / spreads[:, None] / spreads).astype(dtype).squeeze()
-    return result if dtype.kind == "c" else result.clip(-1, 1)
+    return _correlations(cov(x.astype(accumulator_dtype(dtype)), y, rowvar), dtype=dtype)

@@ -152,6 +152,9 @@ def _of_absent_cells(
     return _evaluate(statistic, operands, None, fill, nothing, cells, fill, stored_only)
 
 
+_with_rank = staged(with_rank, at_once=True)
+
+
 def as_mask(where: Any, a: SparseArray) -> Any:
     """`where` with the rank of `a`."""
     mask = unrepeated(array_operand(where))
@@ -160,7 +163,7 @@ def as_mask(where: Any, a: SparseArray) -> Any:
     sizes = zip(mask.shape[::-1], a.shape[::-1], strict=False)
     if mask.ndim > a.ndim or any(own not in (1, full) for own, full in sizes):
         raise ValueError(f"where has shape {mask.shape}, which does not broadcast to {a.shape}")
-    return staged(with_rank, compile=False)(mask, ndim=a.ndim)
+    return with_rank(mask, a.ndim) if entries.is_sparse(mask) else _with_rank(mask, ndim=a.ndim)
 
 
 @staged(at_once=True)
