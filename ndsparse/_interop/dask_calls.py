@@ -1,5 +1,7 @@
 """Running an operation on one of Dask's many chunks, so that all of them share its programs."""
 
+import functools
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +11,12 @@ import numpy as np
 from ndsparse import _jax
 from ndsparse._core.array import SparseArray
 from ndsparse._core.capacity import rounded_up
+from ndsparse._core.operation import aliased
 from ndsparse._core.validation import is_called_by_dask
 from ndsparse._ops.common.in_numpy import extend_in_numpy
 from ndsparse._run.route import with_recurring_shapes
 
+_ARRAYS = (SparseArray, np.ndarray, jax.Array)
 _PRODUCTS = frozenset(["einsum", "matmul", "tensordot"])
 
 
@@ -31,15 +35,24 @@ def _as_chunk(result: Any, dtype: Any) -> Any:
     return np.array(_jax.to_host(result), dtype, copy=result.size == 1 or None)
 
 
+@functools.lru_cache(maxsize=256)
+def _on_samples(operation: Callable[..., Any], pickled: bytes, settings: Any) -> Any:
+    """Whenever it builds a graph, Dask learns the type of each result from chunks without cells."""
+    args, options = pickle.loads(pickled)
+    return operation(*args, **options)
+
+
 def on_chunks(operation: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """The result of `operation`, in NumPy if it is dense."""
-    # Dask reduces each chunk with `keepdims`, and learns the type of a result from empty ones.
-    is_costly = operation.__name__ in _PRODUCTS or options.get("keepdims")
-    if is_costly and all(x.size for x in args if isinstance(x, SparseArray)):
+    shapes = [x.shape for x in (*args, *options.values()) if isinstance(x, _ARRAYS)]
+    # Dask reduces each chunk with `keepdims`.
+    if operation.__name__ not in _PRODUCTS and not options.get("keepdims"):
+        result = operation(*args, **options)
+    elif all(shape and not any(shape) for shape in shapes):
+        result = aliased(_on_samples(operation, pickle.dumps((args, options)), _jax.settings()))
+    else:
         padded = lambda: operation(*map(_in_common_capacity, args), **options)
         result = with_recurring_shapes(padded)
-    else:
-        result = operation(*args, **options)
     return _as_chunk(result, options.get("dtype"))
 
 

@@ -44,6 +44,12 @@ def aligned_copy(x: np.ndarray) -> np.ndarray:
     return copy
 
 
+def take_over(x: np.ndarray, like: jax.Array, is_committed: bool) -> jax.Array:
+    """`device_put` beside `like`, in a tenth of its time. Nobody may write to `x` afterwards."""
+    aval = jax.core.ShapedArray(x.shape, x.dtype)
+    return xla_client.batched_device_put(aval, like.sharding, [x], [like.device], is_committed)
+
+
 def as_jax_array(x: Any) -> jax.Array:
     """`jnp.asarray`, which outside a trace would compile a copy for each shape."""
     if type(x) is np.ndarray and not is_tracing():

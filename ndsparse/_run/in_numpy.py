@@ -42,7 +42,7 @@ def _run(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> An
     is_view = lambda x: any(np.may_share_memory(x, view) for view in views) or not x.size
     own = lambda x: _jax.aligned_copy(x) if x.base is not None and is_view(x) else x
     made: dict[int, np.ndarray] = {id(x): own(x) for x in leaves if id(x) not in arrays}
-    arrays.update(zip(made, jax.device_put(list(made.values()), sharding), strict=True))
+    arrays |= {i: _jax.take_over(x, operands[0], sharding is not None) for i, x in made.items()}
     return result.unflatten([arrays[id(x)] for x in leaves])
 
 

@@ -140,3 +140,15 @@ def test_a_value_trace_raises_as_jit_does_for(name):
     with pytest.raises(traced.type) as interpreted:
         on_host(FAULTS[name], X)
     assert str(interpreted.value)[:30] == str(traced.value)[:30]
+
+
+def test_an_array_that_is_taken_over_is_as_device_put_makes_it():
+    values = np.arange(2**14, dtype="float32").reshape(-1, 2)
+    device = jax.devices("cpu")[-1]
+    beside = jax.device_put(values[:1], device)
+    for is_committed in (False, True):
+        memory = _jax.aligned_copy(values)
+        x = _jax.take_over(memory, beside, is_committed)
+        assert (x.device, x.committed, x.weak_type) == (device, is_committed, False)
+        assert x.unsafe_buffer_pointer() == memory.ctypes.data
+        np.testing.assert_array_equal(jax.jit(lambda x: -x, donate_argnums=0)(x), -values)
