@@ -13,7 +13,7 @@ import tempfile
 import dask
 import dask.array as da
 import numpy as np
-from dask.distributed import Client, LocalCluster, wait
+from dask.distributed import Client, LocalCluster, futures_of, wait
 
 import ndsparse
 
@@ -44,7 +44,7 @@ def principal_axis(matrix, steps):
 def analyse(client, options):
     matrix = lazy_matrix(options.chunks, options.entries).persist()
     wait(matrix)
-    held = sum(client.nbytes(summary=False).values())
+    held = sum(client.nbytes([x.key for x in futures_of(matrix)], summary=False).values())
     on_disk = client.run(lambda dask_worker: dask_worker.data.spilled_total.memory)
     print(
         f"a matrix of shape {matrix.shape} takes {held / 1e6:.1f} MB; the workers may hold "

@@ -36,14 +36,14 @@ def _run(function: Callable[..., Any], args: Any, options: dict[str, Any]) -> An
     if device.platform != "cpu" or any(x.device != device for x in operands):
         return None
     views = list(map(_jax.to_host, operands))
-    leaves, result = jax.tree.flatten(function(*tree.unflatten(views), **options))
+    leaves, result = jax.tree.flatten(function(*jax.tree.unflatten(tree, views), **options))
     arrays = dict(zip(map(id, views), operands, strict=True))
     # A view would keep all of its operand alive.
     is_view = lambda x: any(np.may_share_memory(x, view) for view in views) or not x.size
     own = lambda x: _jax.aligned_copy(x) if x.base is not None and is_view(x) else x
     made: dict[int, np.ndarray] = {id(x): own(x) for x in leaves if id(x) not in arrays}
     arrays |= {i: _jax.take_over(x, operands[0], sharding is not None) for i, x in made.items()}
-    return result.unflatten([arrays[id(x)] for x in leaves])
+    return jax.tree.unflatten(result, [arrays[id(x)] for x in leaves])
 
 
 def on_views(function: Callable[..., Any]) -> Callable[..., Any]:

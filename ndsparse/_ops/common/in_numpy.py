@@ -61,7 +61,7 @@ def _padded(x: np.ndarray, nse: int, padding: Any) -> np.ndarray:
     return _joined([x, slot.repeat(nse - len(x), 0)])
 
 
-def _array(model: Any, buffers: Buffers, extents: tuple[int, ...], nse: int) -> SparseArray:
+def _array(model: Any, buffers: Any, extents: tuple[int, ...], nse: int) -> SparseArray:
     """From buffers without padding."""
     indices = _padded(buffers.indices, nse, extents[1] if isinstance(model, BCSR) else extents)
     padded = buffers._replace(data=_padded(buffers.data, nse, 0), indices=indices)
@@ -81,9 +81,8 @@ def _window(a: Any, *, windows: tuple[range, ...]) -> SparseArray:
     extents = tuple(map(len, (rows, *later)))
     first, last = (entries_before(row_index(a), row) for row in (rows.start, rows.stop))
     dense = (slice(w.start, w.stop) for w in windows[a.n_sparse :])
-    data, indices, indptr = a.data[(slice(first, last), *dense)], a.indices[first:last], None
-    if isinstance(a, BCSR):
-        indptr = a.indptr[rows.start : rows.stop + 1] - first
+    data, indices = a.data[(slice(first, last), *dense)], a.indices[first:last]
+    indptr: Any = a.indptr[rows.start : rows.stop + 1] - first if isinstance(a, BCSR) else None
     nse = a.nse if len(rows) == a.shape[0] else last - first
     columns = np.atleast_2d(indices.T)[-len(later) :]
     # As unsigned numbers, the indices before a window lie after it.
