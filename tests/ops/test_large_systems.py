@@ -42,7 +42,7 @@ def test_multigrid_needs_few_steps(x64, change):
     b = matrix @ np.random.default_rng(0).normal(size=3600)
     grids = nd.linalg.multigrid(nd.asarray(matrix))
     assert grids.sizes[0] == 3600 and grids.sizes[-1] <= 500
-    assert steps_of_cg(matrix, grids, b) < 30
+    assert steps_of_cg(matrix, grids, b) < 40
 
 
 def test_multigrid_for_elasticity(x64):

@@ -11,7 +11,8 @@ from ndsparse._core.operation import operation
 from ndsparse._ops.linalg import systems
 from ndsparse._run import staged
 
-_SMOOTHING_STEPS = 2
+# Of Jacobi's steps. With it, one step best damps what the coarser levels cannot see.
+_WEIGHT = 4 / 3
 
 
 class Level(NamedTuple):
@@ -27,27 +28,17 @@ def _times(a: BCSR, x: jax.Array) -> jax.Array:
     return systems.times(a._replace(data=a.data.astype(x.dtype)), x)
 
 
-def _smoothed(level: Level, residual: jax.Array) -> jax.Array:
-    """A correction by Chebyshev's polynomials of the fourth kind, which need no lower bound."""
-    correction = step = 4 / 3 * level.scales * residual
-    for k in range(2, _SMOOTHING_STEPS + 1):
-        residual = residual - _times(level.matrix, step)
-        step = ((2 * k - 3) * step + (8 * k - 4) * level.scales * residual) / (2 * k + 1)
-        correction = correction + step
-    return correction
-
-
 def _cycle(levels: tuple[Level, ...], inverse: jax.Array | None, b: jax.Array) -> jax.Array:
     """One V-cycle. It smooths alike on both ways, and so is Hermitian if the matrix is."""
     if not levels:
         return jnp.matmul(inverse, b, precision="highest")  # type: ignore[arg-type]
     level = levels[0]
-    x = _smoothed(level, b)
+    x = _WEIGHT * level.scales * b
     if level.restriction is None or level.prolongation is None:
         return x
     coarse = _times(level.restriction, b - _times(level.matrix, x))
     x = x + _times(level.prolongation, _cycle(levels[1:], inverse, coarse))
-    return x + _smoothed(level, b - _times(level.matrix, x))
+    return x + _WEIGHT * level.scales * (b - _times(level.matrix, x))
 
 
 @staged
