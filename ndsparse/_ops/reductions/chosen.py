@@ -78,7 +78,7 @@ class Statistic(NamedTuple):
     skip_nan: bool = False
     # Whether it needs the entries of a fibre side by side, and without dense axes.
     needs_runs: bool = False
-    # Whether any number of zeros gives zero.
+    # Whether a fibre without entries gives zero, if there is no fill value.
     keeps_zero: bool = False
 
 
@@ -95,11 +95,8 @@ def _evaluate(
     """The compiler drops the counts that a statistic does not read."""
     count = lambda flags: 0 if fibres is None else fibres.reduce(flags.astype(cells.dtype))
     zero = jnp.zeros((), values.dtype)
-    has_fill, fill, absent = (
-        fill is not None,
-        zero if fill is None else fill,
-        cells - count(is_chosen),
-    )
+    has_fill, absent = fill is not None, cells - count(is_chosen)
+    fill = zero if fill is None else fill
     if statistic.skip_nan:
         is_chosen, absent = is_chosen & (values == values), jnp.where(fill == fill, absent, 0)
         cells = count(is_chosen) + absent
@@ -193,21 +190,16 @@ def _usual_and_others(values: jax.Array, *, n_batch: int) -> tuple[jax.Array, ja
     return usual[..., 0], ~agree(flat, usual).reshape(values.shape)
 
 
-def _with_fill(a: SparseArray, fill: Any) -> SparseArray:
-    is_zero = _jax.is_concrete(fill) and not decide(lambda x: bool(x.any()), fill)
-    return a if is_zero else a.with_fill(fill)
-
-
 def _with_other_fibres(listed: SparseArray, others: Any) -> SparseArray:
     """`others`, which broadcasts, holds the result for the fibres that are not listed."""
     if not entries.is_sparse(others):
         usual, differs = _usual_and_others(others, n_batch=listed.n_batch)
         is_known = _jax.is_concrete(differs)
         if usual.size == others.size or (is_known and not decide(np.any, differs)):
-            return _with_fill(listed, usual)
+            return listed.with_fill(usual)
         nse = None if is_known else others.size // usual.size
         sites = fromdense(differs, "bcoo", nse, listed.indices.dtype, listed.n_batch, 0)
-        others = _with_fill(sites.with_data(read_at(others, sites)), usual)
+        others = sites.with_data(read_at(others, sites)).with_fill(usual)
     is_listed = listed._replace(data=np.broadcast_to(True, listed.data.shape))
     return ufuncs.where(is_listed, listed, others)
 

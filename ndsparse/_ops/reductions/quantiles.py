@@ -116,6 +116,7 @@ def _quantile(
     shares = _in_steps(depending_on(ok, q.ravel() / whole))
     dtype = jnp.result_type(a.dtype, float)
     statistic = Statistic(_quantiles_of, dtype, (("method", method),), skip_nan, needs_runs=True)
+    statistic = statistic._replace(keeps_zero=stored_only or where is None)
     a = ufuncs.astype(a, accumulator_dtype(dtype))
     result = reduce_chosen(statistic, a, axis, keepdims, stored_only, where, shares)
     if not entries.is_sparse(result):

@@ -108,7 +108,9 @@ def _statistic(
     if where is None:
         options |= {"dtype": dtype, "wide": wide, "skip_nan": skip_nan, "stored_only": stored_only}
         return reduce_with(_moment, a, axis, keepdims, **options)
-    statistic = Statistic(_moment_of, dtype, tuple(options.items()), skip_nan)
+    statistic = Statistic(
+        _moment_of, dtype, tuple(options.items()), skip_nan, keeps_zero=stored_only
+    )
     return reduce_chosen(statistic, ufuncs.astype(a, wide), axis, keepdims, stored_only, where)
 
 
