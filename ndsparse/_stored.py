@@ -149,6 +149,8 @@ def _reduce_for_pickle(node: Any) -> tuple[Any, ...]:
 
 
 def _arrived(x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        validation.refuse_narrowing_on_a_cluster(x.dtype)
     # `copy.copy` hands over what it was given.
     return x.array if isinstance(x, _Outgoing) else wide_to_device(x)
 

@@ -5,6 +5,7 @@ import inspect
 import operator
 import os
 import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -98,6 +99,19 @@ def _caller() -> tuple[int, str]:
 def is_called_by_dask() -> bool:
     """By Dask's own code, which composes its steps with toolz; not by a function that it maps."""
     return "dask.array" in sys.modules and _caller()[1].startswith(("dask.", "toolz."))
+
+
+def refuse_narrowing_on_a_cluster(dtype: np.dtype) -> None:
+    """Dask would go on to label the narrowed results as 64-bit ones."""
+    if dtype not in (np.float64, np.complex128) or jax.enable_x64.value:
+        return
+    stack = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+    if any(name.startswith("distributed.") for name in modules):
+        raise ValueError(
+            f"an array of {dtype} reached a process of the cluster that is not in 64-bit mode: "
+            "set JAX_ENABLE_X64=1 in the environment before the cluster starts"
+        )
 
 
 def requested_dtype(dtype: DTypeLike) -> np.dtype:

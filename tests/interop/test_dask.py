@@ -269,6 +269,13 @@ def test_a_worker_process_spills_chunks(tmp_path):
         assert sum(client.nbytes(summary=False).values()) >= 12 * np.count_nonzero(dense)
         assert sum(client.run(lambda dask_worker: len(dask_worker.data.slow)).values()) > 0
         assert_equals(x.mean(0), dense.mean(0))
+        with jax.enable_x64(True):
+            wide = nd.asarray(np.float64([[0, 1 + 1e-12]]))
+            nd.save(tmp_path / "wide.h5", wide)
+            lazy = nd.load(tmp_path / "wide.h5", chunks=1)
+            for task in (client.submit(pickle.loads, pickle.dumps(wide)), client.compute(lazy)):
+                with pytest.raises(ValueError, match="JAX_ENABLE_X64=1"):
+                    task.result()
 
 
 def test_workers_exchange_shards(tmp_path):

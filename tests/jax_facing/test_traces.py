@@ -88,6 +88,7 @@ ON_HOST = {
     "an array of indices": lambda x: x[np.array([2, 0])],
     "an index that JAX clamps": lambda x: x[7],
     "a reshape to no axes": lambda x: x[:1].reshape(),
+    "checkpoint": jax.checkpoint(jnp.abs),
     "a tuple of sizes": lambda x: x.reshape((-1, 1)),
 }
 
@@ -106,7 +107,6 @@ COMPILED = {
     "while": lambda x: lax.while_loop(lambda x: x[0] < 2, lambda x: x + 1, x),
     "a scan of no steps": lambda x: lax.map(jnp.abs, x[:0]),
     "a gather in an empty batch": lambda x: jax.vmap(jnp.take)(x[None][:0], np.zeros(0, "i")),
-    "checkpoint": jax.checkpoint(jnp.abs),
     "shard_map": _sharded,
     "a callback": lambda x: jax.pure_callback(np.abs, jax.ShapeDtypeStruct((3,), "f"), x),
     "a new key": lambda x: x * jax.random.normal(jax.random.key(0)),

@@ -53,6 +53,8 @@ CALLS = {
     "einsum": lambda a, b, i, nse: nd.einsum("ij,kj->ik", a, b, nse=nse),
     "outer": lambda a, b, i, nse: nd.outer(a, b, nse=nse),
     "kron": lambda a, b, i, nse: nd.kron(a, b, nse=nse),
+    "radius_graph": lambda a, b, i, nse: nd.radius_graph(i[:, None] * 1.0, 1.5, nse=nse),
+    "top_k": lambda a, b, i, nse: nd.matmul(a, b, top_k=2, nse=nse),
     "conv": lambda a, b, i, nse: nd.conv(IMAGE(a), KERNEL, nse=nse),
     "conv_transpose": lambda a, b, i, nse: nd.conv_transpose(IMAGE(a), KERNEL, (2, 2), nse=nse),
     "pool": lambda a, b, i, nse: nd.pool(a, (2, 2), nse=nse),

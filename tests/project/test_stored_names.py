@@ -172,6 +172,6 @@ def test_the_names_in_stored_files_stay():
         BCOO BCSR Buffers COO CSC CSR Contraction ConvPlan Convergence Csr CsrForm Expected Factors
         FixedBCOO FixedBCSR FixedBatchBCOO FixedBatchBCSR FixedStatic Lines PackedBatch Pattern
         PatternStatic ProductPlan Recipe Roles Schedule SharedBCOO SharedBCSR SolvePlan Split Static
-        Structure TransposePlan UnionPlan UniqueAll UniqueCounts UniqueInverse
+        Structure TransposePlan UnionPlan UniqueAll UniqueCounts UniqueInverse Level Multigrid
     """
     assert set(names.split()) == {*_stored._NODES, *_stored._RECORDS}

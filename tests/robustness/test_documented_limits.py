@@ -85,8 +85,8 @@ REFUSALS = {
     ],
     "One batch element": [
         (lambda: nd.concatenate([nd.eye(3), nd.eye(3) + 1]), ValueError, "fill value"),
-        (lambda: (nd.eye(3) + 1) @ X, ValueError, "fill value"),
-        (lambda: traced(lambda a: a @ X, nd.eye(3) + 1), AT_RUN_TIME, "fill value"),
+        (lambda: (nd.eye(3) + 1) @ nd.eye(3), ValueError, "fill value"),
+        (lambda: traced(lambda a: a @ a, nd.eye(3) + 1), AT_RUN_TIME, "fill value"),
     ],
     "An integer sum": [
         (lambda: nd.from_coords(([0, 0],), np.int8([100, 100]), (1,)), ValueError, "not fit int8")
@@ -95,6 +95,10 @@ REFUSALS = {
         (lambda: jax.vmap(nd.sum, -2)(nd.stack([nd.eye(3)] * 3)), ValueError, "axis -2")
     ],
     "A matrix for": [(solve_past_superlus_limit, AT_RUN_TIME, "at most 2 entries")],
+    "`radius_graph`": [(lambda: nd.radius_graph(np.ones((3, 5)), 1), ValueError, "1 to 4")],
+    "A graph from": [
+        (lambda: nd.knn_graph(np.ones((2**16, 1), np.float32), 2**15), nd.CapacityError, "edges")
+    ],
     "Batch axes": [(lambda: times_ones(alternating_batch(9)), AT_RUN_TIME, "alternate too often")],
 }
 

@@ -14,6 +14,7 @@ from ndsparse._core.validation import (
     as_indices,
     checked_cast,
     index_dtype_for,
+    refuse_narrowing_on_a_cluster,
     requested_dtype,
 )
 from ndsparse._interop.files import (
@@ -99,7 +100,9 @@ def _read_chunk(
     with jax.enable_x64(is_x64):
         with reading_from(place):
             result = stores.with_stored(place, read)
-        return request.arranged(result)
+        result = request.arranged(result)
+    refuse_narrowing_on_a_cluster(result.dtype)
+    return result
 
 
 def lazily(place: stores.Place, request: Request, rows: slice | range, chunks: Any) -> Any:
