@@ -55,6 +55,7 @@ def medians_by_pandas(s):
 def best_by_topn(s):
     from sparse_dot_topn import sp_matmul_topn
 
+    s = scipy.sparse.csr_matrix(s)
     return sp_matmul_topn(s[:2000], s.T.tocsr(), top_n=10, n_threads=os.cpu_count())
 
 
