@@ -10,10 +10,10 @@ from ndsparse._ops.building.aliases import asformat
 from ndsparse._ops.common.bookkeeping import fix_pattern, keeping_fixed, unfix_pattern
 from ndsparse._ops.common.convert import from_scipy, fromdense
 from ndsparse._ops.common.entries import to_bcoo, to_bcsr
-from ndsparse._ops.common.listing import list_entries
+from ndsparse._ops.common.listing import list_entries, stored_coordinates
 from ndsparse._ops.common.operands import as_operand
 from ndsparse._ops.common.split import update_layout
-from ndsparse._ops.elementwise.nonzero import count_differing, stored_coordinates
+from ndsparse._ops.elementwise.nonzero import count_differing
 from ndsparse._ops.indexing.read import getitem
 from ndsparse._ops.indexing.write import At
 from ndsparse._ops.shape.transpose import prepare

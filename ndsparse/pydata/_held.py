@@ -4,7 +4,6 @@ A held array is a concrete BCOO or BCSR whose axes are all sparse. Its values ma
 it is only touched inside `in_64_bits`.
 """
 
-import bisect
 import functools
 from collections.abc import Callable
 from typing import Any, cast
@@ -19,6 +18,7 @@ from ndsparse._core.bcoo import coo
 from ndsparse._core.operation import Function
 from ndsparse._core.storage import Buffers
 from ndsparse._interop import host
+from ndsparse._ops.common.in_numpy import entries_before, row_index
 
 Held = ndsparse.SparseArray
 
@@ -57,11 +57,7 @@ def fill_of(a: Held) -> Any:
 def count_of(a: Held) -> int:
     """The number of entries. An array without axes has none, as its cell is its fill value."""
     a = a._base
-    if not a.ndim:
-        return 0
-    if isinstance(a, ndsparse.BCSR):
-        return int(_jax.to_host(a.indptr)[-1])
-    return bisect.bisect_left(_jax.to_host(a.indices)[:, 0], a.shape[0])  # type: ignore[call-overload]
+    return entries_before(_jax.to_host(row_index(a)), a.shape[0]) if a.ndim else 0
 
 
 def values_of(a: Held) -> np.ndarray:

@@ -19,7 +19,9 @@ from ndsparse._kernels.spmm.portable import rows_and_columns
 
 def identity_of(op: str, dtype: Any) -> np.ndarray:
     """The value that never wins a "max" or a "min"."""
-    is_float = jnp.issubdtype(dtype, jnp.floating)
+    if jnp.issubdtype(dtype, jnp.bool_):
+        return np.asarray(op == "min")
+    is_float = jnp.issubdtype(dtype, jnp.inexact)
     low, high = (-np.inf, np.inf) if is_float else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
     return np.asarray(low if op == "max" else high, dtype)
 

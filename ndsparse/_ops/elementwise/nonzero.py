@@ -15,7 +15,6 @@ from ndsparse._ops.common import entries
 from ndsparse._ops.common.bookkeeping import compact
 from ndsparse._ops.common.fill import agree, without_fill
 from ndsparse._ops.common.operands import takes_sparse
-from ndsparse._ops.common.resize import fit, structure_of
 from ndsparse._ops.common.split import widen
 from ndsparse._ops.shape.reshape import ravel
 from ndsparse._run import staged
@@ -68,20 +67,3 @@ _differing_for_host = staged(_differing, for_host=True)
 def count_differing(a: SparseArray) -> Any:
     a = a._base
     return int(_differing_for_host(a).sum()) if _jax.is_concrete(a) else _differing(a).sum()
-
-
-@operation
-def stored_coordinates(a: SparseArray) -> tuple[jax.Array, ...]:
-    if a.n_sparse != a.ndim:
-        raise ValueError(
-            f"with n_batch={a.n_batch} and n_dense={a.n_dense}, `data` is no list of cells for "
-            "`coords` to line up with: call update_layout(n_batch=0, n_dense=0) first, or use "
-            "ndsparse.nonzero"
-        )
-    if not _jax.is_concrete(a.indices):
-        raise CapacityError(
-            "the number of entries is unknown while tracing: use to_bcoo().indices and "
-            "stored_mask()"
-        )
-    indices = fit(entries.to_bcoo(structure_of(a)), None, "coords").indices
-    return plain.unstack(indices, axis=1)

@@ -16,6 +16,7 @@ from ndsparse._core.canonical import along_entries
 from ndsparse._core.checks import require
 from ndsparse._core.validation import index_dtype_for, requested_dtype
 from ndsparse._kernels.kernel import accumulator_dtype
+from ndsparse._kernels.layers.extremum import identity_of
 from ndsparse._kernels.structure.fused import sum_groups
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.axes import as_axes, by_kind, data_axis
@@ -202,18 +203,8 @@ def _product_of(chosen: Chosen) -> jax.Array:
     return chosen.reduce(chosen.values, "prod", 1) * rest
 
 
-def _worst_value(op: str, dtype: Any) -> Any:
-    """What never wins a "max" or a "min"."""
-    if dtype.kind == "b":
-        return np.bool_(op == "min")
-    low, high = (
-        (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
-    )
-    return dtype.type(low if op == "max" else high)
-
-
 def _extreme_of(chosen: Chosen, initial: Any, *, op: str) -> jax.Array:
-    best, worst = jnp.maximum if op == "max" else jnp.minimum, _worst_value(op, chosen.fill.dtype)
+    best, worst = jnp.maximum if op == "max" else jnp.minimum, identity_of(op, chosen.fill.dtype)
     rest = jnp.where(chosen.absent > 0, chosen.fill, worst)
     result = best(chosen.reduce(chosen.values, op, worst), rest)
     return chosen.where_any(result, 0) if initial is None else best(result, initial)
