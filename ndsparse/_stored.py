@@ -35,6 +35,7 @@ from ndsparse._ops.layers.conv import ConvPlan
 from ndsparse._ops.linalg.factors import Factors, Lines, Structure
 from ndsparse._ops.linalg.lobpcg import Convergence
 from ndsparse._ops.linalg.multigrid import Level, Multigrid
+from ndsparse._ops.linalg.on_host import OnHost
 from ndsparse._ops.linalg.solve_plan import SolvePlan
 from ndsparse._ops.plans.base import Expected
 from ndsparse._ops.plans.transpose_plan import TransposePlan
@@ -55,7 +56,7 @@ _CLASSES: tuple[Any, ...] = (
     *(fixed.FixedStatic, Pattern, PatternStatic, PackedBatch),
     *(ConvPlan, TransposePlan, UnionPlan, Expected),
     *(ProductPlan, Contraction, Csr, CsrForm, Recipe, Roles, Split),
-    *(SolvePlan, Factors, Lines, Schedule, Structure, Multigrid, Level),
+    *(SolvePlan, Factors, Lines, Schedule, Structure, OnHost, Multigrid, Level),
     *(Convergence, UniqueAll, UniqueCounts, UniqueInverse),
 )
 # The named tuples among them, and the pytree classes.

@@ -57,6 +57,11 @@ def settings() -> tuple[Any, ...]:
     return runtime_config.trace_context(), jax.debug_nans.value
 
 
+def is_x64_on_in_every_thread() -> bool:
+    """Whether 64-bit mode is on for the process, rather than by a `with` block."""
+    return bool(jax.enable_x64.get_global())
+
+
 def _check_settings() -> None:
     """A setting that went unseen would have a call replayed under another, or left switched on."""
     rely_on(jax.enable_x64 in _SETTINGS, "listing JAX's settings")

@@ -82,3 +82,10 @@ def test_the_default_device_can_be_read():
     for chosen, device in ((jax.devices("cpu")[1],) * 2, ("cpu", jax.devices("cpu")[0])):
         with jax.default_device(chosen):
             assert _jax.default_device() == device
+
+
+def test_a_block_does_not_turn_on_64_bit_mode_for_other_threads():
+    before = config.is_x64_on_in_every_thread()
+    assert before == jax.config.jax_enable_x64
+    with jax.enable_x64(not before):
+        assert config.is_x64_on_in_every_thread() == before

@@ -1,6 +1,5 @@
 """Direct solves, eigenpairs, and sparse arrays as the operators of other libraries' solvers."""
 
-import contextlib
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -188,11 +187,8 @@ def test_a_bad_system_spoils_no_other_of_its_batch(x64, grouping, name):
 def test_corrupt_indices_never_join_the_matrices_of_a_batch(grouping, buffer, place, value):
     csr = [np.tile(x, (50, 1)) for x in (np.ones(3), np.arange(3), np.arange(4))]
     csr[buffer][30, place] = value
-    with (
-        contextlib.closing(host_batch.HostBatch(csr)) as batch,
-        pytest.raises(ValueError, match=r"indices|indptr"),
-    ):
-        batch.solve(np.ones((50, 3, 1)), False, keep_factors=False)
+    with pytest.raises(ValueError, match=r"indices|indptr"):
+        host_batch.HostBatch(csr, False).solve(csr, np.ones((50, 3, 1)), False, "label")
 
 
 def test_factors_are_freed_by_the_thread_that_made_them(grouping, monkeypatch):
@@ -202,7 +198,7 @@ def test_factors_are_freed_by_the_thread_that_made_them(grouping, monkeypatch):
     class Watched:
         def __init__(self, *args, **options):
             factors, self.maker = splu(*args, **options), threading.get_ident()
-            self.solve, self.nnz = factors.solve, factors.nnz
+            self.solve, self.nnz, self.perm_c = factors.solve, factors.nnz, factors.perm_c
             made.append(self.maker)
 
         def __del__(self):
@@ -210,12 +206,12 @@ def test_factors_are_freed_by_the_thread_that_made_them(grouping, monkeypatch):
 
     monkeypatch.setattr(scipy.sparse.linalg, "splu", Watched)
     csr = [np.tile(x, (50, 1)) for x in (np.full(3, 2.0), np.arange(3), np.arange(4))]
-    batch, b = host_batch.HostBatch(csr), np.ones((50, 3, 1))
-    batch.solve(b, False, keep_factors=True)
+    batch, b = host_batch.HostBatch(csr, True), np.ones((50, 3, 1))
+    batch.solve(csr, b, False, "label")
     with ThreadPoolExecutor(1) as other:
-        assert (other.submit(batch.solve, b, True, keep_factors=False).result()[0] == 0.5).all()
-        other.submit(batch.close).result()
-    host_batch.HostBatch(csr).close()
+        for label in ("label", "other"):
+            assert (other.submit(batch.solve, csr, b, True, label).result().x == 0.5).all()
+    del batch
     assert made and all(freed.get(timeout=60) for _ in made)
 
 

@@ -173,5 +173,6 @@ def test_the_names_in_stored_files_stay():
         FixedBCOO FixedBCSR FixedBatchBCOO FixedBatchBCSR FixedStatic Lines PackedBatch Pattern
         PatternStatic ProductPlan Recipe Roles Schedule SharedBCOO SharedBCSR SolvePlan Split Static
         Structure TransposePlan UnionPlan UniqueAll UniqueCounts UniqueInverse Level Multigrid
+        OnHost
     """
     assert set(names.split()) == {*_stored._NODES, *_stored._RECORDS}

@@ -9,24 +9,6 @@ import pytest
 
 import ndsparse as nd
 from ndsparse._kernels.entrywise.primitives import PER_ENTRY, entry_product
-from ndsparse._kernels.solvers import callback
-
-
-@pytest.mark.parametrize(("room", "kept"), [(0.5, 0), (2.5, 2), (9, 4)])
-def test_factors_kept_for_derivatives_are_bounded_by_bytes(monkeypatch, room, kept):
-    cache = callback._for_derivatives
-    csr = lambda scale: [scale * np.ones(50), np.arange(50, dtype="i"), np.arange(51, dtype="i")]
-    solve = lambda scale, role: callback._solve_each(csr(scale), np.ones((1, 50, 1)), False, role)
-    solve(9, "primal")
-    monkeypatch.setattr(callback, "_MOST_BYTES", room * next(reversed(cache.values())).nbytes)
-    while cache:
-        cache.popitem()[1].close()
-    for scale in range(1, 6):
-        solve(scale, "primal")
-    assert len(cache) == kept
-    for scale in range(1, 6):
-        np.testing.assert_allclose(solve(scale, "derivative")[0], 1 / scale)
-    assert not cache
 
 
 def test_pyarrow_is_imported_only_to_read_a_table():

@@ -10,7 +10,8 @@ import scipy.sparse.csgraph
 from ndsparse import _jax
 from ndsparse._core.bcsr import BCSR
 from ndsparse._kernels.solvers import primitives
-from ndsparse._kernels.solvers.superlu import as_scipy, splu
+from ndsparse._kernels.solvers.host_factors import as_scipy
+from ndsparse._kernels.solvers.superlu import splu
 from ndsparse._ops.linalg.factors import Lines, Structure
 from ndsparse._run import staged
 

@@ -13,18 +13,22 @@ from ndsparse._core.bcsr import BCSR
 from ndsparse._core.canonical import to_device
 from ndsparse._core.operation import operation
 from ndsparse._core.storage import Buffers
-from ndsparse._kernels.solvers.superlu import HostFactors, factorise_on_host
+from ndsparse._kernels.solvers import pardiso
+from ndsparse._kernels.solvers.host_factors import HostFactors, factorise_on_host
 from ndsparse._kernels.structure.compressed import transpose_rows
 from ndsparse._ops.common import entries
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.linalg import analysis, solve_plan, systems
 from ndsparse._ops.linalg.factors import Factors, Lines, Structure, with_batch_rank
+from ndsparse._ops.linalg.on_host import OnHost, check_engine
 from ndsparse._ops.linalg.refinement import TOLERATED_ERROR
 from ndsparse._ops.shape.diagonal import tril
 from ndsparse._run import staged
 
 # The condition number times epsilon is a loose bound on the error. Between these, a trial decides.
 _SAFE_BOUND, _HOPELESS_BOUND = 1e-3, 0.1
+# On a CPU, PARDISO solves with more entries than this so much faster that it repays a callback.
+_MOST_ENTRIES_ON_A_CPU = 2**21
 
 
 def _is_accurate(factors: HostFactors, dtype: Any) -> bool:
@@ -56,12 +60,11 @@ def _unpack(factors: HostFactors | None, size: int, dtype: Any) -> tuple[Any, An
     return values, values[structure.transposed[2]], structure
 
 
-def pivoted_factors(a: BCSR, values: Any) -> tuple[Factors, np.ndarray, float]:
-    """The factors for concrete `values`, which matrices are singular, and the worst condition."""
+def _device_factors(a: BCSR, values: Any) -> tuple[Factors, np.ndarray, float]:
     size, dtype, batch = a.shape[-1], systems.working_dtype(a.dtype), a.shape[:-2]
     parts, singular, condition = [], [], 0.0
     for matrix in analysis.host_matrices(a, values):
-        found = factorise_on_host(matrix, dtype)
+        found = factorise_on_host(matrix, engine="superlu", dtype=dtype)
         parts.append(_unpack(found, size, dtype))
         singular.append(found.is_singular.item())
         condition = max(condition, np.inf if found.lu is None else found.condition.item())
@@ -76,16 +79,29 @@ def pivoted_factors(a: BCSR, values: Any) -> tuple[Factors, np.ndarray, float]:
     return factors, np.array(singular, bool).reshape(batch), condition
 
 
-@operation
-def factor(A: SparseArray, *, check: bool = True) -> Factors:
-    """LU factors with which the device solves any number of systems, under jit and in loops too.
+def concrete_factors(a: BCSR, values: Any, engine: str | None) -> tuple[Factors, np.ndarray, float]:
+    """The factors, which matrices are singular, and the worst condition that the device meets."""
+    size = a.shape[-1]
+    may_be_large = size**2 > _MOST_ENTRIES_ON_A_CPU and jax.default_backend() == "cpu"
+    if engine != "device" and (engine or (may_be_large and pardiso.repays(size, a.nse))):
+        kept, singular = OnHost.factorise((values, a.indices, a.indptr), engine)
+        if engine or kept.nse > _MOST_ENTRIES_ON_A_CPU:
+            return Factors(a, None, kept, "pivoted"), singular, 0.0
+    return _device_factors(a, values)
 
-    SuperLU factorises each matrix on the host, in double precision; the factors then take the dtype
-    of `A`. Where that would cost accuracy, each solve refines its solution, or raises. Under jit,
+
+@operation
+def factor(A: SparseArray, *, engine: str | None = None, check: bool = True) -> Factors:
+    """LU factors that solve any number of systems, under jit and in loops too.
+
+    The host factorises each matrix in double precision. On the device the factors take the dtype
+    of `A`; where that would cost accuracy, each solve refines its solution, or raises. Under jit,
     traced values on concrete indices go through a `SolvePlan` instead.
 
     Args:
         A: a sparse array `(..., n, n)`.
+        engine: "device", or "superlu" or "pardiso" to solve on the host. By default the device
+            solves, unless it is a CPU, the factors are large and PARDISO is installed.
         check: if false, a singular matrix raises nothing here.
 
     Raises:
@@ -96,14 +112,15 @@ def factor(A: SparseArray, *, check: bool = True) -> Factors:
     [0.5, 2.0]
     """
     a = systems.square_rows(A, "factor")
+    check_engine(engine)
     if (
         not _jax.is_concrete(a.indices, a.indptr)
         or (values := solve_plan.concrete_values(a)) is None
     ):
-        return solve_plan.SolvePlan(a)(a)
-    factors, singular, _ = pivoted_factors(a, values)
+        return solve_plan.SolvePlan(a, engine=engine)(a)
+    factors, singular, _ = concrete_factors(a, values, engine)
     if check:
-        systems.unless_failed(singular, factors._values, systems.SINGULAR)
+        systems.unless_failed(singular, values, systems.SINGULAR)
     return factors
 
 

@@ -1,4 +1,4 @@
-"""LU factors on the device, and solving with them."""
+"""LU factors as a pytree, and solving with them."""
 
 import dataclasses
 import functools
@@ -14,6 +14,7 @@ from ndsparse._core.operation import operation
 from ndsparse._kernels.solvers.primitives import substitute
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._kernels.vanishing import unless_differentiated
+from ndsparse._ops.linalg.on_host import OnHost
 from ndsparse._ops.linalg.refinement import System
 from ndsparse._ops.linalg.systems import on_columns, right_hand_side, times, unless_failed
 from ndsparse._run import staged
@@ -91,19 +92,21 @@ def solve_with(
             )
             return unless_differentiated(x, a.data, message), False
 
-        def solver(transpose: bool, _: Any, b: jax.Array) -> Any:
+        def on_device(transpose: bool, b: jax.Array) -> Any:
             inverse = functools.partial(_apply_inverse, values(transpose), structure, transpose)
             scale = (structure.rows if transpose else structure.columns).scale[..., None]
             system = System(a, transpose, inverse, abs(scale))
             if factors._kind == "planned":
-                x, failed = system.solve_with_fixed_pivots(b, checks)
-            else:
-                x, failed = inverse(b), jnp.zeros(b.shape[:-2], bool)
-                if checks:
-                    has_factors = ~jnp.isnan(factors._values[..., :1, None]).any(-2, keepdims=True)
-                    x, failed = system.made_accurate(
-                        x, b, (scale[..., :1, :] > 0).any(-2, keepdims=True) & has_factors
-                    )
+                return system.solve_with_fixed_pivots(b, checks)
+            if not checks:
+                return inverse(b), jnp.zeros(b.shape[:-2], bool)
+            has_factors = ~jnp.isnan(factors._values[..., :1, None]).any(-2, keepdims=True)
+            is_doubtful = (scale[..., :1, :] > 0).any(-2, keepdims=True) & has_factors
+            return system.made_accurate(inverse(b), b, is_doubtful)
+
+        def solver(transpose: bool, _: Any, b: jax.Array) -> Any:
+            is_on_host = isinstance(structure, OnHost)
+            x, failed = structure.solve(a, b, transpose) if is_on_host else on_device(transpose, b)
             # In here the check covers derivatives too, and leaves the solve linear in `b`.
             return unless_failed(failed, x, _UNSOLVED) if raises else x, failed
 
@@ -128,8 +131,9 @@ class Factors:
     """
 
     _matrix: BCSR
-    _values: jax.Array
-    _structure: Structure
+    # An array and a `Structure`; or None and an `OnHost`.
+    _values: Any
+    _structure: Any
     # Whether the pivots were chosen for these values, fixed by a plan, or fill-in was dropped.
     _kind: Literal["pivoted", "planned", "incomplete"] = dataclasses.field(
         metadata={"static": True}
@@ -144,7 +148,12 @@ class Factors:
     @property
     def nse(self) -> int:
         """The slots that L and U take together, for each matrix."""
-        return self._values.shape[-1]
+        return self._structure.nse if self._values is None else self._values.shape[-1]
+
+    @property
+    def engine(self) -> str:
+        """What solves with these factors: "device", "superlu" or "pardiso". Ask outside jit."""
+        return self._structure.engine if self._values is None else "device"
 
     def __repr__(self) -> str:
         return f"Factors({self._kind})"

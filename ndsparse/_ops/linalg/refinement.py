@@ -9,14 +9,13 @@ import numpy as np
 from jax import lax
 
 from ndsparse._core.bcsr import BCSR
+from ndsparse._kernels.solvers.dense_batch import LARGEST_BACKWARD_ERROR, TOLERATED_ERROR
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.linalg.systems import power_of_two_above, times
 
-# The estimated error that a solution may keep, as a share of its largest unknown.
-TOLERATED_ERROR = 1e-4
-# Backward errors, in units of the dtype's epsilon: one to aim for, and the most to accept.
-_GOOD_BACKWARD_ERROR, _LARGEST_BACKWARD_ERROR = 4, 64
+# The backward error to aim for, in units of the dtype's epsilon.
+_GOOD_BACKWARD_ERROR = 4
 _MOST_STEPS_FOR_RESIDUAL, _MOST_STEPS_FOR_ERROR = 8, 40
 
 
@@ -91,7 +90,7 @@ class System(NamedTuple):
 
         start: Any = x, *self._backward_error(x, b, norms), 0
         x, _, error, _ = lax.while_loop(goes_on, improve, start)
-        return x, error <= _LARGEST_BACKWARD_ERROR
+        return x, error <= LARGEST_BACKWARD_ERROR
 
     def _precise_residual(self, x: jax.Array, b: jax.Array) -> jax.Array:
         """`b - A @ x`, with half as many digits again as the dtype has."""

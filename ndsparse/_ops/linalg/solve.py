@@ -12,39 +12,19 @@ from ndsparse._core import validation
 from ndsparse._core.array import SparseArray
 from ndsparse._core.bcsr import BCSR
 from ndsparse._core.operation import operation
-from ndsparse._kernels.solvers.callback import superlu_solve
 from ndsparse._ops.common import entries
 from ndsparse._ops.common.convert import todense
 from ndsparse._ops.common.operands import array_operand
 from ndsparse._ops.linalg import refinement, systems
-from ndsparse._ops.linalg.factorise import pivoted_factors
+from ndsparse._ops.linalg.factorise import concrete_factors
 from ndsparse._ops.linalg.factors import Factors, solve_with, with_batch_rank
+from ndsparse._ops.linalg.on_host import OnHost, solve_on_host
 from ndsparse._ops.linalg.solve_plan import SolvePlan
 from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._run import staged
 
 # A plan costs several factorisations, which fewer or larger matrices would not repay.
 _FEWEST_FOR_A_PLAN, _LARGEST_FOR_A_PLAN = 16, 2**14
-
-
-def _solve_each_shard(a: BCSR, b: jax.Array) -> Any:
-    """A callback would otherwise gather the whole batch onto one device."""
-    operands = a.data, a.indices, a.indptr, b
-    meshes = [x for x in (jax.typeof(x).sharding.mesh for x in operands) if x.size > 1]
-    if not (a.n_batch and meshes) or (mesh := meshes[0]).manual_axes or len(b) % mesh.size:
-        return superlu_solve(*operands)
-    # On explicit axes the types say how the batch is split, and the result keeps that.
-    typed = next(filter(None, (jax.typeof(x).sharding.spec[0] for x in operands)), None)
-    split = jax.P(typed if mesh.explicit_axes else mesh.axis_names)
-    specs = tuple(split if len(x) == len(b) else jax.P() for x in operands)
-    if mesh.explicit_axes:
-        operands = jax.sharding.reshard(operands, tuple(jax.NamedSharding(mesh, s) for s in specs))
-    return jax.shard_map(superlu_solve, mesh=mesh, in_specs=specs, out_specs=split)(*operands)
-
-
-@staged
-def _solve_on_host(a: BCSR, b: jax.Array) -> Any:
-    return systems.on_columns(_solve_each_shard, a, b)
 
 
 @staged
@@ -64,16 +44,17 @@ def _plan_for_batch(a: BCSR) -> SolvePlan | None:
     if not (systems.has_one_concrete_pattern(a) and is_many):
         return None
     try:
-        return SolvePlan(a)
+        plan = SolvePlan(a)
     except np.linalg.LinAlgError:
         return None
+    return None if isinstance(plan._layout, OnHost) else plan
 
 
 def _solve(a: BCSR, b: jax.Array) -> Any:
     """The solution, and which matrices are singular."""
     dtype = systems.working_dtype(a.dtype)
     if systems.working_dtype(a.dtype, b).itemsize > dtype.itemsize or b.size == 0:
-        return _solve_on_host(a, b)
+        return solve_on_host(a, b)
     if (plan := _plan_for_batch(a)) is not None:
         factors = plan(a)
         is_accurate = _suits(jax.lax.stop_gradient(factors))
@@ -82,21 +63,22 @@ def _solve(a: BCSR, b: jax.Array) -> Any:
             return solve_with(factors, b, transpose=False, checks=False)
 
         if _jax.is_concrete(is_accurate):
-            return on_device(b) if is_accurate else _solve_on_host(a, b)
-        return jax.lax.cond(is_accurate, on_device, lambda b: _solve_on_host(a, b), b)
+            return on_device(b) if is_accurate else solve_on_host(a, b)
+        return jax.lax.cond(is_accurate, on_device, lambda b: solve_on_host(a, b), b)
     if _jax.is_concrete(a) and not _jax.is_concrete(b):
-        factors, singular, condition = pivoted_factors(a, a.data)
+        factors, singular, condition = concrete_factors(a, a.data, None)
         if condition * jnp.finfo(dtype).eps <= refinement.TOLERATED_ERROR:
             return factors.solve(b, check=False), singular
-    return _solve_on_host(a, b)
+    return solve_on_host(a, b)
 
 
 @operation
 def solve(A: SparseArray, b: Any, *, check: bool = True) -> jax.Array:
     """The dense `x` with `A @ x == b`, as `numpy.linalg.solve`. Differentiable in `A` and `b`.
 
-    SciPy's SuperLU does the work in double precision on the host. The device takes over where it is
-    about as accurate: for a constant `A` under jit, and for a batch on one concrete pattern.
+    The host does the work in double precision: with PARDISO for a large matrix if it is installed,
+    and otherwise with SciPy's SuperLU. The device takes over where it is about as accurate: for a
+    constant `A` under jit, and for a batch of small systems.
 
     Args:
         A: a sparse array `(..., n, n)`.
