@@ -63,18 +63,28 @@ class Cholmod:
 
 
 class Pardiso:
+    """pypardiso's public calls always analyse anew, so this asks for each phase by itself."""
+
     def __init__(self, m):
         self.matrix = sp.csr_matrix(sp.triu(m), dtype=np.float64)
         self.solver = pypardiso.PyPardisoSolver(mtype=2)
+        # No defaults, a parallel nested dissection, and no refinement.
+        for place, value in {1: 1, 2: 3, 8: 0}.items():
+            self.solver.set_iparm(place, value)
+
+    def run(self, phase, b=None):
+        self.solver.set_phase(phase)
+        side = np.zeros(self.matrix.shape[0]) if b is None else b.astype(np.float64)
+        return self.solver._call_pardiso(self.matrix, side)
 
     def analyse(self):
-        """pypardiso cannot do this alone."""
+        self.run(11)
 
     def factorise(self):
-        self.solver.factorize(self.matrix)
+        self.run(22)
 
     def solve(self, b):
-        return self.solver.solve(self.matrix, b.astype(np.float64))
+        return self.run(33, b)
 
 
 PEERS = {"scipy": SuperLU, "cholmod": cholmod and Cholmod, "pardiso": pypardiso and Pardiso}

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 import scipy.sparse.csgraph
 from helpers import dense_values, sparse_from
@@ -70,7 +71,7 @@ def test_repeated_eigenvalues_in_single_precision_under_jit():
         np.testing.assert_allclose(vectors.T @ vectors, np.eye(3), atol=1e-4)
         assert report.converged.all() and values.dtype == np.float32
         counts.append(report.iterations)
-    assert counts[0] > counts[1] > counts[2]
+    assert 20 > counts[1] > counts[2]
     slope = jax.grad(lambda t: lowest(t, which="SA")[0].sum())(np.float32(1))
     np.testing.assert_allclose(slope, want.sum(), 1e-3)
 
@@ -236,3 +237,97 @@ def test_a_graph_with_hubs_and_more_components_than_vectors():
     for vector in vectors.T:
         means = np.bincount(labels, vector) / np.bincount(labels)
         assert np.linalg.norm(vector - means[labels]) < 1e-2
+
+
+def pencil(dtype, size=40):
+    rough = dense_values((size, size), dtype, 0.1, seed=5)
+    units = np.logspace(-1, 1, size).astype(dtype)
+    mass = rough @ rough.conj().T / 20 + np.eye(size, dtype=dtype)
+    return (units[:, None] * x * units for x in (hermitian(dtype, size), mass))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(float, {"which": "LA"}), (complex, {"which": "SA"}), (complex, {"sigma": 0.3})],
+)
+def test_a_mass_matrix_and_the_gradients_for_both(x64, dtype, options):
+    x, m = pencil(dtype)
+    x, m = (x + x.conj().T) / 2, (m + m.conj().T) / 2
+    every = scipy.linalg.eigvalsh(x, m)
+    distances = {"LA": -every, "SA": every}.get(options.get("which"), abs(every - 0.3))
+    wanted = np.sort(np.argsort(distances)[:3])
+    values, vectors, report = eigsh(
+        sparse_from(x), 3, M=sparse_from(m), return_info=True, **options
+    )
+    np.testing.assert_allclose(values, every[wanted], 1e-9)
+    np.testing.assert_allclose(vectors.conj().T @ m @ vectors, np.eye(3), atol=1e-10)
+    residuals = np.linalg.norm(x @ vectors - m @ vectors * values[None], axis=0)
+    np.testing.assert_allclose(report.residuals, residuals, atol=1e-11)
+    assert residuals.max() < 1e-8
+
+    def dense(x, m):
+        inverse = jnp.linalg.inv(jnp.linalg.cholesky(m))
+        values, vectors = jnp.linalg.eigh(inverse @ x @ inverse.conj().T)
+        return measure(values[wanted], inverse.conj().T @ vectors[:, wanted])
+
+    a, b = sparse_from(x), sparse_from(m)
+    ours = nd.grad(lambda a, b: measure(*eigsh(a, 3, M=b, **options)), (0, 1))(a, b)
+    for got, want, matrix in zip(ours, jax.grad(dense, (0, 1))(x, m), (x, m), strict=True):
+        got = np.asarray(got.todense())
+        np.testing.assert_allclose((got + got.conj().T) / 2, want * (matrix != 0), 1e-5, 1e-7)
+
+
+def test_laplacian_eigenmaps_with_every_kind_of_mass():
+    x = laplacian(2).astype("f")
+    a, degrees = nd.asarray(x), x.diagonal()
+    want = scipy.linalg.eigvalsh(x.astype(float), np.diag(degrees))[:4]
+    for found in (
+        jax.jit(lambda a, m: eigsh(a, 4, M=m, sigma=0.0))(a, nd.diags(degrees)),
+        jax.jit(lambda d: eigsh(a, 4, M=nd.diags(d), which="SM"))(degrees),
+        eigsh(a, 4, M=np.diag(degrees), which="SA", v0=np.ones(SIZE)),
+        eigsh(a, 4, M=nd.diags(degrees), which="SA", preconditioner=ic0(a + nd.eye(SIZE))),
+        eigsh(lambda v: a @ v, 4, M=lambda v: degrees[:, None] * v, which="SA", shape=a.shape),
+    ):
+        np.testing.assert_allclose(found[0], want, atol=2e-5)
+    for mass in (
+        nd.diags(degrees * (np.arange(SIZE) != 3)),
+        nd.asarray(2 * np.diag(degrees) - 1.5 * x),
+    ):
+        with pytest.raises(np.linalg.LinAlgError, match="positive definite"):
+            eigsh(a, 4, M=mass, which="LA")
+    with pytest.raises(ValueError, match="shape of A"):
+        eigsh(a, 4, M=nd.eye(3))
+
+
+@pytest.mark.parametrize("copies", [1, 3, 4, 5, 9])
+@pytest.mark.parametrize("spread", [0, 1e-6, 1e-3])
+def test_a_narrow_block_hides_no_copy_of_an_eigenvalue(copies, spread):
+    """At this size Lanczos finds the start, unless there are many copies."""
+    spectrum = np.linspace(-1, 1, 900) ** 3 * 0.9 + 1
+    spectrum[-copies:] = 3 + spread * np.arange(copies)
+    spectrum[:12] = 2 + np.arange(12) / 20
+    turn = scipy.sparse.kron(scipy.sparse.eye_array(450), [[0.6, 0.8], [-0.8, 0.6]]).tocsr()
+    order = np.random.default_rng(copies).permutation(900)
+    a = (turn @ scipy.sparse.diags_array(spectrum[order]) @ turn.T).toarray().astype("f")
+    a = nd.BCSR.fromdense(a, nse=1800)
+    want = np.sort(spectrum)[-10:]
+    values, _, report = eigsh(a, 10, return_info=True)
+    assert report.converged.all() and (copies > 3 or report.iterations <= 4)
+    for got in (values, eigsh(a, 10, sigma=3.2)[0], svds(a, 10)[1]):
+        np.testing.assert_allclose(got, want, 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_large_spectra_that_break_lanczos_down(x64, dtype):
+    columns = dense_values((600, 3), dtype, 0.05)
+    low_rank, mixed = columns @ columns.conj().T, hermitian(dtype, 600)
+    heavy = mixed + np.diag(1e9 * (np.arange(600) == 7)).astype(dtype)
+    for x, which in [
+        (low_rank, "LA"),
+        (np.eye(600, dtype=dtype), "LA"),
+        (mixed, "SA"),
+        (heavy, "SA"),
+    ]:
+        every = np.linalg.eigvalsh(x.astype(complex))
+        got = eigsh(nd.asarray(x), 5, which=which)[0]
+        np.testing.assert_allclose(got, every[-5:] if which == "LA" else every[:5], 1e-4, 1e-3)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.metadata
+import math
 import weakref
 from typing import Any
 
@@ -18,6 +19,8 @@ _MATRIX_TYPES = {(True, False): 2, (True, True): 4, (False, False): 11, (False, 
 _NO_DEFAULTS, _ORDER, _REFINEMENTS, _TINY_PIVOT_DIGITS, _SCALES, _TRANSPOSE = 0, 1, 7, 9, 10, 11
 _MATCHES, _TINY_PIVOTS, _ENTRIES, _ZERO_BASED = 12, 13, 17, 34
 _MINIMUM_DEGREE, _NESTED_DISSECTION = 0, 3
+# Its solve for several sides has a fixed cost of about five single ones.
+_FEWEST_FOR_A_BLOCK = 16
 
 
 @functools.cache
@@ -57,15 +60,25 @@ def _call(handle: np.ndarray, phase: int, kind: int, settings: Any, csr: Any, *s
     return not error[0]
 
 
-def _order_for(matrix: Any, is_reused: bool) -> int:
-    """Dissection takes longer to find. It repays that where the cuts through the mesh are wide."""
+def _width_of(matrix: Any) -> int:
+    """The longest queue of a breadth-first search: about the size of a cut through a mesh."""
     start = np.diff(matrix.indptr).argmax()
     graph = scipy.sparse.csr_array((matrix.data.real, matrix.indices, matrix.indptr), matrix.shape)
     visited, parents = scipy.sparse.csgraph.breadth_first_order(graph, start)
     turns = np.empty_like(parents)
     turns[visited] = np.arange(len(visited))
-    width = int((turns[visited[1:]] - turns[parents[visited[1:]]]).max(initial=0))
-    is_wide = width**3 > (5 if is_reused else 500) * matrix.nnz
+    return int((turns[visited[1:]] - turns[parents[visited[1:]]]).max(initial=1))
+
+
+def estimated_entries(matrix: Any) -> float:
+    """Of L and U together, for a mesh in two or three dimensions."""
+    width = _width_of(matrix)
+    return 1.2 * matrix.nnz * math.log2(width) + 12 * width**2
+
+
+def _order_for(matrix: Any, is_reused: bool) -> int:
+    """Dissection takes longer to find, and repays that where the cuts are wide."""
+    is_wide = _width_of(matrix) ** 3 > (5 if is_reused else 500) * matrix.nnz
     return _NESTED_DISSECTION if is_wide else _MINIMUM_DEGREE
 
 
@@ -124,6 +137,8 @@ class Pardiso:
         self._settings[_TRANSPOSE] = 0 if self.is_cholesky else "NHT".index(trans)
         sides = np.ascontiguousarray(b.reshape(self._size, -1).T, self._dtype)
         x = np.empty_like(sides)
-        if not self._run(_SOLVE, sides, x):
-            x[:] = np.nan
+        step = len(x) if len(x) >= _FEWEST_FOR_A_BLOCK else 1
+        for first in range(0, len(x), step):
+            if not self._run(_SOLVE, sides[first : first + step], x[first : first + step]):
+                x[first : first + step] = np.nan
         return x.T.reshape(b.shape)

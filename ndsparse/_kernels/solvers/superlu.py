@@ -13,7 +13,7 @@ def check_size(matrix: Any) -> None:
     if matrix.nnz > _MOST_ENTRIES:
         raise ValueError(
             f"SuperLU takes at most {_MOST_ENTRIES:,} entries, whatever the memory, and this "
-            f"matrix has {matrix.nnz:,}: use an iterative solver, as in jax.scipy.sparse.linalg"
+            f"matrix has {matrix.nnz:,}: install ndsparse[pardiso], or use an iterative solver"
         )
 
 

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ndsparse import _jax
 from ndsparse._core.operation import operation
 from ndsparse._ops.common.operands import array_operand
 from ndsparse._ops.linalg import tolerances
 from ndsparse._ops.linalg.eigen_derivatives import with_derivatives
 from ndsparse._ops.linalg.factors import Factors
-from ndsparse._ops.linalg.linear_maps import as_linear_map
+from ndsparse._ops.linalg.lanczos import improved_start
+from ndsparse._ops.linalg.linear_maps import apply, as_linear_map, balanced
 from ndsparse._ops.linalg.lobpcg import (
     Convergence,
     Pairs,
@@ -29,10 +31,12 @@ from ndsparse._ops.products.matmul import matmul
 from ndsparse._run import staged
 
 _MOST_ITERATIONS = 2000
+# In typical rows.
+_HEAVY_ROW = 16
 _UNFINISHED = (
-    "did not converge. It must be finite, and Hermitian for eigenpairs. Allow more iterations, use "
-    "float64 if its entries differ widely in size, use eigsh(sigma=) for small eigenvalues, or "
-    "pass return_info=True to see how far it got"
+    "did not converge. It must be finite, and Hermitian for eigenpairs, with M positive definite. "
+    "Allow more iterations, use float64 if its entries differ widely in size, use eigsh(sigma=) "
+    "for small eigenvalues, or pass return_info=True to see how far it got"
 )
 
 
@@ -44,15 +48,30 @@ def _as_operator(x: Any) -> Any:
 
 
 def _run(function: Any, *operands: Any, **options: Any) -> Any:
-    """A function that is no pytree has no lasting identity to compile under."""
-    has_function = any(callable(x) and not isinstance(x, Factors | Multigrid) for x in operands)
-    return (function.__wrapped__ if has_function else function)(*operands, **options)
+    """An operand that is a function has no lasting identity, so each such call compiles once."""
+    if not any(callable(x) and not isinstance(x, Factors | Multigrid) for x in operands):
+        return function(*operands, **options)
+    whole = lambda: function.__wrapped__(*operands, **options)
+    program, shapes = jax.make_jaxpr(whole, return_shape=True)()
+    # As arguments, the arrays that it closes over are not copied into the program.
+    jaxpr, constants = _jax.open_jaxpr(program)
+    results = staged(lambda constants: jax.core.eval_jaxpr(jaxpr, constants))(list(constants))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 @staged
 @jax.default_matmul_precision("highest")
 def _outer_pairs(
-    a: Any, preconditioner: Any, start: jax.Array, maxiter: Any, tol: Any, *, k: int, which: str
+    a: Any,
+    m: Any,
+    preconditioner: Any,
+    start: jax.Array,
+    maxiter: Any,
+    tol: Any,
+    *,
+    k: int,
+    which: str,
+    lobpcg_only: bool,
 ) -> Any:
     """The pairs at an end of the spectrum, leading first, and the report."""
     if callable(a):
@@ -62,30 +81,38 @@ def _outer_pairs(
     sign = -1 if which == "SA" else 1
     relative = tolerances.relative_tolerance(len(start), start.dtype, tol)
     unit = sign * sizes.unit
-    product = lambda x: (a(x) if callable(a) else matmul(a, x)) / unit
+    product = lambda x: apply(a, x) / unit
+    mass = None if m is None else functools.partial(apply, m)
 
     def accepts(pairs: Pairs, residuals: jax.Array) -> jax.Array:
         wanted = pairs.vectors[:, :k], residuals[:, :k]
         passes = tolerances.accepts_eigenpairs(sizes, pairs.values, *wanted, relative)
         return passes & (relative > 0)
 
-    preconditioner = _as_operator(preconditioner)
+    problem = Problem(product, k, maxiter, accepts, which == "LM", _as_operator(preconditioner))
+    problem, spent = problem._replace(harmless=4 * sizes.typical_row, mass=mass), 0
+    cycles = maxiter
     if preconditioner is None and which != "LM":
         # Heavy rows at the other end of the spectrum, such as penalties and hubs, are damped.
         damping = 1 / jnp.maximum(-sign * sizes.diagonal / sizes.typical_row, 1)
-        preconditioner, start = functools.partial(jnp.multiply, damping), damping * start
-    problem = Problem(product, k, maxiter, accepts, which == "LM", preconditioner)
-    pairs, accepted, count = iterate(problem._replace(harmless=4 * sizes.typical_row), start)
+        problem = problem._replace(preconditioner=functools.partial(jnp.multiply, damping))
+        start = damping * start
+        # Lanczos cannot damp them, and would crawl.
+        cycles = jnp.where(damping.min() < 1 / _HEAVY_ROW, 0, maxiter)
+    if not lobpcg_only:
+        start, spent = improved_start(problem._replace(most_iterations=cycles), start, relative)
+    pairs, accepted, count = iterate(problem, start, spent)
     values, vectors = pairs.values[:k], pairs.vectors[:, :k]
     accepted |= tolerances.is_near_enough(values, pairs.own_residuals[:, :k], sizes.rows.max())
     # A fresh product sheds the iteration's rounding, but magnifies the noise in a huge row.
     images = jax.lax.stop_gradient(product(vectors))
-    quotients = (vectors.conj() * images).real.sum(0) / lengths(vectors) ** 2
+    weighted = pairs.right[:, :k]
+    quotients = (vectors.conj() * images).real.sum(0) / (vectors.conj() * weighted).real.sum(0)
     blur = tolerances.blur(values, sizes.met_by(vectors))
     allowed = jnp.minimum(blur, tolerances.blur(values, sizes.typical_row))
     values = jnp.where(abs(quotients - values) <= allowed, quotients, values)
-    report = Convergence(accepted, lengths(images - vectors * values[None]) * sizes.unit, count)
-    values, vectors = with_derivatives(product, values, vectors, blur)
+    report = Convergence(accepted, lengths(images - weighted * values[None]) * sizes.unit, count)
+    values, vectors = with_derivatives(product, values, vectors, blur, mass)
     return values * unit, vectors, report
 
 
@@ -135,7 +162,9 @@ def lobpcg_standard(
     if tol is not None:
         start = start.at[:, :k].set(jnp.where(counts_steps, x, start[:, :k]).astype(dtype))
         tol = 20 * size * tol
-    values, vectors, report = _run(_outer_pairs, a, preconditioner, start, m, tol, k=k, which="LA")
+    values, vectors, report = _run(
+        _outer_pairs, a, None, preconditioner, start, m, tol, k=k, which="LA", lobpcg_only=True
+    )
     if return_info:
         return values, vectors, report.iterations, report
     report = report._replace(converged=report.converged | counts_steps)
@@ -168,6 +197,7 @@ def eigsh(
     A: Any,
     k: int = 6,
     *,
+    M: Any = None,
     which: str = "LM",
     sigma: Any = None,
     v0: Any = None,
@@ -180,15 +210,17 @@ def eigsh(
 ) -> Any:
     """`k` eigenvalues of a Hermitian matrix, ascending, and their vectors `(n, k)`.
 
-    Both have first derivatives for `A`, along changes that keep it Hermitian.
+    Both have first derivatives for `A` and `M`, along changes that keep them Hermitian.
 
     Args:
         A: a real symmetric or complex Hermitian matrix; or an operator, which is a linear JAX
             function of a block of columns, or SciPy's `LinearOperator`.
         k: how many pairs to find.
+        M: a Hermitian positive definite matrix or operator, to solve `A v = w M v`. The vectors
+            are then orthonormal in its inner product.
         which: "LA" for the largest, "SA" for the smallest, "LM" and "SM" for those of largest and
             smallest magnitude.
-        sigma: find those nearest to this number instead, through the factors of `A - sigma * I`.
+        sigma: find those nearest to this number instead, through the factors of `A - sigma * M`.
             It may be an eigenvalue itself.
         v0: starting vectors, `(n,)` or `(n, k)`. Noise is added, so that they hide no eigenvalue.
         maxiter: the most iterations; 2,000 by default.
@@ -211,15 +243,32 @@ def eigsh(
             f"which must be 'LA', 'SA', 'LM' or 'SM', and with sigma 'LM'; got {which!r}"
         )
     maxiter, tol = _MOST_ITERATIONS if maxiter is None else maxiter, tol or None
-    if sigma is not None or which == "SM":
-        if callable(a):
-            raise TypeError("a shift needs a matrix to factorise: for an operator, use which='SA'")
-        found = nearest_pairs(a, 0.0 if sigma is None else sigma, v0, maxiter, tol, k)
+    is_shifted = sigma is not None or which == "SM"
+    if is_shifted and (callable(a) or callable(M)):
+        raise TypeError("a shift needs a matrix to factorise: for an operator, use which='SA'")
+    pencil: Any = a, None
+    if M is not None:
+        m = as_linear_map(M, a.shape, a.dtype) if callable(M) else array_operand(M)
+        if m.shape != a.shape:
+            raise ValueError(f"M must have the shape of A, {a.shape}, got {m.shape}")
+        units, *pencil = balanced(a, m)
+        v0 = None if v0 is None else jnp.asarray(v0).reshape(len(units), -1) / units
+        if (given := _as_operator(preconditioner)) is not None:
+            preconditioner = lambda x: given(x / units) / units
+    if is_shifted:
+        found = nearest_pairs(
+            pencil[0], pencil[1], 0.0 if sigma is None else sigma, v0, maxiter, tol, k
+        )
     else:
-        start = starting_block(a.shape[0], k, working_dtype(a.dtype), v0)
-        found = _run(_outer_pairs, a, preconditioner, start, maxiter, tol, k=k, which=which)
-    *results, report = _ascending(*found)
-    return _reported(results, report, return_info)
+        start = starting_block(a.shape[0], k, working_dtype(pencil[0].dtype), v0)
+        options = {"k": k, "which": which, "lobpcg_only": preconditioner is not None}
+        found = _run(_outer_pairs, *pencil, preconditioner, start, maxiter, tol, **options)
+    values, vectors, report = _ascending(*found)
+    if M is not None:
+        vectors = vectors * units
+        residuals = jax.lax.stop_gradient(apply(a, vectors) - apply(m, vectors) * values[None])
+        report = report._replace(residuals=lengths(residuals))
+    return _reported((values, vectors), report, return_info)
 
 
 @staged
@@ -248,8 +297,8 @@ def _triplets(a: Any, v0: Any, maxiter: Any, tol: Any, *, k: int) -> Any:
         wanted = pairs.vectors[:, :k], residuals[:, :k]
         return tolerances.accepts_singular_vectors(sizes, pairs.values, *wanted, relative)
 
-    start = starting_block(min(a.shape), k, dtype, v0)
-    pairs, accepted, count = iterate(Problem(gram, k, maxiter, accepts), start)
+    problem, start = Problem(gram, k, maxiter, accepts), starting_block(min(a.shape), k, dtype, v0)
+    pairs, accepted, count = iterate(problem, *improved_start(problem, start, relative))
     squares, short = pairs.values[:k], pairs.vectors[:, :k]
     norm = jnp.sqrt(abs(squares)) * jnp.sqrt(abs(squares[0]))
     accepted |= tolerances.is_near_enough(squares, pairs.own_residuals[:, :k], norm)

@@ -79,11 +79,16 @@ def _device_factors(a: BCSR, values: Any) -> tuple[Factors, np.ndarray, float]:
     return factors, np.array(singular, bool).reshape(batch), condition
 
 
+def _may_be_large(a: BCSR) -> bool:
+    if jax.default_backend() != "cpu" or not pardiso.repays(a.shape[-1], a.nse):
+        return False
+    patterns = analysis.host_matrices(a, np.ones(a.nse, np.float32))
+    return any(pardiso.estimated_entries(x) > _MOST_ENTRIES_ON_A_CPU for x in patterns)
+
+
 def concrete_factors(a: BCSR, values: Any, engine: str | None) -> tuple[Factors, np.ndarray, float]:
     """The factors, which matrices are singular, and the worst condition that the device meets."""
-    size = a.shape[-1]
-    may_be_large = size**2 > _MOST_ENTRIES_ON_A_CPU and jax.default_backend() == "cpu"
-    if engine != "device" and (engine or (may_be_large and pardiso.repays(size, a.nse))):
+    if engine != "device" and (engine or _may_be_large(a)):
         kept, singular = OnHost.factorise((values, a.indices, a.indptr), engine)
         if engine or kept.nse > _MOST_ENTRIES_ON_A_CPU:
             return Factors(a, None, kept, "pivoted"), singular, 0.0

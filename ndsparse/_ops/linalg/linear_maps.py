@@ -12,7 +12,12 @@ import scipy.sparse.linalg
 
 from ndsparse._core.validation import as_shape
 from ndsparse._kernels.solvers.callback import from_words
-from ndsparse._ops.linalg.systems import working_dtype
+from ndsparse._ops.common import entries
+from ndsparse._ops.common.convert import todense
+from ndsparse._ops.elementwise import ufuncs
+from ndsparse._ops.linalg.systems import power_of_two_above, working_dtype
+from ndsparse._ops.products.matmul import matmul
+from ndsparse._ops.shape.diagonal import diagonal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,3 +65,26 @@ def as_linear_map(function: Any, shape: Any, dtype: Any) -> LinearMap:
     if shape is None:
         raise TypeError("pass shape= for the matrix that this function stands for")
     return LinearMap(function, as_shape(shape), working_dtype(float if dtype is None else dtype))
+
+
+def apply(a: Any, x: jax.Array) -> jax.Array:
+    return a(x) if callable(a) else matmul(a, x)
+
+
+def balanced(a: Any, m: Any) -> tuple[jax.Array, Any, Any]:
+    """Units `(n, 1)` for the unknowns, in which the diagonal of `m` is near 1; and both in them."""
+    size, dtype = a.shape[0], working_dtype(a.dtype, m.dtype)
+    if callable(m):
+        probe = jax.random.rademacher(jax.random.key(3), (size, 1)).astype(dtype)
+        middle = jnp.full(size, (probe * m(probe)).mean())
+    else:
+        middle = todense(diagonal(m)) if entries.is_sparse(m) else m.diagonal()
+    middle = jax.lax.stop_gradient(middle.astype(dtype).real)[:, None]
+    units = jnp.where(middle > 0, 1 / power_of_two_above(jnp.sqrt(middle / 2)), jnp.nan)
+
+    def in_units(x: Any) -> Any:
+        if callable(x):
+            return LinearMap(lambda block: units * x(units * block), x.shape, dtype)
+        return ufuncs.multiply(ufuncs.multiply(x.astype(dtype), units), units.T)
+
+    return units, in_units(a), in_units(m)

@@ -34,10 +34,14 @@ class Pairs(NamedTuple):
     vectors: jax.Array
     # The operator applied to `vectors`.
     images: jax.Array
+    # The images should be multiples of `right`, and `left` is its dual basis. Both are the vectors,
+    # unless there is a mass matrix, which multiplies one of them.
+    left: jax.Array
+    right: jax.Array
 
     @property
     def residuals(self) -> jax.Array:
-        return self.images - self.vectors * self.values[None]
+        return self.images - self.right * self.values[None]
 
     @property
     def own_residuals(self) -> jax.Array:
@@ -45,7 +49,7 @@ class Pairs(NamedTuple):
         is_dominant = abs(self.values)[:, None] > 4 * abs(self.values)[None]
         residuals = self.residuals
         for _ in range(2):
-            residuals -= self.vectors @ jnp.where(is_dominant, self.vectors.conj().T @ residuals, 0)
+            residuals -= self.right @ jnp.where(is_dominant, self.left.conj().T @ residuals, 0)
         return residuals
 
 
@@ -60,6 +64,10 @@ class Problem(NamedTuple):
     preconditioner: Operator | None = None
     # A size of value whose rounding errors `accepts` forgives in any pair.
     harmless: Any = 0
+    # The vectors are orthonormal in its inner product, and `operator(v) = w * mass(v)`.
+    mass: Operator | None = None
+    # Whether instead `operator(v) = w * v`, and the operator is Hermitian in that inner product.
+    includes_mass: bool = False
 
 
 class _State(NamedTuple):
@@ -98,7 +106,18 @@ def orthonormal(x: jax.Array) -> jax.Array:
     return basis - basis @ jnp.triu(basis.conj().T @ basis, 1)
 
 
-def _leading(problem: Problem, values: jax.Array) -> jax.Array:
+def orthonormal_for(mass: Operator | None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """As `orthonormal`, in the inner product of `mass`; and `mass` applied to that basis."""
+    basis = orthonormal(x)
+    if mass is None:
+        return basis, basis
+    weighted = lax.stop_gradient(mass(basis))
+    triangle = jnp.linalg.cholesky(basis.conj().T @ weighted, upper=True)
+    inverse = lax.linalg.triangular_solve(triangle, jnp.eye(len(triangle), dtype=x.dtype))
+    return basis @ inverse, weighted @ inverse
+
+
+def leading(problem: Problem, values: jax.Array) -> jax.Array:
     return jnp.argsort(abs(values) if problem.by_magnitude else values)[::-1]
 
 
@@ -119,7 +138,7 @@ def _graded_eigh(problem: Problem, matrix: jax.Array) -> tuple[jax.Array, jax.Ar
         weights -= weights @ jnp.tril(weights.conj().T @ weights, -1)
         largest = jnp.where(is_open, abs(values), 0).max()
         is_open &= abs(values) < largest / _TRUSTED_RANGE
-        is_wanted_open = is_open[_leading(problem, values)[: problem.wanted]].any()
+        is_wanted_open = is_open[leading(problem, values)[: problem.wanted]].any()
         return values, weights, is_open, is_wanted_open & (largest > problem.harmless)
 
     everywhere = jnp.ones_like(matrix, bool)[0]
@@ -129,16 +148,20 @@ def _graded_eigh(problem: Problem, matrix: jax.Array) -> tuple[jax.Array, jax.Ar
 
 def _best_in_span(problem: Problem, directions: jax.Array, k: int) -> tuple[Pairs, jax.Array]:
     """The Rayleigh-Ritz step. The first `k` directions are the current vectors."""
-    basis = orthonormal(directions)
+    basis, weighted = orthonormal_for(problem.mass, directions)
     images = lax.stop_gradient(problem.operator(basis))
-    values, weights = _graded_eigh(problem, basis.conj().T @ images)
-    best = _leading(problem, values)[:k]
+    tests = weighted if problem.includes_mass else basis
+    values, weights = _graded_eigh(problem, tests.conj().T @ images)
+    best = leading(problem, values)[:k]
     values, weights = values[best], weights[:, best]
-    return Pairs(values, basis @ weights, images @ weights), basis[:, k:] @ weights[k:]
+    vectors = basis @ weights
+    sides = vectors, vectors if problem.mass is None else weighted @ weights
+    left, right = sides[::-1] if problem.includes_mass else sides
+    return Pairs(values, vectors, images @ weights, left, right), basis[:, k:] @ weights[k:]
 
 
-def iterate(problem: Problem, start: jax.Array) -> tuple[Pairs, jax.Array, jax.Array]:
-    """From the block `start`: the whole block's pairs, which wanted ones passed, and the count."""
+def iterate(problem: Problem, start: jax.Array, spent: Any) -> tuple[Pairs, jax.Array, jax.Array]:
+    """The whole block's pairs, which wanted ones passed, and the count, from `spent` on."""
     k = start.shape[1]
 
     def judged(directions: jax.Array, iterations: jax.Array, needed: jax.Array) -> _State:
@@ -158,12 +181,12 @@ def iterate(problem: Problem, start: jax.Array) -> tuple[Pairs, jax.Array, jax.A
     def improve(state: _State) -> _State:
         search = state.residuals / column_scales(state.residuals)
         if problem.preconditioner is not None:
-            search = lax.stop_gradient(problem.preconditioner(search))
+            search = lax.stop_gradient(problem.preconditioner(search)).astype(search.dtype)
         directions = jnp.concatenate([state.pairs.vectors, search, state.step], 1)
         return judged(directions, state.iterations + 1, state.needed)
 
-    zero = jnp.zeros((), jnp.int32)
-    last = lax.while_loop(unfinished, improve, judged(lax.stop_gradient(start), zero, zero))
+    count = jnp.asarray(spent, jnp.int32)
+    last = lax.while_loop(unfinished, improve, judged(lax.stop_gradient(start), count, count))
     return lax.stop_gradient((last.pairs, last.accepted, last.iterations))
 
 

@@ -1,5 +1,6 @@
 """The eigenpairs nearest to a shift: the leading ones of the inverse of the shifted matrix."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +10,12 @@ from jax import lax
 from ndsparse import _jax
 from ndsparse._core.bcsr import BCSR
 from ndsparse._ops.building.create import eye
-from ndsparse._ops.common import entries
 from ndsparse._ops.elementwise import ufuncs
 from ndsparse._ops.linalg import lobpcg, tolerances
 from ndsparse._ops.linalg.eigen_derivatives import with_derivatives
 from ndsparse._ops.linalg.factorise import factor
 from ndsparse._ops.linalg.factors import Factors
+from ndsparse._ops.linalg.lanczos import improved_start
 from ndsparse._ops.linalg.solve import solve
 from ndsparse._ops.linalg.solve_plan import SolvePlan
 from ndsparse._ops.linalg.systems import square_rows, working_dtype
@@ -48,66 +49,97 @@ def _step_off(a: BCSR, sigma: Any) -> jax.Array:
     return step.astype(sizes.unit.dtype)
 
 
+class _Pencil(NamedTuple):
+    a: BCSR
+    m: BCSR | None
+    sigma: Any
+
+    @property
+    def mass(self) -> lobpcg.Operator | None:
+        return None if self.m is None else functools.partial(matmul, self.m)
+
+
+class _Shifted(NamedTuple):
+    """`A - sigma * M`, and the values of `M` on its pattern."""
+
+    matrix: BCSR
+    slopes: jax.Array
+
+
+def _shifted(pencil: _Pencil) -> _Shifted:
+    a, sigma = pencil.a, pencil.sigma
+    m = eye(a.shape[0], dtype=a.dtype) if pencil.m is None else pencil.m
+    difference = lambda a, sigma: square_rows(
+        ufuncs.subtract(a, ufuncs.multiply(m, sigma)).astype(a.dtype), "eigsh"
+    )
+    return _Shifted(difference(a, sigma), difference(a._replace(data=0 * a.data), -1).data)
+
+
 @staged
-def _lowered(shifted: BCSR, step: jax.Array) -> BCSR:
-    is_diagonal = entries.coordinate(shifted, 0) == shifted.indices
-    return shifted._replace(data=shifted.data + jnp.where(is_diagonal, step, 0))
+def _lowered(matrix: BCSR, slopes: jax.Array, step: jax.Array) -> BCSR:
+    return matrix._replace(data=matrix.data + step * slopes)
 
 
 @staged
 @jax.default_matmul_precision("highest")
 def _attempt(
-    a: BCSR, inverted: Any, sigma: Any, step: Any, v0: Any, maxiter: Any, tol: Any, *, k: int
+    pencil: _Pencil, inverted: Any, step: Any, v0: Any, maxiter: Any, tol: Any, *, k: int
 ) -> _Attempt:
+    a, sigma, mass = pencil.a, pencil.sigma, pencil.mass
     sizes = tolerances.magnitudes_of(a, a.dtype)
     relative = tolerances.relative_tolerance(a.shape[0], a.dtype, tol)
 
     def on_the_matrix(pairs: lobpcg.Pairs) -> tuple[jax.Array, jax.Array, jax.Array]:
         # The images have less of the far eigenvectors, which the matrix magnifies.
-        vectors = lobpcg.orthonormal(pairs.images[:, :k])
+        vectors, weighted = lobpcg.orthonormal_for(mass, pairs.images[:, :k])
         values = ((sigma - step) / sizes.unit + 1 / pairs.values).astype(pairs.values.dtype)
-        return values, vectors, matmul(a, vectors) / sizes.unit - vectors * values[None, :k]
+        return values, vectors, matmul(a, vectors) / sizes.unit - weighted * values[None, :k]
 
     accepts = lambda pairs, _: tolerances.accepts_eigenpairs(sizes, *on_the_matrix(pairs), relative)
     most = jnp.where(step == 0, jnp.minimum(maxiter, _ITERATIONS_AT_THE_SHIFT), maxiter)
-    problem = lobpcg.Problem(_inverse(inverted, sizes.unit), k, most, accepts, by_magnitude=True)
-    pairs, accepted, count = lobpcg.iterate(
-        problem, lobpcg.starting_block(a.shape[0], k, a.dtype, v0)
-    )
+    inverse = _inverse(inverted, sizes.unit)
+    operator = inverse if mass is None else lambda x: inverse(mass(x))
+    problem = lobpcg.Problem(operator, k, most, accepts, True, mass=mass, includes_mass=True)
+    start, spent = lobpcg.starting_block(a.shape[0], k, a.dtype, v0), 0
+    # Without factors each solve is costly whatever its width, so few wide ones are best.
+    if isinstance(inverted, Factors):
+        start, spent = improved_start(problem, start, relative)
+    pairs, accepted, count = lobpcg.iterate(problem, start, spent)
     values, vectors, residuals = on_the_matrix(pairs)
     report = lobpcg.Convergence(accepted, lobpcg.lengths(residuals) * sizes.unit, count)
-    bound = sizes.rows.max()
+    bound = sizes.rows.max() if mass is None else jnp.inf
     return _Attempt(step, values[:k].clip(-bound, bound) * sizes.unit, vectors, report)
 
 
-def _attempts_on_host(a: BCSR, shifted: BCSR, sigma: Any, *options: Any, k: int) -> Any:
-    step = _step_off(a, sigma)
+def _attempts_on_host(pencil: _Pencil, shifted: _Shifted, *options: Any, k: int) -> Any:
+    step = _step_off(pencil.a, pencil.sigma)
     for trial in (0 * step, step):
-        factors = factor(_lowered(shifted, trial), check=False)
-        found = _attempt(a, factors, sigma, trial, *options, k=k)
+        factors = factor(_lowered(*shifted, trial), check=False)
+        found = _attempt(pencil, factors, trial, *options, k=k)
         if found.report.converged.all():
             break
     return found, factors
 
 
-def _attempts_in_program(a: BCSR, shifted: BCSR, sigma: Any, *options: Any, k: int) -> Any:
+def _attempts_in_program(pencil: _Pencil, shifted: _Shifted, *options: Any, k: int) -> Any:
     # Without a pattern to plan for, every solve has to factorise on the host.
-    has_pattern = _jax.is_concrete(shifted.indices, shifted.indptr)
-    plan = SolvePlan(shifted) if has_pattern else lambda matrix: matrix
-    step = _step_off(a, sigma)
-    attempt = lambda step: _attempt(a, plan(_lowered(shifted, step)), sigma, step, *options, k=k)
+    has_pattern = _jax.is_concrete(shifted.matrix.indices, shifted.matrix.indptr)
+    plan = SolvePlan(shifted.matrix) if has_pattern else lambda matrix: matrix
+    step = _step_off(pencil.a, pencil.sigma)
+    attempt = lambda step: _attempt(pencil, plan(_lowered(*shifted, step)), step, *options, k=k)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, step))
     found, _ = lax.while_loop(
         lambda state: ~state[0].report.converged.all() & (state[1] < 2),
         lambda state: (attempt(state[1] * step), state[1] + 1),
         (nothing, 0),
     )
-    return found, plan(_lowered(shifted, found.step))
+    return found, plan(_lowered(*shifted, found.step))
 
 
 @staged
 @jax.default_matmul_precision("highest")
-def _differentiable(a: BCSR, inverted: Any, sigma: Any, found: _Attempt) -> Any:
+def _differentiable(pencil: _Pencil, inverted: Any, found: _Attempt) -> Any:
+    a, sigma = pencil.a, pencil.sigma
     sizes = tolerances.magnitudes_of(a, a.dtype)
     values, unit = found.values / sizes.unit, sizes.unit
     values, vectors = with_derivatives(
@@ -115,25 +147,28 @@ def _differentiable(a: BCSR, inverted: Any, sigma: Any, found: _Attempt) -> Any:
         values,
         found.vectors,
         tolerances.blur(values, sizes.met_by(found.vectors)),
+        pencil.mass,
         (_inverse(inverted, unit), ((sigma - found.step) / unit).astype(values.dtype)),
     )
     return values * unit, vectors, found.report
 
 
-def nearest_pairs(A: Any, sigma: Any, v0: Any, maxiter: Any, tol: Any, k: int) -> Any:
+def _constant(x: Any) -> Any:
+    """Without derivatives. What is concrete stays so."""
+    if _jax.is_concrete(x):
+        return x
+    return (
+        x._replace(data=lax.stop_gradient(x.data)) if isinstance(x, BCSR) else lax.stop_gradient(x)
+    )
+
+
+def nearest_pairs(A: Any, M: Any, sigma: Any, v0: Any, maxiter: Any, tol: Any, k: int) -> Any:
     """The values, nearest first, the vectors and the report."""
     dtype = working_dtype(A.dtype)
-    a = square_rows(A, "eigsh with a shift").astype(dtype)
-    constant, sigma, v0 = (
-        x if _jax.is_concrete(x) else lax.stop_gradient(x) for x in (a, sigma, v0)
-    )
-    if _jax.is_concrete(a.indices, a.indptr):
-        constant = a._replace(data=constant.data)
-    shift = lambda a, sigma: square_rows(
-        ufuncs.subtract(a, ufuncs.multiply(eye(a.shape[0], dtype=dtype), sigma)).astype(dtype),
-        "eigsh",
-    )
-    operands = constant, staged(shift, compile=False)(constant, sigma), sigma, v0, maxiter, tol
+    as_rows = lambda x: square_rows(x, "eigsh with a shift").astype(dtype)
+    pencil = _Pencil(as_rows(A), None if M is None else as_rows(M), _constant(sigma))
+    constant = _Pencil(*map(_constant, pencil))
+    operands = constant, staged(_shifted, compile=False)(constant), _constant(v0), maxiter, tol
     attempts = _attempts_on_host if _jax.is_concrete(operands) else _attempts_in_program
     found, inverted = staged(attempts, compile=False)(*operands, k=k)
-    return _differentiable(a, inverted, sigma, found)
+    return _differentiable(pencil, inverted, found)
