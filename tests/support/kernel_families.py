@@ -251,6 +251,13 @@ def graph_layers(rng, layout):
         attend = lambda pattern: functools.partial(nd.attention, pattern=pattern)
         return {
             "attention": [with_gradients(attend(x), q / 4, k / 4, v) for x in (a, prepared)],
+            "biased attention": with_gradients(
+                lambda q, edges: nd.attention(
+                    q, k / 4, v, a, bias=edges, dropout=0.25, key=jax.random.key(0)
+                ),
+                q / 4,
+                q[:, None, :, 0] * k[None, :, :, 0] / 16,
+            ),
             "half attention": with_gradients(attend(a), *(x.astype(half) / 4 for x in (q, k, v))),
             "softmax": nd.softmax(a),
             "extremum": nd.matmul(a, v[:, 0], reduce="max"),

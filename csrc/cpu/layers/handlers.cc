@@ -102,12 +102,31 @@ void ForEachPiece(ffi::ThreadPool& pool, const EntryList& list, int64_t elements
               });
 }
 
+// A buffer that is not in use holds one number for each element. A gain of 1 means no dropout.
+struct BatchTerms {
+  BatchTerms(const Buffer& bias, const Buffer& keeps, const Buffer& result, int64_t n_batch,
+             int64_t nse, int64_t heads, bool is_biased, float gain)
+      : is_biased(is_biased),
+        gain(gain),
+        bias(bias, result, n_batch, {is_biased ? nse : 1, is_biased ? heads : 1}),
+        keeps(keeps, result, n_batch, {gain != 1 ? nse : 1, gain != 1 ? heads : 1}) {}
+
+  ScoreTerms operator[](int64_t element) const {
+    return {is_biased ? bias[element] : nullptr, gain != 1 ? keeps[element] : nullptr, gain};
+  }
+
+  bool is_biased;
+  float gain;
+  PerElement<const float> bias;
+  PerElement<const uint8_t> keeps;
+};
+
 template <typename Stored>
-Heads<Stored> HeadsOf(const AttentionInputs<Stored>& in, int64_t element,
+Heads<Stored> HeadsOf(const AttentionInputs<Stored>& in, ScoreTerms terms, int64_t element,
                       std::vector<float>& workspace) {
   workspace.resize(2 * in.heads * kLinkBlock);
-  return {in.heads,      in.depth,      in.value_depth, in.scale,
-          in.q[element], in.k[element], in.v[element],  workspace.data()};
+  return {in.heads,      in.depth,      in.value_depth, in.scale,        in.q[element],
+          in.k[element], in.v[element], terms,          workspace.data()};
 }
 
 // Calls body(stored, loops), where `stored` has the type in which `q` holds its values.
@@ -121,10 +140,11 @@ void WithAttentionLoops(const Buffer& q, const Body& body) {
 
 template <typename Stored>
 void AttendRows(ffi::ThreadPool& pool, const AttentionForward<Stored, float>& job,
-                const EntryList& list, const AttentionLoops<Stored>& loops) {
+                const EntryList& list, const BatchTerms& terms,
+                const AttentionLoops<Stored>& loops) {
   const auto attend = [&](int64_t element, const Entries& matrix, const Piece& piece) {
     std::vector<float> workspace;
-    const auto heads = HeadsOf(job, element, workspace);
+    const auto heads = HeadsOf(job, terms[element], element, workspace);
     float *sums = job.out[element], *totals = job.statistics[element];
     const Range own{piece.rows.begin * job.heads, piece.rows.end * job.heads};
     FillRows(sums, own, job.value_depth, 0.0f);
@@ -141,13 +161,16 @@ void AttendRows(ffi::ThreadPool& pool, const AttentionForward<Stored, float>& jo
   ForEachPiece(pool, list, job.elements, job.rows, job.heads * job.depth, attend);
 }
 
-void Attention(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer rows, Buffer columns,
-               AnyResult out, AnyResult statistics, int64_t n_batch, float scale) {
+void Attention(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer bias, Buffer keeps,
+               Buffer rows, Buffer columns, AnyResult out, AnyResult statistics, int64_t n_batch,
+               float scale, bool is_biased, float gain) {
   PreferHugePagesFor(out, statistics);
   WithAttentionLoops(q, [&](auto stored, const auto& loops) {
     const AttentionForward<decltype(stored), float> job({q, k, v, *out, n_batch, scale}, *out,
                                                         *statistics, n_batch);
-    AttendRows(pool, job, EntryList(rows, columns, *out, n_batch, job.rows, job.columns), loops);
+    const EntryList list(rows, columns, *out, n_batch, job.rows, job.columns);
+    const BatchTerms terms(bias, keeps, *out, n_batch, list.nse(), job.heads, is_biased, gain);
+    AttendRows(pool, job, list, terms, loops);
   });
 }
 
@@ -156,9 +179,9 @@ void Attention(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer rows, 
 template <typename Stored>
 void BackwardElement(const Team& team, const AttentionBackward<Stored, float>& job,
                      const Entries& matrix, int64_t element, const AttentionLoops<Stored>& loops,
-                     float* deltas) {
-  const HeadGradients<Stored> to{job.g[element],  job.statistics[element], deltas,
-                                 job.dq[element], job.dk[element],         job.dv[element]};
+                     ScoreTerms terms, float* deltas, float* dbias) {
+  const HeadGradients<Stored> to{job.g[element],  job.statistics[element], deltas, job.dq[element],
+                                 job.dk[element], job.dv[element],         dbias};
   const int64_t parts = team.parts(), depth = job.value_depth;
   const auto bands = CutRows(matrix, parts);
   for (int64_t round = 0; round < parts; ++round) {
@@ -175,26 +198,32 @@ void BackwardElement(const Team& team, const AttentionBackward<Stored, float>& j
                      deltas + first);
       }
       std::vector<float> workspace;
-      const auto heads = HeadsOf(job, element, workspace);
+      const auto heads = HeadsOf(job, terms, element, workspace);
       ForEachBlock(matrix, band, columns,
                    [&](const Links& links) { loops.backward(links, heads, to); });
     });
   }
 }
 
-void AttentionGradients(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer out,
-                        Buffer statistics, Buffer g, Buffer rows, Buffer columns, AnyResult dq,
-                        AnyResult dk, AnyResult dv, int64_t n_batch, float scale) {
-  PreferHugePagesFor(dq, dk, dv);
+void AttentionGradients(ffi::ThreadPool pool, Buffer q, Buffer k, Buffer v, Buffer bias,
+                        Buffer keeps, Buffer out, Buffer statistics, Buffer g, Buffer rows,
+                        Buffer columns, AnyResult dq, AnyResult dbias, AnyResult dk, AnyResult dv,
+                        int64_t n_batch, float scale, bool is_biased, float gain) {
+  PreferHugePagesFor(dq, dbias, dk, dv);
   WithAttentionLoops(q, [&](auto stored, const auto& loops) {
     const AttentionBackward<decltype(stored), float> job({q, k, v, *dq, n_batch, scale}, out,
                                                          statistics, g, *dq, *dk, *dv, n_batch);
     const EntryList list(rows, columns, *dq, n_batch, job.rows, job.columns);
+    const BatchTerms terms(bias, keeps, *dq, n_batch, list.nse(), job.heads, is_biased, gain);
+    const int64_t slots = is_biased ? list.nse() : 1, width = is_biased ? job.heads : 1;
+    const PerElement<float> for_bias(*dbias, *dq, n_batch, {slots, width});
     ForElements(pool, job.elements, (list.nse() + job.rows) * (1 + job.heads * job.depth / 16),
                 [&](const Team& team, int64_t first, int64_t last) {
                   const auto deltas = Workspace<float>(job.rows * job.heads);
                   for (int64_t element = first; element < last; ++element) {
-                    BackwardElement(team, job, list[element], element, loops, deltas.get());
+                    FillRows(for_bias[element], {0, slots}, width, 0.0f);
+                    BackwardElement(team, job, list[element], element, loops, terms[element],
+                                    deltas.get(), for_bias[element]);
                   }
                 });
   });
@@ -306,8 +335,16 @@ void Correlate(ffi::ThreadPool pool, Buffer x, Buffer y, Buffer sources, AnyResu
   });
 }
 
-NDSPARSE_HANDLER(attention, Attention, (BindOnPool<5, 2>().Attr<float>("scale")));
-NDSPARSE_HANDLER(attention_backward, AttentionGradients, (BindOnPool<8, 3>().Attr<float>("scale")));
+template <int kArgs, int kResults>
+auto BindAttention() {
+  return BindOnPool<kArgs, kResults>()
+      .template Attr<float>("scale")
+      .template Attr<bool>("is_biased")
+      .template Attr<float>("gain");
+}
+
+NDSPARSE_HANDLER(attention, Attention, (BindAttention<7, 2>()));
+NDSPARSE_HANDLER(attention_backward, AttentionGradients, (BindAttention<10, 4>()));
 NDSPARSE_HANDLER(extremum, RowExtremum,
                  (BindOnPool<4, 2>().Attr<bool>("is_max").Attr<bool>("adds")));
 NDSPARSE_HANDLER(convolve, Convolve<Mixing::kAllChannels>, (BindOnPool<3, 1>()));

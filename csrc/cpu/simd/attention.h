@@ -127,6 +127,29 @@ void AddWeighted(const Links& links, const float* weights, const Stored* terms, 
   });
 }
 
+// Calls body(place in a block of scalars, place in an array for each entry and head).
+template <typename Body>
+NDSPARSE_INLINE void ForEachTerm(const Links& links, int64_t heads, Body body) {
+  for (int i = 0, count = links.count; i < count; ++i) {
+    const int64_t first = links.entries[i] * heads;
+    for (int64_t head = 0; head < heads; ++head) body(head * kLinkBlock + i, first + head);
+  }
+}
+
+template <typename Number, typename Stored>
+void Scores(const Links& links, const Heads<Stored>& in, float* scores) {
+  Dots<Number>(links, in.q, in.k, in.heads, in.depth, in.scale, scores);
+  if (const float* bias = in.terms.bias) {
+    ForEachTerm(links, in.heads, [=](int64_t at, int64_t term) { scores[at] += bias[term]; });
+  }
+}
+
+inline void DropOut(const Links& links, int64_t heads, ScoreTerms terms, float* values) {
+  if (!terms.keeps) return;
+  ForEachTerm(links, heads,
+              [=](int64_t at, int64_t term) { values[at] *= terms.keeps[term] * terms.gain; });
+}
+
 template <typename Number, typename Stored>
 void Attend(const Links& links, const Heads<Stored>& in, float* statistics, float* sums) {
   const int64_t heads = in.heads, count = links.count;
@@ -139,7 +162,7 @@ void Attend(const Links& links, const Heads<Stored>& in, float* statistics, floa
         body(scores[h * kLinkBlock + i], own[2 * h], own[2 * h + 1]);
     }
   };
-  Dots<Number>(links, in.q, in.k, heads, in.depth, in.scale, scores);
+  Scores<Number>(links, in, scores);
 
   // Only the first row can have been begun by an earlier block, under a smaller maximum.
   float* first = statistics_of(0);
@@ -155,6 +178,7 @@ void Attend(const Links& links, const Heads<Stored>& in, float* statistics, floa
   for_each_score([](float& score, float largest, float&) { score -= largest; });
   Exponentiate(scores, heads, count);
   for_each_score([](float weight, float, float& total) { total += weight; });
+  DropOut(links, heads, in.terms, scores);
   AddWeighted<Number>(links, scores, in.v, Into::kRows, sums, heads, in.value_depth);
 }
 
@@ -169,15 +193,23 @@ void AttendBackward(const Links& links, const Heads<Stored>& in, const HeadGradi
       for (int64_t head = 0; head < heads; ++head) body(head * kLinkBlock + i, row + head);
     }
   };
-  Dots<Number>(links, in.q, in.k, heads, in.depth, in.scale, weights);
+  Scores<Number>(links, in, weights);
   Dots<Number>(links, to.g, in.v, heads, in.value_depth, 1, slopes);
+  DropOut(links, heads, in.terms, slopes);
   for_each_score([=](int64_t at, int64_t row) { weights[at] -= to.statistics[2 * row]; });
   Exponentiate(weights, heads, count);
-  for_each_score([=, scale = in.scale](int64_t at, int64_t row) {
+  for_each_score([=](int64_t at, int64_t row) {
     const float weight = weights[at] / Max(to.statistics[2 * row + 1], 1.0f);
     weights[at] = weight;
-    slopes[at] = weight * (slopes[at] - to.deltas[row]) * scale;
+    slopes[at] = weight * (slopes[at] - to.deltas[row]);
   });
+  if (in.terms.bias) {
+    ForEachTerm(links, heads, [=](int64_t at, int64_t term) { to.dbias[term] = slopes[at]; });
+  }
+  for (int64_t head = 0; head < heads; ++head) {
+    for (int i = 0; i < count; ++i) slopes[head * kLinkBlock + i] *= in.scale;
+  }
+  DropOut(links, heads, in.terms, weights);
   AddWeighted<Number>(links, slopes, in.k, Into::kRows, to.dq, heads, in.depth);
   AddWeighted<Number>(links, slopes, in.q, Into::kColumns, to.dk, heads, in.depth);
   AddWeighted<Number>(links, weights, to.g, Into::kColumns, to.dv, heads, in.value_depth);

@@ -20,12 +20,21 @@ struct Links {
   int32_t columns[kLinkBlock + kLinkSlack];
 };
 
+// For each entry and head: a term for the score, and whether dropout keeps the weight, which then
+// grows by `gain`. Either may be null.
+struct ScoreTerms {
+  const float* bias;
+  const uint8_t* keeps;
+  float gain;
+};
+
 // One batch element's inputs, and room for 2 * heads * kLinkBlock floats, which start as zeros.
 template <typename Stored>
 struct Heads {
   int64_t heads, depth, value_depth;
   float scale;
   const Stored *q, *k, *v;
+  ScoreTerms terms;
   float* workspace;
 };
 
@@ -34,7 +43,7 @@ template <typename Stored>
 struct HeadGradients {
   const Stored* g;
   const float *statistics, *deltas;
-  float *dq, *dk, *dv;
+  float *dq, *dk, *dv, *dbias;
 };
 
 template <typename Stored>

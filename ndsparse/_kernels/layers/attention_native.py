@@ -70,43 +70,56 @@ def _call_on_cpu(
 ) -> list[jax.Array]:
     """These handlers sum in place, so they give float32."""
     specs = [Spec(spec.shape, np.float32) for spec in results]
-    outputs = native.call(target, specs, *dense, *listed, **params)
+    numbers: Any = {name: np.float32(params[name]) for name in ("scale", "gain")}
+    numbers |= {name: params[name] for name in ("n_batch", "is_biased")}
+    outputs = native.call(target, specs, *dense, *listed, **numbers)
     return [x.astype(spec.dtype) for x, spec in zip(outputs, results, strict=True)]
 
 
-def _fits(platform: str, dense: Sequence[Any], matrix: Matrix, backend: Backend) -> bool:
+def _fits(
+    platform: str,
+    dense: Sequence[Any],
+    matrix: Matrix,
+    backend: Backend,
+    is_biased: bool,
+    gain: float,
+    **_: Any,
+) -> bool:
     """`dense` starts with `q`, `k` and `v`."""
     q, k, v = dense[:3]
     if backend.name != "auto" or accumulator_dtype(q.dtype) != np.float32:
+        return False
+    if platform != "cpu" and (is_biased or gain != 1):
         return False
     batch = np.broadcast_shapes(*(x.shape[: matrix.n_batch] for x in (*dense, *matrix.operands)))
     fits_grid = platform == "cpu" or _GpuLaunch(batch, q, v, matrix.nse).fits
     return fits_grid and fits_entry_list(matrix, (q.shape[-3], k.shape[-3]))
 
 
-def fits_forward(platform: str, *operands: Any, backend: Backend, **_: Any) -> bool:
-    return _fits(platform, operands[:3], Matrix.from_operands(*operands[3:]), backend)
+def fits_forward(platform: str, *operands: Any, **params: Any) -> bool:
+    return _fits(platform, operands[:5], Matrix.from_operands(*operands[5:]), **params)
 
 
-def fits_backward(platform: str, *operands: Any, backend: Backend, **_: Any) -> bool:
+def fits_backward(platform: str, *operands: Any, **params: Any) -> bool:
     # The forward pass had no larger a batch, so if this fits, it did and left its statistics.
-    return _fits(platform, operands[:6], Matrix.from_operands(*operands[6:]), backend)
+    return _fits(platform, operands[:8], Matrix.from_operands(*operands[8:]), **params)
 
 
 def forward(
-    platform: str, results: Sequence[Spec], *operands: Any, n_batch: int, scale: float, **_: Any
+    platform: str, results: Sequence[Spec], *operands: Any, **options: Any
 ) -> Sequence[jax.Array]:
-    (q, k, v), matrix = operands[:3], Matrix.from_operands(*operands[3:])
-    params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(scale)}
+    (q, k, v, *terms), matrix = operands[:5], Matrix.from_operands(*operands[5:])
     if platform == "cpu":
-        return _call_on_cpu("attention", results, (q, k, v), entry_list(matrix), params)
+        return _call_on_cpu("attention", results, operands[:5], entry_list(matrix), options)
+    n_batch = options["n_batch"]
+    params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(options["scale"])}
     # The handler would need a copy of shared keys and values for each element.
     shared = [axis for axis in range(n_batch) if k.shape[axis] == v.shape[axis] == 1]
     stack, shape = Stack.of(operands, n_batch, shared), (q.shape[-3], k.shape[-3])
     if stack.pays(math.prod(k.shape[-3:]) + math.prod(v.shape[-3:]), matrix.nse, shape):
         specs = [jax.eval_shape(stack.join, spec) for spec in results]
         tall = stack.tall(matrix, shape)[0].operands
-        outputs = forward(platform, specs, stack.join(q), k, v, *tall, n_batch=n_batch, scale=scale)
+        outputs = forward(platform, specs, stack.join(q), k, v, *terms, *tall, **options)
         return list(map(stack.split, outputs))
     gpu = _GpuLaunch(results[0].shape[:n_batch], q, v, matrix.nse)
     specs = [gpu.spec(q.shape[-3]), results[1], gpu.shares]
@@ -124,14 +137,12 @@ def _by_column(matrix: Matrix, shape: tuple[int, int]) -> Sequence[jax.Array]:
     return entry_list(sorted_transpose(matrix, shape).matrix)
 
 
-def backward(
-    platform: str, results: Any, *operands: Any, n_batch: int, scale: float, **_: Any
-) -> Sequence[jax.Array]:
-    (q, k, v, out, statistics, g), matrix = operands[:6], Matrix.from_operands(*operands[6:])
-    params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(scale)}
-    listed = entry_list(matrix)
+def backward(platform: str, results: Any, *operands: Any, **options: Any) -> Sequence[jax.Array]:
+    (q, k, v, _, _, out, statistics, g), matrix = operands[:8], Matrix.from_operands(*operands[8:])
+    listed, n_batch = entry_list(matrix), options["n_batch"]
     if platform == "cpu":
-        return _call_on_cpu("attention_backward", results, operands[:6], listed, params)
+        return _call_on_cpu("attention_backward", results, operands[:8], listed, options)
+    params: dict[str, Any] = {"n_batch": n_batch, "scale": np.float32(options["scale"])}
     gpu = _GpuLaunch(results[0].shape[:n_batch], q, v, matrix.nse)
     by_column = _by_column(matrix, (q.shape[-3], k.shape[-3]))
     summaries = Spec(gpu.spec(q.shape[-3], _QUAD).shape, np.float32)
@@ -139,4 +150,5 @@ def backward(
     dense = [*map(gpu.widen, (q, k, v, out)), gpu.widen(statistics, 2), gpu.widen(g)]
     params.update(gpu.params)
     outputs = native.call("attention_backward", specs, *dense, *listed, *by_column, **params)
-    return _narrow(outputs, results)
+    for_q, for_k, for_v = _narrow(outputs, [results[0], *results[2:]])
+    return for_q, jnp.zeros(results[1].shape, results[1].dtype), for_k, for_v
