@@ -331,3 +331,16 @@ def test_large_spectra_that_break_lanczos_down(x64, dtype):
         every = np.linalg.eigvalsh(x.astype(complex))
         got = eigsh(nd.asarray(x), 5, which=which)[0]
         np.testing.assert_allclose(got, every[-5:] if which == "LA" else every[:5], 1e-4, 1e-3)
+
+
+@pytest.mark.jax_facing
+def test_each_device_finds_the_values_of_its_own_matrix():
+    mesh = jax.make_mesh(
+        (2,), ("i",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+    spectra = np.outer([1, 3], 0.9 ** np.arange(500)).astype("f")
+    largest = lambda x: eigsh(nd.diags(x[0]), 2)[0][None]
+    got = jax.jit(jax.shard_map(largest, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")))(
+        spectra
+    )
+    np.testing.assert_allclose(got, spectra[:, 1::-1], 1e-5)

@@ -118,6 +118,28 @@ def test_kept_factors_are_made_once_and_go_with_their_owner(factorisations, engi
     assert not kept._batches
 
 
+@engines
+@pytest.mark.parametrize("dtype", [np.int32, jnp.bfloat16, np.float32])
+def test_sides_of_any_dtype_use_the_same_factors(x64, factorisations, engine, dtype):
+    x = mesh_matrix(4).toarray()
+    a = nd.BCSR.fromdense(x.astype(dtype), nse=70, index_dtype=np.int64)
+    factors = factor(a, engine=engine)
+    for b in (np.arange(16), np.ones((3, 16, 2), "f"), np.exp(1j * np.arange(32)).reshape(16, 2)):
+        got = jax.jit(lambda factors, b: factors.solve(b))(factors, b)
+        np.testing.assert_allclose(got.astype(complex), np.linalg.solve(x, b), 1e-2)
+    assert factors.solve(np.ones((16, 0))).shape == (16, 0) and factorisations() == [engine]
+
+
+@engines
+@pytest.mark.parametrize("shape", [(0, 0), (1, 1), (0, 2, 2)])
+def test_the_smallest_systems(engine, shape):
+    a, b = sparse_from(np.full(shape, 2, "f"), len(shape) - 2), np.ones(shape[-1], "f")
+    want = np.full(shape[:-1], 0.5)
+    np.testing.assert_array_equal(factor(a, engine=engine).solve(b), want)
+    if len(shape) == 2:
+        np.testing.assert_array_equal(SolvePlan(a, engine=engine)(a).solve(b), want)
+
+
 @needs_mkl
 def test_a_plan_analyses_once_but_factorises_at_each_call(factorisations, monkeypatch):
     analyses, order_for = [], pardiso._order_for
@@ -248,6 +270,24 @@ def test_a_plan_on_the_host_takes_a_sharded_batch(kind):
     operands = jax.device_put((a.data[None] * scales, b), jax.NamedSharding(mesh, jax.P("i")))
     got = jax.jit(lambda values, b: plan(values).solve(b))(*operands)
     np.testing.assert_allclose(got, np.linalg.solve(scales[..., None] * x, b), 1e-5)
+
+
+@pytest.mark.jax_facing
+@pytest.mark.parametrize("engine", ["device", "superlu"])
+def test_factors_under_shard_map(engine):
+    mesh = jax.make_mesh(
+        (2,), ("i",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+    x, b = mesh_matrix(3).toarray().astype("f"), np.arange(18, dtype="f").reshape(2, 9)
+    a, want = nd.asarray(x), np.linalg.solve(x, b.T).T
+    plan, factors = SolvePlan(a, engine=engine), factor(a, engine=engine)
+    split = lambda f: jax.shard_map(f, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    by_side = split(lambda b: factors.solve(b[0])[None])
+    by_values = split(lambda values: plan(values[0]).solve(b[0])[None])
+    np.testing.assert_allclose(jax.jit(by_side)(b), want, 1e-5)
+    np.testing.assert_allclose(jax.jit(jax.grad(lambda y: (by_side(y) * b).sum()))(b), want, 1e-5)
+    got = jax.jit(by_values)(jnp.stack([a.data, 2 * a.data]))
+    np.testing.assert_allclose(got, [want[0], want[0] / 2], 1e-5)
 
 
 def small_systems(dtype):

@@ -37,7 +37,11 @@ def solve_in_numpy(csr: Sequence[np.ndarray], tickets: Any, b: np.ndarray, **opt
         np.broadcast_to(x, matrices + x.shape[-1:]).reshape(count, x.shape[-1])
         for x in (*csr, tickets)
     )
+    if csr[0].dtype.kind != "c":
+        # A real matrix takes the two parts of a complex column as two columns.
+        sides = np.ascontiguousarray(sides).view(sides.real.dtype)
     x, *report = kept.solve(csr, tickets, sides, **options)
+    x = x.view(b.dtype)
     x = np.ascontiguousarray(np.moveaxis(x.reshape(columns.shape), last, shared))
     spread = lambda y: np.broadcast_to(y.reshape(matrices + y.shape[1:]), batch + y.shape[1:])
     return x, *map(spread, report)
@@ -93,14 +97,12 @@ _solve = _Solver("host_solve", _portable, lambda *operands, **_: [operands[-1], 
 @_solve.define_jvp
 def _jvp(primals: Any, tangents: Any, *, role: str, **params: Any) -> Any:
     csr, data_dot, b_dot = primals[:3], tangents[0], tangents[-1]
-    roles = (role, role) if role == "kept" else ("primal", "derivative")
-    x, *report = _solve(*primals, role=roles[0], **params)
+    x, *report = _solve(*primals, role="primal", **params)
     sides = [] if isinstance(b_dot, ad.Zero) else [jnp.broadcast_to(b_dot, x.shape)]
     if not isinstance(data_dot, ad.Zero):
         shape = (x.shape[-2],) * 2
         sides.append(-spmm(data_dot, x, Matrix(*csr[1:]), shape, params["transpose"]))
-    tickets = primals[3] if role == "kept" else report[1]
-    x_dot = _solve(*csr, tickets, sum(sides[1:], sides[0]), role=roles[1], **params)[0]
+    x_dot = _solve(*csr, report[1], sum(sides[1:], sides[0]), role="derivative", **params)[0]
     return [x, *report], [x_dot, *map(zero_tangent, report)]
 
 
@@ -116,7 +118,7 @@ def host_solve(
     """The `x` with `A @ x = b`, flags for the singular matrices, and tickets for the factors.
 
     The operands are `data`, `indices` and `indptr` of square matrices, their tickets, and
-    `b (*batch, n, width)`. The values have one inexact dtype of 32 bits or more.
+    `b (*batch, n, width)`. The values are inexact, of 32 bits or more, and `b` is no narrower.
     """
     n_batch = operands[-1].ndim - 2
     return _solve(*operands, n_batch=n_batch, transpose=transpose, role=role, engine=engine)

@@ -15,7 +15,7 @@ from ndsparse._kernels.solvers.primitives import substitute
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._kernels.vanishing import unless_differentiated
 from ndsparse._ops.linalg.on_host import OnHost
-from ndsparse._ops.linalg.refinement import System
+from ndsparse._ops.linalg.refinement import System, noise_like
 from ndsparse._ops.linalg.systems import on_columns, right_hand_side, times, unless_failed
 from ndsparse._run import staged
 
@@ -76,6 +76,10 @@ def solve_with(
     With `checks` its error is small. Without, only its residual is.
     """
 
+    # Under shard_map, `custom_linear_solve` needs all that it closes over to vary alike.
+    leaves, tree = jax.tree.flatten((factors, b))
+    factors, b = jax.tree.unflatten(tree, _jax.vary_alike(list(map(jnp.asarray, leaves))))
+
     def solve(a: BCSR, b: jax.Array) -> Any:
         structure = with_batch_rank(factors._structure, a.n_batch)
 
@@ -92,10 +96,12 @@ def solve_with(
             )
             return unless_differentiated(x, a.data, message), False
 
+        noise = noise_like(b)
+
         def on_device(transpose: bool, b: jax.Array) -> Any:
             inverse = functools.partial(_apply_inverse, values(transpose), structure, transpose)
             scale = (structure.rows if transpose else structure.columns).scale[..., None]
-            system = System(a, transpose, inverse, abs(scale))
+            system = System(a, transpose, inverse, abs(scale), noise)
             if factors._kind == "planned":
                 return system.solve_with_fixed_pivots(b, checks)
             if not checks:
@@ -105,8 +111,10 @@ def solve_with(
             return system.made_accurate(inverse(b), b, is_doubtful)
 
         def solver(transpose: bool, _: Any, b: jax.Array) -> Any:
-            is_on_host = isinstance(structure, OnHost)
-            x, failed = structure.solve(a, b, transpose) if is_on_host else on_device(transpose, b)
+            if isinstance(structure, OnHost):
+                x, failed = structure.solve(factors._matrix, b, transpose)
+            else:
+                x, failed = on_device(transpose, b)
             # In here the check covers derivatives too, and leaves the solve linear in `b`.
             return unless_failed(failed, x, _UNSOLVED) if raises else x, failed
 

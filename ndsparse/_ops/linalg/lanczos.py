@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ndsparse import _jax
 from ndsparse._ops.linalg.lobpcg import Problem, leading
 
 _BLOCK = 4
@@ -110,6 +111,8 @@ def improved_start(problem: Problem, start: jax.Array, relative: Any) -> tuple[j
 
     mixture = jax.random.normal(jax.random.key(2), (_BLOCK, width), start.dtype)
     block = _normalised(_normalised(mixture @ lax.stop_gradient(start).T)[0])[0]
+    # Under shard_map, a loop's state must vary as the operator does from the start.
+    block = _jax.vary_alike([block, lax.stop_gradient(problem.operator(block.T))])[0]
     basis = jnp.pad(block, ((0, length), (0, 0)))
     values, yes = jnp.zeros_like(basis.real[:kept, 0]), jnp.ones_like(basis[0, 0], bool)
     most = jnp.minimum(problem.most_iterations // 2, _MOST_CYCLES)

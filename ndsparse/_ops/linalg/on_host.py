@@ -15,6 +15,7 @@ from ndsparse._kernels.solvers import kept, pardiso
 from ndsparse._kernels.solvers.callback import host_solve, solve_in_numpy
 from ndsparse._kernels.solvers.host_factors import ENGINES
 from ndsparse._ops.linalg.systems import on_columns, working_dtype
+from ndsparse._ops.shape.reshape import with_rank
 from ndsparse._run import staged
 
 
@@ -96,7 +97,8 @@ class OnHost:
     def engine(self) -> str:
         return ENGINES[int(_jax.to_host(self.tickets)[..., kept.ENGINE].min(initial=1))]
 
-    def solve(self, a: BCSR, b: jax.Array, transpose: bool) -> Any:
+    def solve(self, a: Any, b: jax.Array, transpose: bool) -> Any:
         """The solution, and which matrices are singular."""
+        a = with_rank(a.astype(working_dtype(a.dtype)), b.ndim)
         options = {"transpose": transpose, "role": "kept", "engine": self.wanted}
         return solve_each_shard(a, b, self.tickets, **options)[:2]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ndsparse import _jax
 from ndsparse._core.bcsr import BCSR
 from ndsparse._kernels.solvers.dense_batch import LARGEST_BACKWARD_ERROR, TOLERATED_ERROR
 from ndsparse._kernels.structure.take import take_entries
@@ -23,10 +24,11 @@ def _largest(x: jax.Array) -> jax.Array:
     return abs(x).max(-2, keepdims=True, initial=0)
 
 
-def _noise(like: jax.Array) -> jax.Array:
-    """One column for each system. Like rounding errors, it has a bias."""
-    column = 0.5 + np.random.default_rng(0).normal(size=(like.shape[-2], 1))
-    return jnp.broadcast_to(column.astype(like.dtype), (*like.shape[:-1], 1))
+def noise_like(x: jax.Array) -> jax.Array:
+    """A real column that broadcasts to `x`. Like rounding errors, it has a bias."""
+    column = 0.5 + np.random.default_rng(0).normal(size=(x.shape[-2], 1))
+    column = column.astype(jnp.finfo(x.dtype).dtype)[(None,) * (x.ndim - 2)]
+    return _jax.vary_alike([jnp.asarray(column), x])[0]
 
 
 def row_norms(a: BCSR, units: jax.Array, transpose: bool) -> jax.Array:
@@ -34,13 +36,11 @@ def row_norms(a: BCSR, units: jax.Array, transpose: bool) -> jax.Array:
     return times(a._replace(data=abs(a.data)), units.astype(a.data.real.dtype), transpose)
 
 
-def probing_side(norms: jax.Array) -> jax.Array:
-    """A right-hand side that the inverse amplifies as it does rounding errors."""
-    return norms * _noise(norms)
-
-
 def is_well_conditioned(response: jax.Array, units: jax.Array) -> jax.Array:
-    """Whether a small residual proves a small error, given the solution for `probing_side`."""
+    """Whether a small residual proves a small error, given the solution for `norms * noise`.
+
+    The inverse amplifies that side as it does rounding errors.
+    """
     return _largest(response / units) * jnp.finfo(response.dtype).eps <= TOLERATED_ERROR
 
 
@@ -59,6 +59,7 @@ class System(NamedTuple):
     inverse: Callable[[jax.Array], jax.Array]
     # `(*batch, n, 1)`: for each unknown, the power of two that makes the matrix well scaled.
     units: jax.Array
+    noise: jax.Array
 
     def solve_with_fixed_pivots(self, b: jax.Array, checks: bool) -> Any:
         """The solution, and which systems failed. Without `checks` only the residual counts."""
@@ -68,7 +69,7 @@ class System(NamedTuple):
             return x, (~is_sound & jnp.isfinite(_largest(b) + _largest(norms))).any((-2, -1))
         x = self.inverse(b)
         response = self.inverse(
-            jnp.broadcast_to(probing_side(norms), (*b.shape[:-1], 1)).astype(b.dtype)
+            jnp.broadcast_to(norms * self.noise, (*b.shape[:-1], 1)).astype(b.dtype)
         )
         is_sound = self._backward_error(x, b, norms)[1] <= 4 * _GOOD_BACKWARD_ERROR
         return self.made_accurate(x, b, ~(is_sound & is_well_conditioned(response, self.units)))
@@ -117,7 +118,7 @@ class System(NamedTuple):
     def _refined(self, x: jax.Array, b: jax.Array, is_doubtful: jax.Array) -> Any:
         # Small corrections prove nothing along a direction that the factors are blind to. So one
         # more column starts from noise, with zero on the right, and has to vanish.
-        noise = (jnp.ones_like(x[..., :1]) * _noise(x) * self.units).astype(x.dtype)
+        noise = (jnp.ones_like(x[..., :1]) * self.noise * self.units).astype(x.dtype)
         sides = jnp.concatenate([b, jnp.zeros_like(noise)], -1)
         norms = row_norms(self.a, self.units, self.transpose)
         is_doubtful &= jnp.isfinite(_largest(b)) & jnp.isfinite(_largest(norms))

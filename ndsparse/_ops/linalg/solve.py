@@ -32,7 +32,8 @@ def _suits(factors: Factors) -> jax.Array:
     """Whether a plan's pivots solve all of these matrices accurately, by trying a random side."""
     a = factors._matrix.astype(factors._values.dtype)
     units = with_batch_rank(factors._structure.columns.scale, a.n_batch)[..., None]
-    side = refinement.probing_side(refinement.row_norms(a, units, False))
+    norms = refinement.row_norms(a, units, False)
+    side = norms * refinement.noise_like(norms)
     response, failed = solve_with(factors, side, transpose=False, checks=False)
     return refinement.is_well_conditioned(response, units).all() & ~failed.any()
 
