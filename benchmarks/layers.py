@@ -2,6 +2,7 @@
 
 Rows:
   attention   4 heads of 16, against gathers and segment sums in JAX and in torch
+  biased      the same with a bias for each entry and head, and dropout of 0.1
   maximum     matmul(A, X, reduce="max") of width 64, against the same and torch.sparse.mm
   window      on a GPU, attention to the last 32 or 1,024 of 16,384 positions, with 8 heads of 64
               in bf16, against cuDNN's fused kernel
@@ -74,14 +75,16 @@ def by_column(x, columns):
     return x.at[columns].get(mode="promise_in_bounds")
 
 
-def segment_attention(edges, q, k, v):
+def segment_attention(edges, q, k, v, bias=0, factors=1):
     rows, columns = edges
     segments = {"num_segments": len(q), "indices_are_sorted": True, "mode": "promise_in_bounds"}
-    scores = (by_row(q, rows) * by_column(k, columns)).sum(-1) * DEPTH**-0.5
+    scores = (by_row(q, rows) * by_column(k, columns)).sum(-1) * DEPTH**-0.5 + bias
     largest = jax.ops.segment_max(lax.stop_gradient(scores), rows, **segments)
     weights = jnp.exp(scores - by_row(largest, rows))
     weights /= by_row(jax.ops.segment_sum(weights, rows, **segments), rows)
-    return jax.ops.segment_sum(weights[..., None] * by_column(v, columns), rows, **segments)
+    return jax.ops.segment_sum(
+        (weights * factors)[..., None] * by_column(v, columns), rows, **segments
+    )
 
 
 def torch_attention(edges, q, k, v):
@@ -111,6 +114,28 @@ def attention_row(name, load):
         and (lambda: Jitted(attend, peers.bcsr(ndsparse, load()).prepare(), *inputs())),
     }
     return harness.Row("attention", name, makers)
+
+
+def biased_row(name, load):
+    key, rate = jax.random.key(0), 0.1
+
+    def by_segments(edges, q, k, v, bias):
+        factors = jax.random.bernoulli(key, 1 - rate, bias.shape) / (1 - rate)
+        return segment_attention(edges, q, k, v, bias, factors)
+
+    def ours(a, q, k, v, bias):
+        on_edges = ndsparse.Pattern.of(a).with_data(bias, n_dense=1)
+        return ndsparse.attention(q, k, v, a, bias=on_edges, dropout=rate, key=key)
+
+    def inputs():
+        nodes = [features(seed, load().shape[0], HEADS, DEPTH) for seed in range(4)]
+        return *nodes, features(4, load().nnz, HEADS)
+
+    makers = {
+        "jax": lambda: Jitted(with_gradients(by_segments), load().tocoo().coords, *inputs()),
+        "ndsparse": lambda: Jitted(with_gradients(ours), peers.bcsr(ndsparse, load()), *inputs()),
+    }
+    return harness.Row("biased", name, makers)
 
 
 def segment_maximum(edges, x):
@@ -178,7 +203,7 @@ def rows(options):
     return [
         *(
             row(name, load)
-            for row in (attention_row, maximum_row)
+            for row in (attention_row, biased_row, maximum_row)
             for name, load in loaders.items()
         ),
         *(window_row(width, options) for width in (32, 1024) if GPU),

@@ -487,6 +487,18 @@ def test_rows_of_every_length_reduce(rng, dtype, op, repeats):
             np.testing.assert_array_equal(row_reduce(padded, indptr, op), want)
 
 
+@pytest.mark.parametrize("op", ["sum", "prod", "max", "min"])
+def test_runs_around_the_length_of_a_block(rng, op):
+    lengths = rng.permutation([0, 1, 62, 63, 64, 65, 127, 128, 129, 130, 700] * 3)
+    ids = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    # These factors overflow unless they are taken in order.
+    factors = np.resize(np.float32([2**15, 2**-15]), len(ids)) ** 2
+    values = factors if op == "prod" else rng.integers(-999, 999, len(ids)).astype(np.float32)
+    with jax.default_device("cpu"):
+        got = segment_reduce(values, ids, len(lengths), op)
+    np.testing.assert_array_equal(got, segment_reference(values, ids, len(lengths), op)[0])
+
+
 @pytest.mark.parametrize("rest", [(), (2,)])
 def test_long_sums_are_accurate_and_repeatable(rng, rest):
     values = rng.uniform(0.05, 0.15, (3_000_000, *rest)).astype(np.float32)

@@ -44,6 +44,21 @@ void ReduceNarrowRows(const typename Op::Value* values, int64_t rows, int64_t wi
   if constexpr (kColumns > 1) ReduceNarrowRows<Op, kColumns / 2>(values, rows, width, out, column);
 }
 
+constexpr int kBlock = 64;
+
+// Several totals at once, since a single one waits for each step before the next.
+template <typename Op>
+typename Op::Total ReduceBlock(const typename Op::Value* values) {
+  typename Op::Total totals[kNarrow];
+  std::copy_n(values, kNarrow, totals);
+  for (int at = kNarrow; at < kBlock; at += kNarrow) {
+#pragma GCC unroll 1
+    for (int c = 0; c < kNarrow; ++c) totals[c] = Op::Combine(totals[c], values[at + c]);
+  }
+  for (int c = 1; c < kNarrow; ++c) totals[0] = Op::Combine(totals[0], totals[c]);
+  return totals[0];
+}
+
 template <typename Op, typename Index>
 void ReduceStretch(const void* untyped_values, const Index* ids, int64_t width, Stretch stretch,
                    void* untyped_totals, void* untyped_out) {
@@ -78,11 +93,23 @@ void ReduceStretch(const void* untyped_values, const Index* ids, int64_t width, 
     return;
   }
   Total total = Op::kIdentity;
+  const auto add_whole_blocks = [&](int64_t id) {
+    // In another order, large and small factors could overflow where they should cancel.
+    if constexpr (std::is_same_v<Op, Product<typename Op::Value>>) return;
+    for (; i + kBlock <= stretch.end && ids[i + kBlock - 1] == id; i += kBlock) {
+      total = Op::Combine(total, ReduceBlock<Op>(values + i));
+    }
+  };
+  add_whole_blocks(stretch.after);
   for (; i < stretch.end && ids[i] == stretch.after; ++i) total = Op::Combine(total, values[i]);
   *carry = total;
-  for (int64_t previous = stretch.after; i < stretch.end; previous = ids[i++]) {
-    total = Op::Combine(Blend(ids[i] == previous, total, Op::kIdentity), values[i]);
-    if (is_owned(ids[i])) out[ids[i]] = total;
+  for (int64_t previous = stretch.after; i < stretch.end;) {
+    for (const int64_t end = std::min(i + kBlock, stretch.end); i < end; previous = ids[i++]) {
+      total = Op::Combine(Blend(ids[i] == previous, total, Op::kIdentity), values[i]);
+      if (is_owned(ids[i])) out[ids[i]] = total;
+    }
+    add_whole_blocks(previous);
+    if (is_owned(previous)) out[previous] = total;
   }
 }
 
