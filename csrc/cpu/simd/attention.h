@@ -198,16 +198,18 @@ void AttendBackward(const Links& links, const Heads<Stored>& in, const HeadGradi
   DropOut(links, heads, in.terms, slopes);
   for_each_score([=](int64_t at, int64_t row) { weights[at] -= to.statistics[2 * row]; });
   Exponentiate(weights, heads, count);
+  // The gradient of a bias is the slope before it is scaled.
+  const float scale = in.scale, early_scale = in.terms.bias ? 1 : scale;
   for_each_score([=](int64_t at, int64_t row) {
     const float weight = weights[at] / Max(to.statistics[2 * row + 1], 1.0f);
     weights[at] = weight;
-    slopes[at] = weight * (slopes[at] - to.deltas[row]);
+    slopes[at] = weight * (slopes[at] - to.deltas[row]) * early_scale;
   });
   if (in.terms.bias) {
-    ForEachTerm(links, heads, [=](int64_t at, int64_t term) { to.dbias[term] = slopes[at]; });
-  }
-  for (int64_t head = 0; head < heads; ++head) {
-    for (int i = 0; i < count; ++i) slopes[head * kLinkBlock + i] *= in.scale;
+    ForEachTerm(links, heads, [=](int64_t at, int64_t term) {
+      to.dbias[term] = slopes[at];
+      slopes[at] *= scale;
+    });
   }
   DropOut(links, heads, in.terms, weights);
   AddWeighted<Number>(links, slopes, in.k, Into::kRows, to.dq, heads, in.depth);
