@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.metadata
 import math
+import os
 import weakref
 from typing import Any
 
@@ -31,7 +32,7 @@ def library() -> Any:
     except importlib.metadata.PackageNotFoundError:
         return None
     paths = [str(x.locate()) for x in files if x.name.startswith("libmkl_rt.so")]
-    return ctypes.CDLL(paths[0]) if paths else None
+    return next((ctypes.CDLL(path) for path in paths if os.path.exists(path)), None)
 
 
 def require() -> None:
