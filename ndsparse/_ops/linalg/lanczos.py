@@ -71,7 +71,7 @@ def _judged(values: jax.Array, residuals: jax.Array, norm: jax.Array, relative: 
     resolution = spans.min(initial=jnp.inf) / _SEPARATION
     limits = jnp.minimum(jnp.minimum(relative / 2, _LOOSEST) * abs(values), resolution)
     is_open = (residuals > jnp.maximum(limits, rounding)).any()
-    is_resolved = (rounding < resolution) & (_SEPARATION * rounding < abs(values).max())
+    is_resolved = (rounding < resolution) & (_SEPARATION * rounding < abs(values[-1]))
     return is_open, is_resolved & (residuals <= jnp.maximum(limits, rounding)).all()
 
 
