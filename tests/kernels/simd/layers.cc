@@ -80,27 +80,34 @@ uint16_t AsFloat16(float value) {
 
 template <typename Stored>
 void CheckAttention(const AttentionLoops<Stored>& loops, Stored (*convert)(float), int heads,
-                    int depth, int value_depth) {
-  constexpr float kScale = 0.5f;
+                    int depth, int value_depth, bool has_bias, bool has_dropout) {
+  constexpr float kScale = 0.5f, kGain = 2;
   const Graph graph(20);
   const Floats q = Quarters(kRows * heads * depth), g = Quarters(kRows * heads * value_depth);
   const Floats k = Quarters(kColumns * heads * depth), v = Quarters(kColumns * heads * value_depth);
-  // Calls visit(query, key, exp(score), g . v) for each entry and head.
+  const Floats bias = Quarters(graph.size() * heads);
+  std::vector<uint8_t> keeps(bias.size());
+  for (uint8_t& keep : keeps) keep = Draw(0, 1);
+  const auto gain_of = [&](int term) { return has_dropout ? keeps[term] * kGain : 1; };
+  // Calls visit(term, query, key, exp(score), the slope for its share) for each entry and head.
   const auto for_each_score = [&](auto visit) {
     for (int at = 0; at < graph.size() * heads; ++at) {
       const int i = graph.rows[at / heads] * heads + at % heads;
       const int j = graph.columns[at / heads] * heads + at % heads;
-      visit(i, j, std::exp(kScale * Dot(&q[i * depth], &k[j * depth], depth)),
-            Dot(&g[i * value_depth], &v[j * value_depth], value_depth));
+      const double score = kScale * Dot(&q[i * depth], &k[j * depth], depth) + has_bias * bias[at];
+      visit(at, i, j, std::exp(score),
+            gain_of(at) * Dot(&g[i * value_depth], &v[j * value_depth], value_depth));
     }
   };
   Doubles totals(kRows * heads), out(g.size()), dq(q.size()), dk(k.size()), dv(v.size());
+  Doubles dbias(bias.size());
   Floats deltas(totals.size());
-  for_each_score([&](int i, int, double weight, double) { totals[i] += weight; });
+  for_each_score([&](int, int i, int, double weight, double) { totals[i] += weight; });
   for_each_score(
-      [&](int i, int, double weight, double pull) { deltas[i] += weight / totals[i] * pull; });
-  for_each_score([&](int i, int j, double weight, double pull) {
-    const double share = weight / totals[i], slope = kScale * share * (pull - deltas[i]);
+      [&](int, int i, int, double weight, double pull) { deltas[i] += weight / totals[i] * pull; });
+  for_each_score([&](int term, int i, int j, double weight, double pull) {
+    dbias[term] = weight / totals[i] * (pull - deltas[i]);
+    const double share = gain_of(term) * weight / totals[i], slope = kScale * dbias[term];
     for (int at = 0; at < value_depth; ++at) {
       out[i * value_depth + at] += share * v[j * value_depth + at];
       dv[j * value_depth + at] += share * g[i * value_depth + at];
@@ -113,6 +120,7 @@ void CheckAttention(const AttentionLoops<Stored>& loops, Stored (*convert)(float
 
   Floats workspace(2 * heads * kLinkBlock), statistics(2 * totals.size());
   Floats got_out(g.size()), got_dq(q.size()), got_dk(k.size()), got_dv(v.size());
+  Floats got_dbias(bias.size());
   for (size_t i = 0; i < totals.size(); ++i)
     statistics[2 * i] = std::numeric_limits<float>::lowest();
   const auto stored = [&](const Floats& values) {
@@ -121,10 +129,13 @@ void CheckAttention(const AttentionLoops<Stored>& loops, Stored (*convert)(float
     return converted;
   };
   const auto stored_q = stored(q), stored_k = stored(k), stored_v = stored(v), stored_g = stored(g);
-  const Heads<Stored> in{heads,           depth,           value_depth,     kScale,
-                         stored_q.data(), stored_k.data(), stored_v.data(), workspace.data()};
-  const HeadGradients<Stored> to{stored_g.data(), statistics.data(), deltas.data(),
-                                 got_dq.data(),   got_dk.data(),     got_dv.data()};
+  const ScoreTerms terms{has_bias ? bias.data() : nullptr, has_dropout ? keeps.data() : nullptr,
+                         kGain};
+  const Heads<Stored> in{heads,           depth,           value_depth,
+                         kScale,          stored_q.data(), stored_k.data(),
+                         stored_v.data(), terms,           workspace.data()};
+  const HeadGradients<Stored> to{stored_g.data(), statistics.data(), deltas.data(),   got_dq.data(),
+                                 got_dk.data(),   got_dv.data(),     got_dbias.data()};
   graph.ForEachBlock(
       [&](const Links& links) { loops.forward(links, in, statistics.data(), got_out.data()); });
   graph.ForEachBlock([&](const Links& links) { loops.backward(links, in, to); });
@@ -135,6 +146,7 @@ void CheckAttention(const AttentionLoops<Stored>& loops, Stored (*convert)(float
   ExpectClose(got_dq, dq, "the gradient for q");
   ExpectClose(got_dk, dk, "the gradient for k");
   ExpectClose(got_dv, dv, "the gradient for v");
+  if (has_bias) ExpectClose(got_dbias, dbias, "the gradient for the bias");
 
   Floats dots(kColumns * heads);
   loops.deltas(stored_g.data(), stored_v.data(), dots.size(), value_depth, dots.data());
@@ -213,10 +225,15 @@ void CheckDepthwise(int channels) {
 
 void CheckEverySize() {
   for (const int size : {1, 3, 4, 8, 13, 16, 32, 37}) {
-    CheckAttention(kLayers.attention_f32, AsFloat, 1 + size % 3, size, size);
-    CheckAttention(kLayers.attention_f32, AsFloat, 2, size, 5);
-    CheckAttention(kLayers.attention_f16, AsFloat16, 2, size, size);
-    CheckAttention(kLayers.attention_bf16, AsBFloat16, 3, 6, size);
+    for (const bool has_bias : {false, true}) {
+      for (const bool has_dropout : {false, true}) {
+        CheckAttention(kLayers.attention_f32, AsFloat, 1 + size % 3, size, size, has_bias,
+                       has_dropout);
+        CheckAttention(kLayers.attention_f32, AsFloat, 2, size, 5, has_bias, has_dropout);
+        CheckAttention(kLayers.attention_f16, AsFloat16, 2, size, size, has_bias, has_dropout);
+        CheckAttention(kLayers.attention_bf16, AsBFloat16, 3, 6, size, has_bias, has_dropout);
+      }
+    }
     CheckExtremum(kLayers.extremum_f32, size, size % 2, size % 3);
     CheckExtremum(kLayers.extremum_f64, size, !(size % 2), !(size % 3));
     CheckConvolution(size, size);
