@@ -14,7 +14,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 from helpers import dense_values, sparse_from
-from real_data import samples
+from real_data import solvable_matrices
 
 import ndsparse as nd
 from ndsparse._kernels.solvers import callback, dense_batch, kept, pardiso
@@ -228,10 +228,7 @@ def test_units_do_not_make_a_matrix_singular(x64, engine):
 
 
 @needs_mkl
-@pytest.mark.parametrize(
-    "path",
-    [p for name in ("bcsstk09", "add32", "mhd1280b") for p in samples(f"matrices/{name}.mtx.gz")],
-)
+@pytest.mark.parametrize("path", solvable_matrices())
 def test_pardiso_on_published_matrices(x64, path):
     matrix = scipy.io.mmread(path, spmatrix=False)
     want = np.linspace(1, 2, matrix.shape[0])

@@ -11,7 +11,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 from helpers import assert_same, dense_values, sparse_from
-from real_data import samples
+from real_data import solvable_matrices
 
 import ndsparse as nd
 from ndsparse._kernels.solvers import host_batch
@@ -257,10 +257,7 @@ def test_spsolve_follows_the_order_of_its_buffers():
     )
 
 
-@pytest.mark.parametrize(
-    "path",
-    [p for name in ("bcsstk09", "add32", "mhd1280b") for p in samples(f"matrices/{name}.mtx.gz")],
-)
+@pytest.mark.parametrize("path", solvable_matrices())
 def test_solve_on_published_matrices(x64, path):
     matrix = scipy.io.mmread(path, spmatrix=False)
     want = np.linspace(1, 2, matrix.shape[0])

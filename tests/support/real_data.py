@@ -14,3 +14,8 @@ def samples(pattern):
     reason = f"no {pattern} in {FOLDER}; NDSPARSE_TEST_DATA names the folder"
     missing = pytest.param(None, marks=pytest.mark.skip(reason=reason))
     return [pytest.param(path, id=path.name) for path in sorted(FOLDER.glob(pattern))] or [missing]
+
+
+def solvable_matrices():
+    names = "bcsstk09", "add32", "mhd1280b"
+    return [path for name in names for path in samples(f"matrices/{name}.mtx.gz")]

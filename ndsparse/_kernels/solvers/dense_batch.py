@@ -17,6 +17,11 @@ LARGEST_BACKWARD_ERROR = 64
 _FEWEST, _LARGEST, _MOST_BYTES_AT_ONCE = 16, 1024, 2**30
 
 
+def noise_column(size: int) -> np.ndarray:
+    """An inverse amplifies this side as it does rounding errors, which have a bias too."""
+    return 0.5 + np.random.default_rng(0).normal(size=(size, 1))
+
+
 def suits(csr: Any, b: jax.Array) -> bool:
     """Each system must have a matrix of its own: the host factorises a shared one once."""
     count = math.prod(lax.broadcast_shapes(*(x.shape[:-1] for x in csr)))
@@ -34,9 +39,7 @@ def _solve_one(system: Any, transpose: bool) -> Any:
     # With rows of one size, the pivots and the error do not depend on the equations' units.
     scales = jnp.ldexp(jnp.ones((), eps.dtype), -jnp.frexp(add_by_row(abs(data)))[1])
     data = data * scales.at[rows].get(mode="fill", fill_value=0)
-    # The inverse amplifies this side as it does rounding errors, which have a bias too.
-    probe = 0.5 + np.random.default_rng(0).normal(size=(size, 1))
-    sides = jnp.concatenate([b * scales[:, None], probe.astype(b.dtype)], 1)
+    sides = jnp.concatenate([b * scales[:, None], noise_column(size).astype(b.dtype)], 1)
     # LU takes its matrix by columns, so building the transpose saves a copy.
     flipped = jnp.zeros((size, size), b.dtype).at[columns, rows].add(data, mode="drop")
     x = jnp.linalg.solve(flipped.T, sides)

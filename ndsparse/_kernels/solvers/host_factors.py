@@ -103,10 +103,14 @@ def _equilibrate(matrix: Any, most_bits: int) -> tuple[np.ndarray, np.ndarray]:
     return factors[0], factors[1]
 
 
+def _has_symmetric_pattern(by_rows: Any, by_columns: Any) -> bool:
+    pairs = (by_rows.indptr, by_columns.indptr), (by_rows.indices, by_columns.indices)
+    return all(np.array_equal(*pair) for pair in pairs)
+
+
 def _suits_symmetric_order(by_rows: Any, by_columns: Any) -> bool:
     """Such an order fills in far less, but only while the pivots stay on the diagonal."""
-    pairs = (by_rows.indptr, by_columns.indptr), (by_rows.indices, by_columns.indices)
-    is_symmetric = all(np.array_equal(*pair) for pair in pairs)
+    is_symmetric = _has_symmetric_pattern(by_rows, by_columns)
     return is_symmetric and bool((abs(by_rows.diagonal()) >= _DIAGONAL_SHARE).all())
 
 
@@ -164,8 +168,8 @@ def _may_be_definite(matrix: Any, diagonal: np.ndarray) -> bool:
     if not ((diagonal.real > 0).all() or (diagonal.real < 0).all()):
         return False
     flipped = matrix.tocsc()
-    pairs = (flipped.indptr, flipped.indices), (matrix.indptr, matrix.indices)
-    return all(map(np.array_equal, *pairs)) and np.array_equal(flipped.data.conj(), matrix.data)
+    is_symmetric = _has_symmetric_pattern(matrix, flipped)
+    return is_symmetric and np.array_equal(flipped.data.conj(), matrix.data)
 
 
 def _by_pardiso(original: Any, blocks: int, analysis: Any, is_reused: bool) -> HostFactors | None:

@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from ndsparse import _jax
 from ndsparse._core.bcsr import BCSR
-from ndsparse._kernels.solvers.dense_batch import LARGEST_BACKWARD_ERROR, TOLERATED_ERROR
+from ndsparse._kernels.solvers.dense_batch import (
+    LARGEST_BACKWARD_ERROR,
+    TOLERATED_ERROR,
+    noise_column,
+)
 from ndsparse._kernels.structure.take import take_entries
 from ndsparse._ops.common import entries
 from ndsparse._ops.linalg.systems import power_of_two_above, times
@@ -25,9 +28,8 @@ def _largest(x: jax.Array) -> jax.Array:
 
 
 def noise_like(x: jax.Array) -> jax.Array:
-    """A real column that broadcasts to `x`. Like rounding errors, it has a bias."""
-    column = 0.5 + np.random.default_rng(0).normal(size=(x.shape[-2], 1))
-    column = column.astype(jnp.finfo(x.dtype).dtype)[(None,) * (x.ndim - 2)]
+    """A real column that broadcasts to `x`."""
+    column = noise_column(x.shape[-2]).astype(jnp.finfo(x.dtype).dtype)[(None,) * (x.ndim - 2)]
     return _jax.vary_alike([jnp.asarray(column), x])[0]
 
 
