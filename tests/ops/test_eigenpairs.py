@@ -205,6 +205,34 @@ def test_a_large_column_hides_no_singular_value(seed, size):
     np.testing.assert_allclose(svds(single(x), 4)[1], want, 1e-3)
 
 
+def test_two_large_columns_of_unlike_size_hide_no_singular_value():
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(SIZE, SIZE)) * (rng.random((SIZE, SIZE)) < 0.05)
+        x[:, :2] = [1e12, 1e8] * rng.random((SIZE, 2))
+        # At this range even a dense SVD in float64 blurs the small values.
+        triangle = np.linalg.qr(x.astype("f").astype(float), "r")
+        rest, whole = (scipy.linalg.svdvals(part)[1::-1] for part in (triangle[2:, 2:], triangle))
+        np.testing.assert_allclose(svds(single(x), 4)[1], [*rest, *whole], 1e-5)
+
+
+@pytest.mark.parametrize(("which", "size"), [("svds", 1e10), ("svds", 1e12), ("LA", 1e20)])
+def test_a_trace_of_a_penalty_does_not_pass_for_a_value(which, size):
+    """Whether a trace is left depends on the rounding, so this takes many starts."""
+    a, rest = single(with_penalty(size, 50, SIZE - 1)), np.delete(np.arange(SIZE - 1), 50)
+    want = [*np.linalg.eigvalsh(with_penalty(0)[np.ix_(rest, rest)])[-2:], size, size]
+    solved = 0
+    for v0 in np.random.default_rng(0).standard_normal((40, SIZE, 4), "f"):
+        if which == "svds":
+            _, values, _, report = svds(a, 4, v0=v0, return_info=True)
+        else:
+            values, _, report = eigsh(a, 4, which=which, v0=v0, return_info=True)
+        if report.converged.all():
+            np.testing.assert_allclose(values, want, 1e-3)
+            solved += 1
+    assert solved >= 36
+
+
 def test_a_value_that_rounding_drowns_is_refused():
     x = with_penalty(0)
     x[50:52, 50:52] += 1e6 * np.array([[1, -1], [-1, 1]])

@@ -47,9 +47,13 @@ class Pairs(NamedTuple):
     def own_residuals(self) -> jax.Array:
         """Without their parts along far larger pairs, which are the rounding errors of those."""
         is_dominant = abs(self.values)[:, None] > 4 * abs(self.values)[None]
+        # Taking away images leaves the true residual of a slightly changed vector. Taking away
+        # vectors would also hide what a trace of a huge pair has added to the value.
         residuals = self.residuals
+        is_noise = lengths(residuals) >= lengths(self.images) / 2
+        directions = jnp.where(is_noise[None], self.right, self.images / self.values[None])
         for _ in range(2):
-            residuals -= self.right @ jnp.where(is_dominant, self.left.conj().T @ residuals, 0)
+            residuals -= directions @ jnp.where(is_dominant, self.left.conj().T @ residuals, 0)
         return residuals
 
 
@@ -127,6 +131,12 @@ def _graded_eigh(problem: Problem, matrix: jax.Array) -> tuple[jax.Array, jax.Ar
 
     def diagonalise_rest(state: Any) -> Any:
         values, weights, is_open, _ = state
+        # A trace of a huge pair would pass for a value of the rest, so turn the two apart first.
+        angles = weights.conj().T @ (matrix @ weights) / values[:, None]
+        # A larger turn comes from values that are noise, and would cost the orthogonality.
+        is_trace = abs(angles) ** 2 < jnp.finfo(matrix.dtype).eps / len(matrix)
+        angles = jnp.where(~is_open[:, None] & is_open[None] & is_trace, angles, 0)
+        weights += weights @ (angles.conj().T - angles)
         both_open = is_open[:, None] & is_open[None]
         rest = jnp.where(both_open, weights.conj().T @ (matrix @ weights), 0)
         scale = power_of_two_above(abs(rest).sum(0).max())

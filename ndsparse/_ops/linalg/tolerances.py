@@ -55,6 +55,7 @@ class Magnitudes(NamedTuple):
     diagonal: jax.Array
     typical_entry: jax.Array
     typical_row: jax.Array
+    typical_column: jax.Array
 
     def met_by(self, vectors: jax.Array) -> jax.Array:
         """For each vector, its eigenvalue if no terms cancelled."""
@@ -71,7 +72,9 @@ def magnitudes_of(a: Any, dtype: Any) -> Magnitudes:
     times = lambda x: matmul(absolute, x) / unit
     rows = times(jnp.ones((a.shape[1], 1), real))
     middle = (todense(diagonal(a)) if entries.is_sparse(a) else a.diagonal()).real.astype(real)
-    return Magnitudes(unit, times, rows, middle[:, None] / unit, typical / unit, _typical(rows))
+    columns = matmul(absolute.T, jnp.ones((a.shape[0], 1), real)) / unit
+    medians = typical / unit, _typical(rows), _typical(columns)
+    return Magnitudes(unit, times, rows, middle[:, None] / unit, *medians)
 
 
 def magnitudes_by_probing(operator: Operator, columns: int, dtype: Any) -> Magnitudes:
@@ -80,7 +83,8 @@ def magnitudes_by_probing(operator: Operator, columns: int, dtype: Any) -> Magni
     rows = lengths(images.T)[:, None]
     unit = power_of_two_above(jnp.sqrt(_typical(rows)) * jnp.sqrt(rows.max()))
     rows, typical = rows / unit, _typical(rows) / unit
-    return Magnitudes(unit, functools.partial(jnp.multiply, rows), rows, 0 * rows, typical, typical)
+    times = functools.partial(jnp.multiply, rows)
+    return Magnitudes(unit, times, rows, 0 * rows, typical, typical, typical)
 
 
 def _is_resolved(values: jax.Array, met: jax.Array, typical: jax.Array) -> jax.Array:
@@ -114,8 +118,10 @@ def accepts_singular_vectors(
     """For eigenpairs of the Gram matrix of the matrix with these `sizes`."""
     error, values = _ROUNDINGS * jnp.finfo(squares.dtype).eps, jnp.sqrt(abs(squares))
     met, wanted = lengths(sizes.times(abs(vectors))), values[: vectors.shape[1]]
-    # What a matrix of this shape gives, if its rows are all typical.
-    typical = sizes.typical_row * math.sqrt(max(len(sizes.rows) / len(vectors), 1))
+    # What a matrix of this shape gives, if its rows are all typical. But one large column is part
+    # of every row, and the other columns show that it is an outlier.
+    aspect = math.sqrt(max(len(sizes.rows) / len(vectors), 1))
+    typical = jnp.minimum(sizes.typical_row * aspect, _OUTLIER * sizes.typical_column / aspect)
     zero = error * (met + typical)
     limits = relative * wanted**2 + 2 * error * met * wanted + zero**2
     return (lengths(residuals) <= limits) & _is_resolved(values, met, typical)
