@@ -29,10 +29,13 @@ def _in_common_capacity(x: Any) -> Any:
 
 def _as_chunk(result: Any, dtype: Any) -> Any:
     """Dask goes on to reshape and add dense results, and JAX would compile each of those steps."""
-    if not isinstance(result, jax.Array) or {x.platform for x in result.devices()} != {"cpu"}:
+    if not isinstance(result, jax.Array):
         return result
     # Dask writes into the single index that `argmax` finds in a chunk.
-    return np.array(_jax.to_host(result), dtype, copy=result.size == 1 or None)
+    if result.size == 1:
+        return np.array(_jax.to_host(result), dtype)
+    is_on_host = all(x.platform == "cpu" for x in result.devices())
+    return np.asarray(_jax.to_host(result), dtype) if is_on_host else result
 
 
 @functools.lru_cache(maxsize=256)

@@ -229,7 +229,8 @@ def test_buffers_leave_without_a_copy_and_arrive_as_the_arrays_own():
     stream = pickle.dumps([a, 2 * a], 5, buffer_callback=buffers.append)
     addresses = [np.asarray(x).ctypes.data for x in buffers]
     assert len(stream) < 2000 and len(buffers) == 3
-    assert {a.data.unsafe_buffer_pointer(), a.indices.unsafe_buffer_pointer()} < {*addresses}
+    if jax.default_backend() == "cpu":
+        assert {a.data.unsafe_buffer_pointer(), a.indices.unsafe_buffer_pointer()} < {*addresses}
     received = [bytearray(x) for x in buffers]
     loaded, doubled = pickle.loads(stream, buffers=received)
     for x in received:
