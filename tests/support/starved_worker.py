@@ -1,4 +1,4 @@
-"""For test_memory.py: a sort with too little room for XLA's buffers, and for the kernel's own."""
+"""For test_memory.py: a call with too little room for XLA's buffers, and for the kernel's own."""
 
 import contextlib
 import resource
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 import ndsparse as nd
+from ndsparse._kernels.structure.segment import scatter_reduce
 
 BATCH, NSE, CELLS = 4, 5_000_000, 2**30
 # For one batch element. It is over the 64 MiB that malloc may hold in reserve for a thread.
@@ -35,25 +36,31 @@ def room_on_device(size):
 
 
 descending = np.arange(NSE, dtype=np.int32)[::-1] * (CELLS // NSE)
-operands = jax.device_put(
-    (np.ones((BATCH, NSE), np.float32), np.tile(descending[:, None], (BATCH, 1, 1)))
-)
 
 
-def sorted_buffers(operands):
-    """Not the array, whose seal would stay in the middle of the device's free memory."""
-    a = nd.BCOO(operands, shape=(BATCH, CELLS), check=False)
+def sort(data, indices):
+    """Not the array, whose seal would stay in the middle of the free memory."""
+    a = nd.BCOO((data, indices), shape=(BATCH, CELLS), check=False)
     return a.indices, a.data
 
 
-sort = jax.jit(sorted_buffers).lower(operands).compile()
-needs = sort.memory_analysis()
+def tally(data, indices):
+    """A GPU sorts in XLA's buffers. This kernel allocates sums in double precision itself."""
+    ids = indices[..., 0] // (CELLS // NSE)
+    return (scatter_reduce(data[..., None], ids, NSE),)
+
+
+operands = jax.device_put(
+    (np.ones((BATCH, NSE), np.float32), np.tile(descending[:, None], (BATCH, 1, 1)))
+)
+function, expected = (sort, descending[::-1]) if ON_CPU else (tally, 1)
+program = jax.jit(function).lower(*operands).compile()
+needs = program.memory_analysis()
 for_xla = needs.output_size_in_bytes + needs.temp_size_in_bytes
 
 
 def check_with_enough_room():
-    indices, _ = sort(operands)
-    assert (np.asarray(indices[-1, :, 0]) == descending[::-1]).all()
+    assert (np.asarray(program(*operands)[0][-1, :, 0]) == expected).all()
 
 
 def error_with(room):
@@ -62,7 +69,7 @@ def error_with(room):
     time.sleep(1)
     with (room_on_host if ON_CPU else room_on_device)(room):
         try:
-            jax.block_until_ready(sort(operands))
+            jax.block_until_ready(program(*operands))
         except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
             return str(error)
     return "no error"
