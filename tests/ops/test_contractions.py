@@ -121,7 +121,15 @@ def test_blocks_of_any_size(height, depth, width, dtype):
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
     [
-        *(((side, side, 1), np.float32) for side in range(2, 8)),
+        *(((side, side, 1), np.float32) for side in [*range(2, 9), 12]),
+        ((5, 5, 4), np.float32),
+        ((4, 8, 8), np.float32),
+        ((8, 4, 3), np.float32),
+        ((12, 9, 12), np.float32),
+        ((19, 7, 7), np.float32),
+        ((17, 19, 2), np.float32),
+        ((4, 4, 1), jnp.bfloat16),
+        ((4, 6, 4), np.float16),
         ((1, 5, 5), np.float32),
         ((6, 3, 1), np.float32),
         ((5, 13, 2), np.float32),
@@ -133,6 +141,11 @@ def test_blocks_of_any_size(height, depth, width, dtype):
 )
 def test_each_block_kernel(sizes, dtype):
     check_blocks(*sizes, dtype, rows=300)
+
+
+@pytest.mark.parametrize(("sizes", "columns"), [((3, 3, 1), 4000), ((5, 4, 4), 200)])
+def test_long_rows_of_small_blocks(sizes, columns):
+    check_blocks(*sizes, np.float32, columns=columns)
 
 
 @pytest.mark.parametrize("sizes", [(2, 2, 1), (3, 3, 1), (4, 4, 5), (16, 16, 40), (2, 3, 4)])
@@ -154,7 +167,6 @@ def test_a_ragged_batch_of_square_blocks(subscripts, dtype, name, cls, x64):
 
 
 def test_a_long_mesh_of_small_blocks():
-    """Enough rows that each warp of a GPU takes several turns, and the last one fewer."""
     rng, n = np.random.default_rng(0), 200_003
     pattern = scipy.sparse.random_array((n, n), density=9 / n, format="csr", rng=rng, dtype="f")
     data = rng.integers(-3, 4, (pattern.nnz, 3, 3)).astype(np.float32)
@@ -206,11 +218,12 @@ def test_column_sums_of_channels_that_outgrow_the_cache():
     np.testing.assert_array_equal(to_numpy(a.sum(0)), want)
 
 
-def check_blocks(height, depth, width, dtype, rows=9):
-    stored = dense_values((rows, 50), density=0.3) != 0
+def check_blocks(height, depth, width, dtype, rows=9, columns=50):
+    stored = dense_values((rows, columns), density=0.3) != 0
     stored[1] = False
-    blocks = np.sign(dense_values((rows, 50, height, depth), density=1)) * stored[..., None, None]
-    x = np.sign(dense_values((50, depth, width), density=1))
+    blocks = np.sign(dense_values((rows, columns, height, depth), density=1))
+    blocks *= stored[..., None, None]
+    x = np.sign(dense_values((columns, depth, width), density=1))
     a = sparse_from(blocks.astype(dtype), 0, 2, "bcsr")
     product = lambda data, x: nd.einsum("ijab,jbk->iak", a.with_data(data), x)
     y, (for_data, for_x) = jax.jit(with_gradients, static_argnums=0)(

@@ -163,7 +163,7 @@ def contractions(rng, layout):
             with_gradients(messages, edges.data, x),
             nd.einsum("ijc,ic,jc->ij", edges, y, x),
             [blocks(3, 1, np.float32), blocks(2, 33, np.float32), blocks(8, 8, jnp.bfloat16)],
-            blocks(5, 1, np.complex64),
+            [blocks(4, 1, np.float32), blocks(5, 4, np.float32), blocks(5, 1, np.complex64)],
         )
 
     dense = layout.dense(rng, layout.columns, 8), layout.dense(rng, layout.rows, 8)

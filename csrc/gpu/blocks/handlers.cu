@@ -3,6 +3,7 @@
 #include "common/real_view.h"
 #include "gpu/blocks/in_registers.cuh"
 #include "gpu/blocks/on_tensor_cores.cuh"
+#include "gpu/blocks/shallow.cuh"
 #include "gpu/runtime/floats.cuh"
 #include "gpu/runtime/launch.cuh"
 
@@ -11,18 +12,17 @@ namespace {
 
 using Buffer = ffi::AnyBuffer;
 
+constexpr int kThreads = kWarps * kWarpSize, kLongDepth = 16;
+
 unsigned BlocksFor(int64_t warps) { return CeilDiv(AsIndex<int32_t>(warps), kWarps); }
 
 template <typename T, bool kHasLeftIds>
-auto CellKernel(int depth, Quads quads) {
+auto CellKernel(Quads quads) {
   if constexpr (sizeof(T) < 8) {
-    if (quads == Quads::kAlongWidth) return SumCells<T, 0, kHasLeftIds, Quads::kAlongWidth>;
-    if (quads == Quads::kAlongDepth) return SumCells<T, 0, kHasLeftIds, Quads::kAlongDepth>;
+    if (quads == Quads::kAlongWidth) return SumCells<T, kHasLeftIds, Quads::kAlongWidth>;
+    if (quads == Quads::kAlongDepth) return SumCells<T, kHasLeftIds, Quads::kAlongDepth>;
   }
-  return depth == 2   ? SumCells<T, 2, kHasLeftIds>
-         : depth == 3 ? SumCells<T, 3, kHasLeftIds>
-         : depth == 4 ? SumCells<T, 4, kHasLeftIds>
-                      : SumCells<T, 0, kHasLeftIds>;
+  return SumCells<T, kHasLeftIds>;
 }
 
 template <typename T>
@@ -33,32 +33,14 @@ Quads QuadsFor(const BlockSums<T>& job) {
   return is_along_rows && job.depth % 4 == 0 ? Quads::kAlongDepth : Quads::kNone;
 }
 
-template <typename T, int kCells>
-void LaunchSamples(Stream stream, const BlockSums<T>& job) {
-  const int threads_per_result = job.height * job.width / kCells;
-  const int results_at_once = kWarps * kWarpSize / threads_per_result;
-  const unsigned blocks = CeilDiv(job.n_results, results_at_once * kResultsInFlight);
-  const auto kernel = job.depth % 4 ? SampleCells<T, kCells, 1> : SampleCells < T, kCells,
-             sizeof(T) < 8 ? 4 : 1 > ;
-  Launch(stream, {job.elements * blocks, results_at_once * threads_per_result}, kernel, job,
-         blocks);
-}
-
 template <typename T>
 void LaunchCells(Stream stream, const BlockSums<T>& job) {
   constexpr int kEnoughWarps = 1 << 14, kMostTurns = 8, kTermsPerLane = 3 * kTermsInFlight;
-  constexpr int kLongDepth = 16;
   if (job.kind == BlockKind::kTransposed && job.width == 1 && job.height % 4 == 0) {
     return LaunchCells(stream, job.Flipped());
   }
   const Quads quads = QuadsFor(job);
   const int size = job.height * job.width / (quads == Quads::kAlongWidth ? 4 : 1);
-  if (job.kind == BlockKind::kSampled && job.depth < kLongDepth && size <= kWarps * kWarpSize) {
-    if constexpr (sizeof(T) < 8) {
-      if (quads == Quads::kAlongWidth) return LaunchSamples<T, 4>(stream, job);
-    }
-    return LaunchSamples<T, 1>(stream, job);
-  }
   LaneGrid grid;
   // Lanes along the depth read whole lines of the blocks.
   const auto lanes_for = [](int count) { return 1 << (BitsFor(std::min(count, 8) + 1) - 1); };
@@ -81,17 +63,78 @@ void LaunchCells(Stream stream, const BlockSums<T>& job) {
       std::min(all_turns, job.elements * all_turns * grid.warps_per_result / kEnoughWarps), 1,
       CeilDiv(kMostTurns, std::max(mean_terms, 1)));
   grid.warps_per_element = AsIndex<int32_t>(CeilDiv(all_turns, grid.turns) * grid.warps_per_result);
-  const auto kernel = job.kind == BlockKind::kRows ? CellKernel<T, false>(job.depth, quads)
-                                                   : CellKernel<T, true>(job.depth, quads);
+  const auto kernel =
+      job.kind == BlockKind::kRows ? CellKernel<T, false>(quads) : CellKernel<T, true>(quads);
   const unsigned blocks = BlocksFor(job.elements * grid.warps_per_element);
-  kernel<<<blocks, kWarps * kWarpSize, 0, stream>>>(job, grid);
+  kernel<<<blocks, kThreads, 0, stream>>>(job, grid);
+}
+
+// Calls `function` with `depth` as a constant, or with zero if it is not shallow.
+template <int kDepth = kShallowDepth, typename Function>
+void WithDepth(int depth, const Function& function) {
+  if constexpr (kDepth > 0) {
+    if (depth != kDepth) return WithDepth<kDepth - 1>(depth, function);
+  }
+  function(std::integral_constant<int, kDepth>{});
+}
+
+template <typename T, int kDepth, Quads kQuads>
+void LaunchSamples(Stream stream, const BlockSums<T>& job, int threads_per_result) {
+  constexpr int kTurns = 16;
+  const int at_once = kThreads / threads_per_result;
+  const unsigned per_block = std::min(at_once * kTurns, kMostSamples);
+  const unsigned blocks = CeilDiv(job.n_results, per_block);
+  Launch(stream, {job.elements * blocks, at_once * threads_per_result},
+         SampleCells<T, kDepth, kQuads>, job, blocks, per_block);
+}
+
+template <typename T, int kDepth, Quads kQuads>
+void LaunchShallowSums(Stream stream, const BlockSums<T>& job, int threads_per_result) {
+  constexpr int kTermsPerLane = 32;
+  const int mean_terms = job.n_terms / job.n_results;
+  const int lane_bits = BitsFor(std::clamp<int>(CeilDiv(mean_terms, kTermsPerLane), 1, kWarpSize));
+  const int64_t threads = int64_t{job.n_results} * threads_per_result << lane_bits;
+  // The kernel counts its threads and their cells in 32 bits.
+  if (threads >= 1 << 29) return LaunchCells(stream, job);
+  const unsigned blocks = CeilDiv(threads, kThreads);
+  const auto kernel = job.kind == BlockKind::kTransposed
+                          ? SumShallowCells<T, kDepth, kQuads, true>
+                          : SumShallowCells<T, kDepth, kQuads, false>;
+  Launch(stream, {job.elements * blocks, kThreads}, kernel, job, blocks, lane_bits);
+}
+
+template <typename T, int kDepth, Quads kQuads>
+void LaunchNarrowWith(Stream stream, const BlockSums<T>& job) {
+  const int threads_per_result = job.height * job.width / (kQuads == Quads::kAlongWidth ? 4 : 1);
+  if (job.kind == BlockKind::kSampled) {
+    if (job.depth < kLongDepth && threads_per_result <= kThreads) {
+      return LaunchSamples<T, kDepth, kQuads>(stream, job, threads_per_result);
+    }
+  } else if constexpr (kDepth > 0) {
+    return LaunchShallowSums<T, kDepth, kQuads>(stream, job, threads_per_result);
+  }
+  LaunchCells(stream, job);
+}
+
+template <typename T>
+void LaunchNarrow(Stream stream, const BlockSums<T>& job) {
+  WithDepth(job.depth, [&](auto depth) {
+    constexpr int kDepth = decltype(depth)::value;
+    if constexpr (sizeof(T) < 8) {
+      if (job.width % 4 == 0) return LaunchNarrowWith<T, kDepth, Quads::kAlongWidth>(stream, job);
+      if constexpr (kDepth > 0 && kDepth % 4 == 0) {
+        if (job.width == 1) return LaunchNarrowWith<T, kDepth, Quads::kAlongDepth>(stream, job);
+      }
+    }
+    LaunchNarrowWith<T, kDepth, Quads::kNone>(stream, job);
+  });
 }
 
 template <typename T>
 void LaunchTiles(Stream stream, const BlockSums<T>& job) {
   const int64_t rows = CeilDiv(job.height, kTile), columns = CeilDiv(job.width, kTile * kWarpSize);
   const unsigned blocks = BlocksFor(job.elements * job.n_results * rows * columns);
-  SumTiles<<<blocks, kWarps * kWarpSize, 0, stream>>>(job, rows, columns);
+  SumTiles<<<blocks, kThreads, 0, stream>>>(job, rows, columns);
 }
 
 template <typename T, int kWarpCount>
@@ -120,7 +163,7 @@ void SumOfKind(BlockKind kind, Stream stream, Buffer left, Buffer right, Buffer 
         return (is_wide ? LaunchOnTensorCores<T, 4> : LaunchOnTensorCores<T, 1>)(stream, job);
       }
     }
-    (job.width >= kWarpSize ? LaunchTiles<T> : LaunchCells<T>)(stream, job);
+    (job.width >= kWarpSize ? LaunchTiles<T> : LaunchNarrow<T>)(stream, job);
   };
   (*real_left).element_type() == ffi::F64 ? with_type(double{})
                                           : WithFloatType(*real_left, with_type);

@@ -2,16 +2,9 @@
 #pragma once
 
 #include "common/blocks.h"
-#include "gpu/spmm/values.cuh"
+#include "gpu/blocks/packs.cuh"
 
 namespace ndsparse::gpu::blocks {
-
-using products::LoadBits;
-using products::Pack;
-using products::Sum;
-using products::Widen;
-
-constexpr int kWarps = 8;
 
 // The steps from one row of a left block to the next, and from one column to the next.
 template <typename T>
@@ -19,34 +12,12 @@ __device__ int2 LeftStrides(const BlockSums<T>& job) {
   return job.kind == BlockKind::kTransposed ? int2{1, job.height} : int2{job.depth, 1};
 }
 
-// Along which axis a lane loads four values at once, if any. Along the width it has four cells.
-enum class Quads { kNone, kAlongWidth, kAlongDepth };
-
-template <typename T, int kSize>
-__device__ Pack<Sum<T>, kSize> LoadPack(const T* address) {
-  if constexpr (kSize == 1) {
-    return {{static_cast<Sum<T>>(__ldg(address))}};
-  } else {
-    return Widen<T, kSize>(LoadBits<kSize>(address));
-  }
-}
-
-template <typename T, int kSize>
-__device__ void StorePack(T* address, const Pack<Sum<T>, kSize>& sums) {
-  Pack<T, kSize> rounded;
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) rounded.at[i] = static_cast<T>(sums.at[i]);
-  *reinterpret_cast<Pack<T, kSize>*>(address) = rounded;
-}
-
-// Small results. A lane is one cell of a result, and takes a share of its terms and of their depth.
+// Small results of deep blocks. A lane is one cell, and takes a share of its terms and their depth.
 // With short rows a warp takes several turns, since finding its place costs as much as one of them.
 struct LaneGrid {
   int depth_lanes, cells, term_lanes, results_per_turn, turns, warps_per_result;
   unsigned warps_per_element;
 };
-
-constexpr int kTermsInFlight = 4;
 
 // The warp asks for the start of a range at once. Its lanes alone keep too few bytes in flight.
 template <typename T>
@@ -59,7 +30,7 @@ __device__ void PrefetchToL2(const T* data, int64_t begin, int64_t end) {
 }
 
 // Without `kHasLeftIds`, the loads of the left blocks need not wait for any id.
-template <typename T, int kDepth, bool kHasLeftIds, Quads kQuads = Quads::kNone>
+template <typename T, bool kHasLeftIds, Quads kQuads = Quads::kNone>
 __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 2 : 4)
     SumCells(const __grid_constant__ BlockSums<T> job, LaneGrid grid) {
   constexpr int kCells = kQuads == Quads::kAlongWidth ? 4 : 1;
@@ -72,7 +43,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 2 : 4)
   const int depth_lane = Lane() % grid.depth_lanes, term_lane = Lane() % per_result / per_term;
   const int cell =
       (own % grid.warps_per_result * grid.cells + Lane() % per_term / grid.depth_lanes) * kCells;
-  const int depth = kDepth ? kDepth : job.depth, width = job.width, size = job.height * width;
+  const int depth = job.depth, width = job.width, size = job.height * width;
   const bool has_cell = Lane() / per_result < grid.results_per_turn && cell < size;
   const BlockTerms<T> terms = job[element];
   const int2 strides = kHasLeftIds ? LeftStrides(job) : int2{depth, 1};
@@ -114,10 +85,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 2 : 4)
         b[i] = right + uint64_t{min(in_right, terms.n_right - 1u)} * right_size;
       }
       Sums dots[kTermsInFlight] = {};
-      const int first_k = kDepth ? 0 : depth_lane * kStep,
-                step = kDepth ? 1 : grid.depth_lanes * kStep;
-#pragma unroll(kDepth ? kDepth : 2)
-      for (int k = first_k; k < depth; k += step) {
+#pragma unroll 2
+      for (int k = depth_lane * kStep; k < depth; k += grid.depth_lanes * kStep) {
 #pragma unroll
         for (int i = 0; i < kTermsInFlight; ++i) {
           const auto x = LoadPack<T, kStep>(a[i] + k * strides.y);
@@ -132,7 +101,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 2 : 4)
     }
 #pragma unroll
     for (Sum<T>& sum : total.at) {
-      if constexpr (kDepth == 0) sum = products::SumOverLanes(sum, grid.depth_lanes);
+      sum = products::SumOverLanes(sum, grid.depth_lanes);
       for (int step = 1; step < grid.term_lanes; step *= 2) {
         const Sum<T> later = __shfl_down_sync(kWholeWarp, sum, step * per_term);
         if (term_lane + step < grid.term_lanes) sum += later;
@@ -141,51 +110,6 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 2 : 4)
     if (has_cell && result < job.n_results && term_lane == 0 && depth_lane == 0) {
       StorePack(out + int64_t{result} * size, total);
     }
-  }
-}
-
-// Small results of one shallow term each. A thread keeps to `kCells` cells through several results,
-// and reads `kStep` values of a left row at once. A block writes neighbouring results together.
-constexpr int kResultsInFlight = 4;
-
-template <typename T, int kCells, int kStep>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
-    SampleCells(const __grid_constant__ BlockSums<T> job, unsigned blocks_per_element) {
-  const unsigned width = job.width, depth = job.depth, size = job.height * width;
-  const unsigned results_at_once = blockDim.x * kCells / size, cell = threadIdx.x * kCells % size;
-  const unsigned element = blockIdx.x / blocks_per_element;
-  const unsigned first = blockIdx.x % blocks_per_element * results_at_once * kResultsInFlight +
-                         threadIdx.x * kCells / size;
-  const BlockTerms<T> terms = job[element];
-  const T *a[kResultsInFlight], *b[kResultsInFlight];
-  bool exists[kResultsInFlight];
-#pragma unroll
-  for (int i = 0; i < kResultsInFlight; ++i) {
-    uint32_t in_left, in_right;
-    exists[i] = terms.Find(min(first + i * results_at_once, job.n_results - 1u), in_left, in_right);
-    a[i] = terms.left + uint64_t{exists[i] ? in_left : 0} * (job.height * depth) +
-           cell / width * depth;
-    b[i] = terms.right + uint64_t{exists[i] ? in_right : 0} * (depth * width) + cell % width;
-  }
-  Pack<Sum<T>, kCells> sums[kResultsInFlight] = {};
-  for (unsigned first_k = 0; first_k < depth; first_k += kStep) {
-#pragma unroll
-    for (int i = 0; i < kResultsInFlight; ++i) {
-      const auto x = LoadPack<T, kStep>(a[i] + first_k);
-#pragma unroll
-      for (int k = 0; k < kStep; ++k) {
-        const auto y = LoadPack<T, kCells>(b[i] + (first_k + k) * width);
-#pragma unroll
-        for (int j = 0; j < kCells; ++j) sums[i].at[j] += x.at[k] * y.at[j];
-      }
-    }
-  }
-  T* const out = job.result[element] + cell;
-#pragma unroll
-  for (int i = 0; i < kResultsInFlight; ++i) {
-    const uint64_t result = first + i * results_at_once;
-    if (result < job.n_results)
-      StorePack(out + result * size, exists[i] ? sums[i] : Pack<Sum<T>, kCells>{});
   }
 }
 
