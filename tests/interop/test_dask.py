@@ -134,15 +134,15 @@ def test_tensordot_does_not_join_the_summed_axis(monkeypatch):
     assert max(shapes) == CHUNKS
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="NumPy moves only chunks on a CPU")
 def test_chunks_with_unlike_numbers_of_entries_share_their_programs(compilations):
     dense = dense_values((12 * 70, 70), density=0.2)
-    with route.forced(None):
-        x, weights = chunked(dense, (70, 35)), dense_values((70, 2), density=1)
-        assert_equals(x.rechunk((100, 70)), dense)
-        assert compilations() == 0
-        with dask.config.set(scheduler="synchronous"):
-            assert_equals(da.tensordot(x, weights, 1), dense @ weights, is_sparse=False)
-            assert_equals(x.var(1), dense.var(1))
+    x, weights = chunked(dense, (70, 35)), dense_values((70, 2), density=1)
+    assert_equals(x.rechunk((100, 70)), dense)
+    assert compilations() == 0
+    with dask.config.set(scheduler="synchronous"):
+        assert_equals(da.tensordot(x, weights, 1), dense @ weights, is_sparse=False)
+        assert_equals(x.var(1), dense.var(1))
     assert compilations() < x.npartitions / 2
 
 
