@@ -313,7 +313,10 @@ def test_triangular_solves_and_their_gradients(lower, unit, transpose, backend):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
-@pytest.mark.parametrize(("size", "width"), [(3000, 1), (700, 70), (43, 1100), (1601, 1030)])
+@pytest.mark.parametrize(
+    ("size", "width"),
+    [(3000, 1), (300, 3), (300, 7), (300, 13), (700, 33), (700, 70), (43, 1100), (1601, 1030)],
+)
 def test_large_triangular_solves(dtype, size, width, x64):
     matrix = scipy.sparse.random_array((size, size), density=min(60 / size, 1), dtype=dtype, rng=0)
     matrix = (matrix + 100 * scipy.sparse.eye_array(size, dtype=dtype)).tocsr()

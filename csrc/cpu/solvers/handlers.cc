@@ -1,6 +1,7 @@
 // Triangular solves and factorisation on a known pattern. Threads share out the batch and the
 // right-hand sides; one system is one thread's work.
 #include <complex>
+#include <cstring>
 #include <vector>
 
 #include "common/solvers.h"
@@ -12,11 +13,55 @@ namespace {
 
 using Buffer = ffi::AnyBuffer;
 
-// Each row is read from its far end towards the diagonal, so the unknown that was solved last is
-// needed last. A corrupt column ends the row.
-template <bool kLower, typename T>
-void SubstituteVector(SquareRows matrix, const T* data, const T* b, bool unit, T* x) {
-  constexpr int kStep = kLower ? 1 : -1, kTogether = 4, kRowsAhead = 8;
+constexpr int kPanelBytes = 64, kRegisterBytes = 16;
+
+// What one register holds of a panel. Left to itself, the compiler keeps such sums in memory.
+template <typename Real, int kBytes, bool kIsVector = (kBytes > sizeof(Real))>
+struct Register {
+  using Values = Real;
+};
+
+template <typename Real, int kBytes>
+struct Register<Real, kBytes, true> {
+  typedef Real Values __attribute__((vector_size(kBytes)));
+};
+
+template <typename Real, typename Values>
+Values Times(Real factor, Values values) {
+  return factor * values;
+}
+
+// `values` are real and imaginary parts in turn.
+template <typename Real, typename Values>
+Values Times(std::complex<Real> factor, Values values) {
+  if constexpr (sizeof(Values) == sizeof(factor)) {
+    return factor.real() * values +
+           Values{-factor.imag(), factor.imag()} * Values{values[1], values[0]};
+  } else {
+    const Values signed_parts = {-factor.imag(), factor.imag(), -factor.imag(), factor.imag()};
+    return factor.real() * values +
+           signed_parts * Values{values[1], values[0], values[3], values[2]};
+  }
+}
+
+// Solves for the columns in `share`, kPanel at a time, whose sums stay in registers. The last panel
+// may overlap the one before. Each row is read from its far end towards the diagonal, so the
+// unknown that was solved last is needed last. A corrupt column ends the row.
+template <bool kLower, int kPanel, typename T>
+void SubstituteInPanels(SquareRows matrix, const T* data, const T* b, int64_t width, Share share,
+                        bool unit, T* x) {
+  constexpr int kStep = kLower ? 1 : -1, kRowsAhead = 8;
+  constexpr int kTogether = std::clamp<int>(kPanelBytes / (kPanel * sizeof(T)), 1, 4);
+  constexpr int kBytes = std::min<int>(kPanel * sizeof(T), kRegisterBytes);
+  using Values = typename Register<decltype(std::real(T{})), kBytes>::Values;
+  constexpr int kRegisters = kPanel * sizeof(T) / kBytes;
+  const auto load = [](const T* panel, int c) {
+    Values values;
+    std::memcpy(&values, panel + c * (kPanel / kRegisters), sizeof values);
+    return values;
+  };
+  // A vector's loops then have no strides.
+  if constexpr (kPanel == 1) width = 1, share = {0, 0, 1};
   const int32_t size = matrix.size;
   for (int32_t step = 0; step < size; ++step) {
     const int32_t row = kLower ? step : size - 1 - step;
@@ -24,56 +69,57 @@ void SubstituteVector(SquareRows matrix, const T* data, const T* b, bool unit, T
     const int32_t later =
         matrix.Start(std::clamp<int64_t>(int64_t{row} + kStep * kRowsAhead, 0, size));
     __builtin_prefetch(matrix.columns + later), __builtin_prefetch(data + later);
-    const int32_t begin = matrix.Start(row), end = matrix.Start(row + 1);
-    int32_t left = end - begin;
-    if (left <= 0) {
-      x[row] = unit ? b[row] : b[row] / T{};
-      continue;
-    }
-    const int32_t* column = matrix.columns + (kLower ? begin : end - 1);
-    const T* value = data + (kLower ? begin : end - 1);
+    const int32_t begin = matrix.Start(row), end = matrix.Start(row + 1), length = end - begin;
+    const auto position = [&](int64_t i) { return kLower ? begin + i : end - 1 - i; };
     // Counted from the first unknown on that side, a known one is below `step`.
-    const auto distance = [&](int i) -> uint32_t {
-      const uint32_t own = column[i * kStep];
+    const auto distance = [&](int64_t i) -> uint32_t {
+      const uint32_t own = matrix.columns[position(i)];
       return kLower ? own : size - 1u - own;
     };
-    const auto term = [&](int i) { return value[i * kStep] * x[column[i * kStep]]; };
     const uint32_t known = step;
-    T sums[kTogether] = {};
-    for (; left > kTogether;
-         left -= kTogether, column += kTogether * kStep, value += kTogether * kStep) {
-      if (std::max({distance(0), distance(1), distance(2), distance(3)}) >= known) break;
-      for (int i = 0; i < kTogether; ++i) sums[i] += term(i);
+    for (int64_t next = share.begin; next < share.end; next += kPanel) {
+      const int64_t first = std::min(next, share.end - kPanel);
+      Values sums[kTogether][kRegisters] = {};
+      const auto subtract_term = [&](int64_t i, Values(&sum)[kRegisters]) {
+        const T value = data[position(i)];
+        const T* solved = x + matrix.columns[position(i)] * width + first;
+        for (int c = 0; c < kRegisters; ++c) sum[c] -= Times(value, load(solved, c));
+      };
+      int64_t i = 0;
+      for (; i + kTogether < length; i += kTogether) {
+        uint32_t farthest = 0;
+        for (int j = 0; j < kTogether; ++j) farthest = std::max(farthest, distance(i + j));
+        if (farthest >= known) break;
+        for (int j = 0; j < kTogether; ++j) subtract_term(i + j, sums[j]);
+      }
+      Values total[kRegisters];
+      for (int c = 0; c < kRegisters; ++c) {
+        for (int j = 1; j < kTogether; ++j) sums[0][c] += sums[j][c];
+        total[c] = load(b + row * width + first, c) + sums[0][c];
+      }
+      for (; i < length && distance(i) < known; ++i) subtract_term(i, total);
+      T solution[kPanel];
+      std::memcpy(solution, total, sizeof total);
+      if (!unit) {
+        const T diagonal = i < length && distance(i) == known ? data[position(i)] : T{};
+        for (T& unknown : solution) unknown /= diagonal;
+      }
+      std::copy_n(solution, kPanel, x + row * width + first);
     }
-    T rest = b[row] - ((sums[0] + sums[1]) + (sums[2] + sums[3]));
-    int i = 0;
-    for (; i < left && distance(i) < known; ++i) rest -= term(i);
-    x[row] = unit ? rest : rest / (i < left && distance(i) == known ? value[i * kStep] : T{});
   }
 }
 
-// The columns [share.begin, share.end) of the solution.
-template <typename T>
+// Takes the widest panel that fits.
+template <typename T, int kPanel = kPanelBytes / sizeof(T)>
 void Substitute(SquareRows matrix, const T* data, const T* b, int64_t width, Share share,
                 bool lower, bool unit, T* x) {
-  if (width == 1) {
-    return (lower ? SubstituteVector<true, T> : SubstituteVector<false, T>)(matrix, data, b, unit,
-                                                                            x);
-  }
-  for (int32_t step = 0; step < matrix.size; ++step) {
-    const int32_t row = lower ? step : matrix.size - 1 - step;
-    T *own = x + row * width, diagonal = {};
-    std::copy(b + row * width + share.begin, b + row * width + share.end, own + share.begin);
-    for (int32_t at = matrix.Start(row), end = matrix.Start(row + 1); at < end; ++at) {
-      const int32_t column = matrix.columns[at];
-      if (column == row) diagonal = data[at];
-      if (!IsBelow(column, matrix.size) || (lower ? column >= row : column <= row)) continue;
-      const T value = data[at], *known = x + column * width;
-      for (int64_t c = share.begin; c < share.end; ++c) own[c] -= value * known[c];
+  if constexpr (kPanel > 1) {
+    if (share.end - share.begin < kPanel) {
+      return Substitute<T, kPanel / 2>(matrix, data, b, width, share, lower, unit, x);
     }
-    if (unit) continue;
-    for (int64_t c = share.begin; c < share.end; ++c) own[c] /= diagonal;
   }
+  (lower ? SubstituteInPanels<true, kPanel, T>
+         : SubstituteInPanels<false, kPanel, T>)(matrix, data, b, width, share, unit, x);
 }
 
 // data: (*batch, nse). b, x: (*batch, size, width).
