@@ -12,7 +12,7 @@ namespace {
 
 using Buffer = ffi::AnyBuffer;
 
-constexpr int kThreads = kWarps * kWarpSize, kLongDepth = 16;
+constexpr int kLongDepth = 16;
 
 unsigned BlocksFor(int64_t warps) { return CeilDiv(AsIndex<int32_t>(warps), kWarps); }
 
@@ -40,7 +40,7 @@ void LaunchCells(Stream stream, const BlockSums<T>& job) {
     return LaunchCells(stream, job.Flipped());
   }
   const Quads quads = QuadsFor(job);
-  const int size = job.height * job.width / (quads == Quads::kAlongWidth ? 4 : 1);
+  const int size = job.height * job.width / CellsPerThread(quads);
   LaneGrid grid;
   // Lanes along the depth read whole lines of the blocks.
   const auto lanes_for = [](int count) { return 1 << (BitsFor(std::min(count, 8) + 1) - 1); };
@@ -105,7 +105,7 @@ void LaunchShallowSums(Stream stream, const BlockSums<T>& job, int threads_per_r
 
 template <typename T, int kDepth, Quads kQuads>
 void LaunchNarrowWith(Stream stream, const BlockSums<T>& job) {
-  const int threads_per_result = job.height * job.width / (kQuads == Quads::kAlongWidth ? 4 : 1);
+  const int threads_per_result = job.height * job.width / CellsPerThread(kQuads);
   if (job.kind == BlockKind::kSampled) {
     if (job.depth < kLongDepth && threads_per_result <= kThreads) {
       return LaunchSamples<T, kDepth, kQuads>(stream, job, threads_per_result);

@@ -31,9 +31,9 @@ __device__ void PrefetchToL2(const T* data, int64_t begin, int64_t end) {
 
 // Without `kHasLeftIds`, the loads of the left blocks need not wait for any id.
 template <typename T, bool kHasLeftIds, Quads kQuads = Quads::kNone>
-__global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 2 : 4)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
     SumCells(const __grid_constant__ BlockSums<T> job, LaneGrid grid) {
-  constexpr int kCells = kQuads == Quads::kAlongWidth ? 4 : 1;
+  constexpr int kCells = CellsPerThread(kQuads);
   constexpr int kStep = kQuads == Quads::kAlongDepth ? 4 : 1;
   using Sums = Pack<Sum<T>, kCells>;
   const unsigned warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 2 : 4)
 constexpr int kTile = 4;
 
 template <typename T>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kThreads)
     SumTiles(const __grid_constant__ BlockSums<T> job, unsigned row_tiles, unsigned column_tiles) {
   unsigned warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
   const int row = warp % row_tiles * kTile;

@@ -11,11 +11,13 @@ using products::RowAt;
 using products::Sum;
 using products::Widen;
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kTermsInFlight = 4;
 
-// Along which axis a lane loads four values at once, if any. Along the width it has four cells.
+// Along which axis a lane loads four values at once, if any.
 enum class Quads { kNone, kAlongWidth, kAlongDepth };
+
+constexpr int CellsPerThread(Quads quads) { return quads == Quads::kAlongWidth ? 4 : 1; }
 
 template <typename T, int kSize>
 __device__ Pack<Sum<T>, kSize> LoadPack(const T* address) {

@@ -14,7 +14,7 @@ constexpr int kShallowDepth = 8;
 template <typename T, int kDepth, Quads kQuads, bool kIsStrided = false>
 __device__ auto RowTimesColumns(const T* left, unsigned stride, const T* right, unsigned depth,
                                 unsigned width) {
-  constexpr int kCells = kQuads == Quads::kAlongWidth ? 4 : 1;
+  constexpr int kCells = CellsPerThread(kQuads);
   constexpr int kStep = kDepth > 0 && kDepth % 4 == 0 && sizeof(T) < 8 ? 4 : 1;
   Pack<Sum<T>, kCells> dots = {};
 #pragma unroll(kDepth ? kDepth : 2)
@@ -39,13 +39,13 @@ __device__ auto RowTimesColumns(const T* left, unsigned stride, const T* right, 
 
 // A thread is one cell of a result, or four. In long rows, 2^lane_bits threads share its terms.
 template <typename T, int kDepth, Quads kQuads, bool kIsTransposed>
-__global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 2 : 4)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
     SumShallowCells(const __grid_constant__ BlockSums<T> job, unsigned blocks_per_element,
                     int lane_bits) {
-  constexpr int kCells = kQuads == Quads::kAlongWidth ? 4 : 1;
+  constexpr int kCells = CellsPerThread(kQuads);
   const unsigned width = kQuads == Quads::kAlongDepth ? 1 : job.width, height = job.height;
   const unsigned element = blockIdx.x / blocks_per_element, lanes = 1 << lane_bits;
-  const unsigned thread = blockIdx.x % blocks_per_element * kWarps * kWarpSize + threadIdx.x;
+  const unsigned thread = blockIdx.x % blocks_per_element * kThreads + threadIdx.x;
   const unsigned place = (thread >> lane_bits) * kCells, lane = thread & (lanes - 1);
   const unsigned result = place / (height * width), cell = place % (height * width);
   const bool has_result = result < job.n_results;
@@ -73,10 +73,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 8 ? 2 : 4)
       if (exists) total += dots;
     }
   }
-  for (unsigned mask = 1; mask < lanes; mask *= 2) {
 #pragma unroll
-    for (Sum<T>& sum : total.at) sum += products::ShuffleXor(sum, mask);
-  }
+  for (Sum<T>& sum : total.at) sum = products::SumOverLanes(sum, lanes);
   if (has_result && lane == 0) StorePack(job.result[element] + place, total);
 }
 
@@ -85,10 +83,10 @@ constexpr int kMostSamples = 1024;
 // Small results of one term each. A block first fetches the ids of its `per_block` results, so that
 // no later load waits for memory twice. Then each thread keeps to its cells through all of them.
 template <typename T, int kDepth, Quads kQuads>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kThreads)
     SampleCells(const __grid_constant__ BlockSums<T> job, unsigned blocks_per_element,
                 unsigned per_block) {
-  constexpr int kCells = kQuads == Quads::kAlongWidth ? 4 : 1;
+  constexpr int kCells = CellsPerThread(kQuads);
   constexpr unsigned kPadding = ~0u;
   using Sums = Pack<Sum<T>, kCells>;
   __shared__ uint2 ids[kMostSamples];
